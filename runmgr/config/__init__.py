@@ -1,0 +1,1 @@
+"""YAML, overrides, settings and finding experiments. No torch."""

@@ -1,0 +1,132 @@
+"""Finding an experiment, resolving its YAML, and naming its run."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from runmgr.config import overrides as overriding
+from runmgr.config import yaml_io
+from runmgr.config.hparams import SETTINGS_KEY, Values, merge, plain
+from runmgr.config.settings import read_settings
+from runmgr.config.yaml_io import Places
+from runmgr.errors import ConfigError
+from runmgr.messages import listed, suggestion
+
+FOLDER = Path("experiments")
+SUFFIXES = (".yaml", ".yml")
+MAX_BASE_FILES = 100
+_LONGEST_LABEL = 80
+
+
+class Experiment(NamedTuple):
+    path: Path
+    values: Values
+    entry: str  # A file in it is absolute.
+
+
+def available() -> dict[str, Path]:
+    paths = sorted(path for path in FOLDER.rglob("[!.]*") if path.suffix in SUFFIXES)
+    return {str(path.relative_to(FOLDER).with_suffix("")): path for path in paths}
+
+
+def find(name: str | os.PathLike[str]) -> Path:
+    for stem in (FOLDER / name, Path(name)):
+        for path in (Path(f"{stem}{suffix}") for suffix in ("", *SUFFIXES)):
+            if path.suffix in SUFFIXES and os.path.isfile(path):
+                return path
+    if names := available():
+        advice = suggestion(name, names) or f" There are: {listed(names, 20)}."
+    else:
+        advice = " Write a first one with: runmgr init"
+    raise ConfigError(f"No experiment {name}, in ./{FOLDER} or as the path of a YAML file.{advice}")
+
+
+def load(path: Path, overrides: Sequence[str] = ()) -> Experiment:
+    """The file over its bases, under the overrides, with its settings checked."""
+    values: Values = {}
+    places: Places = {}
+    declared = beside = None
+    for file, layer, layer_places in _layers(path, (), []):
+        settings = read_settings(layer, layer_places)
+        if settings.entry:
+            declared = absolute_entry(settings.entry, file.parent)
+        if file.with_suffix(".py").is_file():
+            beside = file.with_suffix(".py")
+        # An inherited name would send two experiments to one run.
+        for key in ("base", "name") if file != path else ("base",):
+            (layer.get(SETTINGS_KEY) or {}).pop(key, None)
+        values, places = merge(values, layer), places | layer_places
+    inherited = read_settings(values, places)
+    values = overriding.apply(values, overrides)
+    settings = read_settings(values)
+    if settings.base:
+        raise ConfigError("runmgr.base can be set only in a YAML file.")
+    if settings.entry and settings.entry != inherited.entry:
+        declared = absolute_entry(settings.entry, Path())
+    default = f"{os.path.abspath(beside or path.with_suffix('.py'))}:main"
+    return Experiment(path, values, declared or default)
+
+
+def _layers(
+    path: Path, above: tuple[Path, ...], seen: list[Path]
+) -> list[tuple[Path, Values, Places]]:
+    if path.resolve() in above:
+        raise ConfigError(f"{path} is its own base, by way of {listed(above)}.")
+    seen.append(path)
+    if len(seen) > MAX_BASE_FILES:
+        raise ConfigError(f"{seen[0]} has more than the limit of {MAX_BASE_FILES} base files.")
+    values, places = yaml_io.read_mapping(path)
+    values = plain(values)
+    layers = []
+    for base in read_settings(values, places).base:
+        candidates = [path.parent / f"{base}{suffix}" for suffix in ("", *SUFFIXES)]
+        found = next(filter(os.path.isfile, candidates), None)
+        if found is None:
+            place = places.get((SETTINGS_KEY, "base"), path)
+            raise ConfigError(f"{place}: the base {candidates[0]} does not exist.")
+        layers += _layers(found, (*above, path.resolve()), seen)
+    return [*layers, (path, values, places)]
+
+
+def entry_file(entry: str) -> Path | None:
+    """The file of `file.py:name`; None for `package.module:name`."""
+    target = entry.rpartition(":")[0]
+    return Path(target) if target.endswith(".py") else None
+
+
+def with_entry_file(entry: str, file: str | Path) -> str:
+    return f"{file}:{entry.rpartition(':')[2]}"
+
+
+def absolute_entry(entry: str, folder: Path) -> str:
+    file = entry_file(entry)
+    return with_entry_file(entry, os.path.abspath(folder / file)) if file else entry
+
+
+def run_name(
+    experiment: Experiment, overrides: Sequence[str], sweep: Sequence[str], name: str | None
+) -> str:
+    """The same for the same command, however its overrides are ordered or spelled."""
+    settings = read_settings(experiment.values)
+    if (given := settings.name if name is None else name) is not None:
+        return given + _label(sweep, skip_seed=False)
+    label = _label([*overrides, *sweep], skip_seed=True)
+    return f"{experiment.path.stem}{label}_seed{settings.seed}"
+
+
+def _label(overrides: Sequence[str], skip_seed: bool) -> str:
+    values = {
+        key: yaml_io.dump_inline(value)
+        for key, value, _ in map(overriding.parse, overrides)
+        if key.split(".")[0] != SETTINGS_KEY and not (skip_seed and key == "seed")
+    }
+    label = "".join(f"_{key}={values[key]}" for key in sorted(values))
+    safe = re.sub(r"[^A-Za-z0-9_.=+-]+", "-", label)
+    if safe == label and len(label) <= _LONGEST_LABEL:
+        return label
+    digest = xxhash.xxh3_64_hexdigest(label.encode(errors="surrogatepass"))[:10]
+    return f"{safe[: _LONGEST_LABEL - 11].rstrip('-')}_{digest}"

@@ -1,0 +1,34 @@
+"""Everything that runmgr raises."""
+
+EXIT_STOPPED = 75  # EX_TEMPFAIL: try again later.
+
+
+class RunError(Exception):
+    """Something went wrong with a run. The message says where, what, and what to do."""
+
+
+class ConfigError(RunError):
+    """An experiment, override, setting or name is wrong."""
+
+
+class CheckpointError(RunError):
+    """State cannot be stored in a checkpoint, or does not fit the one being loaded."""
+
+
+class DamagedCheckpointError(CheckpointError):
+    """A checkpoint's files are not what was written."""
+
+
+class RunBusyError(RunError):
+    """Another process writes to this run."""
+
+
+class RunWarning(UserWarning):
+    """The run goes on, but something deserves a look."""
+
+
+class Stopped(SystemExit):
+    """Raised from the loop once a stop request has been answered with a checkpoint."""
+
+    def __init__(self, code: int = EXIT_STOPPED) -> None:
+        super().__init__(code)
