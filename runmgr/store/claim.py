@@ -1,0 +1,100 @@
+"""Taking a run for writing: the lease, the snapshot and the record of attempts."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from runmgr.config import yaml_io
+from runmgr.config.experiment import entry_file
+from runmgr.config.hparams import Values, same
+from runmgr.messages import failing_to
+from runmgr.store import catalog, files, provenance, snapshot
+from runmgr.store.lease import Lease
+from runmgr.store.paths import RunFolder
+from runmgr.store.record import AttemptRecord, now, read_record, write_record
+
+
+class Origin(NamedTuple):
+    """What a launcher knows of the code. A script that opens a run itself has none of it."""
+
+    entry: str | None = None
+    command: list[str] | None = None
+    launched: Values | None = None
+    version: tuple[str | None, bool | None] | None = None  # Of a frozen copy.
+
+
+class Claim:
+    """A run whose lease this process holds."""
+
+    def __init__(self, folder: RunFolder, lease: Lease) -> None:
+        self.folder = folder
+        self.lease = lease
+        self.record = read_record(folder)
+        self.entries = catalog.scan(folder, self.record.id).entries
+        # A lost run.json must not disown the checkpoints.
+        inherited = self.entries[-1].manifest.run if self.entries else None
+        self.id = self.record.id = self.record.id or inherited or os.urandom(8).hex()
+
+    def rescan(self) -> None:
+        self.entries = catalog.scan(self.folder, self.id).entries
+
+    def configure(self, given: Values | None, allow_changes: bool, origin: Origin) -> Values:
+        values, changes = snapshot.settle(self.folder, self.record, given, allow_changes)
+        step = self.entries[-1].manifest.step if self.entries else 0
+        self.record.pending_changes += [change.as_json() | {"step": step} for change in changes]
+        if origin.entry:
+            self.record.set_entry(origin.entry, self.folder)
+        if origin.command:
+            self.record.command = origin.command
+            self.record.launched = yaml_io.dump(origin.launched)
+        # The change is recorded before it is made, so a kill between the two cannot hide it.
+        if changes:
+            self.write()
+        if not same(values, snapshot.read_snapshot(self.folder)):
+            with failing_to(f"write to {self.folder}"):
+                snapshot.write_snapshot(self.folder, values)
+        return values
+
+    def begin_attempt(self, origin: Origin, ranks: int, versions: dict[str, str]) -> None:
+        script = entry_file(origin.entry or "") or Path(sys.argv[0] if not origin.entry else "")
+        commit, dirty = origin.version or provenance.code_version(script.parent)
+        attempt = AttemptRecord(
+            started=now(),
+            host=os.uname().nodename,
+            pid=os.getpid(),
+            ranks=ranks,
+            job=provenance.job_id(),
+            restart=provenance.restart_count(),
+            git_commit=commit,
+            git_dirty=dirty,
+            versions=versions,
+            first_step=self.entries[-1].manifest.step if self.entries else 0,
+            changes=self.record.pending_changes,
+        )
+        self.record.attempts.append(attempt)
+        self.record.pending_changes = []
+        self.write()
+
+    def update_attempt(self, **values: Any) -> None:
+        vars(self.record.attempts[-1]).update(values)
+        self.write()
+
+    def write(self) -> None:
+        self.lease.check()
+        with failing_to(f"write to {self.folder}"):
+            write_record(self.folder, self.record)
+
+
+@contextmanager
+def claimed(folder: RunFolder) -> Iterator[Claim]:
+    with ExitStack() as stack:
+        with failing_to(f"write to {folder}"):
+            files.make_folder(folder.checkpoints)
+            lease = stack.enter_context(Lease(folder.lease, str(folder)))
+            files.clear_leftovers(folder.checkpoints)
+            files.clear_leftovers(folder.path)
+            claim = Claim(folder, lease)
+        yield claim

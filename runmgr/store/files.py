@@ -1,0 +1,163 @@
+"""Writing that survives a kill or a power cut."""
+
+import errno
+import fcntl
+import json
+import os
+import re
+import shutil
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import xxhash
+
+BLOCK = 4096
+_CHUNK = 32 << 20
+_SCRATCH = re.compile(r"\.runmgr-[0-9a-f]{16}")
+
+
+class Digest(NamedTuple):
+    size: int
+    xxh3: str
+
+
+class Aligned(NamedTuple):
+    """Bytes that start on a block boundary, in memory and in the file."""
+
+    data: memoryview
+
+
+Piece = bytes | memoryview | Aligned
+
+
+def scratch_name() -> str:
+    """A hidden name, of the one shape that `clear_leftovers` removes."""
+    return f".runmgr-{os.urandom(8).hex()}"
+
+
+def clear_leftovers(folder: Path) -> None:
+    """Remove what dead writers left. Only the holder of the lease may."""
+    for name in filter(_SCRATCH.fullmatch, os.listdir(folder)):
+        discard(folder / name)
+
+
+def discard(path: Path) -> None:
+    """Remove a scratch file or folder as far as possible; the next attempt clears the rest."""
+    # Rename first: a frozen writer that wakes must not be able to commit half of its folder.
+    with suppress(FileNotFoundError):
+        doomed = path.with_name(scratch_name())
+        os.rename(path, doomed)
+        if doomed.is_dir():
+            shutil.rmtree(doomed, ignore_errors=True)
+        else:
+            os.unlink(doomed)
+
+
+@contextmanager
+def opened(path: Path, flags: int) -> Iterator[int]:
+    descriptor = os.open(path, flags, 0o666)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def write_all(descriptor: int, data: bytes | memoryview) -> None:
+    view = memoryview(data)
+    while view:
+        view = view[os.write(descriptor, view) :]
+
+
+def sync(path: Path) -> None:
+    with opened(path, os.O_RDONLY) as descriptor:
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            # Some network filesystems cannot sync a folder, and say so this way.
+            if error.errno != errno.EINVAL:
+                raise
+
+
+def make_folder(path: Path) -> None:
+    if not path.is_dir():
+        make_folder(path.parent)
+        with suppress(FileExistsError):
+            os.mkdir(path)
+        sync(path.parent)
+
+
+def write_file(path: Path, pieces: Iterable[Piece]) -> Digest:
+    """Create a file, and return its size and hash once it is on the disk."""
+    hasher, size = xxhash.xxh3_128(), 0
+    with opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
+        for piece in pieces:
+            if isinstance(piece, Aligned):
+                _write_aligned(descriptor, piece.data, hasher)
+                size += len(piece.data)
+            else:
+                hasher.update(piece)
+                write_all(descriptor, piece)
+                size += len(piece)
+        os.fsync(descriptor)
+    return Digest(size, hasher.hexdigest())
+
+
+def _write_aligned(descriptor: int, data: memoryview, hasher: xxhash.xxh3_128) -> None:
+    """Write past the page cache, which would cost training a core and a second copy."""
+    hashing = threading.Thread(target=hasher.update, args=(data,), daemon=True)
+    hashing.start()
+    done, whole = 0, len(data) // BLOCK * BLOCK
+    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | getattr(os, "O_DIRECT", 0))
+        while done < whole:
+            done += os.write(descriptor, data[done : min(done + _CHUNK, whole)])
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # The filesystem has no direct writes, or larger blocks.
+            raise
+    finally:
+        hashing.join()
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
+    write_all(descriptor, data[done:])
+
+
+def read_pieces(path: Path, limit: int | None = None) -> Iterator[bytes]:
+    with open(path, "rb") as file:
+        left = os.fstat(file.fileno()).st_size if limit is None else limit
+        while piece := file.read(min(left, 4 << 20)):
+            left -= len(piece)
+            yield piece
+
+
+def digest_of(path: Path) -> Digest:
+    hasher, size = xxhash.xxh3_128(), 0
+    for piece in read_pieces(path):
+        hasher.update(piece)
+        size += len(piece)
+    return Digest(size, hasher.hexdigest())
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path, whose file or folder becomes `path` whole or not at all."""
+    scratch = path.with_name(scratch_name())
+    try:
+        yield scratch
+        os.replace(scratch, path)
+    except BaseException:
+        with suppress(OSError):
+            discard(scratch)
+        raise
+    sync(path.parent)
+
+
+def replace_text(path: Path, text: str) -> None:
+    with replacing(path) as scratch:
+        write_file(scratch, [text.encode(errors="surrogateescape")])
+
+
+def replace_json(path: Path, value: Any) -> None:
+    replace_text(path, json.dumps(value, indent=2) + "\n")

@@ -1,0 +1,112 @@
+"""`metrics.jsonl` and the TensorBoard event files: reading them, and cutting them back."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from runmgr.messages import failing_to, warn
+from runmgr.store import files
+from runmgr.store.manifest import LogLengths
+from runmgr.store.paths import RunFolder, shown
+
+Row = dict[str, Any]
+
+# Readers order event files by name, so it holds a counter where TensorBoard puts the clock.
+_EVENT_FILE = re.compile(r"events\.out\.tfevents\.([0-9]{10})\.runmgr")
+_TAIL = 1 << 16
+
+
+def event_file(folder: RunFolder, number: int) -> Path:
+    return folder.tensorboard / f"events.out.tfevents.{number:010}.runmgr"
+
+
+def event_numbers(folder: RunFolder) -> list[int]:
+    names = os.listdir(folder.tensorboard) if folder.tensorboard.is_dir() else []
+    return sorted(int(match[1]) for match in map(_EVENT_FILE.fullmatch, names) if match)
+
+
+def _row(line: bytes) -> Row | None:
+    try:
+        row = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    is_row = isinstance(row, dict) and type(row.get("step")) is int
+    return row if is_row and all(isinstance(value, int | float) for value in row.values()) else None
+
+
+def read_rows(folder: RunFolder) -> Iterator[Row]:
+    if not folder.metrics.exists():
+        return
+    unreadable = []
+    with failing_to(f"read the metrics of {folder}"), open(folder.metrics, "rb") as file:
+        for number, line in enumerate(file, 1):
+            if row := _row(line):
+                yield row
+            # A last line without its end is being written, or was cut off by a kill.
+            elif line.endswith(b"\n") and line.strip():
+                unreadable.append(number)
+    if unreadable:
+        warn(
+            f"{shown(folder.metrics)}:{unreadable[0]} is not a row of metrics; "
+            f"{len(unreadable)} such in all, skipped."
+        )
+
+
+def last_rows(folder: RunFolder) -> list[Row]:
+    """A few rows from the end, however long the file is."""
+    try:
+        with open(folder.metrics, "rb") as file:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - _TAIL))
+            lines = file.read().splitlines()
+    except FileNotFoundError:
+        return []
+    return [row for row in map(_row, lines[-3:]) if row]
+
+
+def _whole_lines(path: Path, limit: int) -> int:
+    """How many of the first `limit` bytes are complete lines."""
+    with open(path, "rb") as file:
+        end = min(limit, os.fstat(file.fileno()).st_size)
+        while end:
+            start = file.seek(max(0, end - _TAIL))
+            if (found := file.read(end - start).rfind(b"\n")) >= 0:
+                return start + found + 1
+            end = start
+    return 0
+
+
+def _truncate(path: Path, length: int) -> None:
+    if path.stat().st_size > length:
+        with files.opened(path, os.O_WRONLY) as descriptor:
+            os.ftruncate(descriptor, length)
+            os.fsync(descriptor)
+
+
+def cut_back(folder: RunFolder, lengths: LogLengths | None) -> None:
+    """Drop what was logged after a checkpoint; with None, only a half-written last line."""
+    if folder.metrics.exists():
+        limit = lengths.metrics if lengths else folder.metrics.stat().st_size
+        _truncate(folder.metrics, _whole_lines(folder.metrics, limit))
+    if lengths:
+        for number in event_numbers(folder):
+            if number > lengths.event_file:
+                os.unlink(event_file(folder, number))
+            elif number == lengths.event_file:
+                _truncate(event_file(folder, number), lengths.events)
+
+
+def copy_logs(source: RunFolder, target: RunFolder, lengths: LogLengths) -> None:
+    """Copy what had been logged by the time of a checkpoint."""
+    if source.metrics.exists():
+        limit = _whole_lines(source.metrics, lengths.metrics)
+        files.write_file(target.metrics, files.read_pieces(source.metrics, limit))
+    files.make_folder(target.tensorboard)
+    for number in event_numbers(source):
+        if number <= lengths.event_file:
+            part = lengths.events if number == lengths.event_file else None
+            pieces = files.read_pieces(event_file(source, number), part)
+            files.write_file(event_file(target, number), pieces)
+    files.sync(target.tensorboard)

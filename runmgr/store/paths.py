@@ -1,0 +1,149 @@
+"""Every path in a run's folder, and how names lead to folders."""
+
+import os
+from pathlib import Path
+
+from runmgr.errors import ConfigError
+from runmgr.messages import listed, suggestion
+
+FORMAT = 1
+MANIFEST = "checkpoint.json"
+TRAINER_STATE = "trainer_state"
+
+PathLike = str | os.PathLike[str]
+
+
+class RunFolder:
+    def __init__(self, path: PathLike) -> None:
+        # Absolute, so that a later chdir in the user's code changes nothing.
+        self.path = Path(os.path.abspath(path))
+
+    def __str__(self) -> str:
+        return shown(self.path)
+
+    @property
+    def hparams(self) -> Path:
+        return self.path / "hparams.yaml"
+
+    @property
+    def record(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def lease(self) -> Path:
+        return self.path / ".lease"
+
+    @property
+    def code(self) -> Path:
+        return self.path / "code"
+
+    @property
+    def job(self) -> Path:
+        return self.path / "slurm.json"
+
+    @property
+    def job_script(self) -> Path:
+        return self.path / "job.sbatch"
+
+    @property
+    def job_log(self) -> Path:
+        return self.logs / "slurm.log"
+
+    def output(self, rank: int = 0) -> Path:
+        return self.logs / (f"rank{rank}.log" if rank else "output.log")
+
+    def stop_request(self, token: str | None) -> Path:
+        return self.path / f".stop-{token}"
+
+    def rendezvous(self, job_step: str) -> Path:
+        return self.path / f".rendezvous-{job_step}"
+
+    def exists(self) -> bool:
+        # Lightning's log folders hold an hparams.yaml and checkpoints/ too, but never this.
+        return os.path.isfile(self.record) or (
+            os.path.isfile(self.hparams) and os.path.isfile(self.metrics)
+        )
+
+    def argument(self) -> str:
+        """What to type for this run in a command."""
+        import shlex
+
+        root = Path(os.path.abspath(runs_root(None)))
+        under_root = self.path.is_relative_to(root) and self.path != root
+        return shlex.quote(str(self.path.relative_to(root)) if under_root else str(self))
+
+
+def state_file(name: str, rank: int = 0) -> str:
+    """Where, within a checkpoint, a rank keeps a module or its trainer state."""
+    safe = "".join(
+        char if char.isalnum() or char in "_-." else "".join(f"%{b:02X}" for b in char.encode())
+        for char in name
+    )
+    return f"rank{rank}/{safe}.safetensors" if rank else f"{safe}.safetensors"
+
+
+def shown(path: Path) -> str:
+    here = Path.cwd()
+    return str(path.relative_to(here) if path.is_relative_to(here) else path)
+
+
+def runs_root(root: PathLike | None) -> Path:
+    return Path(root or os.environ.get("RUNMGR_ROOT") or "runs").expanduser()
+
+
+def named_run(name: str, root: PathLike | None) -> RunFolder:
+    """The folder for a name, which may have groups (`paper/baseline`) but stays in the root."""
+    parts = name.split("/")
+    if any(not part or part.startswith(".") or "\0" in part for part in parts):
+        raise ConfigError(
+            f"{name!r} cannot name a run: no part of a name may be empty or start with a dot. "
+            "To keep runs in another folder, use --root."
+        )
+    if any(len(os.fsencode(part)) > 200 for part in parts):
+        raise ConfigError(f"The name {name[:30]}... is over the limit of 200 bytes.")
+    return RunFolder(runs_root(root) / name)
+
+
+def all_runs(root: PathLike | None) -> dict[str, RunFolder]:
+    top = runs_root(root)
+    found = {}
+    pending = [""] if top.is_dir() else []
+    while pending:
+        group = pending.pop()
+        for entry in os.scandir(top / group):
+            if entry.name.startswith(".") or not entry.is_dir():
+                continue
+            if (folder := RunFolder(entry.path)).exists():
+                found[group + entry.name] = folder
+            elif not entry.is_symlink() and os.access(entry, os.R_OK | os.X_OK):
+                pending.append(f"{group}{entry.name}/")
+    return dict(sorted(found.items()))
+
+
+def existing_run(run: PathLike, root: PathLike | None) -> RunFolder | None:
+    candidates = (RunFolder(runs_root(root) / run), RunFolder(run))
+    return next((folder for folder in candidates if folder.exists()), None)
+
+
+def find_run(run: PathLike, root: PathLike | None) -> RunFolder:
+    if folder := existing_run(run, root):
+        return folder
+    names = all_runs(root)
+    advice = suggestion(run, names) or (f" There are: {listed(names)}." if names else "")
+    raise ConfigError(f"No run {run}, under {runs_root(root)} or as a path.{advice}")

@@ -1,0 +1,92 @@
+"""`run.json`: where a run came from, and each attempt at it."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, field, fields
+from datetime import UTC, datetime
+from typing import Any
+
+from runmgr.config.experiment import entry_file, with_entry_file
+from runmgr.errors import RunError
+from runmgr.messages import failing_to
+from runmgr.store import files, lease
+from runmgr.store.manifest import newer_format
+from runmgr.store.paths import FORMAT, RunFolder, shown
+
+
+@dataclass
+class AttemptRecord:
+    started: str
+    host: str
+    pid: int
+    ranks: int = 1
+    job: str | None = None
+    restart: int = 0
+    git_commit: str | None = None
+    git_dirty: bool | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+    first_step: int = 0
+    last_step: int | None = None
+    ending: str | None = None  # finished, stopped or failed; None if running or killed.
+    reason: str | None = None
+    seconds: float | None = None
+    blocked: float | None = None
+    changes: list[dict[str, Any]] = field(default_factory=list)
+
+
+@dataclass
+class RunRecord:
+    id: str | None = None
+    entry: str | None = None
+    relative_entry: str | None = None  # From the run's folder, for when both have moved.
+    command: list[str] | None = None  # The experiment and overrides that it was launched with,
+    launched: str | None = None  # and the hyperparameters that they gave, as YAML.
+    lineage: list[dict[str, Any]] = field(default_factory=list)
+    pending_changes: list[dict[str, Any]] = field(default_factory=list)  # Made between attempts.
+    attempts: list[AttemptRecord] = field(default_factory=list)
+
+    def set_entry(self, entry: str | None, folder: RunFolder) -> None:
+        self.entry, self.relative_entry = entry, None
+        if entry and (file := entry_file(entry)):
+            self.relative_entry = with_entry_file(entry, os.path.relpath(file, folder.path))
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def _known(kind: type, values: dict[str, Any]) -> dict[str, Any]:
+    return {each.name: values[each.name] for each in fields(kind) if each.name in values}
+
+
+def read_record(folder: RunFolder) -> RunRecord:
+    with failing_to(f"read {folder}"):
+        try:
+            data = folder.record.read_bytes()
+        except FileNotFoundError:
+            return RunRecord()
+    try:
+        values = json.loads(data)
+        if values["format"] > FORMAT:
+            raise newer_format(folder.path, values["format"])
+        record = RunRecord(**_known(RunRecord, values))
+        record.attempts = [AttemptRecord(**_known(AttemptRecord, a)) for a in values["attempts"]]
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise RunError(
+            f"{shown(folder.record)} is damaged. Mend it, or delete it and launch again: "
+            "only the list of attempts is lost."
+        ) from None
+    return record
+
+
+def write_record(folder: RunFolder, record: RunRecord) -> None:
+    files.replace_json(folder.record, {"format": FORMAT} | asdict(record))
+
+
+def status(folder: RunFolder, record: RunRecord) -> str:
+    """new, running, stopped, failed, dead or finished."""
+    if not record.attempts:
+        return "new"
+    if ending := record.attempts[-1].ending:
+        return "stopped" if ending == "finished" and record.pending_changes else ending
+    return "running" if lease.live_holder(folder.lease) else "dead"
