@@ -1,0 +1,201 @@
+"""A saved checkpoint, and the ways to name one."""
+
+import os
+from collections.abc import Iterable
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from runmgr.config.hparams import Hparams
+from runmgr.config.settings import read_settings
+from runmgr.errors import CheckpointError, ConfigError
+from runmgr.messages import failing_to, listed, suggestion, warn
+from runmgr.store import catalog, retention
+from runmgr.store.manifest import Manifest, read_manifest, verify_file
+from runmgr.store.paths import MANIFEST, PathLike, RunFolder, existing_run, find_run, shown
+from runmgr.store.snapshot import checkpoint_hparams, read_snapshot
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from runmgr.state.transfer import LoadReport
+
+
+class Checkpoint:
+    """One saved moment of a run. It needs no lock and no write access."""
+
+    def __init__(self, path: PathLike, _manifest: Manifest | None = None) -> None:
+        self.path = Path(path)
+        if _manifest is None:
+            if not self.path.is_dir():
+                raise CheckpointError(f"{path} is not a checkpoint's folder.")
+            with failing_to(f"read {path}"):
+                _manifest = read_manifest(self.path)
+        self._manifest = _manifest
+
+    @property
+    def step(self) -> int:
+        return self._manifest.step
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that its last step belongs to."""
+        return self._manifest.epoch
+
+    @property
+    def created(self) -> datetime:
+        return self._manifest.created
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """What was logged at its own step."""
+        return dict(self._manifest.metrics)
+
+    @property
+    def hparams(self) -> Hparams:
+        """The hyperparameters in force when it was saved."""
+        return Hparams(checkpoint_hparams(self._manifest))
+
+    def load(self, name: str | None = None) -> Any:
+        """The state of a tracked object, on the CPU: by default `model`, or the only module."""
+        from runmgr.state.sharded import fit_tree
+
+        with failing_to(f"read {shown(self.path)}"):
+            return fit_tree(self._read(name))
+
+    def load_into(
+        self,
+        module: "nn.Module",
+        name: str | None = None,
+        *,
+        ignore_layers: Iterable[str] | str = (),
+        skip_mismatched: bool = False,
+        strict: bool = False,
+    ) -> "LoadReport":
+        """Copy a module's weights into `module`, wherever that lies, and report on the keys.
+
+        Keys on one side only are a warning, or with `strict` an error. Another shape is an error,
+        unless `skip_mismatched` is set or one of the globs in `ignore_layers` covers it.
+        """
+        from runmgr.state.transfer import load_weights
+
+        source = shown(self.path)
+        with failing_to(f"read {source}"):
+            weights = self._read(self._module_name(name))
+            report = load_weights(module, weights, source, ignore_layers, skip_mismatched, strict)
+        if report.missing or report.unexpected:
+            warn(f"{source}: {report}")
+        return report
+
+    def verify(self) -> None:
+        """Raise DamagedCheckpointError unless every file matches its hash."""
+        with failing_to(f"read {shown(self.path)}"):
+            manifest = read_manifest(self.path)
+            for name in manifest.files:
+                verify_file(self.path, name, manifest)
+
+    def _modules(self) -> list[str]:
+        return [name for name, kind in self._manifest.objects.items() if kind == "module"]
+
+    def _module_name(self, name: str | None) -> str:
+        modules = self._modules()
+        if name is None and (default := main_module(modules)):
+            return default
+        if name in modules:
+            return name
+        which = "Name one of its modules" if name is None else f"It has no module {name}, only"
+        raise CheckpointError(f"{shown(self.path)}: {which}: {listed(modules, 20)}.")
+
+    def _read(self, name: str | None) -> Any:
+        from runmgr.state.reader import Saved
+
+        names = self._manifest.objects
+        name = (
+            name
+            if name is not None
+            else "model"
+            if "model" in names
+            else main_module(self._modules())
+        )
+        if name not in names:
+            which = "Say which object to load" if name is None else f"It has no {name}"
+            raise CheckpointError(f"{shown(self.path)}: {which}. It holds: {listed(names, 20)}.")
+        return Saved(self.path, self._manifest).only(name)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Checkpoint) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def _key(self) -> str:
+        return os.path.abspath(self.path)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"Checkpoint({str(self.path)!r})"
+
+
+def main_module(names: list[str]) -> str | None:
+    return "model" if "model" in names else names[0] if len(names) == 1 else None
+
+
+def list_checkpoints(folder: RunFolder) -> list[Checkpoint]:
+    found = catalog.scan(folder)
+    for error in found.broken.values():
+        warn(str(error))
+    return [Checkpoint(*entry) for entry in found.entries]
+
+
+def rank_checkpoints(
+    folder: RunFolder, checkpoints: list[Checkpoint], metric: str | None, mode: str | None
+) -> list[Checkpoint]:
+    """Best first, leaving out those without the metric."""
+    if not checkpoints:
+        return []
+    settings = read_settings(read_snapshot(folder) or {})
+    if mode not in (None, "min", "max"):
+        raise ConfigError(f"The mode must be min or max; found {mode!r}.")
+    if not (metric := metric or settings.best_metric):
+        raise ConfigError(
+            f"{folder} has no runmgr.best_metric, so name a metric. "
+            f"Its latest checkpoint has: {listed(checkpoints[-1].metrics)}."
+        )
+    mode = mode or (settings.best_mode if settings.best_metric in (None, metric) else "min")
+    order = retention.ranked([each._manifest for each in checkpoints], metric, mode)
+    return [checkpoints[index] for index in order]
+
+
+def names_checkpoint(reference: PathLike, root: PathLike | None) -> bool:
+    """Whether this picks one checkpoint, as against a whole run."""
+    if existing_run(reference, root):
+        return False
+    return "@" in os.fspath(reference) or os.path.isfile(Path(reference, MANIFEST))
+
+
+def find_checkpoint(reference: PathLike, root: PathLike | None = None) -> Checkpoint:
+    """`RUN` (its latest), `RUN@best`, `RUN@STEP`, or a checkpoint's path."""
+    if isinstance(reference, Checkpoint):
+        return reference
+    if os.path.isfile(Path(reference, MANIFEST)):
+        return Checkpoint(os.path.abspath(reference))
+    run, which = os.fspath(reference), "latest"
+    if names_checkpoint(reference, root):
+        run, _, which = run.rpartition("@")
+    folder = find_run(run, root)
+    checkpoints = list_checkpoints(folder)
+    if not checkpoints:
+        raise CheckpointError(f"{folder} has no checkpoint yet.")
+    if which == "latest":
+        return checkpoints[-1]
+    if which == "best":
+        if best := rank_checkpoints(folder, checkpoints, None, None):
+            return best[0]
+        raise CheckpointError(f"No checkpoint of {folder} has a value for its best_metric.")
+    if at_step := [each for each in checkpoints if str(each.step) == which]:
+        return at_step[-1]
+    steps = listed(dict.fromkeys(each.step for each in reversed(checkpoints)), 12)
+    hint = suggestion(which, ["best", "latest"])
+    raise ConfigError(f"{folder} has no checkpoint @{which}.{hint} It has steps {steps}.")

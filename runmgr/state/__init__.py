@@ -1,0 +1,1 @@
+"""Between live objects and the tensors in a checkpoint."""

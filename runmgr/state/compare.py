@@ -1,0 +1,45 @@
+"""Telling whether, and where, two states differ."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import xxhash
+
+from runmgr.state.codec import Encoder
+from runmgr.state.containers import children
+from runmgr.state.tensorfile import as_bytes
+
+
+def fingerprint(state: Any, apart: dict[int, Any] | None = None) -> str:
+    """Equal for states that are the same bit for bit."""
+    encoder = Encoder()
+    hasher = xxhash.xxh3_128(json.dumps(encoder.encode(state, "state", apart)).encode())
+    for tensor in encoder.tensors.values():
+        hasher.update(as_bytes(tensor))
+    return hasher.hexdigest()
+
+
+def tensors_in(state: Any, path: str) -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(state, torch.Tensor):
+        yield path, state
+    for key, item in children(state):
+        yield from tensors_in(item, f"{path}.{key}")
+
+
+def difference(a: torch.Tensor | None, b: torch.Tensor | None) -> dict[str, Any] | None:
+    """None for tensors that are the same bit for bit."""
+    if a is None or b is None:
+        return {"note": f"only in {'B' if a is None else 'A'}"}
+    if a.shape != b.shape:
+        return {"note": f"shape {list(a.shape)} -> {list(b.shape)}"}
+    a, b = a.to_dense(), b.to_dense()
+    if a.dtype == b.dtype and as_bytes(a) == as_bytes(b):
+        return None
+    found: dict[str, Any] = {} if a.dtype == b.dtype else {"note": f"{a.dtype} -> {b.dtype}"}
+    if a.numel():
+        wide = torch.complex128 if a.is_complex() or b.is_complex() else torch.float64
+        gap, norm = (a.to(wide) - b.to(wide)).abs(), a.to(wide).abs().norm()
+        found |= {"max_abs": gap.max().item(), "relative": (gap.norm() / norm).item()}
+    return found

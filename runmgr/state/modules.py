@@ -1,0 +1,186 @@
+"""Modules: their weights under plain keys, and what `state_dict` leaves out."""
+
+import inspect
+import sys
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from runmgr.errors import CheckpointError
+from runmgr.messages import listed
+from runmgr.state import sharded
+from runmgr.state.codec import Placeholder
+
+# Looked up only if imported: some of these take seconds to import.
+_WRAPPERS = [
+    ("torch.nn.parallel", "DistributedDataParallel", "module"),
+    ("torch.nn.parallel", "DataParallel", "module"),
+    ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
+    (
+        "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
+        "ActivationWrapper",
+        "_checkpoint_wrapped_module",
+    ),
+]
+
+
+class View:
+    """A module seen without its wrappers, at any depth. They are recognised by type alone."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.parts: dict[str, nn.Module] = {}  # By plain prefix: "", "encoder.", ...
+        self.wrappers: list[tuple[str, nn.Module]] = []
+        self._prefixes: dict[str, str] = {}  # The plain prefix for each one in a real key.
+        self._kinds = [
+            (kind, inner)
+            for source, name, inner in _WRAPPERS
+            if (kind := getattr(sys.modules.get(source), name, None))
+        ]
+        self._walk(module, "", "")
+
+    def _walk(self, module: nn.Module, real: str, plain: str) -> None:
+        for kind, inner in self._kinds:
+            if isinstance(module, kind):
+                self.wrappers.append((plain, module))
+                child = getattr(module, inner)
+                self._walk(child, f"{real}{inner}.", plain)
+                return
+        self._prefixes[real] = plain
+        self.parts[plain] = module
+        for name, child in module._modules.items():
+            if child is not None:
+                self._walk(child, f"{real}{name}.", f"{plain}{name}.")
+
+    def plain_key(self, key: str) -> str:
+        if not self.wrappers:
+            return key
+        # Extra state, and hooks that rename, can put more than one part after the prefix.
+        end = len(key)
+        while (end := key.rfind(".", 0, end)) >= 0:
+            if (prefix := self._prefixes.get(key[: end + 1])) is not None:
+                return prefix + key[end + 1 :]
+        return key
+
+    def real_state(self) -> Mapping[str, Any]:
+        # keep_vars saves a detach per tensor, and shows which shards and lazy tensors are tied.
+        accepted = inspect.signature(self.module.state_dict).parameters
+        if "keep_vars" in accepted or "kwargs" in accepted:
+            return self.module.state_dict(keep_vars=True)
+        return self.module.state_dict()
+
+    def state(self) -> dict[str, Any]:
+        return {self.plain_key(key): value for key, value in self.real_state().items()}
+
+    def tensors(self, kind: str) -> dict[str, Any]:
+        """The `_parameters` or `_buffers`, a tied one under its first name only."""
+        found: dict[int, tuple[str, Any]] = {}
+        for prefix, part in self.parts.items():
+            for name, tensor in getattr(part, kind).items():
+                if tensor is not None and id(tensor) not in found:
+                    found[id(tensor)] = prefix + name, tensor
+        return dict(found.values())
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        """Load the keys given, which must fit."""
+        live = self.real_state()
+        real = {self.plain_key(key): key for key in live}
+        tensors = self.tensors("_parameters") | self.tensors("_buffers")
+        if self._loads_plainly() and all(_is_plain(tensors.get(k), v) for k, v in state.items()):
+            # load_state_dict takes time quadratic in the number of sibling modules.
+            if state:
+                with torch.no_grad():
+                    torch._foreach_copy_([tensors[key] for key in state], list(state.values()))
+            return
+        fitted: Any = OrderedDict(
+            (real[key], sharded.fit_tree(value, live[real[key]]))
+            for key, value in state.items()
+            if value is not Placeholder.LAZY
+        )
+        fitted._metadata = getattr(live, "_metadata", None)
+        self.module.load_state_dict(fitted, strict=False)
+
+    def _loads_plainly(self) -> bool:
+        return all(
+            type(part)._load_from_state_dict is nn.Module._load_from_state_dict
+            and type(part).load_state_dict is nn.Module.load_state_dict
+            and not (part._load_state_dict_pre_hooks or part._load_state_dict_post_hooks)
+            for part in self.parts.values()
+        )
+
+
+def _is_plain(live: Any, saved: Any) -> bool:
+    is_dense = type(saved) is torch.Tensor and not saved.is_sparse
+    return is_dense and type(live) in (torch.Tensor, nn.Parameter) and live.is_cpu
+
+
+def other_shapes(live: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        key: f"{key} ({list(value.shape)} stored, {list(live[key].shape)} here)"
+        for key, value in saved.items()
+        if isinstance(value, torch.Tensor | sharded.Stored)
+        and isinstance(live.get(key), torch.Tensor)
+        and not torch.nn.parameter.is_lazy(live[key])
+        and not key.endswith("_extra_state")
+        and live[key].shape != value.shape
+    }
+
+
+def check_fit(name: str, module: nn.Module, saved: Mapping[str, Any], source: str) -> None:
+    live = View(module).state()
+    problems: dict[str, Iterable[str]] = {
+        "not stored": [key for key in live if key not in saved],
+        "not in the module": [key for key in saved if key not in live],
+        "of another shape": list(other_shapes(live, saved).values()),
+    }
+    if any(problems.values()):
+        lines = "".join(f"\n  {kind}: {listed(keys)}" for kind, keys in problems.items() if keys)
+        raise CheckpointError(
+            f"{name} does not fit {source}:{lines}\n"
+            "Build it as it was, or start another run from these weights with runmgr.warm_start."
+        )
+
+
+def extras(view: View) -> dict[str, Any]:
+    """Modes, frozen parameters and live gradients."""
+    parameters = view.tensors("_parameters")
+    return {
+        "eval": [prefix for prefix, part in view.parts.items() if not part.training],
+        "frozen": [name for name, p in parameters.items() if not p.requires_grad],
+        "grads": {name: p.grad for name, p in parameters.items() if p.grad is not None},
+    }
+
+
+def grads_are_shared(view: View) -> bool:
+    """Whether DDP has given every rank the same gradients: its last forward was not `no_sync`."""
+    return any(
+        prefix == "" and getattr(wrapper, "require_forward_param_sync", False)
+        for prefix, wrapper in view.wrappers
+    )
+
+
+def set_grad(tensor: torch.Tensor, grad: Any) -> None:
+    grad = sharded.fit(grad, tensor)
+    if (
+        grad is not None
+        and tensor.grad is not None
+        and not (grad.is_sparse or tensor.grad.is_sparse)
+    ):
+        # In place, as it may be a view of a DDP bucket.
+        tensor.grad.detach().copy_(grad)
+    else:
+        tensor.grad = None if grad is None else grad.to(tensor.device, tensor.dtype, copy=True)
+
+
+def load_extras(view: View, saved: Mapping[str, Any]) -> None:
+    in_eval, frozen = set(saved["eval"]), set(saved["frozen"])
+    for prefix, part in [*view.parts.items(), *view.wrappers]:
+        if part.training != (prefix not in in_eval):
+            part.training = prefix not in in_eval
+    for name, parameter in view.tensors("_parameters").items():
+        if not torch.nn.parameter.is_lazy(parameter):
+            parameter.requires_grad = name not in frozen
+            set_grad(parameter, saved["grads"].get(name))

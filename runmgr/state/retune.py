@@ -1,0 +1,181 @@
+"""Making changed settings take effect, where loading saved state would undo them.
+
+Each object's settings are kept as they were first constructed. Where the newly constructed ones
+differ, the user changed them.
+"""
+
+import inspect
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import xxhash
+from torch.optim.lr_scheduler import LRScheduler
+
+from runmgr.config.hparams import Change, dotted, same
+from runmgr.messages import listed, notice, number, warn
+from runmgr.state import containers, modules, objects, optimizers, sharded
+from runmgr.state.tensorfile import as_bytes
+
+Leaves = dict[tuple[Any, ...], Any]
+Groups = list[dict[str, Any]]
+
+_MOST_CHILDREN = 256  # More than this is data, not settings.
+_LARGEST_HASHED = 1 << 20
+
+
+def _leaves(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    if value is None or isinstance(value, bool | int | float | str):
+        yield path, value
+    elif type(value) in (torch.Tensor, torch.nn.Parameter):
+        if value.layout is torch.strided and value.numel() <= _LARGEST_HASHED and not value.is_meta:
+            yield path, xxhash.xxh3_64_digest(as_bytes(value))
+    elif len(items := list(containers.children(value))) <= _MOST_CHILDREN:
+        for key, item in items:
+            if type(key) in (int, str) and key != "_last_lr":
+                yield from _leaves(item, (*path, key))
+
+
+def constructed(kind: str, value: Any, state: Any) -> Any:
+    """What stands for the settings of an object that has just been built."""
+    if kind == objects.OPTIMIZER:
+        return optimizers.settings(value.param_groups)
+    if kind == objects.SCHEDULER:
+        groups = getattr(getattr(value, "optimizer", None), "param_groups", [])
+        return {"leaves": dict(_leaves(state)), "rates": [float(group["lr"]) for group in groups]}
+    if kind == objects.MODULE:
+        buffers = modules.View(value).tensors("_buffers")
+        fixed = (
+            key for key, item in state.items() if key in buffers or getattr(item, "ndim", 0) == 0
+        )
+        return dict(leaf for key in fixed for leaf in _leaves(state[key], (key,)))
+    return {} if kind == objects.GENERATOR or sharded.is_sharded(state) else dict(_leaves(state))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return [_plain(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _base_rate(group: Mapping[str, Any]) -> float:
+    return float(group.get("initial_lr", group.get("lr")) or 0.0)
+
+
+def settings_differ(first: Groups, now: Groups) -> bool:
+    pairs = zip(first, now, strict=False)
+    return any(not same(_plain(a[key]), _plain(b[key])) for a, b in pairs for key in a if key in b)
+
+
+def retune_groups(name: str, first: Groups, now: Groups, saved: Groups) -> list[float] | None:
+    """Put changed settings into `saved`. Returns how each rate was scaled, if anything changed."""
+    reports, ratios = [], []
+    for was, new, group in zip(first, now, saved, strict=False):
+        old_rate, new_rate = _base_rate(was), _base_rate(new)
+        ratios.append(new_rate / old_rate if old_rate else 1.0)
+        for key in new:
+            if (
+                key not in ("lr", "initial_lr")
+                and key in was
+                and not same(_plain(was[key]), _plain(new[key]))
+            ):
+                reports.append(f"{key} {group.get(key)} -> {new[key]}")
+                group[key] = new[key]
+        if old_rate != new_rate:
+            rate = float(group["lr"])
+            for key in {"lr", "initial_lr"} & group.keys():
+                untouched = not old_rate or float(group[key]) == old_rate
+                group[key] = new_rate if untouched else float(group[key]) * ratios[-1]
+            reports.append(f"lr {number(rate)} -> {number(group['lr'])}")
+    if not reports:
+        return None
+    notice(f"{name}: {listed(dict.fromkeys(reports))}")
+    return ratios
+
+
+def imported_groups(name: str, now: Groups, saved: Groups, changes: Sequence[Change]) -> Groups:
+    """Stand-ins for first settings that nobody recorded: only a changed hparam counts as new."""
+    asked = [change.new for change in changes if isinstance(change.old, int | float | list)]
+    first, kept = [], []
+    for new, group in zip(now, saved, strict=False):
+        first.append(dict(new))
+        for key in new.keys() & group.keys():
+            ours, theirs = _plain(new[key]), _plain(group[key])
+            if key == "lr":
+                ours, theirs = _base_rate(new), _base_rate(group)
+            if any(same(ours, value) for value in asked):
+                first[-1][key] = theirs
+            elif key != "initial_lr" and not same(ours, theirs):
+                kept.append(f"{key}={theirs}")
+    if kept:
+        notice(f"{name} keeps its imported {listed(sorted(set(kept)))}")
+    return first
+
+
+def can_replay(scheduler: LRScheduler) -> bool:
+    """Whether its rate depends on the number of steps alone, and not on a metric."""
+    parameters = inspect.signature(scheduler.step).parameters.values()
+    return all(
+        p.default is not p.empty or p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters
+    )
+
+
+def follows_function(leaves: Leaves) -> bool:
+    """A LambdaLR's function may read any hyperparameter, and leaves no trace in its state."""
+    return any("lr_lambdas" in path for path in leaves)
+
+
+def _steps_taken(state: Mapping[str, Any]) -> int:
+    return (
+        int(state["last_epoch"]) if "last_epoch" in state else _steps_taken(state["_schedulers"][0])
+    )
+
+
+def replay(name: str, scheduler: LRScheduler, saved: Mapping[str, Any]) -> None:
+    """Step a new scheduler to where the saved one was, as if it had been set so from the start."""
+    steps = _steps_taken(saved)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # About stepping before the optimizer has.
+        for _ in range(steps):
+            scheduler.step()
+    rates = listed(number(float(group["lr"])) for group in scheduler.optimizer.param_groups)
+    notice(f"{name} is recomputed with the new settings: after {steps} steps, lr is {rates}")
+
+
+def adopt(
+    name: str, first: Leaves, now: Leaves, saved: Any, changes: Sequence[Change] | None
+) -> Any:
+    """`saved` with the changed settings that training never moved, if any. The rest are reported.
+
+    With `changes`, only a value that follows one of them counts as a setting: a vocabulary or a
+    random projection may also come out differently, and the weights depend on the old one.
+    """
+    changed = [path for path in now if path in first and not same(first[path], now[path])]
+    stored = dict(_leaves(saved)) if changed else {}
+    kept, adopted = [], None
+    for path in changed:
+        old, new = first[path], now[path]
+        asked = changes is None or any(same(c.old, old) and same(c.new, new) for c in changes)
+        if asked and not isinstance(new, bytes) and path in stored and same(stored[path], old):
+            saved = adopted = _with_leaf(saved, path, new)
+            notice(f"{dotted((name, *path))}: {old} -> {new}")
+        else:
+            kept.append(dotted((name, *path)))
+    if kept:
+        warn(f"These now start from other values, but go on with the stored ones: {listed(kept)}.")
+    return adopted
+
+
+def _with_leaf(holder: Any, path: tuple[Any, ...], value: Any) -> Any:
+    if not path:
+        return value
+    key, rest = path[0], path[1:]
+    if isinstance(holder, tuple):
+        items = _with_leaf(list(holder), path, value)
+        return tuple.__new__(type(holder), items)
+    if isinstance(holder, dict | list):
+        holder[key] = _with_leaf(holder[key], rest, value)
+    else:
+        object.__setattr__(holder, key, _with_leaf(getattr(holder, key), rest, value))
+    return holder

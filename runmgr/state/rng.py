@@ -1,0 +1,125 @@
+"""The global random generators of Python, NumPy, torch and the accelerator, and users' own."""
+
+import random
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+
+# NumPy's stubs lack these. Swapping the generator is a hundred times faster than its get_state.
+_get_bit_generator = vars(np.random)["get_bit_generator"]
+_set_bit_generator = vars(np.random)["set_bit_generator"]
+_SPARE_BIT_GENERATOR = np.random.MT19937(0)
+
+
+def derive(*parts: int | str) -> int:
+    """A 63-bit seed. Changing how would change the data order of every stored run."""
+    return xxhash.xxh3_64_intdigest("/".join(map(str, parts)).encode()) >> 1
+
+
+def seed_all(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+
+
+class Apart:
+    """A block whose CPU generators start from `seed`, and leave training's untouched."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+
+    def __enter__(self) -> None:
+        self._saved = random.getstate(), torch.default_generator.get_state(), _get_bit_generator()
+        random.seed(self._seed)
+        # Not torch.manual_seed, which is slow and reseeds the accelerator too.
+        torch.default_generator.manual_seed(self._seed)
+        _set_bit_generator(_SPARE_BIT_GENERATOR)
+        # Other bits than torch takes: from one seed, the two would draw the same numbers.
+        np.random.seed(self._seed >> 31)
+
+    def __exit__(self, *exception: object) -> None:
+        random.setstate(self._saved[0])
+        torch.default_generator.set_state(self._saved[1])
+        _set_bit_generator(self._saved[2])
+
+
+def drop_spare_normal() -> None:
+    """Do to training's NumPy generator the one thing that `Apart` does: NumPy draws normal
+    numbers in pairs, and forgets the second when its generator is swapped."""
+    _set_bit_generator(_get_bit_generator())
+
+
+def generator_state(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    version, words, gauss = generator.getstate()
+    return version, np.array(words, dtype=np.uint32), gauss
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(state)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    else:
+        generator.setstate((state[0], tuple(state[1].tolist()), state[2]))
+
+
+def reseed(generator: Any, seed: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        kind: Any = type(generator.bit_generator)
+        generator.bit_generator.state = kind(seed).state
+    else:
+        generator.seed(seed % 2**32)
+
+
+def _devices(device: torch.device, alone: bool) -> list[torch.device]:
+    """This rank's device first. A lone process may spread its model over the others too."""
+    if device.type in ("cpu", "xla"):
+        return []
+    others = range(torch.accelerator.device_count() if alone else 0)
+    return [device, *(torch.device(device.type, i) for i in others if i != (device.index or 0))]
+
+
+def _xla() -> Any:
+    """torch_xla keeps a generator that torch does not know of."""
+    return sys.modules.get("torch_xla.core.xla_model")
+
+
+def capture(device: torch.device, alone: bool) -> dict[str, Any]:
+    state: dict[str, Any] = {
+        "python": generator_state(random),
+        "numpy": np.random.get_state(legacy=False),
+        "torch": torch.get_rng_state(),
+    }
+    if devices := _devices(device, alone):
+        backend = torch.get_device_module(device.type)
+        state[device.type] = [backend.get_rng_state(each) for each in devices]
+    if xla := _xla():
+        state["xla"] = xla.get_rng_state()
+    return state
+
+
+def apply(state: dict[str, Any], device: torch.device, alone: bool) -> None:
+    if "python" in state:  # An imported checkpoint may have only torch's.
+        set_generator_state(random, state["python"])
+        np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    for index, each in enumerate(_devices(device, alone)):
+        if index < len(saved := state.get(device.type, [])):
+            torch.get_device_module(device.type).set_rng_state(saved[index], each)
+    if "xla" in state and (xla := _xla()):
+        xla.set_rng_state(state["xla"])

@@ -1,0 +1,246 @@
+"""Copying the state of one moment into reused host memory, from where it is written."""
+
+import threading
+import time
+from collections.abc import Iterator, MutableMapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim import Optimizer
+
+from runmgr.state import optimizers, tensorfile
+from runmgr.state.codec import Document
+from runmgr.state.tensorfile import Outline
+from runmgr.store.commit import Files
+from runmgr.store.files import BLOCK, Aligned
+
+Documents = dict[str, Document]  # By file name.
+_TOUCH_CHUNK = 32 << 20
+
+
+class Late(NamedTuple):
+    """Tensors that only this optimizer's step changes, so that their copy can wait until then."""
+
+    optimizer: Optimizer
+    file: str
+    names: list[str]
+
+
+def can_copy_late(optimizer: Optimizer) -> bool:
+    """A subclass or a hook may touch the state at any time; a captured graph runs no hooks."""
+    return (
+        optimizers.is_torchs_own(optimizer)
+        and not optimizer._optimizer_state_dict_pre_hooks
+        and not optimizer._optimizer_state_dict_post_hooks
+        and not any(group.get("capturable") for group in optimizer.param_groups)
+    )
+
+
+class _Image:
+    """One file's tensors, laid out in memory as they will be on disk."""
+
+    def __init__(self, outline: Outline) -> None:
+        self.outline = outline
+        self._slots = tensorfile.layout(outline)
+        self.size = self._slots[-1].end if self._slots else 0
+        self.views: dict[str, torch.Tensor] = {}
+        self.described = ""
+
+    def bind(self, memory: "_Memory") -> None:
+        self.data = memory.bytes[: self.size]
+        whole = memory.tensor
+        typed = {dtype: whole.view(dtype) for dtype in {slot.dtype for slot in self._slots}}
+        self.views = {
+            name: typed[dtype][start // dtype.itemsize : end // dtype.itemsize].view(shape)
+            for name, dtype, shape, start, end in self._slots
+        }
+        self.described = tensorfile.describe(self._slots)
+
+
+class _Memory:
+    def __init__(self, size: int) -> None:
+        # Room to grow costs nothing until it is touched.
+        self.capacity = (size + size // 16 + (1 << 20)) // BLOCK * BLOCK
+        memory = tensorfile.allocate(self.capacity, hide_from_children=True)
+        self.bytes = memoryview(memory)
+        self.tensor = torch.frombuffer(memory, dtype=torch.uint8)
+        self._pinned = False
+
+    def prepare(self, size: int, device: torch.device, hurry: threading.Event) -> None:
+        """Touch every page now, so that no save has to wait for the kernel to find it."""
+        pages = self.tensor.numpy()
+        for start in range(0, size, _TOUCH_CHUNK):
+            if hurry.is_set():
+                return
+            pages[start : min(size, start + _TOUCH_CHUNK) : BLOCK] = 0
+        if device.type == "cuda" and not self._pinned:
+            # Not torch's pinned allocator, which rounds each request up to a power of two.
+            with torch.cuda.device(device):
+                status = torch.cuda.cudart().cudaHostRegister(
+                    self.tensor.data_ptr(), self.capacity, 0
+                )
+            self._pinned = int(status) == 0
+
+    def __del__(self) -> None:
+        if self._pinned:
+            with suppress(Exception):
+                torch.cuda.cudart().cudaHostUnregister(self.tensor.data_ptr())
+
+
+class Buffers:
+    """Host memory for one copy of the state, kept from save to save."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._memory: dict[str, _Memory] = {}
+        self._images: dict[str, _Image] = {}
+        self.hurry = threading.Event()  # A save is waiting for `prepare`.
+
+    def images(self, files: dict[str, Outline]) -> dict[str, _Image]:
+        for name, outline in files.items():
+            if name not in self._images or self._images[name].outline != outline:
+                image = self._images[name] = _Image(outline)
+                if name not in self._memory or self._memory[name].capacity < image.size:
+                    self._memory[name] = _Memory(image.size)
+                image.bind(self._memory[name])
+        return {name: self._images[name] for name in files}
+
+    def prepare(self, files: dict[str, Outline]) -> None:
+        for name, image in self.images(files).items():
+            self._memory[name].prepare(image.size, self._device, self.hurry)
+
+
+def outlines(documents: Documents) -> dict[str, Outline]:
+    return {name: tensorfile.outline(document.tensors) for name, document in documents.items()}
+
+
+def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    if targets:
+        with torch.no_grad():
+            # One call for all of them, during which the GIL is free.
+            torch._foreach_copy_(targets, sources)
+
+
+class _WaitingState(MutableMapping[Any, Any]):
+    """Stands in for `optimizer.state` while it is being copied: any use waits for the copy."""
+
+    def __init__(self, state: Any, snapshot: "Snapshot") -> None:
+        self.real = state
+        self._snapshot = snapshot
+
+    def _ready(self) -> Any:
+        self._snapshot.release()
+        return self.real
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._ready()[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._ready()[key] = value
+
+    def __delitem__(self, key: Any) -> None:
+        del self._ready()[key]
+
+    def __contains__(self, key: Any) -> bool:
+        return key in self._ready()
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._ready())
+
+    def __len__(self) -> int:
+        return len(self._ready())
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self._ready().get(key, default)
+
+    def pop(self, key: Any, *default: Any) -> Any:
+        return self._ready().pop(key, *default)
+
+    def setdefault(self, key: Any, default: Any = None) -> Any:
+        return self._ready().setdefault(key, default)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ready(), name)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._ready().__reduce_ex__(protocol)
+
+
+class Snapshot:
+    """The state of one moment. Made on the training thread; `complete`d on the writer's."""
+
+    def __init__(self, documents: Documents, late: list[Late], buffers: Buffers) -> None:
+        # Without their tensors: gradients held on to here would raise the next step's peak.
+        self._documents = {name: each._replace(tensors={}) for name, each in documents.items()}
+        self._images = buffers.images(outlines(documents))
+        self._targets: list[torch.Tensor] = []
+        self._sources: list[torch.Tensor] = []
+        self._guarded: list[tuple[Optimizer, _WaitingState]] = []
+        self._copied = threading.Event()
+        self._lock = threading.Lock()
+        self._torn = False
+        self.waited = 0.0
+
+        pending = {name: dict(document.tensors) for name, document in documents.items()}
+        for _, file, names in late:
+            for name in names:
+                if (tensor := pending[file][name]).is_cpu or tensor.is_cuda:
+                    self._targets.append(self._images[file].views[name])
+                    self._sources.append(pending[file].pop(name))
+        for file, tensors in pending.items():
+            _copy([self._images[file].views[name] for name in tensors], list(tensors.values()))
+
+        self._versions = [tensor._version for tensor in self._sources]
+        gpus = {tensor.device for tensor in self._sources if tensor.is_cuda}
+        self._events = {gpu: torch.cuda.current_stream(gpu).record_event() for gpu in gpus}
+        for optimizer in {id(each.optimizer): each.optimizer for each in late}.values():
+            guard: Any = _WaitingState(optimizer.state, self)
+            optimizer.state = guard
+            self._guarded.append((optimizer, guard))
+
+    def complete(self) -> Files:
+        """Copy what was left for later, and return the content of each file."""
+        try:
+            for gpu, event in self._events.items():
+                # A stream of its own, for this thread: after the last step, beside the next.
+                stream = torch.cuda.Stream(gpu)
+                stream.wait_event(event)
+                torch.cuda.set_stream(stream)
+            _copy(self._targets, self._sources)
+        finally:
+            self._copied.set()
+        return self._files()
+
+    def release(self) -> None:
+        """Wait for the copy, after which the optimizers may change their state."""
+        if not self._guarded:
+            return
+        started = time.perf_counter()
+        self._copied.wait()
+        self.is_torn()
+        self._sources = []
+        for optimizer, guard in self._guarded:
+            if optimizer.state is guard:
+                optimizer.state = guard.real
+        self._guarded = []
+        self.waited += time.perf_counter() - started
+
+    def is_torn(self) -> bool:
+        """Whether optimizer state was changed in place, through a reference taken earlier."""
+        with self._lock:
+            if self._versions:
+                self._torn = self._versions != [tensor._version for tensor in self._sources]
+                self._versions = []
+            return self._torn
+
+    def _files(self) -> Files:
+        for name, image in self._images.items():
+            header = tensorfile.header(image.described, self._documents[name].metadata())
+            yield name, [header, Aligned(image.data)]
+
+
+def stream_files(documents: Documents) -> Files:
+    """The same files, straight from the live tensors."""
+    for name, document in documents.items():
+        yield name, tensorfile.stream(document.tensors, document.metadata())
