@@ -1,0 +1,41 @@
+"""Stop a PyTorch run anywhere; the same command finishes it with bit-identical weights."""
+
+from typing import TYPE_CHECKING, Any
+
+from runmgr.checkpoint import Checkpoint
+from runmgr.errors import (
+    CheckpointError,
+    ConfigError,
+    DamagedCheckpointError,
+    RunBusyError,
+    RunError,
+    RunWarning,
+    Stopped,
+)
+from runmgr.run import Run
+from runmgr.version import __version__ as __version__
+
+if TYPE_CHECKING:
+    from runmgr.loop.solver import Solver
+
+__all__ = [
+    "Checkpoint",
+    "CheckpointError",
+    "ConfigError",
+    "DamagedCheckpointError",
+    "Run",
+    "RunBusyError",
+    "RunError",
+    "RunWarning",
+    "Solver",
+    "Stopped",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Solver needs torch, which reading a run must not import.
+    if name == "Solver":
+        from runmgr.loop.solver import Solver
+
+        return Solver
+    raise AttributeError(f"module 'runmgr' has no attribute {name!r}")

@@ -1,0 +1,65 @@
+"""Finding the newest sound checkpoint. Rank 0 chooses, and every rank checks its share."""
+
+from pathlib import Path
+
+from runmgr.errors import DamagedCheckpointError
+from runmgr.loop.ranks import Ranks
+from runmgr.messages import failing_to, listed, warn
+from runmgr.state.reader import Saved
+from runmgr.store import catalog
+from runmgr.store.claim import Claim
+from runmgr.store.manifest import read_manifest
+from runmgr.store.paths import RunFolder, shown
+
+
+def newest_sound(folder: RunFolder, claim: Claim | None, ranks: Ranks) -> Saved | None:
+    """None only for a run that never had a checkpoint."""
+
+    def candidates() -> tuple[list[str], list[str]]:
+        assert claim
+        found = catalog.scan(folder, claim.id)
+        if found.copies:
+            names = listed(path.name for path in found.copies)
+            warn(f"Ignoring {names} in {folder}: saved under another name, or by another run.")
+        paths = [*(entry.path for entry in found.entries), *found.broken]
+        newest_first = sorted((path.name for path in paths), key=catalog.sequence, reverse=True)
+        return newest_first, [path.name for path in found.set_aside]
+
+    def set_aside() -> None:
+        assert claim
+        claim.lease.check()
+        for path, cause in damage.items():
+            with failing_to(f"set {shown(path)} aside"):
+                kept = catalog.set_aside(path)
+            warn(f"{cause} It is kept as {kept.name}; going back to {name}.")
+
+    names, earlier = ranks.first(candidates)
+    damage: dict[Path, str] = {}
+    for name in names:
+        try:
+            saved = _read(folder.checkpoints / name, ranks)
+        except DamagedCheckpointError as error:
+            damage[folder.checkpoints / name] = str(error)
+        else:
+            ranks.first(set_aside)
+            return saved
+    if damage or earlier:
+        causes = [*damage.values(), *(f"{name} was set aside before." for name in earlier)]
+        raise DamagedCheckpointError(
+            f"{folder} has no sound checkpoint:\n  " + "\n  ".join(causes) + "\n"
+            "Bring one back from a backup, or move checkpoints/ away to start from nothing."
+        )
+    return None
+
+
+def _read(path: Path, ranks: Ranks) -> Saved:
+    read: list[Saved] = []
+
+    def read_share() -> None:
+        advice = "This is not damage: nothing was changed, so try again once it can be read."
+        with failing_to(f"read {shown(path)}", advice):
+            read.append(Saved(path, read_manifest(path), ranks.rank))
+            read[0].read_share(ranks.size)
+
+    ranks.each(read_share)
+    return read[0]

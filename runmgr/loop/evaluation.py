@@ -1,0 +1,89 @@
+"""Test mode: the calls of an attempt, on one checkpoint, with nothing locked or saved."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from runmgr.checkpoint import Checkpoint
+from runmgr.config.hparams import Values
+from runmgr.config.settings import read_settings
+from runmgr.errors import CheckpointError, RunError
+from runmgr.loop.logbook import to_number
+from runmgr.loop.position import Position
+from runmgr.loop.ranks import Ranks, local_device
+from runmgr.loop.restorer import Restorer
+from runmgr.loop.tracker import Tracker
+from runmgr.messages import failing_to, listed
+from runmgr.state import rng
+from runmgr.state.objects import MODULE
+from runmgr.state.reader import Saved
+from runmgr.store.paths import RunFolder, shown
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
+
+
+class Evaluation:
+    def __init__(self, folder: RunFolder, checkpoint: Checkpoint, values: Values) -> None:
+        self.values = values
+        self.ranks = Ranks()
+        self.position = Position(step=checkpoint.step, epoch=checkpoint.epoch)
+        self.results: dict[str, float] = {}
+        self._folder = folder
+        self._checkpoint = checkpoint
+        self._tracker = Tracker()
+        saved = Saved(checkpoint.path, checkpoint._manifest)
+        with failing_to(f"read {shown(checkpoint.path)}"):
+            saved.read_share(1)
+        self._restorer = Restorer(saved, self._tracker, self.ranks, local_device(), [])
+        rng.seed_all(read_settings(values).seed)
+
+    def restore(self, named: Mapping[str, Any], per_rank: set[str]) -> Checkpoint:
+        self._restorer.load(self._tracker.track(named, per_rank, 0), loops=0)
+        stored = self._checkpoint._modules()
+        if missing := [name for name in self._tracker.of_kind(MODULE) if name not in stored]:
+            raise CheckpointError(
+                f"{shown(self._checkpoint.path)} has no {listed(missing)} to test, "
+                f"only {listed(stored)}."
+            )
+        return self._checkpoint
+
+    def epochs(self, n: int) -> Iterator[int]:
+        raise RunError("run.epochs trains. In test mode, `exec` should branch on `self.mode`.")
+
+    def steps(self, data: Any, until: int | None, accumulate: int | None) -> Iterator[Any]:
+        """One plain pass."""
+        if until is not None:
+            raise RunError(
+                "run.steps(until=...) trains. In test mode, `exec` should branch on `self.mode`."
+            )
+        batches = iter(data)
+        return (
+            iter(lambda: list(itertools.islice(batches, accumulate)), []) if accumulate else batches
+        )
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        for name, value in values.items():
+            self.results[name] = to_number(name, value.cpu() if hasattr(value, "cpu") else value)
+
+    def save(self, metrics: dict[str, Any], wait: bool) -> None:
+        self.log(metrics)
+
+    @functools.cached_property
+    def tensorboard(self) -> "SummaryWriter":
+        from torch.utils.tensorboard import SummaryWriter
+
+        with failing_to(f"write to {self._folder}"):
+            return SummaryWriter(str(self._folder.tensorboard / f"test_step{self.position.step}"))
+
+    def finish(self) -> None:
+        """There is no training to end."""
+
+    def settle(self) -> None:
+        """There is no writer to wait for."""
+
+    def close(self) -> None:
+        self._tracker.close()
+        if "tensorboard" in vars(self):
+            self.tensorboard.close()

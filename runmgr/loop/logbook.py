@@ -1,0 +1,171 @@
+"""`run.log`: a queue on the training thread, and a thread that writes it out."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from runmgr.config.hparams import Values
+from runmgr.errors import ConfigError
+from runmgr.messages import failing_to
+from runmgr.store import logs
+from runmgr.store.claim import Claim
+from runmgr.store.log_writer import LogWriter
+from runmgr.store.manifest import LogLengths
+
+_FLUSH_SECONDS = 0.5
+
+
+class Mark:
+    """A checkpoint's place in the queue."""
+
+    def __init__(self, step: int | None) -> None:
+        self.step = step
+        self.lengths = LogLengths()
+        self.metrics: dict[str, float] = {}
+
+
+class _InFlight:
+    """A number on its way from the accelerator. The writing thread waits for it."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._host = torch.empty((), dtype=tensor.dtype, device="cpu", pin_memory=True)
+        self._host.copy_(tensor.detach().reshape(()), non_blocking=True)
+        self._event = torch.cuda.current_stream(tensor.device).record_event()
+
+    def arrive(self) -> Any:
+        self._event.synchronize()
+        return self._host.item()
+
+
+def to_number(name: str, value: Any) -> Any:
+    """Taken now, so that neither a later change nor the graph behind a tensor is kept."""
+    if isinstance(value, torch.Tensor):
+        if value.numel() == 1 and not value.is_complex():
+            return (
+                _InFlight(value) if value.is_cuda and type(value) is torch.Tensor else value.item()
+            )
+    elif isinstance(value, np.generic | np.ndarray):
+        if value.size == 1 and value.dtype.kind in "biuf":
+            return float(value.item()) if value.dtype.kind == "f" else value.item()
+    elif isinstance(value, float) or (isinstance(value, int) and abs(value) < 1e300):
+        return value
+    shape = f" of shape {list(value.shape)}" if hasattr(value, "shape") else ""
+    raise ConfigError(
+        f"Cannot log {name}: it is a {type(value).__name__}{shape}, not one number. "
+        "Reduce it first, or use run.tensorboard for text, images and histograms."
+    )
+
+
+class Logbook:
+    """Holds what is logged until it is opened. On ranks other than 0 it keeps nothing."""
+
+    def __init__(self, claim: Claim | None, values: Values) -> None:
+        self._claim = claim
+        self._values = values
+        self._queue: deque[Any] = deque()
+        self._writer: LogWriter | None = None
+        self._lock = threading.Lock()
+        self._closing = threading.Event()
+        self._names: set[str] = set()
+        self._step, self._at_step = 0, dict[str, float]()
+        self.is_open = False
+        self.latest: dict[str, float] = {}
+        self.error: Exception | None = None
+
+    def log(self, step: int, values: Mapping[str, Any]) -> None:
+        if not self._names.issuperset(values):
+            if not all(
+                name != "step" and name.encode(errors="ignore").decode() == name for name in values
+            ):
+                raise ConfigError("A metric's name must be valid text, and cannot be `step`.")
+            self._names.update(values)
+        numbers = {name: to_number(name, value) for name, value in values.items()}
+        if self._claim and numbers:
+            self._queue.append((step, numbers, time.time()))
+
+    def add_event(self, event: Any) -> None:
+        if self._claim:
+            self._queue.append(event)
+
+    def discard(self) -> None:
+        """Drop what is held: it came from code that has run, and logged, before."""
+        self._queue.clear()
+
+    def open(self, cut: LogLengths | None, step: int, metrics: Mapping[str, float]) -> None:
+        """Start writing, after a checkpoint at `step` that has these metrics."""
+        if self.is_open:
+            return
+        self.is_open = True
+        if self._claim:
+            self._claim.lease.check()
+            with failing_to(f"write the logs of {self._claim.folder}"):
+                logs.cut_back(self._claim.folder, cut)
+                self._writer = LogWriter(self._claim.folder, step + 1 if step else 0, self._values)
+            self._step, self._at_step = step, dict(metrics)
+            threading.Thread(target=self._keep_flushing, name="runmgr-logs", daemon=True).start()
+
+    def mark(self, step: int | None) -> Mark:
+        """`step`: whose metrics the checkpoint is to have."""
+        self.add_event(mark := Mark(step))
+        return mark
+
+    def make_durable(self, mark: Mark) -> tuple[LogLengths, dict[str, float]]:
+        assert self._writer
+        self.flush()
+        self._writer.sync()
+        return mark.lengths, mark.metrics
+
+    def _keep_flushing(self) -> None:
+        while not self._closing.wait(_FLUSH_SECONDS):
+            try:
+                self.flush()
+            except Exception:
+                return  # The loop raises `error`.
+
+    def flush(self) -> None:
+        with self._lock:
+            # After a failed write the files end in part of a row, so nothing more may follow.
+            if self.error:
+                raise self.error
+            if self._writer is None or self._claim is None:
+                return
+            try:
+                for _ in range(len(self._queue)):
+                    self._take(self._writer, self._queue.popleft())
+                self._claim.lease.check()
+                with failing_to(f"write the logs of {self._claim.folder}"):
+                    self._writer.flush()
+            except Exception as error:
+                self.error = error
+                raise
+
+    def _take(self, writer: LogWriter, item: Any) -> None:
+        if isinstance(item, Mark):
+            item.lengths = writer.lengths()
+            item.metrics = dict(self._at_step) if item.step == self._step else {}
+        elif isinstance(item, tuple):
+            step, values, wall_time = item
+            values = {k: v.arrive() if isinstance(v, _InFlight) else v for k, v in values.items()}
+            if step > self._step:
+                self._step, self._at_step = step, {}
+            self._at_step.update(values)
+            self.latest = self.latest | values
+            # A row from before `restore` did not know its step yet.
+            writer.add_row(self._step, values, wall_time)
+        else:
+            writer.add_event(item)
+
+    def close(self) -> None:
+        self._closing.set()
+        try:
+            self.flush()
+            if self._writer and self._claim:
+                with failing_to(f"write the logs of {self._claim.folder}"):
+                    self._writer.sync()
+        finally:
+            self._writer = None

@@ -1,0 +1,82 @@
+"""What an attempt prints: copied to `logs/`, with a line of progress kept below it."""
+
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from runmgr.store import files
+
+_CLEAR_LINE = "\r\x1b[K"
+
+
+class _Tee:
+    def __init__(self, stream: Any, output: "Output") -> None:
+        self.stream = stream
+        self._output = output
+
+    def write(self, text: str) -> int:
+        self._output.clear_status()
+        self._output.record(text)
+        try:
+            return self.stream.write(text)
+        except OSError:
+            # A terminal that has hung up, or a closed pipe, must not cost the steps since a save.
+            return len(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            self.stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+
+class Output:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._descriptor: int | None = None
+        self._terminal = sys.stderr
+        self._has_status = False
+        self._at_line_start = True
+        self.is_terminal = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+
+    def __enter__(self) -> Self:
+        files.make_folder(self._path.parent)
+        self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        self._tees = sys.stdout, sys.stderr = _Tee(sys.stdout, self), _Tee(sys.stderr, self)
+        return self
+
+    def record(self, text: str) -> None:
+        """To the log alone."""
+        if self._descriptor is not None and text:
+            self._at_line_start = text.endswith("\n")
+            with suppress(OSError):
+                files.write_all(self._descriptor, text.encode(errors="backslashreplace"))
+
+    def _draw(self, text: str) -> None:
+        with suppress(OSError):
+            self._terminal.write(text)
+            self._terminal.flush()
+
+    def show_status(self, line: str) -> None:
+        # Not over a line that the user has begun, such as their own progress bar.
+        if self._at_line_start:
+            self._draw(_CLEAR_LINE + line)
+            self._has_status = True
+
+    def clear_status(self) -> None:
+        if self._has_status:
+            self._has_status = False
+            self._draw(_CLEAR_LINE)
+
+    def __exit__(self, *exception: object) -> None:
+        self.clear_status()
+        for name, tee in zip(("stdout", "stderr"), self._tees, strict=True):
+            if getattr(sys, name) is tee:
+                setattr(sys, name, tee.stream)
+        # A logging handler may keep a tee, which must then not write to a reused descriptor.
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)

@@ -1,0 +1,166 @@
+"""Starting the process group, and agreeing among ranks. Only CPU tensors and JSON are exchanged."""
+
+import atexit
+import json
+import os
+import socket
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from runmgr import errors
+from runmgr.errors import RunError
+from runmgr.messages import failing_to
+from runmgr.store import files, provenance
+from runmgr.store.paths import RunFolder
+
+T = TypeVar("T")
+
+# A rank that dies is noticed at once. This is for one that hangs, and must outlast an evaluation
+# that rank 0 runs alone.
+TIMEOUT = timedelta(hours=2)
+_START_TIMEOUT = timedelta(minutes=10)
+
+_groups: dict[Any, tuple[Any, Any]] = {}  # Ours, for each default group.
+
+
+def local_device() -> torch.device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        return torch.device("cpu")
+    index = torch.accelerator.current_device_index()
+    if provenance.launched_ranks()[1] > 1:
+        index = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or index)
+    return torch.device(accelerator.type, index % torch.accelerator.device_count())
+
+
+def _meet_in_folder(folder: RunFolder, rank: int, size: int) -> Any:
+    """srun gives no address to meet at, so rank 0 takes a free port and leaves a note."""
+    step = f"{provenance.job_id()}.{provenance.restart_count()}.{os.environ.get('SLURM_STEP_ID')}"
+    note = folder.rendezvous(step)
+    if rank == 0:
+        listener = socket.create_server((socket.gethostbyname(socket.gethostname()), 0))
+        host, port = listener.getsockname()
+        files.make_folder(folder.path)
+        files.replace_json(note, [host, port])
+        try:
+            options = {"timeout": _START_TIMEOUT, "master_listen_fd": listener.detach()}
+            return dist.TCPStore(host, port, size, is_master=True, **options)  # type: ignore[arg-type]
+        finally:
+            note.unlink()
+    deadline = time.monotonic() + _START_TIMEOUT.total_seconds()
+    # Listing refreshes NFS's cache, which would go on saying that the file is not there.
+    while not (folder.path.is_dir() and note.name in os.listdir(folder.path)):
+        if time.monotonic() > deadline:
+            raise RunError(f"Rank 0 left no address in {folder}. Do all nodes share that folder?")
+        time.sleep(0.05)
+    host, port = json.loads(note.read_bytes())
+    return dist.TCPStore(host, port, size, timeout=_START_TIMEOUT)
+
+
+def _start_default_group(folder: RunFolder, rank: int, size: int) -> None:
+    device = local_device()
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(device.index)
+    store = None
+    if "RUNMGR_STORE" in os.environ:
+        store = dist.FileStore(os.environ["RUNMGR_STORE"], size)
+    elif not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+        with failing_to(f"meet the other ranks in {folder}"):
+            store = _meet_in_folder(folder, rank, size)
+    backend = dist.get_default_backend_for_device(device)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    atexit.register(_end_default_group)
+
+
+def _end_default_group() -> None:
+    # After a failure the others may be inside a collective, and a GPU backend would wait for it.
+    if dist.is_initialized() and (dist.get_backend() == "gloo" or not Ranks.has_failed):
+        _groups.clear()
+        dist.destroy_process_group()
+
+
+class Ranks:
+    has_failed = False
+
+    def __init__(
+        self, rank: int = 0, size: int = 1, groups: tuple[Any, Any] = (None, None)
+    ) -> None:
+        self.rank = rank
+        self.size = size
+        self._groups = groups
+
+    @classmethod
+    def join(cls, folder: RunFolder) -> "Ranks":
+        rank, size = provenance.launched_ranks()
+        if size > 1 and not dist.is_initialized():
+            _start_default_group(folder, rank, size)
+        if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
+            return cls()
+        if (world := dist.group.WORLD) not in _groups:
+            _groups[world] = (
+                dist.new_group(backend="gloo", timeout=TIMEOUT),
+                dist.new_group(backend="gloo", timeout=TIMEOUT),
+            )
+        return cls(dist.get_rank(), dist.get_world_size(), _groups[world])
+
+    def for_writer(self) -> "Ranks":
+        """The same ranks on a channel of their own, as threads must not share one."""
+        return Ranks(self.rank, self.size, self._groups[::-1])
+
+    def _collective(self, operation: Callable[..., Any], *arguments: Any) -> None:
+        try:
+            operation(*arguments, group=self._groups[0])
+        except RuntimeError as error:
+            raise RunError(
+                f"Rank {self.rank} lost touch with another rank, whose log may say why. "
+                "The same command carries on from the last checkpoint."
+            ) from error
+
+    def agree(self, place: int, flags: int) -> int:
+        """The union of every rank's flags. All must have come to the same place."""
+        if self.size == 1:
+            return flags
+        votes = torch.tensor([flags, place, ~place], device="cpu")
+        self._collective(dist.all_reduce, votes, dist.ReduceOp.BOR)
+        flags, ones, zeros = votes.tolist()
+        if ones & zeros:
+            raise RunError(
+                "The ranks are at different places in the code. All must run the same loops, and "
+                "all must call run.restore, and run.save where it is outside a loop."
+            )
+        return flags
+
+    def _gather(self, value: Any) -> list[Any]:
+        data = bytearray(json.dumps(value).encode())
+        longest = torch.tensor([len(data)], device="cpu")
+        self._collective(dist.all_reduce, longest, dist.ReduceOp.MAX)
+        own = torch.frombuffer(data.ljust(int(longest)), dtype=torch.uint8)
+        gathered = [torch.empty_like(own) for _ in range(self.size)]
+        self._collective(dist.all_gather, gathered, own)
+        return [json.loads(each.numpy().tobytes()) for each in gathered]
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result, by way of JSON. If one of them fails, all raise."""
+        if self.size == 1:
+            return [work()]
+        try:
+            result = work()
+        except Exception as error:
+            self._gather({"error": type(error).__name__, "text": str(error)})
+            raise
+        outcomes = self._gather({"result": result})
+        for rank, outcome in enumerate(outcomes):
+            if "error" in outcome:
+                kind = getattr(errors, outcome["error"], RunError)
+                raise kind(f"{outcome['text']} (on rank {rank})")
+        return [outcome["result"] for outcome in outcomes]
+
+    def first(self, work: Callable[[], T]) -> T:
+        """Rank 0 does the work, and all get its result."""
+        results: list[Any] = self.each(work if self.rank == 0 else lambda: None)
+        return results[0]

@@ -1,0 +1,191 @@
+"""Loading a checkpoint into tracked objects: when they are named, and again on re-entry."""
+
+import copy
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from runmgr.config.hparams import Change
+from runmgr.errors import CheckpointError
+from runmgr.loop.changes import Retuner
+from runmgr.loop.ranks import Ranks
+from runmgr.loop.tracker import Stored, Tracker
+from runmgr.messages import listed, notice, warn
+from runmgr.state import objects, optimizers, sharded
+from runmgr.state.compare import fingerprint
+from runmgr.state.objects import CONTAINER, GENERATOR, MODULE, OPTIMIZER, SCHEDULER, TENSOR
+from runmgr.state.reader import Saved
+from runmgr.store.paths import shown
+
+
+class Restorer:
+    def __init__(
+        self,
+        saved: Saved,
+        tracker: Tracker,
+        ranks: Ranks,
+        device: torch.device,
+        changes: Sequence[Change],
+    ) -> None:
+        self._saved: Saved | None = saved
+        self._source = shown(saved.path)
+        self._kinds = saved.manifest.objects
+        self._same_ranks = saved.manifest.ranks == ranks.size
+        self._is_imported = saved.get("loop", "imported", False)
+        self._saved_device = saved.get("loop", "device")
+        self._tracker = tracker
+        self._ranks = ranks
+        self._device = device
+        self._retuner = Retuner(changes)
+        self._loaded: set[str] = set()
+        self._untouched: dict[str, Any] = {}  # State of optimizers that stepped before re-entry.
+
+    def _place(self, tensor: torch.Tensor, saved_from: str) -> torch.Tensor:
+        """A copy, on the device that corresponds to the one it was saved from."""
+        device = torch.device(saved_from)
+        is_here = device.type == self._device.type and self._ranks.size == 1
+        exists = device.type == "cpu" or (device.type == "xla" and "torch_xla" in sys.modules)
+        exists = exists or (is_here and (device.index or 0) < torch.accelerator.device_count())
+        is_own = saved_from == self._saved_device and device.type != "cpu"
+        return tensor.to(device if exists and not is_own else self._device, copy=True)
+
+    def _stored(self, name: str) -> Stored:
+        if self._saved is None:
+            return self._tracker.carried[name]
+        kind, origin = self._kinds[name], self._saved.get("origins", name, {})
+        # These three are copied into place, or take over the reader's memory.
+        place = None if kind in (MODULE, OPTIMIZER, TENSOR) else self._place
+        state, extras = self._saved.state(name, place), self._saved.get("extras", name, {})
+        if kind == MODULE and extras and ("grads" not in extras or not self._same_ranks):
+            shared = self._saved.get("extras", name, shared=True)
+            extras = {"grads": shared["grads"]} | extras if self._same_ranks else shared
+        return Stored(kind, state, extras, origin.get("first"), origin.get("replaced_in"))
+
+    def load(self, names: Iterable[str], loops: int) -> None:
+        """Load what the checkpoint has of these, which have just been tracked."""
+        names, tracker = list(names), self._tracker
+        known = self._kinds if self._saved else tracker.carried
+        if self._is_imported and (fresh := [name for name in names if name not in self._kinds]):
+            notice(f"the imported checkpoint has no state for {listed(fresh)}: starting afresh")
+        self._loaded -= set(names)
+        ready = {}
+        for name in (name for name in names if name in known):
+            stored, live = self._stored(name), tracker.objects[name].value
+            if self._saved is None:
+                del tracker.carried[name]
+                if stored.replaced_in is not None:  # One of many that have had this name.
+                    continue
+            # Its successor, or its later groups, are what the checkpoint holds.
+            elif loops < (stored.replaced_in or 0) or (
+                loops == 0
+                and isinstance(live, torch.optim.Optimizer)
+                and optimizers.lacks_groups(live, stored.state)
+            ):
+                continue
+            ready[name] = stored
+        self._load_anew(ready)
+
+    def _load_anew(self, ready: dict[str, Stored]) -> None:
+        for name, stored in ready.items():
+            tracked = self._tracker.objects[name]
+            if stored.kind != tracked.kind:
+                raise CheckpointError(
+                    f"{name} is a {tracked.kind} here, but a {stored.kind} in {self._source}."
+                )
+            objects.check_fit(name, tracked.kind, tracked.value, stored.state, self._source)
+        self._retuner.compare(self._tracker.objects, ready)
+        self._apply(ready)
+        self._loaded |= ready.keys()
+
+    def _apply(self, ready: dict[str, Stored]) -> None:
+        has_containers = any(stored.kind == CONTAINER for stored in ready.values())
+        weights = self._tracker.weight_addresses() if has_containers else set()
+        # Modules before optimizers, as lazy parameters get their shapes; then schedulers.
+        order = {OPTIMIZER: 1, SCHEDULER: 2}
+        for name, stored in sorted(ready.items(), key=lambda item: order.get(item[1].kind, 0)):
+            tracked = self._tracker.objects[name]
+            state = self._retuner.retuned(name, tracked.value, stored.state)
+            is_new_rank = self._ranks.rank and not self._same_ranks
+            # A scaler that was switched off has no state; a new rank must not copy a generator.
+            if (isinstance(tracked.value, torch.amp.GradScaler) and not state) or (
+                stored.kind == GENERATOR and is_new_rank
+            ):
+                continue
+            try:
+                objects.load(stored.kind, tracked.value, state, stored.extras, weights)
+            except (ValueError, KeyError, TypeError, RuntimeError) as error:
+                raise CheckpointError(f"Cannot load {name} from {self._source}: {error}") from error
+
+    def before_step(self, optimizer: Any) -> None:
+        """An optimizer shares the reader's memory, which a step before re-entry would change."""
+        for name, value in self._tracker.of_kind(OPTIMIZER).items() if self._saved else ():
+            if value is optimizer and name in self._loaded and name not in self._untouched:
+                state = self._stored(name).state
+                self._untouched[name] = copy.deepcopy(sharded.fit_tree(state))
+
+    def is_unchanged(self) -> bool:
+        """Whether every object is still as the checkpoint has it, generators aside."""
+        for name, each in self._tracker.objects.items():
+            if name not in self._kinds or self._saved is None:
+                return False
+            live = objects.state_of(each.kind, each.value)
+            stored = sharded.fit_tree(self._stored(name).state, live)
+            # An optimizer shares the stored tensors, so its changes show in the weights alone.
+            if each.kind not in (GENERATOR, OPTIMIZER) and fingerprint(
+                live, each.parts
+            ) != fingerprint(stored):
+                return False
+        return True
+
+    def load_again(self, skip: Iterable[Any] = ()) -> None:
+        """Undo whatever the code that ran again has done since the objects were loaded."""
+        self._tracker.note_added_groups()
+        again, waiting = {}, {}
+        for name, tracked in self._tracker.objects.items():
+            if name not in self._kinds or any(tracked.value is each for each in skip):
+                continue
+            stored = self._stored(name)
+            if name not in self._loaded:
+                waiting[name] = stored
+            elif name in self._untouched:
+                again[name] = stored._replace(state=self._untouched[name])
+            elif stored.kind == OPTIMIZER and optimizers.is_torchs_own(tracked.value):
+                state = self._retuner.retuned(name, tracked.value, stored.state)
+                optimizers.load_settings(tracked.value, state["param_groups"])
+            else:
+                again[name] = stored
+        self._apply(again)
+        self._load_anew(waiting)
+
+    def carry_the_rest(self) -> None:
+        """Keep what nobody has asked for, so that the next checkpoint does not lose it."""
+        if self._saved:
+            for name in self._kinds.keys() - self._tracker.objects.keys():
+                stored = self._stored(name)
+                self._tracker.carried[name] = stored._replace(
+                    state=sharded.fit_tree(stored.state), extras=sharded.fit_tree(stored.extras)
+                )
+
+    def release(self) -> None:
+        """Training goes on from here: let go of the checkpoint's memory."""
+        if self._saved is None:
+            return
+        tracked = self._tracker.objects
+        self._tracker.carried.clear()
+        self.carry_the_rest()
+        self._saved, self._untouched = None, {}
+        for kind in (MODULE, OPTIMIZER):
+            left = [name for name, each in self._tracker.carried.items() if each.kind == kind]
+            fresh = [n for n, each in tracked.items() if each.kind == kind and n not in self._kinds]
+            if left and (fresh or not tracked):
+                raise CheckpointError(
+                    f"{self._source} holds the {kind} {listed(left)}, which run.restore was not "
+                    f"given (it was given {listed(tracked)}). Pass it under the same name."
+                )
+        if self._tracker.carried and not self._is_imported:
+            warn(
+                f"{self._source} also holds {listed(self._tracker.carried)}, which run.restore "
+                "has not been given. Later checkpoints keep it unchanged."
+            )

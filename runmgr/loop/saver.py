@@ -1,0 +1,175 @@
+"""A save is a snapshot, then a write. One is in flight at a time."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+import torch
+
+from runmgr.config import yaml_io
+from runmgr.config.hparams import Values
+from runmgr.config.settings import read_settings
+from runmgr.loop.logbook import Logbook, Mark
+from runmgr.loop.position import Position
+from runmgr.loop.ranks import Ranks
+from runmgr.loop.tracker import Capture
+from runmgr.messages import failing_to, warn
+from runmgr.state import snapshot as snapshots
+from runmgr.state.snapshot import Buffers, Snapshot
+from runmgr.store import commit, files
+from runmgr.store.claim import Claim
+from runmgr.store.commit import Files
+from runmgr.store.files import Digest
+from runmgr.store.manifest import Manifest
+from runmgr.store.paths import RunFolder
+
+
+class Saver:
+    def __init__(
+        self,
+        folder: RunFolder,
+        claim: Claim | None,
+        ranks: Ranks,
+        values: Values,
+        logbook: Logbook,
+        device: torch.device,
+    ) -> None:
+        """Only rank 0 has a claim."""
+        self._folder = folder
+        self._claim = claim
+        self._ranks = ranks.for_writer()
+        self._settings = read_settings(values)
+        self._hparams = yaml_io.dump(values)
+        self._logbook = logbook
+        self._buffers = Buffers(device)
+        self._thread: threading.Thread | None = None
+        self._snapshot: Snapshot | None = None
+        self._overlaps = True
+        self._was_torn = False
+        self.error: BaseException | None = None
+        self.began = time.monotonic()
+        self.blocked = 0.0  # Seconds that training has waited for checkpoints.
+
+    @property
+    def is_busy(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
+    @property
+    def must_retake(self) -> bool:
+        return self._was_torn
+
+    def _start(self, work: Callable[[], None]) -> None:
+        def guarded() -> None:
+            try:
+                work()
+            except BaseException as error:
+                self.error = error
+
+        # A daemon, so that a second Ctrl-C need not wait for it.
+        self._thread = threading.Thread(target=guarded, name="runmgr-writer", daemon=True)
+        self._thread.start()
+
+    def prepare(self, capture: Callable[[], Capture]) -> None:
+        """Get the buffers ready for the first save, now that the size of the state is known."""
+        if self._settings.background_save and self._thread is None:
+            outlines = snapshots.outlines(capture().documents)
+            self._start(lambda: self._buffers.prepare(outlines))
+
+    def release_optimizers(self) -> None:
+        if snapshot := self._snapshot:
+            snapshot.release()
+            self.blocked += snapshot.waited
+            self._snapshot = None
+
+    def wait(self) -> None:
+        """Until the last save is on the disk. Its failure is raised here."""
+        self.release_optimizers()
+        if self._thread:
+            started = time.monotonic()
+            self._buffers.hurry.set()
+            self._thread.join()
+            self.blocked += time.monotonic() - started
+        if error := self.error:
+            self.error = None
+            raise error
+
+    def save(
+        self, capture: Callable[[], Capture], position: Position, metrics: bool, wait: bool
+    ) -> None:
+        self.wait()
+        started = time.monotonic()
+        if self._was_torn:
+            self._was_torn = self._overlaps = False
+            warn(
+                "Optimizer state was changed outside optimizer.step() while it was being copied. "
+                "That save was dropped and is taken again; from now on all is copied at once."
+            )
+        documents, late, kinds = capture()
+        mark = self._logbook.mark(position.step if metrics else None)
+        manifest = Manifest(
+            name="",
+            run=self._claim.id if self._claim else "",
+            step=position.step,
+            epoch=position.last_epoch,
+            created=datetime.now(UTC),
+            metrics={},
+            objects=kinds,
+            files={},
+            hparams=self._hparams,
+            ranks=self._ranks.size,
+            attempt=len(self._claim.record.attempts) if self._claim else 0,
+            seconds=started - self.began,
+            blocked=self.blocked,
+        )
+        if self._settings.background_save:
+            snapshot = Snapshot(
+                documents, late if self._overlaps and not wait else [], self._buffers
+            )
+            self._snapshot = snapshot
+            self._start(lambda: self._write(snapshot.complete(), manifest, mark, snapshot.is_torn))
+        else:
+            self._write(snapshots.stream_files(documents), manifest, mark, lambda: False)
+        self.blocked += time.monotonic() - started
+        if wait:
+            self.wait()
+
+    def _write(
+        self, pieces: Files, manifest: Manifest, mark: Mark, is_torn: Callable[[], bool]
+    ) -> None:
+        ranks, action = self._ranks, f"save step {manifest.step} of {self._folder}"
+        advice = "Earlier checkpoints are intact; the same command carries on from the last."
+        staging = self._folder.checkpoints / ranks.first(files.scratch_name)
+
+        def write_own() -> tuple[dict[str, Digest], bool]:
+            with failing_to(action, advice):
+                return commit.stage(staging, pieces), is_torn()
+
+        def publish() -> None:
+            with failing_to(action, advice):
+                lengths, metrics = self._logbook.make_durable(mark)
+                digests = {name: Digest(*each) for own, _ in written for name, each in own.items()}
+                self._publish(
+                    staging, manifest._replace(files=digests, logs=lengths, metrics=metrics)
+                )
+
+        try:
+            written = ranks.each(write_own)
+            self._was_torn = any(torn for _, torn in written)
+            if not self._was_torn:
+                ranks.first(publish)
+        finally:
+            if self._claim:
+                with suppress(OSError):
+                    files.discard(staging)
+
+    def _publish(self, staging: Path, manifest: Manifest) -> None:
+        assert self._claim
+        entries, fence = self._claim.entries, self._claim.lease.check
+        entries.append(commit.commit(self._folder, staging, manifest, fence))
+        if commit.expired(entries, self._settings):
+            # Afresh: one that has been deleted or damaged since must not count as kept.
+            self._claim.rescan()
+            commit.remove(self._folder, commit.expired(self._claim.entries, self._settings), fence)

@@ -1,0 +1,233 @@
+"""A run: its folder for reading, and `with run:` for training."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self
+
+from runmgr.checkpoint import Checkpoint, list_checkpoints, rank_checkpoints
+from runmgr.config import experiment
+from runmgr.config.hparams import Hparams, Values, plain
+from runmgr.config.settings import read_settings
+from runmgr.errors import ConfigError, RunError
+from runmgr.store import logs
+from runmgr.store.claim import Origin
+from runmgr.store.paths import PathLike, RunFolder
+from runmgr.store.snapshot import read_snapshot
+
+if TYPE_CHECKING:
+    import torch
+    from torch.utils.tensorboard import SummaryWriter
+
+    from runmgr.loop.attempt import Attempt
+    from runmgr.loop.evaluation import Evaluation
+
+_RESERVED = ("step", "strict", "wait", "per_rank")
+
+
+class Run:
+    """A handle on a run's folder. It writes nothing and takes no lock until it is entered.
+
+    `hparams` is a mapping, a dataclass, a Namespace or the path of a YAML file. If they differ
+    from those that the run was started with, entering it is refused, unless `allow_changes`.
+    """
+
+    def __init__(self, path: PathLike, hparams: Any = None, *, allow_changes: bool = False) -> None:
+        self._folder = RunFolder(Path(path).expanduser())
+        self._given = None if hparams is None else _values(hparams)
+        self._allow_changes = allow_changes
+        self._origin = Origin()
+        self._attempt: Attempt | Evaluation | None = None
+        self._exit = ExitStack()
+        self._ended: dict[str, Any] = {}
+
+    def __repr__(self) -> str:
+        return f"Run({str(self._folder)!r})"
+
+    @property
+    def path(self) -> Path:
+        return self._folder.path
+
+    @property
+    def hparams(self) -> Hparams:
+        if self._attempt:
+            return Hparams(self._attempt.values)
+        values = read_snapshot(self._folder) if self._given is None else self._given
+        return Hparams(values or {})
+
+    @property
+    def step(self) -> int:
+        """Steps begun: 1 inside the first. Outside `with`, that of the latest checkpoint."""
+        if self._attempt:
+            return self._attempt.position.step
+        return latest.step if (latest := self.latest()) else 0
+
+    @property
+    def epoch(self) -> int:
+        """Epochs completed: 0 inside the first. Outside `with`, that of the latest checkpoint."""
+        if self._attempt:
+            return self._attempt.position.epoch
+        return latest.epoch if (latest := self.latest()) else 0
+
+    @property
+    def device(self) -> "torch.device":
+        """This rank's accelerator, or the CPU."""
+        from runmgr.loop.ranks import local_device
+
+        return local_device()
+
+    @property
+    def rank(self) -> int:
+        return self._attempt.ranks.rank if self._attempt else self._ended.get("rank", 0)
+
+    @property
+    def world_size(self) -> int:
+        return self._attempt.ranks.size if self._attempt else self._ended.get("size", 1)
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """Oldest first."""
+        if self._attempt:
+            self._attempt.settle()
+        return list_checkpoints(self._folder)
+
+    def latest(self) -> Checkpoint | None:
+        return next(reversed(self.checkpoints()), None)
+
+    def best(self, metric: str | None = None, mode: str | None = None) -> Checkpoint | None:
+        """By `metric` (default: the setting `best_metric`), lowest unless `mode` is "max"."""
+        return next(iter(rank_checkpoints(self._folder, self.checkpoints(), metric, mode)), None)
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """One dict for each call of `log` or `save`, with its `step`."""
+        if self._attempt:
+            self._attempt.settle()
+        return list(logs.read_rows(self._folder))
+
+    def __enter__(self) -> Self:
+        if self._attempt:
+            raise RunError(f"{self._folder} is already entered; `with run:` cannot be nested.")
+        from runmgr.loop.signals import Signals
+
+        with ExitStack() as stack:
+            # Before torch is imported, which takes long enough for a preemption to arrive.
+            signals = stack.enter_context(Signals())
+            from runmgr.loop.attempt import attempt
+
+            arguments = self._folder, self._given, self._allow_changes, self._origin, signals
+            self._attempt = stack.enter_context(attempt(*arguments))
+            self._exit = stack.pop_all()
+        self._ended = {"rank": self.rank, "size": self.world_size}
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        try:
+            self._exit.__exit__(kind, error, trace)
+        finally:
+            self._attempt = None
+
+    def _active(self, what: str) -> "Attempt | Evaluation":
+        if self._attempt is None:
+            raise RunError(f"run.{what} works only inside `with run:`.")
+        return self._attempt
+
+    def restore(
+        self,
+        objects: Mapping[str, Any] | None = None,
+        /,
+        *,
+        per_rank: Iterable[str] | str = (),
+        **named: Any,
+    ) -> Checkpoint | None:
+        """Track the objects, and load the newest sound checkpoint into them. Returns it, or None.
+
+        With many ranks, each keeps its own state of the names in `per_rank`.
+        """
+        own = {per_rank} if isinstance(per_rank, str) else set(per_rank)
+        return self._active("restore").restore(_joined("restore", objects, named), own)
+
+    def epochs(self, n: int) -> Iterator[int]:
+        """The epochs still to do, up to `n` in all."""
+        return self._active("epochs").epochs(_count("run.epochs: n", n, 0))
+
+    def steps(
+        self,
+        data: Iterable[Any] | None = None,
+        *,
+        until: int | None = None,
+        accumulate: int | None = None,
+    ) -> Iterator[Any]:
+        """The rest of one pass over `data`; with `until`, passes until that step in all.
+
+        Without data it yields step numbers. With `accumulate=N`, lists of N batches.
+        """
+        if data is None and until is None:
+            raise ConfigError("run.steps needs data, or until=STEP, or both.")
+        if isinstance(data, int | float):
+            raise ConfigError(
+                f"run.steps takes data. For {data} steps, write run.steps(until={data})."
+            )
+        until = None if until is None else _count("run.steps: until", until, 0)
+        accumulate = None if accumulate is None else _count("run.steps: accumulate", accumulate, 1)
+        return self._active("steps").steps(data, until, accumulate)
+
+    def log(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
+        """Record numbers at this step, in `metrics.jsonl` and TensorBoard."""
+        self._active("log").log(_joined("log", values, named))
+
+    @property
+    def tensorboard(self) -> "SummaryWriter":
+        """For images, text and all else. What it writes is cut back on a resume, like the rest."""
+        return self._active("tensorboard").tensorboard
+
+    def save(
+        self, metrics: Mapping[str, Any] | None = None, /, *, wait: bool = False, **named: Any
+    ) -> None:
+        """Log the metrics and ask for a checkpoint: at the loop's next place for one, else now.
+
+        With `wait`, training goes on only once that checkpoint is on the disk.
+        """
+        self._active("save").save(_joined("save", metrics, named), wait)
+
+    def finish(self) -> None:
+        """End the loops at their next place for a checkpoint. They stay ended after a restart."""
+        self._active("finish").finish()
+
+
+def _values(hparams: Any) -> Values:
+    if isinstance(hparams, str | os.PathLike):
+        return experiment.load(Path(hparams)).values
+    values = plain(hparams) if not isinstance(hparams, list | tuple) else None
+    if not isinstance(values, dict):
+        raise ConfigError(
+            "hparams must be a mapping, a dataclass, a Namespace or a YAML file's path."
+        )
+    read_settings(values)
+    return values
+
+
+def _joined(
+    method: str, mapping: Mapping[str, Any] | None, named: dict[str, Any]
+) -> dict[str, Any]:
+    for name in _RESERVED:
+        if name in named:
+            raise ConfigError(f"run.{method}: `{name}` is kept for an option. Use another name.")
+    if mapping is None:
+        return named
+    if not isinstance(mapping, Mapping) or not all(isinstance(name, str) for name in mapping):
+        raise ConfigError(f"run.{method} takes name=value, or one mapping whose keys are text.")
+    return {**mapping, **named}
+
+
+def _count(what: str, value: Any, least: int) -> int:
+    # YAML's 1e5 is a float.
+    whole = hasattr(value, "__index__") or (isinstance(value, float) and value.is_integer())
+    if not whole or isinstance(value, bool) or value < least:
+        raise ConfigError(f"{what} must be a whole number, {least} or more; found {value!r}.")
+    return int(value)
