@@ -1,0 +1,141 @@
+"""One checkpoint of another project, in our terms, and what every format needs to get there."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from runmgr.errors import CheckpointError
+from runmgr.messages import listed
+from runmgr.state import objects
+from runmgr.state.unpickle import Name, StandIn, fields_of, resolved
+from runmgr.state.weights import is_module
+
+_MOST_VALUES = 5_000_000
+_DEEPEST = 30
+
+
+@dataclass
+class Foreign:
+    format: str
+    weights: dict[str, torch.Tensor]
+    step: int | None = None
+    epochs_done: int = 0
+    metrics: dict[str, float] = field(default_factory=dict)
+    hparams: dict[Any, Any] = field(default_factory=dict)
+    states: dict[str, tuple[str, Any]] = field(default_factory=dict)  # By name: kind and state.
+    log: dict[int, dict[str, float]] = field(default_factory=dict)
+    torch_rng: torch.Tensor | None = None
+
+    def add(self, name: str, kind: str, state: Any) -> None:
+        if state := as_data(state):
+            self.states[name] = kind, state
+
+    def add_optimizer(self, name: str, saved: Any) -> None:
+        """From a state dict or a whole optimizer, bare or inside a wrapper."""
+        fields = fields_of(saved)
+        if "param_groups" not in fields and "optimizer" in fields:
+            rest = {
+                key: value for key, value in fields.items() if key not in ("optimizer", "scheduler")
+            }
+            self.add(f"{name}_wrapper", objects.CONTAINER, rest)
+            self.add_scheduler("scheduler", fields.get("scheduler"))
+            fields = fields_of(fields["optimizer"])
+        if "param_groups" not in fields:
+            return
+        # State may be keyed by number, by address or by tensor; only the position carries over.
+        positions: dict[Any, int] = {}
+        groups = [
+            group
+            | {
+                "params": [
+                    positions.setdefault(_identity(p), len(positions)) for p in group["params"]
+                ]
+            }
+            for group in map(fields_of, fields["param_groups"])
+        ]
+        found = (
+            (positions.get(_identity(key)), state)
+            for key, state in fields_of(fields.get("state")).items()
+        )
+        state = {position: values for position, values in found if position is not None}
+        self.add(name, objects.OPTIMIZER, {"state": state, "param_groups": groups})
+
+    def add_scheduler(self, name: str, saved: Any) -> None:
+        # What could not be rebuilt, such as a function, stays as the new scheduler has it.
+        state = {k: v for k, v in fields_of(saved).items() if not isinstance(v, StandIn | Name)}
+        self.add(name, objects.SCHEDULER, state)
+
+    def optimizer_steps(self) -> int | None:
+        _, optimizer = self.states.get("optimizer", (None, {"state": {}}))
+        counts = [count(fields_of(state).get("step")) for state in optimizer["state"].values()]
+        return max((each for each in counts if each is not None), default=None)
+
+
+def _identity(key: Any) -> Any:
+    return id(key) if isinstance(key, torch.Tensor) else key
+
+
+def require(fields: dict[Any, Any], path: Path, format: str, *keys: str) -> None:
+    if missing := [key for key in keys if fields.get(key) is None]:
+        raise CheckpointError(
+            f"{path} looks like a checkpoint of {format}, but lacks {listed(missing)}. "
+            f"It has: {listed(fields, 12)}."
+        )
+
+
+def number(value: Any) -> float | None:
+    value = resolved(value)
+    if isinstance(value, torch.Tensor | np.ndarray) and tuple(value.shape) in ((), (1,)):
+        value = value.item()
+    return value if type(value) is float or (type(value) is int and abs(value) < 2**63) else None
+
+
+def count(value: Any) -> int | None:
+    found = number(value)
+    return int(found) if found is not None and 0 <= found < 2**63 else None
+
+
+def numbers(fields: dict[Any, Any], *keys: str) -> dict[str, float]:
+    found = {key: number(fields.get(key)) for key in keys or fields if isinstance(key, str)}
+    return {key: value for key, value in found.items() if value is not None and key != "step"}
+
+
+def as_data(value: Any, for_yaml: bool = False) -> Any:
+    """A copy without stand-ins: one with fields becomes a dict, any other its class's name."""
+    budget = _MOST_VALUES
+
+    def convert(item: Any, depth: int) -> Any:
+        nonlocal budget
+        if (budget := budget - 1) < 0 or depth > _DEEPEST:
+            raise CheckpointError("The file's state contains itself, or is far too large.")
+        item = resolved(item)
+        if isinstance(item, Name):
+            return f"<{item.name}>"
+        if isinstance(item, StandIn) and (is_module(item) or not item.fields or depth > 4):
+            return repr(item)
+        if isinstance(item, dict | StandIn):
+            pairs = fields_of(item).items()
+            found = {_name(key, for_yaml): convert(each, depth + 1) for key, each in pairs}
+            return Counter(found) if isinstance(item, Counter) else found
+        if isinstance(item, list | tuple | set | frozenset):
+            items = [convert(each, depth + 1) for each in item]
+            return tuple(items) if isinstance(item, tuple) else items
+        if for_yaml and isinstance(item, torch.Tensor | np.ndarray | bytes | bytearray):
+            is_small = isinstance(item, torch.Tensor | np.ndarray) and np.prod(item.shape) <= 100
+            return item.tolist() if is_small else f"<{type(item).__name__}>"  # type: ignore[union-attr]
+        return item
+
+    return convert(value, 0)
+
+
+def _name(key: Any, for_yaml: bool) -> Any:
+    is_plain = type(key) in (str, int, float, bool) or (type(key) is bytes and not for_yaml)
+    return key if is_plain else str(key)
+
+
+def as_hparams(value: Any) -> dict[Any, Any]:
+    return as_data(fields_of(value), for_yaml=True)

@@ -1,0 +1,24 @@
+"""The solver of liusongxiang/ppg-vc: `step_N.pth` and `best_loss_step_N.pth`."""
+
+from pathlib import Path
+from typing import Any
+
+from runmgr.importers.foreign import Foreign, count, numbers, require
+from runmgr.state.weights import find_weights
+
+
+def recognises(fields: dict[Any, Any]) -> bool:
+    return "global_step" in fields and not fields.keys() & {
+        "state_dict",
+        "model_state_dict",
+        "epoch",
+    }
+
+
+def read(fields: dict[Any, Any], path: Path) -> Foreign:
+    require(fields, path, "ppg-vc's solver", "model")
+    metrics = numbers(fields)
+    step = count(metrics.pop("global_step", None))
+    foreign = Foreign("solver", find_weights(fields, path), step=step, metrics=metrics)
+    foreign.add_optimizer("optimizer", fields.get("optimizer"))
+    return foreign
