@@ -1,0 +1,79 @@
+"""The entry point: errors become messages and exit statuses."""
+
+import os
+import signal
+import sys
+import traceback
+import warnings
+from typing import Annotated, Any
+
+import typer
+
+# In the order of the help page; importing a module registers its commands.
+from runmgr.cli import training, reading, checkpoints, slurm  # noqa: F401  # isort: skip
+from runmgr.cli.app import app
+from runmgr.errors import ConfigError, RunError, RunWarning, Stopped
+from runmgr.messages import notice
+from runmgr.version import __version__
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"runmgr {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    pass
+
+
+def _plain_warnings() -> None:
+    standard = warnings.formatwarning
+
+    def format_warning(message: Any, category: type[Warning], *rest: Any, **options: Any) -> str:
+        if issubclass(category, RunWarning):
+            return f"runmgr: warning: {message}\n"
+        return standard(message, category, *rest, **options)
+
+    warnings.formatwarning = format_warning
+
+
+def _users_line(error: BaseException) -> str | None:
+    """The last line of the experiment's code that the error passed through, if any."""
+    frames = traceback.extract_tb(error.__traceback__)
+    entry = next((i for i, frame in enumerate(frames) if frame.name == "call_entry"), len(frames))
+    library = os.path.dirname(os.__file__), _PACKAGE, "<frozen"
+    own = [frame for frame in frames[entry:] if not frame.filename.startswith(library)]
+    return f"{own[-1].filename}:{own[-1].lineno}" if own else None
+
+
+def main() -> None:
+    _plain_warnings()
+    # A name that the locale cannot spell is no reason to fail.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        app(prog_name="runmgr")
+    except Stopped:
+        # Slurm often sends SIGTERM twice, and the second must not change the exit status.
+        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+            signal.signal(number, signal.SIG_IGN)
+        raise
+    except RunError as error:
+        line = _users_line(error)
+        notice(f"error: {error}" + (f"\n(at {line})" if line else ""))
+        sys.exit(2 if isinstance(error, ConfigError) else 1)
+    except OSError as error:
+        if _users_line(error):
+            raise
+        notice(f"error: {error}")
+        sys.exit(1)

@@ -1,0 +1,98 @@
+"""A copy of the experiment's source inside its run, which no later edit can reach."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from runmgr.config.experiment import entry_file
+from runmgr.errors import ConfigError
+from runmgr.messages import listed, size
+from runmgr.store import files, provenance
+from runmgr.store.paths import RunFolder
+
+MAX_BYTES = 100_000_000
+_NOTE = ".runmgr-source.json"
+
+
+class Source(NamedTuple):
+    root: Path
+    files: list[Path]
+
+
+class Frozen(NamedTuple):
+    root: str  # Where it was copied from.
+    commit: str | None
+    dirty: bool | None
+
+    def inside(self, folder: RunFolder, path: str | Path) -> Path | None:
+        """The copy of a path, if it has one."""
+        original = Path(os.path.realpath(Path(path).parent), Path(path).name)
+        if not original.is_relative_to(self.root):
+            return None
+        copy = folder.code / original.relative_to(self.root)
+        return copy if copy.exists() else None
+
+
+def _tracked(root: Path) -> Iterator[Path]:
+    names = provenance.git(root, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
+    for path in (root / name for name in dict.fromkeys((names or "").split("\0")) if name):
+        if not path.is_dir() or path.is_symlink():
+            yield path
+        elif (path / ".git").exists():  # A submodule.
+            yield from _tracked(path)
+
+
+def _walked(root: Path, runs: Path) -> Iterator[Path]:
+    for entry in sorted(root.iterdir()):
+        if entry.name.startswith(".") or entry.name == "__pycache__" or entry == runs:
+            continue
+        if not entry.is_dir() or entry.is_symlink():
+            yield entry
+        elif not (entry / "pyvenv.cfg").exists() and not RunFolder(entry).exists():
+            yield from _walked(entry, runs)
+
+
+def gather(entry: str, runs: Path) -> Source:
+    """Git's tracked and unignored files; outside git, the entry's folder."""
+    file, runs = entry_file(entry), runs.resolve()
+    home = (file.parent if file else Path()).resolve()
+    top = provenance.git(home, "rev-parse", "--show-toplevel")
+    root, paths = (Path(top), list(_tracked(Path(top)))) if top else (home, [])
+    if not paths or (file and home / file.name not in paths):
+        root, paths = home, list(_walked(home, runs))
+    holds_root = root.is_relative_to(runs)
+    paths = [p for p in paths if p.exists() and (holds_root or not p.is_relative_to(runs))]
+    sizes = {path: path.stat().st_size for path in paths if path.is_file()}
+    if (total := sum(sizes.values())) > MAX_BYTES:
+        largest = sorted(sizes, key=sizes.__getitem__, reverse=True)
+        names = listed((f"{p.relative_to(root)} ({size(sizes[p])})" for p in largest[:3]), 3)
+        raise ConfigError(
+            f"The source in {root} is {size(total)}, over the limit of {size(MAX_BYTES)} for a "
+            f"frozen copy. The largest: {names}.\nHave git ignore them, or pass --no-freeze."
+        )
+    return Source(root, [path for path in paths if path in sizes or path.is_dir()])
+
+
+def freeze(folder: RunFolder, source: Source) -> None:
+    with files.replacing(folder.code) as copy:
+        copy.mkdir()
+        for path in source.files:
+            target = copy / path.relative_to(source.root)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if path.is_dir():  # A link, most likely to data.
+                target.symlink_to(path.resolve())
+            else:
+                shutil.copy(path, target)
+        note = Frozen(str(source.root), *provenance.code_version(source.root))
+        files.replace_json(copy / _NOTE, note._asdict())
+        files.discard(folder.code)
+
+
+def read_frozen(folder: RunFolder) -> Frozen | None:
+    try:
+        return Frozen(**json.loads((folder.code / _NOTE).read_bytes()))
+    except (FileNotFoundError, ValueError, TypeError):
+        return None

@@ -1,0 +1,105 @@
+"""`launch` and `resume`."""
+
+import os
+import traceback
+from collections.abc import Sequence
+
+from runmgr.cluster.frozen import read_frozen
+from runmgr.commands.entry import call_entry, check_entry
+from runmgr.commands.local_ranks import run_ranks
+from runmgr.commands.plans import Plan, plan_launch, plan_resume
+from runmgr.config.experiment import entry_file
+from runmgr.errors import ConfigError, RunError
+from runmgr.messages import listed, notice, printable
+from runmgr.run import Run
+from runmgr.store import provenance
+from runmgr.store.claim import Origin, claimed
+from runmgr.store.paths import PathLike
+from runmgr.store.record import read_record
+from runmgr.store.snapshot import read_snapshot
+
+
+def launch(
+    experiment: PathLike,
+    overrides: Sequence[str] = (),
+    *,
+    name: str | None = None,
+    sweep: Sequence[str] = (),
+    nproc: int = 1,
+    root: PathLike | None = None,
+) -> list[Run]:
+    """Start the experiment's run, or carry it on; with `sweep`, each of its runs in turn."""
+    plans = plan_launch(experiment, overrides, name, sweep, root)
+    for plan in plans:
+        check_entry(plan.entry)
+    if len(plans) == 1:
+        return [_carry_out(plans[0], nproc)]
+    for plan in plans:
+        plan.settled()
+    runs, failed = [], []
+    for plan in plans:
+        try:
+            runs.append(_carry_out(plan, nproc))
+        except Exception as error:
+            if provenance.launched_ranks()[1] > 1:  # The other ranks may not have failed with it.
+                raise
+            notice(str(error)) if isinstance(error, RunError) else traceback.print_exc()
+            failed.append(plan.folder)
+    if failed:
+        raise RunError(f"{len(failed)} of {len(plans)} runs failed: {listed(failed)}.")
+    return runs
+
+
+def resume(
+    run: PathLike,
+    overrides: Sequence[str] = (),
+    *,
+    frozen: bool = False,
+    nproc: int = 1,
+    root: PathLike | None = None,
+) -> Run:
+    """Carry a run on from its snapshot. With `frozen`, on the code that `submit` copied."""
+    plan = plan_resume(run, overrides, root)
+    copy, file = read_frozen(plan.folder), entry_file(plan.entry)
+    if frozen and not copy:
+        raise ConfigError(f"{plan.folder} has no frozen code. `runmgr submit` makes that copy.")
+    if copy and (frozen or (file and not file.exists())):
+        # As recorded: the copy is found by the path that it was made from.
+        entry = read_record(plan.folder).entry
+        plan = plan._replace(origin=Origin(entry, version=(copy.commit, copy.dirty)))
+    else:
+        check_entry(plan.entry)
+    return _carry_out(plan, nproc)
+
+
+def _say(text: str) -> None:
+    if provenance.launched_ranks()[0] == 0:
+        print(printable(text), flush=True)
+
+
+def _carry_out(plan: Plan, nproc: int) -> Run:
+    folder, frozen = plan.folder, plan.origin.version is not None
+    run = Run(folder.path, plan.values, allow_changes=plan.allow_changes)
+    if plan.is_finished():
+        if (
+            plan.values is not None
+            and plan.settled()[0] != read_snapshot(folder)
+            and provenance.launched_ranks()[0] == 0
+        ):
+            with claimed(folder) as claim:  # Only settings can have changed.
+                claim.configure(plan.values, plan.allow_changes, Origin())
+        _say(f"{folder} is already finished.")
+        return run
+    if "RUNMGR_STORE" not in os.environ:
+        _say(f"{folder}: {'carrying on' if folder.exists() else 'new run'}")
+    if nproc > 1:
+        with claimed(folder) as claim:
+            claim.configure(plan.values, plan.allow_changes, plan.origin)
+            claim.write()
+        run_ranks(folder, nproc, frozen)
+        return run
+    run._origin = plan.origin
+    with run:
+        call_entry(run, plan.entry, frozen)
+    _say(f"{folder} finished at step {run.step}.")
+    return run
