@@ -163,7 +163,8 @@ class _Dumper(yaml.SafeDumper):
         return True
 
     def represent_str(self, data: str) -> yaml.ScalarNode:
-        risky = not data.isprintable() or _ODD_SPACE.search(data) or typed(data) != data
+        is_odd = not data.isprintable() or _ODD_SPACE.search(data) or _GLUED_KEY.match(data)
+        risky = is_odd or typed(data) != data
         return self.represent_scalar(_STANDARD + "str", data, style='"' if risky else None)
 
 
@@ -191,7 +192,9 @@ def _syntax_message(error: yaml.MarkedYAMLError, data: bytes, name: str) -> str:
     mark = error.context_mark if unfinished else error.problem_mark
     index = mark.line if mark else 0
     line = b"".join(data.splitlines()[index : index + 1]).decode(errors="replace")
-    if "\t" in line:
+    if "nesting" in str(error.problem):
+        advice = f"The limit is {MAX_DEPTH} levels."
+    elif "\t" in line:
         advice = "Indent with spaces, not tabs."
     elif "\xa0" in line:
         advice = "The line holds a no-break space (U+00A0); use plain spaces."

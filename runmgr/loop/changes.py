@@ -109,10 +109,13 @@ class Retuner:
                 retune.replay(name, scheduler, stored[name].state)
         for name, scheduler in live.items():
             self._states[name] = copy.deepcopy(objects.state_of(SCHEDULER, scheduler))
-        self._scheduled[key] = [
-            {k: v for k, v in now.items() if k == "lr" or retune.settings_differ([{k: v}], [was])}
-            for was, now in zip(before, optimizers.settings(groups), strict=True)
-        ]
+        self._scheduled[key] = optimizers.settings(groups)
+        if key not in self._loaded:
+            # What the schedule does not touch may have been changed in training, and stays so.
+            for was, now in zip(before, self._scheduled[key], strict=True):
+                for name in was.keys() - {"lr"}:
+                    if not retune.settings_differ([{name: was[name]}], [now]):
+                        del now[name]
 
 
 def _report_kept(name: str) -> None:

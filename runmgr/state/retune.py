@@ -23,6 +23,8 @@ Groups = list[dict[str, Any]]
 
 _MOST_CHILDREN = 256  # More than this is data, not settings.
 _LARGEST_HASHED = 1 << 20
+# Cyclic schedules keep these in the optimizer.
+_CYCLE_BOUNDS = ("max_lr", "min_lr", "max_momentum", "base_momentum")
 
 
 def _leaves(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
@@ -43,7 +45,9 @@ def constructed(kind: str, value: Any, state: Any) -> Any:
         return optimizers.settings(value.param_groups)
     if kind == objects.SCHEDULER:
         groups = getattr(getattr(value, "optimizer", None), "param_groups", [])
-        return {"leaves": dict(_leaves(state)), "rates": [float(group["lr"]) for group in groups]}
+        bounds = [{key: group[key] for key in _CYCLE_BOUNDS if key in group} for group in groups]
+        leaves = dict(_leaves(state)) | dict(_leaves(bounds, ("param_groups",)))
+        return {"leaves": leaves, "rates": [float(group["lr"]) for group in groups]}
     if kind == objects.MODULE:
         buffers = modules.View(value).tensors("_buffers")
         fixed = (

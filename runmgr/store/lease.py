@@ -25,14 +25,20 @@ class Holder(NamedTuple):
     def __str__(self) -> str:
         return f"pid {self.pid} on {self.host}"
 
-    def has_died(self) -> bool:
-        """True only where this host can see that it has."""
+    def _process_state(self) -> bytes | None:
+        """Its letter in /proc, or nothing if it is gone; None where this host cannot see it."""
         if self.host != os.uname().nodename or not os.path.isdir("/proc/self"):
-            return False
+            return None
         try:
-            return Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b") ")[2][:1] == b"Z"
+            return Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b") ")[2][:1]
         except OSError:
-            return True
+            return b""
+
+    def is_zombie(self) -> bool:
+        return self._process_state() == b"Z"
+
+    def has_died(self) -> bool:
+        return self._process_state() in (b"", b"Z")
 
 
 def _lock(path: Path) -> "SoftFileLease":
@@ -95,6 +101,9 @@ class Lease:
                     f"{self._subject} is in use by {holder}. "
                     "Wait for it, end it with `runmgr stop`, or use another --name."
                 )
+            elif holder and holder.is_zombie() and time.monotonic() - since > 2 * HEARTBEAT:
+                # Killed, but not yet reaped by its parent, so filelock takes it for alive.
+                self._lock.force_break()
             elif time.monotonic() - since > 3 * DURATION:
                 raise RunBusyError(f"Cannot take {self._path}. If nothing uses the run, delete it.")
             elif holder and not told and time.monotonic() - since > 3 * HEARTBEAT:
