@@ -1,0 +1,123 @@
+"""Creating, saving, pruning, resuming and cutting back, with a fault at each of their operations."""
+
+import errno
+import itertools
+import os
+import pickle
+import shutil
+import signal
+import time
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+from runmgr import Run, RunError, RunWarning
+from runmgr.store import commit
+from tests.store import faults
+from tests.support import curve, in_child, outcome, short_lease
+from tests.trainings import fit, network
+
+RUN = "disk/run"
+
+
+def train(path=RUN, kill_at=None):
+    with Run(path, {"runmgr": {"save_every": 2, "keep_last": 1}}) as run:
+        model = network()
+        optimizer = torch.optim.Adam(model.parameters())
+        run.restore(model=model, optimizer=optimizer)
+        for step in run.steps(until=4):
+            fit(run, model, optimizer, (torch.randn(3, 4), torch.ones(3, 1)), lambda: None)
+            run.metrics()  # Which also makes the order of operations the same every time.
+            if step == kill_at:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+
+def prepare(start):
+    """Returns the outcome to expect. A resumed run has a checkpoint, stale logs and a leftover."""
+    train("unbroken")
+    Path("disk").mkdir()
+    if start == "resumed":
+        in_child(train, kill_at=3, code=-9)
+        Path(RUN, "checkpoints/.runmgr-0123456789abcdef").mkdir()
+        Path(RUN, "checkpoints/.runmgr-0123456789abcdef/model.safetensors").touch()
+    return outcome("unbroken")
+
+
+def check_recovery(expected, context):
+    # A lease file that a fault left half written counts as held until it is a few seconds old.
+    if (lease := Path(RUN, ".lease")).exists():
+        os.utime(lease, (time.time() - 60,) * 2)
+    with warnings.catch_warnings(action="error", category=RunWarning):
+        train()
+    assert outcome(RUN) == expected, context
+    assert curve(RUN, "loss") == curve("unbroken", "loss"), context
+    assert not list(Path(RUN).rglob(".runmgr-*")), context
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, errno.ENOSPC, errno.EIO], ids=["SIGKILL", "ENOSPC", "EIO"])
+@pytest.mark.parametrize("start", ["new", "resumed"])
+def test_a_fault_at_any_operation_loses_nothing(start, fault):
+    def faulty(number):
+        faults.fail_at("disk", number, fault)
+        try:
+            train()
+        except RunError as error:
+            raise SystemExit(3) from error
+
+    expected, seen = prepare(start), set()
+    shutil.copytree("disk", "start")
+    for number in itertools.count():
+        result = in_child(faulty, number, code=None)
+        if not Path("fired").exists():
+            break
+        context = f"operation {number}: {Path('fired').read_text()}\n{result.err}"
+        seen.add(Path("fired").read_text().split()[0])
+        assert result.code in ((-9,) if fault is signal.SIGKILL else (0, 3)), context
+        assert start == "new" or Run(RUN).latest().step >= 2, context
+        check_recovery(expected, context)
+        Path("fired").unlink()
+        shutil.rmtree("disk")
+        shutil.copytree("start", "disk")
+    assert seen >= set(faults.OPERATIONS) - ({"ftruncate"} if start == "new" else set())
+
+
+@pytest.mark.parametrize("start", ["new", "resumed"])
+def test_a_power_cut_at_any_moment_loses_no_committed_checkpoint(start):
+    def record():
+        short_lease(600)
+        disk, states, promised = faults.Disk("disk"), {}, [2 if start == "resumed" else 0]
+        real_commit = commit.commit
+
+        def note():
+            for names_survive in (False, True):
+                states[disk.after_power_cut(names_survive)] = promised[-1]
+
+        def around(name, call, arguments):
+            result = call()
+            if name == "fsync":
+                disk.note_sync(f"/proc/self/fd/{arguments[0]}")
+            note()
+            return result
+
+        def committing(*arguments):
+            entry = real_commit(*arguments)
+            promised.append(entry.manifest.step)
+            note()
+            return entry
+
+        commit.commit = committing
+        faults.intercept("disk", around)
+        train()
+        Path("states").write_bytes(pickle.dumps(states))
+
+    expected = prepare(start)
+    in_child(record)
+    states = pickle.loads(Path("states").read_bytes())
+    assert len(states) > 20
+    for number, (content, promised) in enumerate(states.items()):
+        shutil.rmtree("disk")
+        faults.lay_out(Path("disk"), content)
+        assert Run(RUN).step >= promised, f"state {number}"
+        check_recovery(expected, f"state {number}")

@@ -1,0 +1,186 @@
+"""Real processes, cheaply: each is forked from the test's, which has torch imported already."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+import runmgr.loop.attempt
+from runmgr import Run
+from runmgr.cli.main import main
+from runmgr.state.compare import fingerprint
+
+REPOSITORY = Path(__file__).parents[1]
+_children = []
+
+
+def _show_warning(message, category, filename, line_number, file=None, line=None):
+    sys.stderr.write(warnings.formatwarning(message, category, filename, line_number))
+
+
+class Result(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+class Child:
+    """Runs a function in a process group of its own."""
+
+    def __init__(self, function, *arguments, env=None, **options):
+        self._streams = tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
+
+        def start():
+            os.setsid()
+            os.environ.update(env or {})
+            for number, stream in enumerate(self._streams, 1):
+                os.dup2(stream.fileno(), number)
+            options_ = {"closefd": False, "buffering": 1, "encoding": "utf-8"}
+            sys.stdout, sys.stderr = open(1, "w", **options_), open(2, "w", **options_)  # noqa: SIM115
+            warnings.showwarning = _show_warning  # pytest would keep them to itself.
+            function(*arguments, **options)
+
+        self._process = multiprocessing.get_context("fork").Process(target=start)
+        self._process.start()
+        self.pid = self._process.pid
+        _children.append(self)
+
+    def signal(self, number):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, number)
+
+    @property
+    def is_alive(self):
+        return self._process.is_alive()
+
+    def wait(self, timeout=120):
+        wait_until(lambda: not self.is_alive, timeout, pause=0.005)
+        texts = [os.pread(s.fileno(), 1 << 26, 0).decode(errors="replace") for s in self._streams]
+        return Result(self._process.exitcode, *texts)
+
+    def end(self):
+        if self.is_alive:
+            self.signal(signal.SIGKILL)
+            self._process.join()
+        self._process.close()
+        for stream in self._streams:
+            stream.close()
+
+
+def end_children():
+    while _children:
+        _children.pop().end()
+
+
+def wait_until(condition, timeout=60, pause=0.02):
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(pause)
+    return value
+
+
+def expect(result, code=0):
+    assert result.code == code, result.out + result.err
+    return result
+
+
+def in_child(function, *arguments, code=0, **options):
+    child = Child(function, *arguments, **options)
+    result = child.wait()
+    _children.remove(child)
+    child.end()
+    return result if code is None else expect(result, code)
+
+
+def on_ranks(count, function, *arguments, code=0, **options):
+    with tempfile.TemporaryDirectory() as scratch:
+        shared = {"WORLD_SIZE": str(count), "RUNMGR_STORE": f"{scratch}/store"}
+        ranks = [
+            Child(function, *arguments, env=shared | {"RANK": str(rank)}, **options)
+            for rank in range(count)
+        ]
+        results = [rank.wait() for rank in ranks]
+    if code is not None:
+        assert [result.code for result in results] == [code] * count, "".join(r.err for r in results)
+    return results
+
+
+def run_main(*arguments):
+    sys.argv = ["runmgr", *map(str, arguments)]
+    main()
+
+
+def cli(*arguments, code=0, env=None):
+    return in_child(run_main, *arguments, code=code, env=env)
+
+
+def refused(*arguments, code=2, env=None):
+    """The message of a command that must fail cleanly."""
+    result = cli(*arguments, code=code, env=env)
+    assert "Traceback" not in result.err, result.err
+    return result.err
+
+
+def signal_own_group(number):
+    """As Slurm or a terminal would: from another process, and to the workers too."""
+    if number in (signal.SIGKILL, signal.SIGSTOP):
+        os.killpg(0, number)
+        return
+    name = signal.Signals(number).name.removeprefix("SIG")
+    subprocess.run(["sh", "-c", f"trap '' {name}; kill -{name} 0"], check=True)
+
+
+def write(path, text):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(textwrap.dedent(text), encoding="utf-8")
+    return Path(path)
+
+
+def outcome(path):
+    """All that must be the same, however a run was interrupted."""
+    run = Run(path)
+    latest = run.latest()
+    states = {name: fingerprint(latest.load(name)) for name in latest._manifest.objects}
+    return {"step": latest.step, "metrics": (run.path / "metrics.jsonl").read_text(), **states}
+
+
+def flip_bit(path, at=-1, bit=1):
+    data = bytearray(Path(path).read_bytes())
+    data[at] ^= bit
+    Path(path).write_bytes(data)
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def same_weights(a, b):
+    return a.keys() == b.keys() and all(torch.equal(a[key], b[key]) for key in a)
+
+
+def curve(path, tag):
+    """Every point that the event files hold, with nothing purged by the reader."""
+    from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+    return [
+        (event.step, value.simple_value)
+        for file in sorted(Path(path, "tensorboard").glob("events*"))
+        for event in LegacyEventFileLoader(str(file)).Load()
+        for value in event.summary.value
+        if value.tag == tag
+    ]
+
+
+def short_lease(seconds=1.0):
+    runmgr.store.lease.DURATION, runmgr.store.lease.HEARTBEAT = seconds, seconds / 10
