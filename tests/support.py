@@ -112,7 +112,9 @@ def on_ranks(count, function, *arguments, code=0, **options):
         ]
         results = [rank.wait() for rank in ranks]
     if code is not None:
-        assert [result.code for result in results] == [code] * count, "".join(r.err for r in results)
+        assert [result.code for result in results] == [code] * count, "".join(
+            r.err for r in results
+        )
     return results
 
 

@@ -144,9 +144,13 @@ def stateful_dataset(run, tick, workers):
 
 def gan(run, tick, workers):
     generator, critic = nn.Sequential(nn.Linear(2, 4), nn.Dropout(0.1)), network()
-    ema = torch.optim.swa_utils.AveragedModel(generator, multi_avg_fn=torch.optim.swa_utils.get_ema_multi_avg_fn(0.9))
+    ema = torch.optim.swa_utils.AveragedModel(
+        generator, multi_avg_fn=torch.optim.swa_utils.get_ema_multi_avg_fn(0.9)
+    )
     optimizers = [torch.optim.Adam(m.parameters(), lr=0.01) for m in (generator, critic)]
-    run.restore(ema=ema, g_opt=optimizers[0], d_opt=optimizers[1], critic=critic, generator=generator)
+    run.restore(
+        ema=ema, g_opt=optimizers[0], d_opt=optimizers[1], critic=critic, generator=generator
+    )
     loader = DataLoader(Noisy(), 4, shuffle=True, num_workers=workers)
     for real, _ in run.steps(loader, until=8):
         fake = generator(torch.randn(len(real), 2))
@@ -216,7 +220,9 @@ def early_stopping(run, tick, workers):
         score = [3.0, 4.0, 5.0][epoch] + random.random() / 2
         scheduler.step(score)
         state.seen.append(score)
-        state.best, state.waited = (score, 0) if score < state.best else (state.best, state.waited + 1)
+        state.best, state.waited = (
+            (score, 0) if score < state.best else (state.best, state.waited + 1)
+        )
         run.save(score=score)
         if state.waited == 2:
             run.finish()
@@ -275,7 +281,17 @@ def accumulating(run, tick, workers):
         run.log(loss=loss, batches=len(batches), scale=scaler.get_scale())
 
 
-def train(path, training=classic, *, workers=0, stop_at=None, how=signal.SIGTERM, changes=False, settings=None, **hparams):
+def train(
+    path,
+    training=classic,
+    *,
+    workers=0,
+    stop_at=None,
+    how=signal.SIGTERM,
+    changes=False,
+    settings=None,
+    **hparams,
+):
     def tick():
         if run.step == stop_at:
             if how == signal.SIGKILL:

@@ -12,7 +12,17 @@ import pytest
 from runmgr import Run
 from runmgr.store.record import read_record
 from tests import ranked, trainings
-from tests.support import Child, cli, in_child, on_ranks, outcome, refused, run_main, wait_until, write
+from tests.support import (
+    Child,
+    cli,
+    in_child,
+    on_ranks,
+    outcome,
+    refused,
+    run_main,
+    wait_until,
+    write,
+)
 
 pytestmark = pytest.mark.usefixtures("slurm")
 RUN = "runs/job_seed0"
@@ -69,7 +79,14 @@ def drained():
 
 
 def preempt():
-    ask("sbatch", "--partition=high", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true")
+    ask(
+        "sbatch",
+        "--partition=high",
+        "--nodes=2",
+        "--exclusive",
+        "--output=/dev/null",
+        "--wrap=true",
+    )
 
 
 def attempts(run=RUN):
@@ -97,7 +114,9 @@ def test_three_preemptions_an_outside_requeue_and_a_kill_change_nothing():
     ask("scontrol", "requeue", job)
     ends_like_an_unbroken_run()
     assert [each.ending for each in attempts()] == ["stopped"] * 4 + [None, "finished"]
-    assert [each.first_step for each in attempts()[1:5]] == [each.last_step for each in attempts()[:4]]
+    assert [each.first_step for each in attempts()[1:5]] == [
+        each.last_step for each in attempts()[:4]
+    ]
 
 
 def test_the_warning_signal_the_time_limit_and_a_save_that_outlasts_it():
@@ -112,7 +131,9 @@ def test_the_warning_signal_the_time_limit_and_a_save_that_outlasts_it():
     ask("scontrol", "update", f"jobid={jobs['warned']}", "timelimit=2")
     for name in ("timed_out", "killed"):
         ask("scontrol", "update", f"jobid={jobs[name]}", "endtime=now+1")
-    wait_until(lambda: all(attempts(f"runs/{name}")[0].ending for name in ("warned", "timed_out")), 120)
+    wait_until(
+        lambda: all(attempts(f"runs/{name}")[0].ending for name in ("warned", "timed_out")), 120
+    )
     Path("go").touch()
     for name in jobs:
         ends_like_an_unbroken_run(f"runs/{name}")
@@ -135,8 +156,14 @@ def test_two_ranks_on_two_nodes_survive_preemption():
 
 
 def test_scancel_also_during_the_save_and_stop_leave_a_sound_checkpoint_and_no_job():
-    jobs = {name: submit(f"--name={name}", *extra) for name, extra in
-            {"cancelled": [], "stopped": [], "saving": ["+slow_save=true", "+pause=3"]}.items()}
+    jobs = {
+        name: submit(f"--name={name}", *extra)
+        for name, extra in {
+            "cancelled": [],
+            "stopped": [],
+            "saving": ["+slow_save=true", "+pause=3"],
+        }.items()
+    }
     submit("--name=failing", "+fail=true")
     training(0, "runs/saving")
     ask("scancel", "--signal=USR1", jobs["saving"])
@@ -170,7 +197,14 @@ def test_one_task_of_a_sweep_requeues_alone_and_only_the_unfinished_are_submitte
 
 def test_a_queued_job_is_submitted_once_ignores_edits_and_keeps_odd_text_as_text():
     name = "a b 'c' \"d\" $(touch hacked) 100%j\né"
-    arguments = ["submit", "job", f"--name={name}", f"+note={name}", "--sbatch=hold", f"--sbatch=comment={name}"]
+    arguments = [
+        "submit",
+        "job",
+        f"--name={name}",
+        f"+note={name}",
+        "--sbatch=hold",
+        f"--sbatch=comment={name}",
+    ]
     racers = [Child(run_main, *arguments, "--setup", "echo set up") for _ in range(2)]
     assert sorted("already queued" in each.wait().out for each in racers) == [False, True]
     (listed,) = json.loads(cli("ls", "--json").out)
@@ -203,7 +237,11 @@ def test_a_batch_script_of_ones_own_from_the_docs_resumes_whatever_happens_to_th
     page = (Path(os.environ["PYTHONPATH"]) / "docs/clusters.md").read_text()
     script = "#!/bin/bash" + page.split("```bash\n#!/bin/bash")[1].split("```")[0]
     write("own.sbatch", script.replace("charlm", "job"))
-    subprocess.run(["sbatch", "own.sbatch"], check=True, env=os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"})
+    subprocess.run(
+        ["sbatch", "own.sbatch"],
+        check=True,
+        env=os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"},
+    )
     training(0)
     write("experiments/job.yaml", "epochs: 1\nseed: 5")
     preempt()

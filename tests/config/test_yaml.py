@@ -12,10 +12,26 @@ from runmgr.config import experiment, yaml_io
 from runmgr.config.hparams import same
 from tests.support import in_child, write
 
-TRICKY = ["1e-4", "1E3", "010", "0o7", "yes", "null", "", "12:30", "<<", "=", "2020-01-01", "a:b", "\xa0"]
+TRICKY = [
+    "1e-4",
+    "1E3",
+    "010",
+    "0o7",
+    "yes",
+    "null",
+    "",
+    "12:30",
+    "<<",
+    "=",
+    "2020-01-01",
+    "a:b",
+    "\xa0",
+]
 texts = st.text(max_size=12) | st.sampled_from(TRICKY)
 scalars = st.none() | st.booleans() | st.integers() | st.floats() | texts
-values = st.recursive(scalars, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(texts, inner, max_size=3))
+values = st.recursive(
+    scalars, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(texts, inner, max_size=3)
+)
 CLEAN = "# café\nlr: 1e-3\nname: été\nmodel:\n  sizes: [1, 2]\n  text: |\n    a\n    b\n"
 
 
@@ -92,7 +108,10 @@ def test_a_file_as_people_save_it_equals_a_clean_one(content):
     ("content", "message"),
     [
         ("a: 1\nb: 2\na: 3", r"x.yaml:3: duplicate key a, first set at x.yaml:1"),
-        ("a: 1\nb: !!python/object/apply:os.mkdir [made]", r"x.yaml:2: the tag !!python/object/apply:os.mkdir"),
+        (
+            "a: 1\nb: !!python/object/apply:os.mkdir [made]",
+            r"x.yaml:2: the tag !!python/object/apply:os.mkdir",
+        ),
         ("a: !custom x", r"x.yaml:1: the tag !custom"),
         ("model:\n\twidth: 1", r"(?s)x.yaml:2: .*not tabs"),
         ("a: 1\nlr:0.1\nb: 2", r"(?s)x.yaml:2: .*a space follows each colon"),
@@ -119,13 +138,20 @@ def test_a_mistake_is_named_with_its_file_and_line(content, message):
 
 
 def bomb(leaf):
-    return f"a0: &a0 {leaf}\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(30))
+    return f"a0: &a0 {leaf}\n" + "".join(
+        f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(30)
+    )
 
 
 @pytest.mark.parametrize(
     "content",
-    [bomb("x"), bomb("x" * 100_000), "a: " + "[" * 100_000, "a: " + "x" * 5_000_000,
-     "a0: &a0 []\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}]\n" for i in range(300))],
+    [
+        bomb("x"),
+        bomb("x" * 100_000),
+        "a: " + "[" * 100_000,
+        "a: " + "x" * 5_000_000,
+        "a0: &a0 []\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}]\n" for i in range(300)),
+    ],
     ids=["aliases", "long-aliases", "nesting", "size", "nesting-by-alias"],
 )
 def test_a_file_past_a_limit_is_refused_in_little_memory_and_time(content):
@@ -140,7 +166,24 @@ def test_a_file_past_a_limit_is_refused_in_little_memory_and_time(content):
 
 
 @settings(max_examples=500)
-@given(st.lists(st.sampled_from([*"a:-[]{},&*!|>'\"#?\n\t 1.", ": ", "\n  ", "!!int ", "<<: ", "runmgr: ", "seed: ", "slurm: ", "base: "])).map("".join) | st.binary())
+@given(
+    st.lists(
+        st.sampled_from(
+            [
+                *"a:-[]{},&*!|>'\"#?\n\t 1.",
+                ": ",
+                "\n  ",
+                "!!int ",
+                "<<: ",
+                "runmgr: ",
+                "seed: ",
+                "slurm: ",
+                "base: ",
+            ]
+        )
+    ).map("".join)
+    | st.binary()
+)
 def test_any_file_gives_values_or_a_config_error(content):
     try:
         found = load(content)

@@ -116,7 +116,10 @@ def test_a_writers_failure_is_raised_in_the_loop_and_the_earlier_checkpoint_stay
     def full(*arguments):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    with pytest.raises(RunError, match=r"save step 4 .*No space left"), Run("run", {"runmgr": {"keep_last": 1}}) as run:
+    with (
+        pytest.raises(RunError, match=r"save step 4 .*No space left"),
+        Run("run", {"runmgr": {"keep_last": 1}}) as run,
+    ):
         model, optimizer = build(run)
         for number in run.steps(until=10**7):
             step(model, optimizer)
@@ -129,7 +132,11 @@ def test_a_writers_failure_is_raised_in_the_loop_and_the_earlier_checkpoint_stay
 
 
 def memory(field):
-    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
+    line = next(
+        line
+        for line in Path("/proc/self/status").read_text().splitlines()
+        if line.startswith(field)
+    )
     return int(line.split()[1]) * 1024
 
 

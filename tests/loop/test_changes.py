@@ -17,7 +17,13 @@ SCHEDULES = {
     "lambda": lambda o, hp: lr_scheduler.LambdaLR(o, lambda n: 1 - n / hp.steps),
     "one-cycle": lambda o, hp: lr_scheduler.OneCycleLR(o, hp.lr, total_steps=hp.steps + 1),
     "warm-up": lambda o, hp: lr_scheduler.SequentialLR(
-        o, [lr_scheduler.LinearLR(o, 0.1, total_iters=2), lr_scheduler.CosineAnnealingLR(o, hp.steps - 2)], [2]),
+        o,
+        [
+            lr_scheduler.LinearLR(o, 0.1, total_iters=2),
+            lr_scheduler.CosineAnnealingLR(o, hp.steps - 2),
+        ],
+        [2],
+    ),
 }
 
 
@@ -38,14 +44,18 @@ def rates(path, schedule, apart=False, **hparams):
     return seen
 
 
-@pytest.mark.parametrize("apart", [False, True], ids=["one-restore", "scheduler-built-after-restore"])
+@pytest.mark.parametrize(
+    "apart", [False, True], ids=["one-restore", "scheduler-built-after-restore"]
+)
 @pytest.mark.parametrize("schedule", SCHEDULES)
 @pytest.mark.parametrize("change", [{"lr": 0.02}, {"decay": 0.5}, {"steps": 12}], ids=str)
 def test_a_changed_setting_goes_on_as_if_it_had_been_so_from_the_start(schedule, change, apart):
     expected = rates("fresh", schedule, **change)
     done = len(rates("run", schedule, apart, **({} if "steps" in change else {"until": 3})))
     # In two attempts, as the change must be applied once and then stay.
-    resumed = rates("run", schedule, apart, until=done // 3 + 1, **change) + rates("run", schedule, apart, **change)
+    resumed = rates("run", schedule, apart, until=done // 3 + 1, **change) + rates(
+        "run", schedule, apart, **change
+    )
     assert resumed == pytest.approx(expected[done:], rel=1e-9)
 
 
@@ -88,7 +98,9 @@ def test_other_hparams_are_refused_unless_allowed_and_then_recorded():
         pass
     in_child(train, "run", lr=0.5, changes=True, settings={"keep_last": 1})
     run = Run("run")
-    assert read_record(run._folder).attempts[-1].changes == [{"key": "lr", "old": 0.01, "new": 0.5, "step": 5}]
+    assert read_record(run._folder).attempts[-1].changes == [
+        {"key": "lr", "old": 0.01, "new": 0.5, "step": 5}
+    ]
     assert (run.hparams.lr, run.latest().hparams.lr, len(run.checkpoints())) == (0.5, 0.5, 1)
 
 

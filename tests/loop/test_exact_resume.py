@@ -52,7 +52,9 @@ def test_a_stop_at_any_step_changes_nothing(training, how):
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=lambda how: how.name)
 def test_the_same_with_workers_changing_the_other_way_and_no_background_saves(how):
     settings = {"background_save": False}
-    stop_at_every_step(trainings.classic, how, lambda step: (2, 0) if step % 2 else (0, 2), settings=settings)
+    stop_at_every_step(
+        trainings.classic, how, lambda step: (2, 0) if step % 2 else (0, 2), settings=settings
+    )
 
 
 @pytest.mark.parametrize("training", ALL, ids=lambda training: training.__name__)

@@ -14,7 +14,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator as ServersAccumulator
+from tensorboard.backend.event_processing.plugin_event_accumulator import (
+    EventAccumulator as ServersAccumulator,
+)
 
 from runmgr import Run, RunWarning
 from runmgr.loop import progress
@@ -45,7 +47,9 @@ def test_two_resumes_leave_one_value_per_step_in_every_reader():
     assert [row["step"] for row in Run("run").metrics()] == steps
     assert [step for step, _ in curve("run", "loss")] == steps
     assert [step for step, _ in curve("run", "only/killed")] == steps[:100]
-    assert [point.step for point in EventAccumulator("run/tensorboard").Reload().Scalars("loss")] == steps
+    assert [
+        point.step for point in EventAccumulator("run/tensorboard").Reload().Scalars("loss")
+    ] == steps
     assert "hparams" in watching.ActivePlugins()
 
 
@@ -73,7 +77,16 @@ def test_a_half_written_last_line_is_ignored_and_a_bad_one_is_named():
 
 @pytest.mark.filterwarnings("ignore::runmgr.RunWarning")
 @settings(max_examples=200)
-@given(st.lists(st.binary(max_size=9) | st.just(b"[" * 5000) | st.dictionaries(st.sampled_from(["step", "a"]), st.none() | st.integers() | st.floats() | st.lists(st.none())).map(lambda row: json.dumps(row).encode())))
+@given(
+    st.lists(
+        st.binary(max_size=9)
+        | st.just(b"[" * 5000)
+        | st.dictionaries(
+            st.sampled_from(["step", "a"]),
+            st.none() | st.integers() | st.floats() | st.lists(st.none()),
+        ).map(lambda row: json.dumps(row).encode())
+    )
+)
 def test_any_metrics_file_gives_rows_of_numbers(lines):
     write("run/metrics.jsonl", "").write_bytes(b"\n".join(lines))
     for row in Run("run").metrics():

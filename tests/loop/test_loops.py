@@ -25,9 +25,17 @@ def test_steps_count_from_one_and_epochs_from_zero():
     with Run("run") as run:
         run.restore(state={})
         assert [(e, run.epoch, run.step, x) for e in run.epochs(2) for x in run.steps("ab")] == [
-            (0, 0, 1, "a"), (0, 0, 2, "b"), (1, 1, 3, "a"), (1, 1, 4, "b")]
+            (0, 0, 1, "a"),
+            (0, 0, 2, "b"),
+            (1, 1, 3, "a"),
+            (1, 1, 4, "b"),
+        ]
         assert list(run.steps(until=6.0)) == [5, 6]
-        assert [(run.epoch, x) for x in run.steps("abc", until=9, accumulate=2)] == [(2, ["a", "b"]), (2, ["c"]), (3, ["a", "b"])]
+        assert [(run.epoch, x) for x in run.steps("abc", until=9, accumulate=2)] == [
+            (2, ["a", "b"]),
+            (2, ["c"]),
+            (3, ["a", "b"]),
+        ]
         assert list(run.steps("a", accumulate=1)) == [["a"]]
 
 
@@ -39,7 +47,12 @@ def test_one_checkpoint_serves_every_reason_and_has_its_own_steps_metrics():
                 if run.step != 2:
                     run.log(loss=run.step)
             run.save(val=epoch)
-    assert saved(run) == [(2, 0, {}), (3, 0, {"loss": 3, "val": 0}), (4, 1, {"loss": 4}), (6, 1, {"loss": 6, "val": 1})]
+    assert saved(run) == [
+        (2, 0, {}),
+        (3, 0, {"loss": 3, "val": 0}),
+        (4, 1, {"loss": 4}),
+        (6, 1, {"loss": 6, "val": 1}),
+    ]
 
 
 def test_a_timer_saves_at_the_next_place():
@@ -244,7 +257,9 @@ def test_data_noise_differs_by_batch_and_library_and_leaves_trainings_generator_
 
     with Run("run") as run:
         run.restore(state={})
-        draws = [x for pair in run.steps(DataLoader(range(3), collate_fn=noise), until=6) for x in pair]
+        draws = [
+            x for pair in run.steps(DataLoader(range(3), collate_fn=noise), until=6) for x in pair
+        ]
         assert len({round(x, 5) for x in draws}) == 12
         assert torch.rand(()) == torch.rand((), generator=torch.Generator().manual_seed(0))
 

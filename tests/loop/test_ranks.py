@@ -17,7 +17,19 @@ from runmgr.state.compare import fingerprint
 from runmgr.store import files
 from tests import ranked
 from tests.ranked import train
-from tests.support import REPOSITORY, Child, cli, expect, flip_bit, in_child, on_ranks, outcome, run_main, wait_until, write
+from tests.support import (
+    REPOSITORY,
+    Child,
+    cli,
+    expect,
+    flip_bit,
+    in_child,
+    on_ranks,
+    outcome,
+    run_main,
+    wait_until,
+    write,
+)
 
 
 def ends(path, count):
@@ -46,16 +58,26 @@ def test_without_settling_ddps_buckets_three_ranks_would_differ(monkeypatch):
 def test_each_rank_writes_only_its_shards_and_one_process_can_read_them():
     on_ranks(2, train, "run", "fsdp")
     latest = Run("run").latest()
-    assert {path.suffix for path in latest.path.rglob("*") if path.is_file()} == {".json", ".safetensors"}
-    halves = [safetensors.torch.load_file(latest.path / folder / "model.safetensors") for folder in (".", "rank1")]
+    assert {path.suffix for path in latest.path.rglob("*") if path.is_file()} == {
+        ".json",
+        ".safetensors",
+    }
+    halves = [
+        safetensors.torch.load_file(latest.path / folder / "model.safetensors")
+        for folder in (".", "rank1")
+    ]
     assert [len(half["mix.weight"]) for half in halves] == [19, 18]
-    assert torch.equal(latest.load()["tied.weight"], torch.cat([half["mix.weight"] for half in halves]))
+    assert torch.equal(
+        latest.load()["tied.weight"], torch.cat([half["mix.weight"] for half in halves])
+    )
     export("run", "model.safetensors")
     ranked.Network().load_state_dict(safetensors.torch.load_file("model.safetensors"))
     assert len(latest.load_into(ranked.Network(), strict=True).loaded) == 13
 
 
-@pytest.mark.parametrize(("kind", "before", "after"), [("fsdp", 2, 1), ("fsdp", 2, 3), ("fsdp", 1, 2), ("ddp", 3, 2)])
+@pytest.mark.parametrize(
+    ("kind", "before", "after"), [("fsdp", 2, 1), ("fsdp", 2, 3), ("fsdp", 1, 2), ("ddp", 3, 2)]
+)
 def test_another_number_of_ranks_gets_the_same_state_and_the_rest_of_the_epoch(kind, before, after):
     def compare():
         def whole(state):
@@ -68,14 +90,18 @@ def test_another_number_of_ranks_gets_the_same_state_and_the_rest_of_the_epoch(k
             checkpoint = run.restore(model=model, optimizer=optimizer)
             weights, saved = whole(getattr(model, "module", model).state_dict()), checkpoint.load()
             assert all(torch.equal(weights[key], saved[key]) for key in saved)
-            assert fingerprint(whole(optimizer.state_dict())) == fingerprint(checkpoint.load("optimizer"))
+            assert fingerprint(whole(optimizer.state_dict())) == fingerprint(
+                checkpoint.load("optimizer")
+            )
 
     on_ranks(before, train, "run", kind, stop_at=5, who=0, code=75)
     on_ranks(after, compare)
     assert "no longer bit-identical" in on_ranks(after, train, "run", kind)[0].err
     seen = [json.loads(line) for line in Path("run.seen").read_text().splitlines()]
     for epoch in (0, 1):
-        assert sorted(i for at, indices in seen if at == epoch for i in indices) == list(range(ranked.SAMPLES))
+        assert sorted(i for at, indices in seen if at == epoch for i in indices) == list(
+            range(ranked.SAMPLES)
+        )
 
 
 def test_damage_to_one_ranks_file_sends_all_back():
@@ -166,7 +192,16 @@ TORCHRUN = """if True:
 
 def test_under_torchrun():
     environment = ranked_experiment()
-    command = [sys.executable, "-c", TORCHRUN, "--nproc-per-node=2", "-m", "runmgr", "launch", "ranked"]
+    command = [
+        sys.executable,
+        "-c",
+        TORCHRUN,
+        "--nproc-per-node=2",
+        "-m",
+        "runmgr",
+        "launch",
+        "ranked",
+    ]
     with subprocess.Popen(command, env=environment | {"HOLD_AT": "2"}) as agent:
         wait_until(Path("holding").exists, 120)
         agent.terminate()

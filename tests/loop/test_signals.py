@@ -20,7 +20,9 @@ def ending(path):
     return attempt.ending, attempt.reason
 
 
-@pytest.mark.parametrize("how", [signal.SIGUSR1, signal.SIGHUP, signal.SIGINT], ids=lambda how: how.name)
+@pytest.mark.parametrize(
+    "how", [signal.SIGUSR1, signal.SIGHUP, signal.SIGINT], ids=lambda how: how.name
+)
 def test_other_signals_to_the_whole_group_save_too(how):
     def interrupted():
         signal.signal(signal.SIGHUP, signal.SIG_DFL)
@@ -35,7 +37,9 @@ def test_other_signals_to_the_whole_group_save_too(how):
 def test_signals_that_repeat_and_arrive_during_the_save_make_one_checkpoint():
     def signalled_again():
         stage = commit.stage
-        commit.stage = lambda *arguments: (os.kill(os.getpid(), signal.SIGTERM), stage(*arguments))[1]
+        commit.stage = lambda *arguments: (os.kill(os.getpid(), signal.SIGTERM), stage(*arguments))[
+            1
+        ]
         train("run", stop_at=1, settings={"keep_last": "all"})
 
     in_child(signalled_again, code=75)
@@ -60,7 +64,11 @@ def test_ctrl_c_before_any_training_is_not_held_back():
 
 def test_handlers_and_streams_are_put_back():
     def state():
-        return [signal.getsignal(n) for n in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)], sys.stdout, sys.stderr
+        return (
+            [signal.getsignal(n) for n in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)],
+            sys.stdout,
+            sys.stderr,
+        )
 
     before = state()
     with Run("run"):
@@ -117,5 +125,8 @@ def test_spawned_workers_survive_it_too():
                     run.save(batches=len(list(batches)))
         """,
     )
-    assert subprocess.run([sys.executable, script], start_new_session=True, timeout=100).returncode == 75
+    assert (
+        subprocess.run([sys.executable, script], start_new_session=True, timeout=100).returncode
+        == 75
+    )
     assert outcome("run")["metrics"] == '{"step": 9, "batches": 9}\n'

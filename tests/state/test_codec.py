@@ -58,13 +58,52 @@ def assert_same(a, b):
 ODD = [
     {1: "a", (2, 3): None, "$": "tensor"},
     {"a/b": torch.ones(1), "a": {"b": torch.zeros(1)}},
-    Counter({3: 2}), OrderedDict(b=1), defaultdict(list, a=[1]), deque([1], maxlen=3), {1, "a"},
-    [float("inf"), -float("inf"), float("nan"), -0.0, 2**80, 1j, b"\0", bytearray(b"a"), range(1, 9, 2)],
-    [np.float32(1.5), np.float64(2), np.bool_(True), np.str_("é"), np.array(["a", "bc"]), np.array(3), np.zeros((0, 2))],
+    Counter({3: 2}),
+    OrderedDict(b=1),
+    defaultdict(list, a=[1]),
+    deque([1], maxlen=3),
+    {1, "a"},
+    [
+        float("inf"),
+        -float("inf"),
+        float("nan"),
+        -0.0,
+        2**80,
+        1j,
+        b"\0",
+        bytearray(b"a"),
+        range(1, 9, 2),
+    ],
+    [
+        np.float32(1.5),
+        np.float64(2),
+        np.bool_(True),
+        np.str_("é"),
+        np.array(["a", "bc"]),
+        np.array(3),
+        np.zeros((0, 2)),
+    ],
     np.arange(6).reshape(2, 3).T,
-    [torch.float16, torch.device("cpu"), torch.Size([2]), Path("a/b"), Point(1, (2,)), Phase.COLD, Box([1])],
-    [torch.arange(12.0).view(3, 4).t()[::2], torch.ones(1).expand(3), torch.arange(4)[::2][:1], torch.tensor(1), torch.ones(0, 3)],
-    [torch.randn(3).to(dtype) for dtype in (torch.bfloat16, torch.float8_e4m3fn, torch.bool, torch.complex128)],
+    [
+        torch.float16,
+        torch.device("cpu"),
+        torch.Size([2]),
+        Path("a/b"),
+        Point(1, (2,)),
+        Phase.COLD,
+        Box([1]),
+    ],
+    [
+        torch.arange(12.0).view(3, 4).t()[::2],
+        torch.ones(1).expand(3),
+        torch.arange(4)[::2][:1],
+        torch.tensor(1),
+        torch.ones(0, 3),
+    ],
+    [
+        torch.randn(3).to(dtype)
+        for dtype in (torch.bfloat16, torch.float8_e4m3fn, torch.bool, torch.complex128)
+    ],
     torch.randn(2, dtype=torch.complex64).conj(),
     torch.eye(3).to_sparse(),
     torch.randn(3_000_001),
@@ -77,13 +116,35 @@ def test_odd_state_keeps_its_types(value):
 
 
 keys = st.text(max_size=3) | st.integers() | st.tuples(st.integers(), st.booleans()) | st.just("$")
-arrays = numpy_strategies.arrays(st.sampled_from(["f4", ">f8", "i1", "u8", "?"]), numpy_strategies.array_shapes(min_dims=0, min_side=0, max_side=3))
-tensors = numpy_strategies.arrays(st.sampled_from(["f2", "f8", "i4", "?"]), numpy_strategies.array_shapes(min_dims=0, max_side=3)).map(torch.from_numpy)
-leaves = st.none() | st.floats() | st.binary(max_size=4) | st.sets(st.integers(), max_size=3) | keys | arrays | tensors
+arrays = numpy_strategies.arrays(
+    st.sampled_from(["f4", ">f8", "i1", "u8", "?"]),
+    numpy_strategies.array_shapes(min_dims=0, min_side=0, max_side=3),
+)
+tensors = numpy_strategies.arrays(
+    st.sampled_from(["f2", "f8", "i4", "?"]), numpy_strategies.array_shapes(min_dims=0, max_side=3)
+).map(torch.from_numpy)
+leaves = (
+    st.none()
+    | st.floats()
+    | st.binary(max_size=4)
+    | st.sets(st.integers(), max_size=3)
+    | keys
+    | arrays
+    | tensors
+)
 
 
 @settings(max_examples=200)
-@given(st.recursive(leaves, lambda inner: st.lists(inner, max_size=3) | st.tuples(inner) | st.dictionaries(keys, inner, max_size=3)))
+@given(
+    st.recursive(
+        leaves,
+        lambda inner: (
+            st.lists(inner, max_size=3)
+            | st.tuples(inner)
+            | st.dictionaries(keys, inner, max_size=3)
+        ),
+    )
+)
 def test_any_nesting_round_trips(value):
     assert_same(round_trip(value), value)
 
@@ -97,19 +158,62 @@ def test_tied_tensors_come_back_as_one_and_channels_last_keeps_its_layout():
     assert torch.equal(part, weight[0])
 
 
-@pytest.mark.parametrize("value", [lambda: 0, np.array([None]), torch.ones(1, device="meta"), object()])
+@pytest.mark.parametrize(
+    "value", [lambda: 0, np.array([None]), torch.ones(1, device="meta"), object()]
+)
 def test_what_cannot_be_stored_is_named_by_its_key(value):
     with pytest.raises(CheckpointError, match="Cannot store x/a/0"):
         round_trip({"a": [value]})
 
 
-WORDS = ["tensor", "shards", "array", "numpy", "dict", "defaultdict", "deque", "range", "sparse", "enum", "dataclass",
-         "namedtuple", "bytes", "float", "device", "size", "t", "|O", "<f4", "torch.float32", "os:system", "subprocess:Popen"]
-FIELDS = ["name", "items", "keys", "values", "dtype", "shape", "order", "text", "class", "fields", "value", "base64", "maxlen", "factory", "coalesced"]
+WORDS = [
+    "tensor",
+    "shards",
+    "array",
+    "numpy",
+    "dict",
+    "defaultdict",
+    "deque",
+    "range",
+    "sparse",
+    "enum",
+    "dataclass",
+    "namedtuple",
+    "bytes",
+    "float",
+    "device",
+    "size",
+    "t",
+    "|O",
+    "<f4",
+    "torch.float32",
+    "os:system",
+    "subprocess:Popen",
+]
+FIELDS = [
+    "name",
+    "items",
+    "keys",
+    "values",
+    "dtype",
+    "shape",
+    "order",
+    "text",
+    "class",
+    "fields",
+    "value",
+    "base64",
+    "maxlen",
+    "factory",
+    "coalesced",
+]
 words = st.sampled_from(WORDS)
 nodes = st.recursive(
     words | st.integers() | st.none(),
-    lambda inner: st.lists(inner, max_size=3) | st.fixed_dictionaries({"$": words}, optional=dict.fromkeys(FIELDS, inner)),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.fixed_dictionaries({"$": words}, optional=dict.fromkeys(FIELDS, inner))
+    ),
     max_leaves=20,
 )
 
@@ -118,7 +222,10 @@ nodes = st.recursive(
 @given(nodes)
 def test_any_tagged_json_gives_a_value_or_a_checkpoint_error(tree):
     with contextlib.suppress(CheckpointError):
-        assert type(Decoder({"t": torch.ones(2, 2)}).decode(tree)).__module__ not in ("os", "subprocess")
+        assert type(Decoder({"t": torch.ones(2, 2)}).decode(tree)).__module__ not in (
+            "os",
+            "subprocess",
+        )
 
 
 @settings(max_examples=300)
@@ -128,4 +235,6 @@ def test_a_mangled_tensor_file_is_refused_or_has_another_hash(at, junk):
     Path("sound").write_bytes(data)
     Path("mangled").write_bytes(mangled := data[:at] + junk + data[at + len(junk) :])
     with contextlib.suppress(ValueError):
-        assert (tensorfile.read(Path("mangled")).digest == files.digest_of(Path("sound"))) == (mangled == data)
+        assert (tensorfile.read(Path("mangled")).digest == files.digest_of(Path("sound"))) == (
+            mangled == data
+        )

@@ -14,7 +14,11 @@ from runmgr import CheckpointError, ConfigError, Run, RunWarning
 from runmgr.state.compare import fingerprint
 from tests.support import same_weights
 
-OPTIMIZERS = [kind for kind in vars(torch.optim).values() if inspect.isclass(kind) and kind is not torch.optim.Optimizer]
+OPTIMIZERS = [
+    kind
+    for kind in vars(torch.optim).values()
+    if inspect.isclass(kind) and kind is not torch.optim.Optimizer
+]
 SCHEDULERS = {
     "LambdaLR": lambda o: (lambda n: 0.9**n,),
     "MultiplicativeLR": lambda o: (lambda n: 0.9,),
@@ -51,7 +55,9 @@ def resumes_exactly(build):
         for until in stops:
             with Run(path) as run:
                 model, optimizer, scheduler = build()
-                tracked = {"optimizer": optimizer, "model": model} | ({"scheduler": scheduler} if scheduler else {})
+                tracked = {"optimizer": optimizer, "model": model} | (
+                    {"scheduler": scheduler} if scheduler else {}
+                )
                 run.restore(tracked)
                 for _ in run.steps(until=until):
                     x = torch.randint(4, (5,))
@@ -63,7 +69,9 @@ def resumes_exactly(build):
 
                     loss = optimizer.step(closure)
                     if scheduler:
-                        scheduler.step(*[loss.item()] * isinstance(scheduler, schedulers.ReduceLROnPlateau))
+                        scheduler.step(
+                            *[loss.item()] * isinstance(scheduler, schedulers.ReduceLROnPlateau)
+                        )
         return {name: fingerprint(value.state_dict()) for name, value in tracked.items()}
 
     assert train("stopped", 3, 6) == train("unbroken", 6)
@@ -79,7 +87,11 @@ def test_every_optimizer_in_torch_resumes_exactly(kind, dtype):
     resumes_exactly(build)
 
 
-@pytest.mark.parametrize("options", [{"fused": True}, {"foreach": True, "amsgrad": True}, {"lr": torch.tensor(0.01)}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{"fused": True}, {"foreach": True, "amsgrad": True}, {"lr": torch.tensor(0.01)}],
+    ids=str,
+)
 def test_adams_variants_resume_exactly(options):
     def build():
         model = nn.Embedding(4, 3)
@@ -95,7 +107,9 @@ def test_every_scheduler_in_torch_resumes_exactly(name):
         model = nn.Embedding(4, 3)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
         if name == "ChainedScheduler":
-            arguments = ([schedulers.LinearLR(optimizer), schedulers.ExponentialLR(optimizer, 0.9)],)
+            arguments = (
+                [schedulers.LinearLR(optimizer), schedulers.ExponentialLR(optimizer, 0.9)],
+            )
         else:
             arguments = (optimizer, *SCHEDULERS[name](optimizer))
         return model, optimizer, getattr(schedulers, name)(*arguments)
@@ -129,7 +143,10 @@ WRAPPERS = {
 def test_wrappers_load_each_others_checkpoints_and_a_child_named_module_keeps_its_name(saver):
     model = WRAPPERS[saver]()
     checkpoint = save(model=model)
-    assert set(safetensors.torch.load_file(checkpoint.path / "model.safetensors")) == {"module.weight", "module.bias"}
+    assert set(safetensors.torch.load_file(checkpoint.path / "model.safetensors")) == {
+        "module.weight",
+        "module.bias",
+    }
     for build in WRAPPERS.values():
         load(model=(other := build()))
         assert all(map(torch.equal, other.parameters(), model.parameters()))
@@ -170,7 +187,12 @@ def test_modes_frozen_parameters_gradients_and_extra_state_come_back():
 
 def test_generators_and_the_global_random_state_come_back():
     def generators():
-        return {"a": torch.Generator(), "b": np.random.default_rng(), "c": np.random.RandomState(), "d": random.Random()}
+        return {
+            "a": torch.Generator(),
+            "b": np.random.default_rng(),
+            "c": np.random.RandomState(),
+            "d": random.Random(),
+        }
 
     def draw(a, b, c, d):
         own = [torch.rand(1, generator=a).item(), b.normal(), c.randn(), d.gauss(0, 1)]
@@ -196,11 +218,18 @@ def test_containers_are_updated_in_place_and_may_grow_or_hold_modules():
 
     first = State(nn.Linear(1, 1), [1, {"a": (2,)}], torch.ones(2), nn.Parameter(torch.tensor(2.0)))
     save(state=first, counts={"a": 1, "b": torch.ones(3)})
-    second, counts = State(nn.Linear(1, 1), [], torch.zeros(2), nn.Parameter(torch.tensor(0.0))), {"b": torch.ones(1), "c": 0}
+    second, counts = (
+        State(nn.Linear(1, 1), [], torch.zeros(2), nn.Parameter(torch.tensor(0.0))),
+        {"b": torch.ones(1), "c": 0},
+    )
     before = dict(vars(second))
     load(state=second, counts=counts)
     assert all(getattr(second, name) is value for name, value in before.items())
-    assert (second.history, second.total.tolist(), second.scale.item()) == ([1, {"a": (2,)}], [1, 1], 2)
+    assert (second.history, second.total.tolist(), second.scale.item()) == (
+        [1, {"a": (2,)}],
+        [1, 1],
+        2,
+    )
     assert same_weights(second.model.state_dict(), first.model.state_dict())
     assert (list(counts), len(counts["b"])) == (["a", "b"], 3)
 

@@ -45,8 +45,14 @@ def test_another_shape_is_skipped_only_on_request(checkpoint):
     with pytest.raises(CheckpointError, match=r"head\.weight \(\[3, 4\] stored, \[5, 4\] here\)"):
         checkpoint.load_into(model)
     assert same_weights(model.state_dict(), before)
-    assert checkpoint.load_into(model, skip_mismatched=True).mismatched == ["head.weight", "head.bias"]
-    assert checkpoint.load_into(model, ignore_layers=["head"]).ignored == ["head.weight", "head.bias"]
+    assert checkpoint.load_into(model, skip_mismatched=True).mismatched == [
+        "head.weight",
+        "head.bias",
+    ]
+    assert checkpoint.load_into(model, ignore_layers=["head"]).ignored == [
+        "head.weight",
+        "head.bias",
+    ]
     assert torch.equal(model.body.weight, checkpoint.load()["body.weight"])
     assert torch.equal(model.head.weight, before["head.weight"])
 
@@ -96,5 +102,8 @@ def test_a_warm_start_is_outranked_by_the_runs_own_checkpoint(checkpoint, source
 
 
 def test_a_missing_warm_start_is_named():
-    with pytest.raises(ConfigError, match=r"no file gone\.pt"), Run("run", {"runmgr": {"warm_start": "gone.pt"}}) as run:
+    with (
+        pytest.raises(ConfigError, match=r"no file gone\.pt"),
+        Run("run", {"runmgr": {"warm_start": "gone.pt"}}) as run,
+    ):
         run.restore(model=network())

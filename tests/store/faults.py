@@ -7,12 +7,24 @@ import stat
 import threading
 from pathlib import Path
 
-OPERATIONS = ("open", "write", "fsync", "ftruncate", "rename", "replace", "mkdir", "unlink", "rmdir")
+OPERATIONS = (
+    "open",
+    "write",
+    "fsync",
+    "ftruncate",
+    "rename",
+    "replace",
+    "mkdir",
+    "unlink",
+    "rmdir",
+)
 
 
 def _target(first, options):
     descriptor = first if isinstance(first, int) else options.get("dir_fd")
-    return os.path.abspath(first) if descriptor is None else os.readlink(f"/proc/self/fd/{descriptor}")
+    return (
+        os.path.abspath(first) if descriptor is None else os.readlink(f"/proc/self/fd/{descriptor}")
+    )
 
 
 def intercept(top, around):
@@ -24,7 +36,9 @@ def intercept(top, around):
             if not _target(arguments[0], options).startswith(top):
                 return original(*arguments, **options)
             with lock:
-                return around(name, lambda *changed: original(*changed or arguments, **options), arguments)
+                return around(
+                    name, lambda *changed: original(*changed or arguments, **options), arguments
+                )
 
         return wrapped
 

@@ -56,7 +56,9 @@ def check_recovery(expected, context):
     assert not list(Path(RUN).rglob(".runmgr-*")), context
 
 
-@pytest.mark.parametrize("fault", [signal.SIGKILL, errno.ENOSPC, errno.EIO], ids=["SIGKILL", "ENOSPC", "EIO"])
+@pytest.mark.parametrize(
+    "fault", [signal.SIGKILL, errno.ENOSPC, errno.EIO], ids=["SIGKILL", "ENOSPC", "EIO"]
+)
 @pytest.mark.parametrize("start", ["new", "resumed"])
 def test_a_fault_at_any_operation_loses_nothing(start, fault):
     def faulty(number):

@@ -38,7 +38,9 @@ def steps(path="run"):
 
 
 @pytest.mark.parametrize("harm", HARMS)
-@pytest.mark.parametrize("file", ["model.safetensors", "trainer_state.safetensors", "checkpoint.json"])
+@pytest.mark.parametrize(
+    "file", ["model.safetensors", "trainer_state.safetensors", "checkpoint.json"]
+)
 def test_a_damaged_checkpoint_is_named_set_aside_and_trained_past(file, harm):
     in_child(train, "unbroken")
     in_child(train, "run", stop_at=5, code=75)
@@ -97,8 +99,22 @@ def test_a_newer_format_is_refused_as_newer(file):
     assert not list(Path("run").rglob("*.damaged"))
 
 
-junk = st.recursive(st.none() | st.integers() | st.floats() | st.sampled_from(["", "../../x.safetensors", "/etc/x.safetensors", "module", "0001-01-01T00:00+23:00"]),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["size", "xxh3", "model", "metrics", "../../x.safetensors"]), inner, max_size=2))
+junk = st.recursive(
+    st.none()
+    | st.integers()
+    | st.floats()
+    | st.sampled_from(
+        ["", "../../x.safetensors", "/etc/x.safetensors", "module", "0001-01-01T00:00+23:00"]
+    ),
+    lambda inner: (
+        st.lists(inner, max_size=2)
+        | st.dictionaries(
+            st.sampled_from(["size", "xxh3", "model", "metrics", "../../x.safetensors"]),
+            inner,
+            max_size=2,
+        )
+    ),
+)
 
 
 def test_any_well_sealed_manifest_gives_a_checkpoint_or_an_error_and_names_no_file_outside():
@@ -113,7 +129,10 @@ def test_any_well_sealed_manifest_gives_a_checkpoint_or_an_error_and_names_no_fi
         (folder / "checkpoint.json").write_bytes(manifest.seal(fields | {name: value}))
         with contextlib.suppress(RunError):
             checkpoint = Checkpoint(folder)
-            assert all((folder / file).resolve().is_relative_to(folder) for file in checkpoint._manifest.files)
+            assert all(
+                (folder / file).resolve().is_relative_to(folder)
+                for file in checkpoint._manifest.files
+            )
             checkpoint.verify(), checkpoint.load(), checkpoint.hparams
 
     mangle()
@@ -126,7 +145,10 @@ def test_latest_is_the_highest_sequence_number_across_a_digit_boundary():
         shutil.rmtree(checkpoint.path)
     last.path.rename(last.path.with_name(f"999998{last.path.name[6:]}.damaged"))
     count_to(3, keep_last=2)
-    assert [(each.path.name.split("_")[0], each.step) for each in Run("run").checkpoints()] == [("999999", 2), ("1000000", 3)]
+    assert [(each.path.name.split("_")[0], each.step) for each in Run("run").checkpoints()] == [
+        ("999999", 2),
+        ("1000000", 3),
+    ]
 
 
 def test_stray_things_harm_nothing_and_are_never_deleted():
@@ -139,7 +161,11 @@ def test_stray_things_harm_nothing_and_are_never_deleted():
     for folder in ("run", "run/checkpoints", "run/tensorboard"):
         for name in (".DS_Store", ".nfs0001", "notes.txt", ".tmp/x"):
             write(f"{folder}/{name}", "mine")
-    strays = {path: data for path, data in files_in("run").items() if data == b"mine" or ("checkpoints" in path.parts and path.parent.name != own.name)}
+    strays = {
+        path: data
+        for path, data in files_in("run").items()
+        if data == b"mine" or ("checkpoints" in path.parts and path.parent.name != own.name)
+    }
     with open("run/metrics.jsonl", "a") as file:
         file.write('{"step": 3, "lo')
 

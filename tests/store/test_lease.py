@@ -24,7 +24,10 @@ def hold():
 def test_a_second_launcher_is_refused_with_the_holders_host_and_pid():
     holder = Child(hold)
     wait_until(Path("holding").exists)
-    with pytest.raises(RunBusyError, match=f"pid {holder.pid} on {os.uname().nodename}"), Run("run"):
+    with (
+        pytest.raises(RunBusyError, match=f"pid {holder.pid} on {os.uname().nodename}"),
+        Run("run"),
+    ):
         pass
     assert holder.is_alive
 
@@ -56,7 +59,10 @@ def test_of_launchers_in_the_same_instant_one_writes_even_without_flock():
 
     launchers = [Child(launch) for _ in range(4)]
     wait_until(lambda: sum(each.is_alive for each in launchers) == 1)
-    assert sorted("is in use" in each.wait().err for each in launchers if not each.is_alive) == [True] * 3
+    assert (
+        sorted("is in use" in each.wait().err for each in launchers if not each.is_alive)
+        == [True] * 3
+    )
 
 
 @pytest.mark.parametrize("moment", ["training", "commit", "prune"])
@@ -72,7 +78,12 @@ def test_a_frozen_writer_that_lost_its_lease_commits_and_prunes_nothing(moment):
             rename(source, target)
 
         os.rename = freeze_then_rename
-        train("run", stop_at=3 if moment == "training" else None, how=signal.SIGSTOP, settings={"keep_last": 1})
+        train(
+            "run",
+            stop_at=3 if moment == "training" else None,
+            how=signal.SIGSTOP,
+            settings={"keep_last": 1},
+        )
 
     def successor():
         short_lease()
@@ -86,5 +97,7 @@ def test_a_frozen_writer_that_lost_its_lease_commits_and_prunes_nothing(moment):
     sleeper.signal(signal.SIGCONT)
     assert sleeper.wait().code == 1
     after = files_in("run")
-    assert {path for path in before | after if before.get(path) != after.get(path)} <= {Path("run/logs/output.log")}
+    assert {path for path in before | after if before.get(path) != after.get(path)} <= {
+        Path("run/logs/output.log")
+    }
     assert outcome("run") == outcome("unbroken")

@@ -14,7 +14,17 @@ from tests.support import Child, expect, in_child
 
 def manifests(scores):
     return [
-        Manifest("", "", 10 * i, 0, datetime.fromtimestamp(600 * i, UTC), {} if s is None else {"m": s}, {}, {}, "")
+        Manifest(
+            "",
+            "",
+            10 * i,
+            0,
+            datetime.fromtimestamp(600 * i, UTC),
+            {} if s is None else {"m": s},
+            {},
+            {},
+            "",
+        )
         for i, s in enumerate(scores, 1)
     ]
 
@@ -35,8 +45,14 @@ def test_whatever_any_rule_keeps_is_kept():
 
 @given(
     st.lists(st.none() | st.floats() | st.integers(0, 3), min_size=1, max_size=20),
-    st.builds(Settings, keep_last=st.integers(1, 3), keep_best=st.integers(0, 3), best_metric=st.just("m"),
-        best_mode=st.sampled_from(["min", "max"]), keep_every=st.none() | st.builds(Interval, st.integers(1, 60), st.just(0.0))),
+    st.builds(
+        Settings,
+        keep_last=st.integers(1, 3),
+        keep_best=st.integers(0, 3),
+        best_metric=st.just("m"),
+        best_mode=st.sampled_from(["min", "max"]),
+        keep_every=st.none() | st.builds(Interval, st.integers(1, 60), st.just(0.0)),
+    ),
 )
 def test_pruning_after_each_save_equals_pruning_once_and_keeps_the_latest(scores, settings):
     everything, left = manifests(scores), []
@@ -44,7 +60,9 @@ def test_pruning_after_each_save_equals_pruning_once_and_keeps_the_latest(scores
         left.append(each)
         left = [left[index] for index in sorted(survivors(left, settings))]
         assert left[-1] is each
-    assert [each.step for each in left] == [everything[i].step for i in sorted(survivors(everything, settings))]
+    assert [each.step for each in left] == [
+        everything[i].step for i in sorted(survivors(everything, settings))
+    ]
 
 
 def worsening(path, epochs=8, kill_at=None):
