@@ -126,7 +126,7 @@ def test_the_warning_signal_the_time_limit_and_a_save_that_outlasts_it():
         "timed_out": submit("--name=timed_out", "--time=10", "--signal=USR2", "--lead-time=1"),
         "killed": submit("--name=killed", "+pause=100", "--time=10", "--lead-time=1"),
     }
-    for name, job in jobs.items():
+    for name in jobs:
         training(0, f"runs/{name}")
     ask("scontrol", "update", f"jobid={jobs['warned']}", "timelimit=2")
     for name in ("timed_out", "killed"):
@@ -137,7 +137,6 @@ def test_the_warning_signal_the_time_limit_and_a_save_that_outlasts_it():
     Path("go").touch()
     for name in jobs:
         ends_like_an_unbroken_run(f"runs/{name}")
-    print({name: [(a.ending, a.reason) for a in attempts(f"runs/{name}")] for name in jobs})
     assert attempts("runs/warned")[0].reason == "signal SIGUSR1"
     assert attempts("runs/timed_out")[0].reason == "signal SIGTERM"
     assert attempts("runs/killed")[0].ending is None

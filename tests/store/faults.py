@@ -1,5 +1,6 @@
 """Failing at any one filesystem operation, and a disk that loses what was not synced."""
 
+import contextlib
 import itertools
 import os
 import signal
@@ -55,7 +56,8 @@ def fail_at(top, number, fault):
             return call()
         Path("fired").write_text(f"{name} {_target(arguments[0], {})}")
         if name == "write":
-            call(arguments[0], bytes(arguments[1])[: len(arguments[1]) // 2])
+            with contextlib.suppress(OSError):  # A direct write takes only whole blocks.
+                call(arguments[0], arguments[1][: len(arguments[1]) // 2])
         if fault is signal.SIGKILL:
             os.kill(os.getpid(), fault)
         raise OSError(fault, os.strerror(fault))
