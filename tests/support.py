@@ -3,6 +3,8 @@
 import contextlib
 import multiprocessing
 import os
+import pty
+import re
 import signal
 import subprocess
 import sys
@@ -132,6 +134,38 @@ def refused(*arguments, code=2, env=None):
     result = cli(*arguments, code=code, env=env)
     assert "Traceback" not in result.err, result.err
     return result.err
+
+
+def on_terminal(*arguments):
+    """What a command prints on 80 columns."""
+    screen, terminal = pty.openpty()
+
+    def command():
+        os.dup2(terminal, 1)
+        run_main(*arguments)
+
+    in_child(command, env={"TERM": "xterm", "COLUMNS": "80"})
+    os.close(terminal)
+    drawn = b""
+    with contextlib.suppress(OSError), open(screen, "rb", buffering=0) as file:
+        while piece := file.read(4096):
+            drawn += piece
+    return drawn.decode()
+
+
+def memory_growth(function, *arguments, **options):
+    """By how many bytes a call raises the peak memory of a new process."""
+
+    def peak():
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    def measure():
+        Path("/proc/self/clear_refs").write_text("5")
+        before = peak()
+        function(*arguments, **options)
+        print(peak() - before)
+
+    return int(in_child(measure).out)
 
 
 def signal_own_group(number):

@@ -12,7 +12,7 @@ from runmgr import Run, RunError, RunWarning
 from runmgr.state.compare import fingerprint
 from runmgr.state.snapshot import Snapshot
 from runmgr.store import commit
-from tests.support import in_child
+from tests.support import memory_growth
 
 
 def build(run, kind=torch.optim.Adam):
@@ -131,25 +131,14 @@ def test_a_writers_failure_is_raised_in_the_loop_and_the_earlier_checkpoint_stay
     run.latest().verify()
 
 
-def memory(field):
-    line = next(
-        line
-        for line in Path("/proc/self/status").read_text().splitlines()
-        if line.startswith(field)
-    )
-    return int(line.split()[1]) * 1024
-
-
 @pytest.mark.parametrize(("background", "most"), [(True, 1.1), (False, 0.1)])
 def test_saving_needs_one_copy_at_most_however_often(background, most):
-    def measure():
+    model = nn.ParameterList(torch.ones(2_000_000) for _ in range(16))
+
+    def save_often():
         with Run("run", {"runmgr": {"keep_last": 1, "background_save": background}}) as run:
-            model = nn.ParameterList(torch.ones(2_000_000) for _ in range(16))
             run.restore(model=model)
-            Path("/proc/self/clear_refs").write_text("5")
-            before = memory("VmHWM")
             for _ in range(8):
                 run.save()
-        assert memory("VmHWM") - before < most * 128e6
 
-    in_child(measure)
+    assert memory_growth(save_often) < most * 128e6 + 30e6  # What any attempt needs.

@@ -68,7 +68,7 @@ def test_nothing_is_saved_after_an_exception():
         run.restore(state={})
         for step in run.steps(until=9):
             run.save() if step == 3 else None
-            1 / (step - 3)  # noqa: B018
+            1 / (step - 3)
     assert run.latest().step == 2
     assert "ZeroDivisionError" in (run.path / "logs" / "output.log").read_text()
 

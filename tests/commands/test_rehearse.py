@@ -1,0 +1,53 @@
+import pytest
+
+from tests.support import REPOSITORY, cli, write
+
+CODE = """
+import random
+import numpy as np
+import torch
+
+def main(run):
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 4, 0.5)
+    chooser = {chooser}
+    run.restore(model=model, optimizer=optimizer, {tracked})
+    for _ in run.epochs(10):
+        for x in run.steps(torch.utils.data.DataLoader(torch.randn(40, 2), 4, shuffle=True)):
+            model(x * chooser.random()).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            scheduler.step()
+"""
+
+
+@pytest.mark.parametrize("name", ["digits", "charlm", "numerals"])
+def test_each_example_resumes_exactly(name, tmp_path):
+    result = cli("rehearse", REPOSITORY / f"experiments/{name}.yaml", "--steps=9")
+    assert "resumes exactly" in result.out
+    assert "an epoch's end" in result.out
+    assert "mid-epoch" in result.out
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("chooser", "tracked", "verdict", "cause"),
+    [
+        ("random.Random(0)", "chooser=chooser", "does not resume", "`scheduler` (StepLR)"),
+        ("random.Random(0)", "scheduler=scheduler", "does not resume", "`chooser` (Random)"),
+        (
+            "np.random.default_rng()",
+            "scheduler=scheduler",
+            "is not deterministic even unbroken",
+            "np.random.default_rng() is unseeded at broken.py:10",
+        ),
+    ],
+)
+def test_the_cause_is_named(chooser, tracked, verdict, cause):
+    write("experiments/broken.yaml", "")
+    write("experiments/broken.py", CODE.format(chooser=chooser, tracked=tracked))
+    text = cli("rehearse", "broken", code=1).out
+    assert verdict in text
+    assert "First difference" in text
+    assert cause in text
