@@ -141,7 +141,7 @@ def on_terminal(*arguments):
     screen, terminal = pty.openpty()
 
     def command():
-        os.dup2(terminal, 1)
+        sys.stdout = open(terminal, "w", encoding="utf-8")  # noqa: SIM115
         run_main(*arguments)
 
     in_child(command, env={"TERM": "xterm", "COLUMNS": "80"})

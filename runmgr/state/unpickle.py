@@ -294,6 +294,8 @@ def _load_zip(path: Path) -> Any:
             raise CheckpointError(f"{path} is a zip archive, but not one that torch.save wrote.")
         if sum(info.file_size for info in archive.infolist()) > 100 * path.stat().st_size + 2**28:
             raise CheckpointError(f"{path} unpacks to over a hundred times its size.")
+        if any(info.header_offset < 0 for info in archive.infolist()):  # Bytes have been lost.
+            raise EOFError
         loaded: dict[str, torch.Tensor] = {}
 
         def storage(reference: Any) -> _Storage:

@@ -13,6 +13,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from runmgr.config import yaml_io
 from runmgr.config.hparams import Values, flatten, without_settings
+from runmgr.messages import printable
 from runmgr.store import files, logs
 from runmgr.store.manifest import LogLengths
 from runmgr.store.paths import RunFolder
@@ -37,9 +38,11 @@ class LogWriter:
         # it has read from this step on, but only if every launch says so, the first too.
         start = SessionLog(status=SessionLog.START)
         self.add_event(Event(wall_time=now, step=first_step, session_log=start))
-        flat = {key: _for_table(value) for key, value in flatten(without_settings(hparams)).items()}
+        values = flatten(without_settings(hparams))
+        flat = {printable(key): _for_table(value) for key, value in values.items()}
         if flat:
-            self.add_event(Event(wall_time=now, summary=hparams_pb(flat, folder.path.name)))
+            summary = hparams_pb(flat, printable(folder.path.name))
+            self.add_event(Event(wall_time=now, summary=summary))
 
     def add_row(self, step: int, values: Mapping[str, float], wall_time: float) -> None:
         self._rows.write(json.dumps({"step": step, **values}).encode() + b"\n")

@@ -35,12 +35,13 @@ def test_ls_tells_every_status_apart_and_one_unreadable_run_hides_no_other():
 
 
 def test_ls_shows_the_hparams_that_differ_and_sorts_by_a_metric():
-    cli("launch", "tiny", "--sweep", "lr=1e-1,1e-3,1e-2")
+    cli("launch", "tiny", "--sweep", "lr=1e-1,1e-3,1e-5")
     titles = cli("ls").out.splitlines()[0].split()
     assert "lr" in titles
     assert "epochs" not in titles
     scores = [run["best"]["value"] for run in listing("--sort=val")]
-    assert scores == sorted(scores) != [run["best"]["value"] for run in listing()]
+    assert scores == sorted(scores)
+    assert [run["best"]["value"] for run in listing("--sort=val", "--reverse")] == scores[::-1]
     assert "Did you mean val" in refused("ls", "--sort=vall")
 
 

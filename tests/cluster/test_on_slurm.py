@@ -66,8 +66,8 @@ def ask(*command):
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
 
 
-def submit(*arguments):
-    return cli("submit", "job", *arguments).out.split()[-1]
+def submit(*arguments, **environment):
+    return cli("submit", "job", *arguments, env=environment).out.split()[-1]
 
 
 def training(restart, run=RUN, timeout=120):
@@ -123,8 +123,9 @@ def test_the_warning_signal_the_time_limit_and_a_save_that_outlasts_it():
     # Slurm looks at the clock every 30 seconds, so the three wait side by side.
     jobs = {
         "warned": submit("--name=warned", "--time=10", "--lead-time=100"),
-        "timed_out": submit("--name=timed_out", "--time=10", "--signal=USR2", "--lead-time=1"),
-        "killed": submit("--name=killed", "+pause=100", "--time=10", "--lead-time=1"),
+        # A harmless signal in place of the warning, so that these meet the limit itself.
+        "timed_out": submit("--name=timed_out", "--time=10", SBATCH_SIGNAL="CONT@1"),
+        "killed": submit("--name=killed", "+pause=100", "--time=10", SBATCH_SIGNAL="CONT@1"),
     }
     for name in jobs:
         training(0, f"runs/{name}")

@@ -48,7 +48,7 @@ def intercept(top, around):
 
 
 def fail_at(top, number, fault):
-    """`fault` is SIGKILL or an errno. A write gets half way first. The file `fired` says what failed."""
+    """`fault` is SIGKILL or an errno. A write gets half way first. The file `fired` names it."""
     counter = itertools.count()
 
     def around(name, call, arguments):

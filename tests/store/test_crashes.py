@@ -1,4 +1,4 @@
-"""Creating, saving, pruning, resuming and cutting back, with a fault at each of their operations."""
+"""Creating, saving, pruning, resuming and cutting back, with a fault at each operation."""
 
 import errno
 import itertools
