@@ -1,0 +1,45 @@
+import argparse
+import os
+import platform
+import tempfile
+import warnings
+from pathlib import Path
+
+import torch
+import torch._dynamo  # Optimizers import it; once here spares every process.
+
+import runmgr.loop.attempt  # noqa: F401
+from benchmarks import overhead, reading, saving
+from benchmarks.harness import in_new_process
+from benchmarks.ways import WAYS
+from runmgr.loop.ranks import local_device
+
+PARTS = ("saving", "overhead", "reading")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("scripts/benchmark", description="Prints Markdown tables.")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS), metavar="WAY")
+    parser.add_argument("--gigabytes", type=float, nargs="+", default=[1])
+    parser.add_argument("--tensors", type=int, nargs="+", default=[80, 10_000])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--saves", type=int, default=3, help="in each round; 2 or more")
+    parser.add_argument("--folder", default=".", help="on the disk to measure")
+    options = parser.parse_args()
+
+    warnings.filterwarnings("ignore", module="torch.distributed")
+    device = in_new_process(local_device)
+    print(f"{os.cpu_count()} {platform.machine()} cores, torch {torch.__version__} on {device}")
+    with tempfile.TemporaryDirectory(prefix=".benchmark-", dir=options.folder) as name:
+        scratch = Path(name).absolute()
+        for size in options.gigabytes if "saving" in options.only else ():
+            for tensors in options.tensors:
+                saving.compare(scratch, options.ways, size, tensors, options.rounds, options.saves)
+        if "overhead" in options.only:
+            in_new_process(overhead.compare, scratch)
+        if "reading" in options.only:
+            reading.compare(scratch)
+
+
+main()

@@ -1,0 +1,67 @@
+"""How long the reading commands take, and how that grows."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from pathlib import Path
+from statistics import median
+
+import torch
+
+import runmgr
+from benchmarks.harness import in_new_process, print_table
+
+_ROUNDS = 5
+# The peak is read by the process itself: the kernel's count would include this one's memory.
+_PEAK = "import atexit; atexit.register(lambda: print(open('/proc/self/status').read()))"
+
+
+def _train(path: Path, steps: int, save_every: int) -> None:
+    settings = {"save_every": save_every, "keep_last": "all", "best_metric": "loss"}
+    with runmgr.Run(path, {"lr": 0.1, "model": {"width": 8}, "runmgr": settings}) as run:
+        run.restore(model=torch.nn.Linear(2, 2))
+        for step in run.steps(until=steps):
+            run.log(loss=1 / step)
+
+
+def _timed(code: str, *arguments: object) -> tuple[float, float]:
+    # As an installed package runs: from compiled files.
+    environment = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
+    command = [sys.executable, "-c", f"{_PEAK}; {code}", *map(str, arguments)]
+    began = time.perf_counter()
+    output = subprocess.check_output(command, env=environment, text=True)
+    return time.perf_counter() - began, int(output.partition("VmHWM:")[2].split()[0]) / 1000
+
+
+def compare(scratch: Path) -> None:
+    main = "from runmgr.cli.main import main; main()"
+    commands: dict[str, tuple[object, ...]] = {"`import torch`": ("import torch",)}
+    for count in (1000, 10_000):
+        in_new_process(_train, run := scratch / f"saved{count}", count, 1)
+        commands[f"`history`, {count:,} checkpoints"] = main, "history", run
+    in_new_process(_train, scratch / "small", 300, 100)
+    for count in (200, 2000):
+        for index in range(count):
+            shutil.copytree(scratch / "small", scratch / f"root{count}/run{index}")
+        commands[f"`ls`, {count:,} runs"] = main, "ls", f"--root={scratch}/root{count}"
+    for count in (100_000, 1_000_000):
+        in_new_process(_train, run := scratch / f"logged{count}", count, count)
+        commands[f"`show`, {count:,} logged steps"] = main, "show", run
+
+    samples = defaultdict(list)
+    for _ in range(_ROUNDS):
+        for name, command in commands.items():
+            samples[name].append(_timed(*command))
+    medians = {name: [*map(median, zip(*each, strict=True))] for name, each in samples.items()}
+    unit = medians["`import torch`"][0]
+    print_table(
+        f"Reading. Medians of {_ROUNDS} rounds.",
+        ["command", "ms", "of `import torch`", "peak MB"],
+        (
+            [name, f"{1000 * seconds:,.0f}", f"{seconds / unit:.2f}", f"{megabytes:.0f}"]
+            for name, (seconds, megabytes) in medians.items()
+        ),
+    )
