@@ -65,10 +65,14 @@ class Child:
     def is_alive(self):
         return self._process.is_alive()
 
+    @property
+    def code(self):
+        return self._process.exitcode
+
     def wait(self, timeout=120):
         wait_until(lambda: not self.is_alive, timeout, pause=0.005)
         texts = [os.pread(s.fileno(), 1 << 26, 0).decode(errors="replace") for s in self._streams]
-        return Result(self._process.exitcode, *texts)
+        return Result(self.code, *texts)
 
     def end(self):
         if self.is_alive:

@@ -24,7 +24,7 @@ from tests.support import (
     write,
 )
 
-pytestmark = pytest.mark.usefixtures("slurm")
+pytestmark = [pytest.mark.usefixtures("slurm"), pytest.mark.xdist_group("slurm")]
 RUN = "runs/job_seed0"
 EPOCHS = 40
 
