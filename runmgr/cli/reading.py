@@ -1,5 +1,6 @@
 """Commands that only look."""
 
+import gc
 import re
 import sys
 from typing import Annotated
@@ -15,6 +16,11 @@ from runmgr.store.paths import runs_root
 PANEL = "Look"
 
 
+def _finish_with(text: str) -> None:
+    print(text)
+    gc.freeze()  # Or a tenth of the command's time goes to collecting garbage as Python exits.
+
+
 @app.command(rich_help_panel=PANEL)
 def ls(
     sort: Annotated[str | None, typer.Option(metavar="METRIC", help="Best first.")] = None,
@@ -25,7 +31,7 @@ def ls(
     """List the runs, with the hyperparameters in which they differ."""
     runs = reports.ls(sort=sort, reverse=reverse, root=root)
     empty = printable(f"No runs under {runs_root(root)}. Start one: runmgr launch NAME")
-    print(views.as_json(runs) if json else views.runs_table(runs, sort) if runs else empty)
+    _finish_with(views.as_json(runs) if json else views.runs_table(runs, sort) if runs else empty)
 
 
 @app.command(rich_help_panel=PANEL)
@@ -33,14 +39,14 @@ def history(run: RunName, json: Json = False, root: Root = None) -> None:
     """List a run's checkpoints."""
     found = reports.history(run, root=root)
     empty = printable(f"{run} has no checkpoint yet.")
-    print(views.as_json(found) if json else views.history_table(found) if found else empty)
+    _finish_with(views.as_json(found) if json else views.history_table(found) if found else empty)
 
 
 @app.command(rich_help_panel=PANEL)
 def show(run: RunName, json: Json = False, root: Root = None) -> None:
     """Show a run's attempts and curves."""
     report = reports.show(run, root=root)
-    print(views.as_json(report) if json else views.run_page(report))
+    _finish_with(views.as_json(report) if json else views.run_page(report))
 
 
 @app.command(rich_help_panel=PANEL)

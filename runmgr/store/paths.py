@@ -99,8 +99,7 @@ def state_file(name: str, rank: int = 0) -> str:
 
 
 def shown(path: Path) -> str:
-    here = Path.cwd()
-    return str(path.relative_to(here) if path.is_relative_to(here) else path)
+    return str(path).removeprefix(f"{os.getcwd()}/")
 
 
 def runs_root(root: PathLike | None) -> Path:

@@ -13,6 +13,9 @@ import torch
 
 import runmgr
 from benchmarks.harness import in_new_process, print_table
+from runmgr.store import catalog
+from runmgr.store.manifest import write_manifest
+from runmgr.store.paths import RunFolder
 
 _ROUNDS = 5
 # The peak is read by the process itself: the kernel's count would include this one's memory.
@@ -25,6 +28,17 @@ def _train(path: Path, steps: int, save_every: int) -> None:
         run.restore(model=torch.nn.Linear(2, 2))
         for step in run.steps(until=steps):
             run.log(loss=1 / step)
+
+
+def _repeat_checkpoint(path: Path, count: int) -> None:
+    """Quicker than training: the tensors are links to the first."""
+    ((first, manifest),) = catalog.scan(RunFolder(path)).entries
+    for step in range(2, count + 1):
+        name = f"{step:06}_{manifest.name.split('_')[1]}_step{step}"
+        (folder := first.with_name(name)).mkdir()
+        for file in manifest.files:
+            os.link(first / file, folder / file)
+        write_manifest(folder, manifest._replace(name=name, step=step, metrics={"loss": 1 / step}))
 
 
 def _timed(code: str, *arguments: object) -> tuple[float, float]:
@@ -40,7 +54,8 @@ def compare(scratch: Path) -> None:
     main = "from runmgr.cli.main import main; main()"
     commands: dict[str, tuple[object, ...]] = {"`import torch`": ("import torch",)}
     for count in (1000, 10_000):
-        in_new_process(_train, run := scratch / f"saved{count}", count, 1)
+        in_new_process(_train, run := scratch / f"saved{count}", 1, 1)
+        _repeat_checkpoint(run, count)
         commands[f"`history`, {count:,} checkpoints"] = main, "history", run
     in_new_process(_train, scratch / "small", 300, 100)
     for count in (200, 2000):

@@ -12,7 +12,8 @@ from benchmarks.workload import Workload
 from runmgr.store import files
 
 Samples = dict[str, list[float]]
-_QUIET_STEPS = 4
+_QUIET_STEPS = 3
+_RESTORES = 2
 
 
 class _Done(Exception):
@@ -84,7 +85,7 @@ def compare(
                 arguments = name, Path(folder), gigabytes, tensors
                 for key, values in in_new_process(_save, *arguments, saves).items():
                     samples[name][key] += values
-                if WAYS[name].can_restore:
+                for _ in range(_RESTORES if WAYS[name].can_restore else 0):
                     samples[name]["restore"].append(in_new_process(_restore, *arguments))
             files.sync(scratch)
 
