@@ -39,9 +39,8 @@ def network(width, dropout):
 def evaluate(model, split, device):
     images, labels = (tensor.to(device) for tensor in split)
     logits = model.eval()(images)
-    return F.cross_entropy(logits, labels).item(), (
-        logits.argmax(1) == labels
-    ).float().mean().item()
+    accuracy = (logits.argmax(1) == labels).float().mean()
+    return F.cross_entropy(logits, labels).item(), accuracy.item()
 
 
 def main(run: runmgr.Run) -> None:

@@ -110,13 +110,8 @@ class Checkpoint:
         from runmgr.state.reader import Saved
 
         names = self._manifest.objects
-        name = (
-            name
-            if name is not None
-            else "model"
-            if "model" in names
-            else main_module(self._modules())
-        )
+        if name is None:
+            name = "model" if "model" in names else main_module(self._modules())
         if name not in names:
             which = "Say which object to load" if name is None else f"It has no {name}"
             raise CheckpointError(f"{shown(self.path)}: {which}. It holds: {listed(names, 20)}.")

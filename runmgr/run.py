@@ -41,7 +41,7 @@ class Run:
         self._origin = Origin()
         self._attempt: Attempt | Evaluation | None = None
         self._exit = ExitStack()
-        self._ended: dict[str, Any] = {}
+        self._ranks = 0, 1  # This one and how many, in the latest attempt.
 
     def __repr__(self) -> str:
         return f"Run({str(self._folder)!r})"
@@ -80,11 +80,11 @@ class Run:
 
     @property
     def rank(self) -> int:
-        return self._attempt.ranks.rank if self._attempt else self._ended.get("rank", 0)
+        return self._ranks[0]
 
     @property
     def world_size(self) -> int:
-        return self._attempt.ranks.size if self._attempt else self._ended.get("size", 1)
+        return self._ranks[1]
 
     def checkpoints(self) -> list[Checkpoint]:
         """Oldest first."""
@@ -118,7 +118,7 @@ class Run:
             arguments = self._folder, self._given, self._allow_changes, self._origin, signals
             self._attempt = stack.enter_context(attempt(*arguments))
             self._exit = stack.pop_all()
-        self._ended = {"rank": self.rank, "size": self.world_size}
+        self._ranks = self._attempt.ranks.rank, self._attempt.ranks.size
         return self
 
     def __exit__(

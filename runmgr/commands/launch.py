@@ -3,13 +3,14 @@
 import os
 import traceback
 from collections.abc import Sequence
+from typing import Any
 
 from runmgr.cluster.frozen import read_frozen
 from runmgr.commands.entry import call_entry, check_entry
 from runmgr.commands.local_ranks import run_ranks
 from runmgr.commands.plans import Plan, plan_launch, plan_resume
 from runmgr.config.experiment import entry_file
-from runmgr.errors import ConfigError, RunError
+from runmgr.errors import ConfigError, RunError, Stopped
 from runmgr.messages import listed, notice, printable
 from runmgr.run import Run
 from runmgr.store import provenance
@@ -39,7 +40,7 @@ def launch(
     runs, failed = [], []
     for plan in plans:
         try:
-            runs.append(_carry_out(plan, nproc))
+            runs.append(_carry_out(plan, nproc, is_last=plan is plans[-1]))
         except Exception as error:
             if provenance.launched_ranks()[1] > 1:  # The other ranks may not have failed with it.
                 raise
@@ -77,7 +78,7 @@ def _say(text: str) -> None:
         print(printable(text), flush=True)
 
 
-def _carry_out(plan: Plan, nproc: int) -> Run:
+def _carry_out(plan: Plan, nproc: int, is_last: bool = True) -> Run:
     folder, frozen = plan.folder, plan.origin.version is not None
     run = Run(folder.path, plan.values, allow_changes=plan.allow_changes)
     if plan.is_finished():
@@ -100,6 +101,9 @@ def _carry_out(plan: Plan, nproc: int) -> Run:
         return run
     run._origin = plan.origin
     with run:
+        attempt: Any = run._attempt
         call_entry(run, plan.entry, frozen)
     _say(f"{folder} finished at step {run.step}.")
+    if attempt.was_asked_to_stop and not is_last:
+        raise Stopped
     return run

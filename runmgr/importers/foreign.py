@@ -14,7 +14,7 @@ from runmgr.state import objects
 from runmgr.state.unpickle import Name, StandIn, fields_of, resolved
 from runmgr.state.weights import is_module
 
-_MOST_VALUES = 5_000_000
+_MOST_VALUES = 2_000_000
 _DEEPEST = 30
 
 

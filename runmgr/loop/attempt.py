@@ -48,6 +48,7 @@ class Attempt:
         self.ranks = keeper.ranks
         self.pacer = Pacer(keeper, claim, signals)
         self.loops = Loops(keeper, self.pacer)
+        self.was_asked_to_stop = False  # By a signal that came too late to stop any loop.
         self._claim = claim
         self._signals = signals
         self._shield = shield
@@ -116,6 +117,7 @@ class Attempt:
                 keeper.reenter()
         keeper.open_logs(keep_additions=True)
         flags = pacer.vote(paces.EXIT)
+        self.was_asked_to_stop = bool(flags & paces.SIGNAL)
         if pacer.is_dirty or flags & paces.SAVE:
             was_left = bool(self.loops.begun) and not self.position.closed
             if was_left and not self.position.finished and self._claim:

@@ -46,7 +46,7 @@ def _meet_in_folder(folder: RunFolder, rank: int, size: int) -> Any:
         listener = socket.create_server((socket.gethostbyname(socket.gethostname()), 0))
         host, port = listener.getsockname()
         files.make_folder(folder.path)
-        files.replace_json(note, [host, port])
+        files.replace_json(note, [socket.gethostname(), host, port])
         try:
             options = {"timeout": _START_TIMEOUT, "master_listen_fd": listener.detach()}
             return dist.TCPStore(host, port, size, is_master=True, **options)  # type: ignore[arg-type]
@@ -58,7 +58,12 @@ def _meet_in_folder(folder: RunFolder, rank: int, size: int) -> Any:
         if time.monotonic() > deadline:
             raise RunError(f"Rank 0 left no address in {folder}. Do all nodes share that folder?")
         time.sleep(0.05)
-    host, port = json.loads(note.read_bytes())
+    name, host, port = json.loads(note.read_bytes())
+    if host.startswith("127.") and name != socket.gethostname():
+        raise RunError(
+            f"{name} knows itself only as {host}, which no other node can reach. Set MASTER_ADDR, "
+            "MASTER_PORT and GLOO_SOCKET_IFNAME in runmgr.slurm.setup."
+        )
     return dist.TCPStore(host, port, size, timeout=_START_TIMEOUT)
 
 

@@ -1,11 +1,12 @@
 """No ordinary mistake ends in a traceback of ours."""
 
+import ctypes
 import os
 import resource
 import signal
+import struct
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -62,24 +63,20 @@ def test_a_mistyped_hparam_in_the_code_is_named():
     assert "Did you mean epochs" in cli("launch", "tiny", code=1).err
 
 
-def test_a_read_only_run_can_be_read_and_says_why_it_cannot_be_trained(monkeypatch):
+def test_a_read_only_run_can_be_read_and_says_why_it_cannot_be_trained():
     def as_a_reader(*arguments):
-        if os.geteuid() == 0:
-            import runmgr.commands.launch  # noqa: F401  While the source may still be read.
-
-            os.seteuid(65534)
+        # Drop every capability, by which root would write anyway.
+        assert ctypes.CDLL(None).capset(struct.pack("Ii", 0x20080522, 0), bytes(24)) == 0
         run_main(*arguments)
 
-    with tempfile.TemporaryDirectory() as folder:
-        monkeypatch.chdir(folder)
-        trainings.experiment()
-        cli("launch", "tiny", code=75, env={"STOP_AT": "3"})
-        subprocess.run(["chmod", "-R", "a+rX,a-w", folder], check=True)
-        assert "latest" in in_child(as_a_reader, "history", "tiny_seed0").out
-        for name in ("tiny_seed0", "another"):
-            message = in_child(as_a_reader, "launch", "tiny", "--name", name, code=1).err
-            assert f"Cannot write to runs/{name}: Permission denied" in message
-            assert "Traceback" not in message
+    cli("launch", "tiny", code=75, env={"STOP_AT": "3"})
+    subprocess.run(["chmod", "-R", "a-w", "runs"], check=True)
+    assert "latest" in in_child(as_a_reader, "history", "tiny_seed0").out
+    in_child(as_a_reader, "export", "tiny_seed0", "-o", "model.pt")
+    for name in ("tiny_seed0", "another"):
+        message = in_child(as_a_reader, "launch", "tiny", "--name", name, code=1).err
+        assert f"Cannot write to runs/{name}: Permission denied" in message
+        assert "Traceback" not in message
 
 
 def test_a_disk_that_fills_is_named_and_the_same_command_then_carries_on():
