@@ -86,7 +86,7 @@ class Updater:
 
 def address_of(tensor: torch.Tensor) -> int:
     has_none = tensor.is_sparse or tensor.device.type == "xla" or torch.nn.parameter.is_lazy(tensor)
-    return id(tensor) if has_none else sharded.local(tensor).data_ptr()
+    return id(tensor) if has_none else sharded.local(tensor).data_ptr() or id(tensor)
 
 
 def _same_array_kind(live: Any, saved: Any) -> bool:
