@@ -116,8 +116,12 @@ def outlines(documents: Documents) -> dict[str, Outline]:
 
 
 def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    if targets:
-        with torch.no_grad():
+    with torch.no_grad():
+        if not all(source.is_cpu or source.is_cuda for source in sources):
+            # A device that computes lazily, such as XLA, cannot write into a host tensor.
+            for target, source in zip(targets, sources, strict=True):
+                target.copy_(source.cpu())
+        elif targets:
             # One call for all of them, during which the GIL is free.
             torch._foreach_copy_(targets, sources)
 
