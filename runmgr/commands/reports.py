@@ -1,5 +1,6 @@
 """`ls`, `history` and `show`, as data. None of them imports torch."""
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
@@ -167,7 +168,10 @@ def show(run: PathLike, *, root: PathLike | None = None) -> Report:
     _add_jobs([(report, folder, record)])
 
     attempts = [asdict(attempt) for attempt in record.attempts]
-    # An attempt that has not recorded its end has told its checkpoints how far it got.
+    # How far an attempt got that recorded no end is known to its successor, or its checkpoints.
+    for attempt, successor in itertools.pairwise(attempts):
+        if not attempt["ending"]:
+            attempt["last_step"] = successor["first_step"]
     for _, manifest in entries:
         if 0 < manifest.attempt <= len(attempts) and not attempts[manifest.attempt - 1]["ending"]:
             known = {
