@@ -22,9 +22,14 @@ _SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signa
 def _obey_only_parent(parent: int) -> None:
     # Ignoring SIGTERM outright would hang the parent's exit, which ends workers with it.
     while True:
-        info = signal.sigwaitinfo(_SIGNALS)
-        if info.si_signo == signal.SIGTERM and info.si_pid == parent:
+        info = signal.sigtimedwait(_SIGNALS, 1.0)
+        if info and info.si_signo == signal.SIGTERM and info.si_pid == parent:
             os._exit(0)
+        # torch misses a parent that died as the worker started, and no SIGTERM could end it.
+        try:
+            os.kill(parent, 0)
+        except OSError:
+            os._exit(1)
 
 
 def _start_worker(parent: int, users_init: Callable[[int], None] | None, worker: int) -> None:
@@ -68,7 +73,7 @@ class Shield:
     def extend(self) -> None:
         """Cover the kinds of DataLoader that have been imported by now."""
         kinds: list[Any] = [DataLoader, *DataLoader.__subclasses__()]
-        for kind in kinds if hasattr(signal, "sigwaitinfo") else ():
+        for kind in kinds if hasattr(signal, "sigtimedwait") else ():
             if "_get_iterator" in vars(kind) and kind not in self._originals:
                 self._originals[kind] = kind._get_iterator
                 kind._get_iterator = _shielded(kind._get_iterator)

@@ -94,6 +94,7 @@ def claimed(folder: RunFolder) -> Iterator[Claim]:
         with failing_to(f"write to {folder}"):
             files.make_folder(folder.checkpoints)
             lease = stack.enter_context(Lease(folder.lease, str(folder)))
+            lease.check()
             files.clear_leftovers(folder.checkpoints)
             files.clear_leftovers(folder.path)
             claim = Claim(folder, lease)

@@ -94,15 +94,14 @@ class Lease:
                 self._lock.acquire(timeout=0.1)
                 return self
             holder, latest = _holder(self._lock), _last_beat(self._path)
-            if holder != watched or beat is None:
+            if holder != watched or beat is None or (holder is None and latest != beat):
                 watched, beat, since = holder, latest, time.monotonic()
             elif holder and latest not in (None, beat):
                 raise RunBusyError(
                     f"{self._subject} is in use by {holder}. "
                     "Wait for it, end it with `runmgr stop`, or use another --name."
                 )
-            elif holder and holder.is_zombie() and time.monotonic() - since > 2 * HEARTBEAT:
-                # Killed, but not yet reaped by its parent, so filelock takes it for alive.
+            elif time.monotonic() - since > 2 * HEARTBEAT and self._is_abandoned(holder):
                 self._lock.force_break()
             elif time.monotonic() - since > 3 * DURATION:
                 raise RunBusyError(f"Cannot take {self._path}. If nothing uses the run, delete it.")
@@ -111,6 +110,14 @@ class Lease:
                 notice(
                     f"{holder} holds {self._subject} but is silent; waiting up to {DURATION:g} s"
                 )
+
+    def _is_abandoned(self, holder: Holder | None) -> bool:
+        """The two cases that filelock would wait on for ever."""
+        if holder:
+            return holder.is_zombie()  # Killed, but not yet reaped by its parent.
+        with suppress(OSError):
+            return self._path.stat().st_size == 0  # By a kill before the write, or a power cut.
+        return False
 
     def check(self) -> None:
         holder = _holder(self._lock)

@@ -133,12 +133,14 @@ def test_a_writers_failure_is_raised_in_the_loop_and_the_earlier_checkpoint_stay
 
 @pytest.mark.parametrize(("background", "most"), [(True, 1.1), (False, 0.1)])
 def test_saving_needs_one_copy_at_most_however_often(background, most):
-    model = nn.ParameterList(torch.ones(2_000_000) for _ in range(16))
+    model = nn.ParameterList(torch.ones(1_000_000) for _ in range(16))
 
-    def save_often():
-        with Run("run", {"runmgr": {"keep_last": 1, "background_save": background}}) as run:
+    def save_often(model):
+        settings = {"keep_last": 1, "background_save": background}
+        with Run(type(model).__name__, {"runmgr": settings}) as run:
             run.restore(model=model)
-            for _ in range(8):
+            for _ in range(100 if background else 3):
                 run.save()
 
-    assert memory_growth(save_often) < most * 128e6 + 30e6  # What any attempt needs.
+    without_state = memory_growth(save_often, nn.Linear(1, 1))
+    assert memory_growth(save_often, model) - without_state < most * 64e6

@@ -4,14 +4,17 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from torch import nn
+from torch.utils.data import DataLoader
 
 from runmgr import Run
 from runmgr.store import commit
+from runmgr.store.lease import Holder
 from runmgr.store.record import read_record
-from tests.support import in_child, outcome, signal_own_group, write
+from tests.support import in_child, outcome, signal_own_group, wait_until, write
 from tests.trainings import train
 
 
@@ -130,3 +133,18 @@ def test_spawned_workers_survive_it_too():
         == 75
     )
     assert outcome("run")["metrics"] == '{"step": 9, "batches": 9}\n'
+
+
+def test_workers_do_not_outlive_a_parent_that_is_killed_as_they_start():
+    def stuck(worker):
+        Path("pid").write_text(str(os.getpid()))
+        os.kill(os.getppid(), signal.SIGKILL)
+        time.sleep(600)  # Where torch's own watchdog never looks.
+
+    def train():
+        with Run("run") as run:
+            list(run.steps(DataLoader(range(4), num_workers=1, worker_init_fn=stuck)))
+
+    in_child(train, code=-9)
+    worker = Holder(os.uname().nodename, int(Path("pid").read_text()), None)
+    wait_until(worker.has_died, 20)

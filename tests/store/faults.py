@@ -48,14 +48,19 @@ def intercept(top, around):
 
 
 def fail_at(top, number, fault):
-    """`fault` is SIGKILL or an errno. A write gets half way first. The file `fired` names it."""
+    """`fault` is SIGKILL or an errno. The file `fired` names the operation.
+
+    A write counts twice: it fails with nothing written, and with half.
+    """
     counter = itertools.count()
 
     def around(name, call, arguments):
-        if next(counter) != number:
+        is_due = next(counter) == number
+        is_torn = name == "write" and next(counter) == number
+        if not (is_due or is_torn):
             return call()
         Path("fired").write_text(f"{name} {_target(arguments[0], {})}")
-        if name == "write":
+        if is_torn:
             with contextlib.suppress(OSError):  # A direct write takes only whole blocks.
                 call(arguments[0], arguments[1][: len(arguments[1]) // 2])
         if fault is signal.SIGKILL:

@@ -6,14 +6,14 @@ import os
 import pickle
 import shutil
 import signal
-import time
 import warnings
+from fnmatch import fnmatch
 from pathlib import Path
 
 import pytest
 import torch
 
-from runmgr import Run, RunError, RunWarning
+from runmgr import DamagedCheckpointError, Run, RunError, RunWarning
 from runmgr.store import commit
 from tests.store import faults
 from tests.support import curve, in_child, outcome, short_lease
@@ -46,9 +46,6 @@ def prepare(start):
 
 
 def check_recovery(expected, context):
-    # A lease file that a fault left half written counts as held until it is a few seconds old.
-    if (lease := Path(RUN, ".lease")).exists():
-        os.utime(lease, (time.time() - 60,) * 2)
     with warnings.catch_warnings(action="error", category=RunWarning):
         train()
     assert outcome(RUN) == expected, context
@@ -85,8 +82,9 @@ def test_a_fault_at_any_operation_loses_nothing(start, fault):
     assert seen >= set(faults.OPERATIONS) - ({"ftruncate"} if start == "new" else set())
 
 
-@pytest.mark.parametrize("start", ["new", "resumed"])
-def test_a_power_cut_at_any_moment_loses_no_committed_checkpoint(start):
+def cut_power_at_every_moment(start, unsynced=""):
+    """`unsynced`: a glob of the paths whose fsync is left out."""
+
     def record():
         short_lease(600)
         disk, states, promised = faults.Disk("disk"), {}, [2 if start == "resumed" else 0]
@@ -97,6 +95,8 @@ def test_a_power_cut_at_any_moment_loses_no_committed_checkpoint(start):
                 states[disk.after_power_cut(names_survive)] = promised[-1]
 
         def around(name, call, arguments):
+            if name == "fsync" and fnmatch(os.readlink(f"/proc/self/fd/{arguments[0]}"), unsynced):
+                return None
             result = call()
             if name == "fsync":
                 disk.note_sync(f"/proc/self/fd/{arguments[0]}")
@@ -123,3 +123,20 @@ def test_a_power_cut_at_any_moment_loses_no_committed_checkpoint(start):
         faults.lay_out(Path("disk"), content)
         assert Run(RUN).step >= promised, f"state {number}"
         check_recovery(expected, f"state {number}")
+
+
+@pytest.mark.parametrize("start", ["new", "resumed"])
+def test_a_power_cut_at_any_moment_loses_no_committed_checkpoint(start):
+    cut_power_at_every_moment(start)
+
+
+@pytest.mark.parametrize(
+    "unsynced",
+    ["*.safetensors", "*/checkpoint.json", "*/checkpoints", "*/metrics.jsonl", "*.tfevents.*"],
+)
+@pytest.mark.filterwarnings("ignore::runmgr.RunWarning")
+def test_it_notices_a_missing_fsync(unsynced):
+    with pytest.raises(
+        (AssertionError, RunWarning, DamagedCheckpointError), match=r"state \d|damaged"
+    ):
+        cut_power_at_every_moment("resumed", unsynced)

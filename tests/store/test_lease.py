@@ -101,3 +101,13 @@ def test_a_frozen_writer_that_lost_its_lease_commits_and_prunes_nothing(moment):
         Path("run/logs/output.log")
     }
     assert outcome("run") == outcome("unbroken")
+
+
+@pytest.mark.parametrize("content", [b"", bytes(100)], ids=["empty", "zeros"])
+def test_a_lease_file_that_a_power_cut_left_blank_does_not_block_the_run(content):
+    Path("run").mkdir()
+    Path("run/.lease").write_bytes(content)
+    with Run("run") as run:
+        run.restore(state={})
+        run.save()
+    assert len(run.checkpoints()) == 1
