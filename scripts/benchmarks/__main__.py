@@ -23,7 +23,7 @@ def main() -> None:
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS), metavar="WAY")
     parser.add_argument("--gigabytes", type=float, nargs="+", default=[1])
     parser.add_argument("--tensors", type=int, nargs="+", default=[80, 10_000])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--saves", type=int, default=3, help="in each round; 2 or more")
     parser.add_argument("--folder", default=".", help="on the disk to measure")
     options = parser.parse_args()
