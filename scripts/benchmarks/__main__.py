@@ -26,6 +26,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--saves", type=int, default=3, help="in each round; 2 or more")
     parser.add_argument("--folder", default=".", help="on the disk to measure")
+    parser.add_argument("--recycle", action="store_true", help="touch memory before a restore")
     options = parser.parse_args()
 
     warnings.filterwarnings("ignore", module="torch.distributed")
@@ -35,7 +36,8 @@ def main() -> None:
         scratch = Path(name).absolute()
         for size in options.gigabytes if "saving" in options.only else ():
             for tensors in options.tensors:
-                saving.compare(scratch, options.ways, size, tensors, options.rounds, options.saves)
+                counts = options.rounds, options.saves
+                saving.compare(scratch, options.ways, size, tensors, *counts, options.recycle)
         if "overhead" in options.only:
             in_new_process(overhead.compare, scratch)
         if "reading" in options.only:

@@ -6,9 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 from statistics import median
 
+import torch
+
 from benchmarks.harness import in_new_process, peak_memory, print_table, reset_peak_memory
 from benchmarks.ways import WAYS
 from benchmarks.workload import Workload
+from runmgr.state.tensorfile import allocate
 from runmgr.store import files
 
 Samples = dict[str, list[float]]
@@ -60,10 +63,13 @@ def _save(name: str, folder: Path, gigabytes: float, tensors: int, saves: int) -
     return found
 
 
-def _restore(name: str, folder: Path, gigabytes: float, tensors: int) -> float:
+def _restore(name: str, folder: Path, gigabytes: float, tensors: int, recycle: bool) -> float:
     for path in filter(Path.is_file, folder.rglob("*")):  # Into the page cache.
         files.digest_of(path)
     work = Workload(gigabytes, tensors)
+    if recycle:
+        # A virtual machine may give idle memory back to its host, and be slow to touch it again.
+        torch.frombuffer(allocate(2 * work.size), dtype=torch.uint8).zero_()
     began = work.now()
     way = WAYS[name](work, folder)
     with suppress(_Done), way.stack:
@@ -76,7 +82,13 @@ def _restore(name: str, folder: Path, gigabytes: float, tensors: int) -> float:
 
 
 def compare(
-    scratch: Path, names: list[str], gigabytes: float, tensors: int, rounds: int, saves: int
+    scratch: Path,
+    names: list[str],
+    gigabytes: float,
+    tensors: int,
+    rounds: int,
+    saves: int,
+    recycle: bool,
 ) -> None:
     samples: dict[str, Samples] = {name: defaultdict(list) for name in names}
     for _ in range(rounds):
@@ -86,7 +98,7 @@ def compare(
                 for key, values in in_new_process(_save, *arguments, saves).items():
                     samples[name][key] += values
                 for _ in range(_RESTORES if WAYS[name].can_restore else 0):
-                    samples[name]["restore"].append(in_new_process(_restore, *arguments))
+                    samples[name]["restore"].append(in_new_process(_restore, *arguments, recycle))
             files.sync(scratch)
 
     def cell(values: list[float]) -> str:
