@@ -13,10 +13,11 @@ import torch
 from runmgr.checkpoint import Checkpoint
 from runmgr.config.hparams import Change, Values, diff
 from runmgr.config.settings import read_settings
+from runmgr.loop import data as datas
 from runmgr.loop import ddp
 from runmgr.loop.choosing import newest_sound
 from runmgr.loop.logbook import Logbook
-from runmgr.loop.position import Position
+from runmgr.loop.position import Pass, Position
 from runmgr.loop.ranks import Ranks, local_device
 from runmgr.loop.restorer import Restorer
 from runmgr.loop.saver import Saver
@@ -28,7 +29,7 @@ from runmgr.state import rng
 from runmgr.state.objects import GENERATOR, MODULE
 from runmgr.store import catalog, logs
 from runmgr.store.claim import Claim
-from runmgr.store.manifest import LogLengths
+from runmgr.store.manifest import LogLengths, Manifest
 from runmgr.store.paths import RunFolder
 from runmgr.store.snapshot import checkpoint_hparams
 
@@ -94,17 +95,20 @@ class Keeper:
                 self._claim.update_attempt(first_step=position.step)
             notice(f"resuming at step {position.step} from {saved.path.name}")
         if saved.manifest.ranks != self.ranks.size:
-            self._change_ranks(saved.manifest.ranks)
+            self._change_ranks(saved.manifest)
         if not self.is_replaying:
             # Saved before any loop: there is no place to come back to but this one.
             self._apply_saved_rng()
             self.open_logs()
 
-    def _change_ranks(self, before: int) -> None:
-        position = self.position
+    def _change_ranks(self, manifest: Manifest) -> None:
+        position, before = self.position, manifest.ranks
         position.streams = {}
         if position.current:
             position.current.samples = position.current.samples * before // self.ranks.size
+            position.current.index_sum = None
+        if self.ranks.rank:  # The stored generators may be rank 0's, which no other must repeat.
+            position.forget([name for name, kind in manifest.objects.items() if kind == GENERATOR])
         if self._claim:
             notice(
                 f"going from {before} to {self.ranks.size} ranks: weights, optimizer and the place "
@@ -165,6 +169,20 @@ class Keeper:
             for name, generator in self.tracker.of_kind(GENERATOR).items():
                 if name in mark["generators"]:
                     rng.set_generator_state(generator, mark["generators"][name])
+
+    def open_pass(self, data: Any) -> Pass:
+        """A new pass, or the interrupted one, with the state that its data met the first time."""
+        position = self.position
+        if position.current is None:
+            self.reenter()
+            opening = self.tracker.opening(datas.order_sources(data))
+            workers = datas.workers_of(data)
+            position.current = Pass(position.passes, self.settings.seed, workers, opening=opening)
+            position.passes += 1
+        elif self.is_replaying and self._restorer:
+            self._restorer.load_for_data(skip=self.streams.holders.values())
+            self.tracker.load_opening(position.current.opening)
+        return position.current
 
     def reenter(self) -> None:
         if self.is_replaying and self._restorer:

@@ -1,5 +1,6 @@
 """`run.epochs`, `run.steps` and `run.save`: the only places where a checkpoint is taken."""
 
+import math
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
@@ -7,10 +8,11 @@ from typing import Any
 from runmgr.errors import CheckpointError, ConfigError, RunError
 from runmgr.loop import data as datas
 from runmgr.loop import pacer as paces
-from runmgr.loop.data import END, Reader
+from runmgr.loop.data import END
 from runmgr.loop.keeper import Keeper
 from runmgr.loop.pacer import EXHAUSTED, FINISH, SAVE, STOP, WAIT, Pacer
 from runmgr.loop.position import Pass
+from runmgr.loop.readers import Reader, open_reader
 
 
 class Loops:
@@ -29,7 +31,7 @@ class Loops:
         self._stepping: Callable[[], Generator[Any, None, None] | None] = lambda: None
         self.total_steps: int | None = None
         # For rehearsals: the most steps in a pass, and a look at each batch before its step.
-        self.longest_pass: int | None = None
+        self.longest_pass = math.inf
         self.on_step: Callable[[Any], None] | None = None
 
     @property
@@ -170,21 +172,12 @@ class Loops:
         self._in_steps, self._inner_ended = True, False
         try:
             while not position.finished and (until is None or position.step < until):
-                if position.current is None:
-                    position.current = Pass(
-                        position.passes, keeper.settings.seed, datas.workers_of(data)
-                    )
-                    position.passes += 1
-                current = position.current
+                current = keeper.open_pass(data)
                 self._estimate_total(data, current, until, accumulate or 1)
                 keeper.streams.began_pass(slot, current.workers)
-                reader = (
-                    None
-                    if data is None
-                    else datas.open_reader(data, current, keeper.ranks.rank, state)
-                )
+                reader = open_reader(data, current, keeper.ranks.rank, state)
                 state = END
-                if not (yield from self._pass(reader, current, slot, until, accumulate)):
+                if not (yield from self._pass(data, reader, current, slot, until, accumulate)):
                     break
                 if until is not None and not current.batches:
                     raise RunError(
@@ -218,17 +211,13 @@ class Loops:
 
     def _attach(self, slot: int, data: Any) -> Any:
         keeper = self._keeper
-        if datas.is_indexed(data):
-            # Its own state would never move, as its indices are drawn here.
-            for name in [
-                name for name, each in keeper.tracker.objects.items() if each.value is data
-            ]:
-                keeper.tracker.forget(name)
-            if keeper.ranks.size > 1 and datas.is_unsharded(data):
-                keeper.warn_once(
-                    "Every rank draws the same indices from this DataLoader. Unless each has a "
-                    "dataset of its own, give it a DistributedSampler."
-                )
+        for name in keeper.tracker.names_of(datas.place_keepers(data)):
+            keeper.tracker.forget(name)
+        if keeper.ranks.size > 1 and datas.is_unsharded(data):
+            keeper.warn_once(
+                "Every rank draws the same indices from this DataLoader. Unless each has a "
+                "dataset of its own, give it a DistributedSampler."
+            )
         return keeper.streams.attach(slot, data, keeper.position)
 
     def _estimate_total(self, data: Any, current: Pass, until: int | None, accumulate: int) -> None:
@@ -241,7 +230,8 @@ class Loops:
 
     def _pass(
         self,
-        reader: Reader | None,
+        data: Any,
+        reader: Reader,
         current: Pass,
         slot: int,
         until: int | None,
@@ -250,19 +240,20 @@ class Loops:
         """Returns whether the data ran out."""
         keeper, pacer, position = self._keeper, self._pacer, self._keeper.position
         every, size = keeper.settings.save_every.steps, accumulate or 1
-        has_state = reader is not None and reader.holder is not None
+        has_state = reader.holder is not None
         while until is None or position.step < until:
-            # Only a fetch shows whether a step follows, and after it the data's state has moved on.
+            # A stream must fetch to see whether a step follows, and then its state has moved on.
             can_save = not has_state or bool(
                 pacer.vote(paces.BEFORE_FETCH) & (SAVE | STOP | FINISH)
             )
             if has_state and can_save:
                 keeper.streams.remember(slot)
-            batches, samples = self._fetch(reader, current, size)
-            flags = pacer.vote(paces.BEFORE_STEP, 0 if batches else EXHAUSTED)
+            is_cut = data is not None and current.batches >= self.longest_pass * size
+            has_step = not is_cut and reader.has_step(size)
+            flags = pacer.vote(paces.BEFORE_STEP, 0 if has_step else EXHAUSTED)
             if flags & EXHAUSTED:
                 keeper.streams.forget(slot)
-                if batches:
+                if has_step:
                     keeper.warn_once("Another rank ran out of data first; the pass ends for all.")
                 return True
             if position.finished:
@@ -275,14 +266,13 @@ class Loops:
             if has_state:
                 keeper.streams.forget(slot)
 
+            batches = reader.take(size)
             keeper.before_step()
-            batch = position.step + 1 if reader is None else batches if accumulate else batches[0]
+            batch = position.step + 1 if data is None else batches if accumulate else batches[0]
             if self.on_step:
                 self.on_step(batch)
             self._steps_taken += 1
             position.step, position.last_epoch = position.step + 1, position.epoch
-            current.batches += len(batches)
-            current.samples += samples
             pacer.is_dirty = True
             if every and position.step % every == 0:
                 pacer.due |= SAVE
@@ -290,17 +280,6 @@ class Loops:
             yield batch
             del batch
         return False
-
-    def _fetch(self, reader: Reader | None, current: Pass, size: int) -> tuple[list[Any], int]:
-        if reader is None:
-            return [None], 0
-        batches: list[Any] = []
-        samples = 0
-        if self.longest_pass is None or current.batches < self.longest_pass * size:
-            while len(batches) < size and (fetched := reader.next())[0] is not END:
-                batches.append(fetched[0])
-                samples += fetched[1]
-        return batches, samples
 
     def finish(self) -> None:
         if not self._keeper.is_replaying:

@@ -13,6 +13,10 @@ class Pass:
     workers: int
     batches: int = 0
     samples: int = 0
+    index_sum: int | None = None  # Of those samples, to notice another order.
+    pieces: int = 0  # Drawn from the sampler.
+    # By name: the tracked objects that decide the order, as a resume must show them to the data.
+    opening: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -45,6 +49,13 @@ class Position:
     def from_state(cls, state: dict[str, Any]) -> "Position":
         current = state.pop("current", None)
         return cls(**state, current=current and Pass(**current))
+
+    def forget(self, generators: list[str]) -> None:
+        for name in generators:
+            for mark in self.marks.values():
+                mark["generators"].pop(name, None)
+            if self.current:
+                self.current.opening.pop(name, None)
 
     def end_epoch(self) -> None:
         self.last_epoch = self.epoch

@@ -15,7 +15,15 @@ from runmgr.loop.tracker import Stored, Tracker
 from runmgr.messages import listed, notice, warn
 from runmgr.state import objects, optimizers, sharded
 from runmgr.state.compare import fingerprint
-from runmgr.state.objects import CONTAINER, GENERATOR, MODULE, OPTIMIZER, SCHEDULER, TENSOR
+from runmgr.state.objects import (
+    CONTAINER,
+    DATA_KINDS,
+    GENERATOR,
+    MODULE,
+    OPTIMIZER,
+    SCHEDULER,
+    TENSOR,
+)
 from runmgr.state.reader import Saved
 from runmgr.store.paths import shown
 
@@ -139,12 +147,17 @@ class Restorer:
                 return False
         return True
 
+    def load_for_data(self, skip: Iterable[Any]) -> None:
+        """The part of `load_again` that cannot wait, as data is opened before re-entry."""
+        names = self._loaded & self._tracker.objects.keys() - set(self._tracker.names_of(skip))
+        self._apply({name: self._stored(name) for name in names if self._kinds[name] in DATA_KINDS})
+
     def load_again(self, skip: Iterable[Any] = ()) -> None:
         """Undo whatever the code that ran again has done since the objects were loaded."""
         self._tracker.note_added_groups()
-        again, waiting = {}, {}
+        again, waiting, skipped = {}, {}, self._tracker.names_of(skip)
         for name, tracked in self._tracker.objects.items():
-            if name not in self._kinds or any(tracked.value is each for each in skip):
+            if name not in self._kinds or name in skipped:
                 continue
             stored = self._stored(name)
             if name not in self._loaded:

@@ -1,14 +1,14 @@
 """The objects that the user has named, and the files that their state makes."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from runmgr.errors import CheckpointError, ConfigError
 from runmgr.messages import listed
 from runmgr.state import containers, modules, objects, optimizers, retune, rng, sharded
-from runmgr.state.codec import Encoder
-from runmgr.state.objects import CONTAINER, GENERATOR, MODULE, OPTIMIZER
+from runmgr.state.codec import Encoder, copied
+from runmgr.state.objects import CONTAINER, DATA_KINDS, GENERATOR, MODULE, OPTIMIZER
 from runmgr.state.snapshot import Documents, Late, can_copy_late
 from runmgr.store.paths import TRAINER_STATE, state_file
 
@@ -84,6 +84,23 @@ class Tracker:
 
     def of_kind(self, kind: str) -> dict[str, Any]:
         return {name: each.value for name, each in self.objects.items() if each.kind == kind}
+
+    def names_of(self, values: Iterable[Any]) -> list[str]:
+        wanted = set(map(id, values))
+        return [name for name, each in self.objects.items() if id(each.value) in wanted]
+
+    def opening(self, sources: Iterable[Any]) -> dict[str, Any]:
+        """A copy of the state of every generator, and of the `sources` that are tracked."""
+        states = self.generator_states()
+        for name in self.names_of(sources):
+            if (each := self.objects[name]).kind in DATA_KINDS:
+                states[name] = copied(objects.state_of(each.kind, each.value), name, each.parts)
+        return states
+
+    def load_opening(self, states: Mapping[str, Any]) -> None:
+        for name in states.keys() & self.objects.keys():
+            each = self.objects[name]
+            objects.load(each.kind, each.value, copied(states[name], name), {}, set())
 
     def note_added_groups(self) -> None:
         for tracked in self.objects.values():

@@ -255,6 +255,14 @@ def _instance(tag: str, value: Any, path: str) -> dict[str, Any]:
     return {"$": tag, "class": _class_name(value)}
 
 
+def copied(value: Any, path: str, apart: Mapping[int, Any] | None = None) -> Any:
+    """What a checkpoint would give back for it now."""
+    encoder = Encoder()
+    tree = encoder.encode(value, path, apart)
+    tensors = {name: each.detach().clone() for name, each in encoder.tensors.items()}
+    return Decoder(tensors).decode(tree)
+
+
 class Decoder:
     def __init__(
         self,

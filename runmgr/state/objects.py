@@ -16,6 +16,7 @@ STATEFUL = "stateful"
 GENERATOR = "generator"
 TENSOR = "tensor"
 CONTAINER = "container"
+DATA_KINDS = (STATEFUL, TENSOR, CONTAINER)  # Generators aside, what data may depend on.
 
 _DEEPEST_PART = 8
 
