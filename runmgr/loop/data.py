@@ -56,7 +56,8 @@ def state_holder(data: Any) -> Any:
     """What knows its own place in the data, if anything does."""
     if is_indexed(data):
         return None
-    if has_state(data):
+    # Accelerate's loader has the methods even where it keeps no state.
+    if has_state(data) and getattr(data, "use_stateful_dataloader", True):
         return data
     in_process = isinstance(data, DataLoader) and not data.num_workers
     return data.dataset if in_process and has_state(data.dataset) else None

@@ -175,6 +175,7 @@ class Keeper:
         position = self.position
         if position.current is None:
             self.reenter()
+            self.tracker.note_added_groups()
             opening = self.tracker.opening(datas.order_sources(data))
             workers = datas.workers_of(data)
             position.current = Pass(position.passes, self.settings.seed, workers, opening=opening)

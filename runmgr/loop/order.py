@@ -20,6 +20,8 @@ _PIECE = 64  # Batches drawn at once, since a sampler may have no end.
 
 
 def seed_samplers(loader: Any, current: Pass) -> None:
+    if hasattr(loader, "set_epoch"):  # It would pass its own count on to them.
+        loader.set_epoch(current.number)
     for index, sampler in enumerate(samplers(loader)):
         if hasattr(sampler, "set_epoch"):
             sampler.set_epoch(current.number)

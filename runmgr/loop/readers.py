@@ -148,7 +148,8 @@ class _Indexed(Reader):
 @contextmanager
 def _with_workers(data: Any, workers: int, fresh: bool) -> Iterator[None]:
     """A stream's order depends on its workers, so a pass ends with as many as it began with."""
-    if not isinstance(data, DataLoader) or (data.num_workers == workers and not fresh):
+    # By type, as a wrapper may only pose as a DataLoader.
+    if not issubclass(type(data), DataLoader) or (data.num_workers == workers and not fresh):
         yield
         return
     if data.num_workers != workers:

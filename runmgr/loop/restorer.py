@@ -1,6 +1,5 @@
 """Loading a checkpoint into tracked objects: when they are named, and again on re-entry."""
 
-import copy
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -12,7 +11,7 @@ from runmgr.errors import CheckpointError
 from runmgr.loop.changes import Retuner
 from runmgr.loop.ranks import Ranks
 from runmgr.loop.tracker import Stored, Tracker
-from runmgr.messages import listed, notice, warn
+from runmgr.messages import failing_to, listed, notice, warn
 from runmgr.state import objects, optimizers, sharded
 from runmgr.state.compare import fingerprint
 from runmgr.state.objects import (
@@ -46,9 +45,10 @@ class Restorer:
         self._tracker = tracker
         self._ranks = ranks
         self._device = device
+        self._has_changes = bool(changes)
         self._retuner = Retuner(changes)
         self._loaded: set[str] = set()
-        self._untouched: dict[str, Any] = {}  # State of optimizers that stepped before re-entry.
+        self._watches: dict[str, optimizers.Watch] = {}  # Until re-entry.
 
     def _place(self, tensor: torch.Tensor, saved_from: str) -> torch.Tensor:
         """A copy, on the device that corresponds to the one it was saved from."""
@@ -85,10 +85,13 @@ class Restorer:
                 del tracker.carried[name]
                 if stored.replaced_in is not None:  # One of many that have had this name.
                     continue
+                notice(
+                    f"{name} is named only now, and takes its state from the checkpoint. If it is "
+                    "meant to be made anew each time, name one before the loop too."
+                )
             # Its successor, or its later groups, are what the checkpoint holds.
             elif loops < (stored.replaced_in or 0) or (
-                loops == 0
-                and isinstance(live, torch.optim.Optimizer)
+                isinstance(live, torch.optim.Optimizer)
                 and optimizers.lacks_groups(live, stored.state)
             ):
                 continue
@@ -125,13 +128,12 @@ class Restorer:
                 objects.load(stored.kind, tracked.value, state, stored.extras, weights)
             except (ValueError, KeyError, TypeError, RuntimeError) as error:
                 raise CheckpointError(f"Cannot load {name} from {self._source}: {error}") from error
+            if stored.kind == OPTIMIZER and self._saved:
+                self._watches[name] = optimizers.Watch(tracked.value)
 
     def before_step(self, optimizer: Any) -> None:
-        """An optimizer shares the reader's memory, which a step before re-entry would change."""
-        for name, value in self._tracker.of_kind(OPTIMIZER).items() if self._saved else ():
-            if value is optimizer and name in self._loaded and name not in self._untouched:
-                state = self._stored(name).state
-                self._untouched[name] = copy.deepcopy(sharded.fit_tree(state))
+        for watch in self._watches.values():
+            watch.has_stepped |= watch.optimizer is optimizer
 
     def is_unchanged(self) -> bool:
         """Whether every object is still as the checkpoint has it, generators aside."""
@@ -156,21 +158,56 @@ class Restorer:
         """Undo whatever the code that ran again has done since the objects were loaded."""
         self._tracker.note_added_groups()
         again, waiting, skipped = {}, {}, self._tracker.names_of(skip)
+        changed = self._drop_changed_optimizer_state()
         for name, tracked in self._tracker.objects.items():
             if name not in self._kinds or name in skipped:
                 continue
             stored = self._stored(name)
             if name not in self._loaded:
                 waiting[name] = stored
-            elif name in self._untouched:
-                again[name] = stored._replace(state=self._untouched[name])
-            elif stored.kind == OPTIMIZER and optimizers.is_torchs_own(tracked.value):
+                self._add_groups(name, stored)
+            elif (
+                stored.kind == OPTIMIZER
+                and optimizers.is_torchs_own(tracked.value)
+                and name not in changed
+            ):
                 state = self._retuner.retuned(name, tracked.value, stored.state)
                 optimizers.load_settings(tracked.value, state["param_groups"])
             else:
                 again[name] = stored
         self._apply(again)
         self._load_anew(waiting)
+
+    def _drop_changed_optimizer_state(self) -> list[str]:
+        """An optimizer shares the reader's memory, so only the disk has what it was."""
+        changed = [name for name, watch in self._watches.items() if watch.has_changed()]
+        for name in changed:
+            if optimizers.is_torchs_own(optimizer := self._watches.pop(name).optimizer):
+                optimizer.state.clear()  # First, or the device would hold it twice.
+        if changed and self._saved:
+            with failing_to(f"read {self._source}"):
+                self._saved.read_trainers_again()
+        return changed
+
+    def _add_groups(self, name: str, stored: Stored) -> None:
+        """Give an optimizer the groups that were added in an epoch which does not run again."""
+        live = self._tracker.objects[name]
+        if not (live.kind == stored.kind == OPTIMIZER and "added" in stored.extras):
+            return
+        found, groups = self._tracker.parameters(), live.value.param_groups
+        for index, keys in stored.extras["added"].items():
+            held = {id(parameter) for group in groups for parameter in group["params"]}
+            if not keys or any(key not in found or id(found[key]) in held for key in keys):
+                continue
+            saved = stored.state["param_groups"][index]
+            live.value.add_param_group(saved | {"params": [found[key] for key in keys]})
+            groups.insert(index, groups.pop())  # Ahead of what this epoch has added again.
+            live.first.insert(index, (stored.first[index:] or optimizers.settings([saved]))[0])
+            if self._has_changes:
+                warn(
+                    f"Group {index} of {name} was added by code that does not run again, so it "
+                    "keeps its settings, whatever hyperparameters have changed."
+                )
 
     def carry_the_rest(self) -> None:
         """Keep what nobody has asked for, so that the next checkpoint does not lose it."""
@@ -188,7 +225,7 @@ class Restorer:
         tracked = self._tracker.objects
         self._tracker.carried.clear()
         self.carry_the_rest()
-        self._saved, self._untouched = None, {}
+        self._saved, self._watches = None, {}
         for kind in (MODULE, OPTIMIZER):
             left = [name for name, each in self._tracker.carried.items() if each.kind == kind]
             fresh = [n for n, each in tracked.items() if each.kind == kind and n not in self._kinds]

@@ -20,6 +20,7 @@ class Tracked:
     per_rank: bool
     first: Any = None  # Its settings as it was constructed.
     replaced_in: int | None = None  # Loops begun when it took the place of another of its name.
+    groups: int = 0  # An optimizer's, when it was named.
     parts: dict[int, Any] = field(default_factory=dict)  # By id: items tracked on their own.
 
 
@@ -62,6 +63,7 @@ class Tracker:
             state = objects.state_of(tracked.kind, tracked.value)
             Encoder().encode(state, name, tracked.parts)
             tracked.first = retune.constructed(tracked.kind, tracked.value, state)
+            tracked.groups = len(tracked.first) if tracked.kind == OPTIMIZER else 0
         for name, tracked in new.items():
             self.forget(name)
             self.objects[name] = tracked
@@ -113,10 +115,22 @@ class Tracker:
         found = self.of_kind(MODULE).values()
         return {containers.address_of(t) for m in found for t in (*m.parameters(), *m.buffers())}
 
+    def parameters(self) -> dict[str, Any]:
+        """All that an optimizer could be given, under keys that hold in the next attempt."""
+        return self.of_kind(objects.TENSOR) | {
+            f"{name}/{key}": parameter
+            for name, module in self.of_kind(MODULE).items()
+            for key, parameter in modules.View(module).tensors("_parameters").items()
+        }
+
+    def _added_groups(self, tracked: Tracked) -> dict[int, list[str | None]]:
+        keys = {id(parameter): key for key, parameter in self.parameters().items()}
+        groups = list(enumerate(tracked.value.param_groups))[tracked.groups :]
+        return {index: [keys.get(id(p)) for p in group["params"]] for index, group in groups}
+
     def untracked_parameters(self) -> list[str]:
         """The optimizers that train something which no checkpoint would hold."""
-        held = {id(p) for module in self.of_kind(MODULE).values() for p in module.parameters()}
-        held |= {id(tensor) for tensor in self.of_kind(objects.TENSOR).values()}
+        held = set(map(id, self.parameters().values()))
         if self.of_kind(objects.STATEFUL):  # Any of them may hold the rest.
             return []
         return [
@@ -132,6 +146,8 @@ class Tracker:
         if tracked.kind != MODULE:
             state = objects.state_of(tracked.kind, tracked.value)
             extras = objects.extras_of(tracked.kind, tracked.value)
+            if tracked.kind == OPTIMIZER and len(tracked.value.param_groups) > tracked.groups:
+                extras["added"] = self._added_groups(tracked)
         else:
             view = modules.View(tracked.value)
             state, extras = view.state(), modules.extras(view)

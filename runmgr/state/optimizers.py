@@ -49,6 +49,28 @@ def extras(optimizer: Optimizer) -> dict[str, Any]:
     return {"on_host": []}
 
 
+class Watch:
+    """Notices whether a loaded optimizer's state is still as it was loaded."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer = optimizer
+        self.has_stepped = False  # A fused step changes tensors without counting their versions.
+        self._held = self._values()  # So that no other value can be given one of their ids.
+        self._seen = self._look()
+
+    def _values(self) -> list[Any]:
+        states = getattr(self.optimizer, "state", {}).values()
+        return [value for state in states if isinstance(state, dict) for value in state.values()]
+
+    def _look(self) -> list[Any]:
+        # State is given its parameter's type and device as it is loaded.
+        kinds = [(p.dtype, p.device) for g in self.optimizer.param_groups for p in g["params"]]
+        return [*kinds, *((id(v), getattr(v, "_version", None)) for v in self._values())]
+
+    def has_changed(self) -> bool:
+        return self.has_stepped or self._look() != self._seen
+
+
 def _sizes(groups: list[dict[str, Any]]) -> list[int]:
     return [len(group["params"]) for group in groups]
 
@@ -71,6 +93,7 @@ def check_fit(name: str, optimizer: Optimizer, saved: Any, source: str) -> None:
             )
 
 
+@torch.inference_mode(False)
 def load(optimizer: Optimizer, saved: Any, on_host: list[str]) -> None:
     """The optimizer takes over the tensors in `saved`."""
     if not is_standard(optimizer, saved) or _sizes(optimizer.param_groups) != _sizes(

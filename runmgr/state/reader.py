@@ -56,6 +56,13 @@ class Saved:
             self._files[name] = _File(tree, tensors, offsets)
         return self._files[name]
 
+    def read_trainers_again(self) -> None:
+        """For when tensors that were handed out have been changed."""
+        names = {state_file(TRAINER_STATE, rank) for rank in (0, self._rank)} & self._files.keys()
+        for name in names:
+            del self._files[name]
+            self._read(name)
+
     def _chunks(self, stem: str, tensor: str) -> Iterator[sharded.Chunk]:
         # Own file first: with the same ranks as before, no other is opened.
         for rank in sorted(range(self.manifest.ranks), key=lambda rank: rank != self._rank):

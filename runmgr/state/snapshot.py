@@ -97,6 +97,7 @@ class Buffers:
         self._images: dict[str, _Image] = {}
         self.hurry = threading.Event()  # A save is waiting for `prepare`.
 
+    @torch.inference_mode(False)  # Or no later save could write into them.
     def images(self, files: dict[str, Outline]) -> dict[str, _Image]:
         for name, outline in files.items():
             if name not in self._images or self._images[name].outline != outline:

@@ -176,6 +176,7 @@ def _fill(descriptor: int, batch: list[memoryview], offset: int, size: int) -> l
     return batch
 
 
+@torch.inference_mode(False)  # Or training could not change these tensors.
 def read(path: Path, wanted: Callable[[str], bool] | None = None) -> Contents:
     """Read each byte once, into memory of its own: the file may be pruned while that is in use.
 

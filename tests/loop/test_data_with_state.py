@@ -6,12 +6,19 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset, Sampler, WeightedRandomSampler
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    Sampler,
+    WeightedRandomSampler,
+)
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 from runmgr import Run, RunWarning
-from tests.support import in_child, on_ranks, outcome
-from tests.trainings import Noisy, fit, network, noisy, train
+from tests.exactness import stop_at_every_step
+from tests.support import in_child, on_ranks
+from tests.trainings import Noisy, fit, network, noisy
 
 
 class Stateful:
@@ -72,6 +79,33 @@ class Drawn(IterableDataset):
             yield noisy(index + self.rng.random())
 
 
+class Wrapper:
+    """Like Accelerate's: it poses as a DataLoader, counts passes, and only seems to have state."""
+
+    __class__ = DataLoader
+    use_stateful_dataloader = False
+
+    def __init__(self, loader):
+        self.loader, self.passes = loader, 0
+
+    def __getattr__(self, name):
+        return getattr(self.loader, name)
+
+    def __iter__(self):
+        self.sampler.set_epoch(self.passes)
+        yield from self.loader
+        self.passes += 1
+
+    def set_epoch(self, epoch):
+        self.passes = epoch
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
 def prepared(run, tick, **tracked):
     model = network()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
@@ -99,6 +133,11 @@ def sampler_that_knows_its_place(run, tick, workers):
 def torchdatas_sampler(run, tick, workers):
     sampler = StatefulDistributedSampler(Noisy(9), num_replicas=1, rank=0)
     by_epochs(run, tick, DataLoader(Noisy(), 3, sampler=sampler), sampler=sampler)
+
+
+def wrapped_loader(run, tick, workers):
+    sampler = DistributedSampler(Noisy(9), num_replicas=1, rank=0)
+    by_epochs(run, tick, Wrapper(DataLoader(Noisy(), 3, sampler=sampler)))
 
 
 def dataset_that_counts_fetches(run, tick, workers):
@@ -164,6 +203,7 @@ ALL = [
     sampler_that_counts_passes,
     sampler_that_knows_its_place,
     torchdatas_sampler,
+    wrapped_loader,
     dataset_that_counts_fetches,
     dataset_with_a_generator,
     stream_with_a_generator,
@@ -177,13 +217,7 @@ ALL = [
 
 @pytest.mark.parametrize("training", ALL, ids=lambda training: training.__name__)
 def test_a_stop_at_any_step_changes_nothing(training):
-    in_child(train, "unbroken", training)
-    expected = outcome("unbroken")
-    for step in range(1, expected["step"] + 1):
-        before, after = (0, 2) if step % 2 else (2, 0)
-        in_child(train, f"at{step}", training, workers=before, stop_at=step, code=75)
-        assert "Warning" not in in_child(train, f"at{step}", training, workers=after).err
-        assert outcome(f"at{step}") == expected, f"stopped at step {step}"
+    assert "Warning" not in stop_at_every_step(training)
 
 
 def take(until, tracked=None, **options):

@@ -5,7 +5,8 @@ import pytest
 
 from runmgr import Run
 from tests import trainings
-from tests.support import curve, in_child, outcome
+from tests.exactness import stop_at_every_step
+from tests.support import in_child, outcome
 from tests.trainings import train
 
 ALL = [
@@ -28,33 +29,16 @@ ALL = [
 ]
 
 
-def stop_at_every_step(training, how, workers_for, **options):
-    in_child(train, "unbroken", training, **options)
-    expected = outcome("unbroken")
-    assert expected["step"] >= 6
-    for step in range(1, expected["step"] + 1):
-        path, (before, after) = f"at{step}", workers_for(step)
-        code = 75 if how == signal.SIGTERM else -how
-        in_child(train, path, training, workers=before, stop_at=step, how=how, code=code, **options)
-        if how == signal.SIGTERM:
-            assert Run(path).latest().step == step
-        in_child(train, path, training, workers=after, **options)
-        assert outcome(path) == expected, f"stopped at step {step}"
-        assert curve(path, "loss") == curve("unbroken", "loss")
-
-
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=lambda how: how.name)
 @pytest.mark.parametrize("training", ALL, ids=lambda training: training.__name__)
 def test_a_stop_at_any_step_changes_nothing(training, how):
-    stop_at_every_step(training, how, lambda step: (0, 2) if step % 2 else (2, 0))
+    stop_at_every_step(training, how)
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=lambda how: how.name)
 def test_the_same_with_workers_changing_the_other_way_and_no_background_saves(how):
     settings = {"background_save": False}
-    stop_at_every_step(
-        trainings.classic, how, lambda step: (2, 0) if step % 2 else (0, 2), settings=settings
-    )
+    stop_at_every_step(trainings.classic, how, workers=(2, 0), settings=settings)
 
 
 @pytest.mark.parametrize("training", ALL, ids=lambda training: training.__name__)
