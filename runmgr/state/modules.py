@@ -84,6 +84,20 @@ class View:
                     found[id(tensor)] = prefix + name, tensor
         return dict(found.values())
 
+    def other_shapes(self, saved: Mapping[str, Any]) -> dict[str, str]:
+        """Quantization's observers are left out: they resize their buffers as they load."""
+        found = other_shapes(self.state(), saved)
+        for prefix, part in self.parts.items() if found else ():
+            if any(
+                kind.__module__.startswith("torch.ao.quantization.") for kind in type(part).mro()
+            ):
+                found = {
+                    key: text
+                    for key, text in found.items()
+                    if key.removeprefix(prefix) not in part._buffers
+                }
+        return found
+
     def load(self, state: Mapping[str, Any]) -> None:
         """Load the keys given, which must fit."""
         live = self.real_state()
@@ -130,11 +144,11 @@ def other_shapes(live: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str,
 
 
 def check_fit(name: str, module: nn.Module, saved: Mapping[str, Any], source: str) -> None:
-    live = View(module).state()
+    live = (view := View(module)).state()
     problems: dict[str, Iterable[str]] = {
         "not stored": [key for key in live if key not in saved],
         "not in the module": [key for key in saved if key not in live],
-        "of another shape": list(other_shapes(live, saved).values()),
+        "of another shape": list(view.other_shapes(saved).values()),
     }
     if any(problems.values()):
         lines = "".join(f"\n  {kind}: {listed(keys)}" for kind, keys in problems.items() if keys)

@@ -95,9 +95,14 @@ def header(described: str, metadata: dict[str, str]) -> bytes:
 
 
 def as_bytes(tensor: torch.Tensor) -> memoryview:
-    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    # as_strided, since a contiguous tensor of one element may still carry any stride.
-    return flat.as_strided([flat.numel()], [1]).view(torch.uint8).numpy().data
+    return _memory(tensor.detach().cpu().resolve_conj().resolve_neg().contiguous())
+
+
+def _memory(flat: torch.Tensor) -> memoryview:
+    # Not through NumPy, after which torch would refuse to resize the user's tensor.
+    memory: Any = (ctypes.c_ubyte * flat.nbytes).from_address(flat.data_ptr())
+    memory.owner = flat
+    return memoryview(memory).cast("B") if flat.nbytes else memoryview(b"")
 
 
 def stream(tensors: Mapping[str, torch.Tensor], metadata: dict[str, str]) -> Iterator[files.Piece]:
@@ -148,7 +153,7 @@ def _empty(slot: Slot) -> tuple[torch.Tensor, memoryview]:
         memory = allocate(size)
         return torch.frombuffer(memory, dtype=slot.dtype).view(slot.shape), memoryview(memory)
     tensor = torch.empty(slot.shape, dtype=slot.dtype, device="cpu")
-    return tensor, memoryview((ctypes.c_ubyte * size).from_address(tensor.data_ptr()))
+    return tensor, _memory(tensor)
 
 
 def _batches(parts: Iterable[memoryview]) -> Iterator[tuple[list[memoryview], int]]:

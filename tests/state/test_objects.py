@@ -283,3 +283,18 @@ def test_an_object_that_is_no_longer_restored_is_not_lost_and_a_renamed_model_is
         assert train(2, model=nn.Linear(1, 1)).load("notes")["a"].tolist() == [1, 1]
     with pytest.raises(CheckpointError, match="holds the module model"):
         train(3, net=nn.Linear(1, 1))
+
+
+@pytest.mark.parametrize("in_background", [True, False])
+def test_quantization_observers_may_resize_their_buffers(in_background):
+    def observer():
+        return nn.Sequential(torch.ao.quantization.PerChannelMinMaxObserver())
+
+    with Run("run", {"runmgr": {"background_save": in_background}}) as run:
+        run.restore(model=(trained := observer()))
+        run.save()
+        trained(torch.randn(3, 2))
+        run.save()
+    load(model=(resumed := observer()))
+    run.latest().load_into(loaded := observer())
+    assert all(same_weights(each.state_dict(), trained.state_dict()) for each in (resumed, loaded))
