@@ -3,9 +3,13 @@
 Slurm and terminals signal every process. A worker that dies makes torch raise in the training
 thread, in the middle of the last save. That goes for a validation loader too, so for the length of
 an attempt every DataLoader starts its workers with the stop signals blocked.
+
+Persistent workers start once in each process, so more often in a resumed run than in an unbroken
+one. Their start must therefore draw nothing from training's generators.
 """
 
 import functools
+import itertools
 import multiprocessing
 import multiprocessing.resource_tracker
 import os
@@ -14,7 +18,11 @@ import threading
 from collections.abc import Callable
 from typing import Any, Self
 
+import torch
+import xxhash
 from torch.utils.data import DataLoader
+
+from runmgr.state import rng
 
 _SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP}
 
@@ -40,6 +48,8 @@ def _start_worker(parent: int, users_init: Callable[[int], None] | None, worker:
 
 
 def _shielded(start: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    starts = itertools.count()
+
     @functools.wraps(start)
     def shielded_start(loader: Any) -> Any:
         if not loader.num_workers:
@@ -49,7 +59,11 @@ def _shielded(start: Callable[[Any], Any]) -> Callable[[Any], Any]:
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
             multiprocessing.resource_tracker.ensure_running()
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        users_init = loader.worker_init_fn
+        users_init, users_generator = loader.worker_init_fn, loader.generator
+        if loader.persistent_workers:
+            state = (users_generator or torch.default_generator).get_state()
+            seed = rng.derive(xxhash.xxh3_64_intdigest(state.numpy().data), next(starts))
+            loader.generator = torch.Generator().manual_seed(seed)
         loader.worker_init_fn = functools.partial(_start_worker, os.getpid(), users_init)
         # Children inherit the mask, which covers their start-up and every thread that they make.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
@@ -57,7 +71,7 @@ def _shielded(start: Callable[[Any], Any]) -> Callable[[Any], Any]:
             return start(loader)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            loader.worker_init_fn = users_init
+            loader.worker_init_fn, loader.generator = users_init, users_generator
 
     return shielded_start
 

@@ -11,6 +11,7 @@ from torch.utils.data import (
     DistributedSampler,
     IterableDataset,
     Sampler,
+    TensorDataset,
     WeightedRandomSampler,
 )
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
@@ -199,7 +200,27 @@ def weights_that_steps_change(run, tick, workers):
         sampler.weights[run.step] = 9
 
 
+def persistent_workers_for_validation(run, tick, workers):
+    model, step = prepared(run, tick)
+    held_out = DataLoader(torch.eye(4), 2, shuffle=True, num_workers=1, persistent_workers=True)
+    for _ in run.epochs(3):
+        for batch in run.steps(DataLoader(Noisy(4), 2)):
+            step(batch)
+        run.save(val=sum(model(x)[0] for x in held_out))
+
+
+def rollouts_from_the_model(run, tick, workers):
+    model, step = prepared(run, tick, rollout=(rollout := {}))
+    for _ in run.epochs(2):
+        rollout["x"] = torch.randn(9, 4)
+        rollout["y"] = model(rollout["x"]).detach() + 1
+        for batch in run.steps(DataLoader(TensorDataset(*rollout.values()), 3, shuffle=True)):
+            step(batch)
+
+
 ALL = [
+    persistent_workers_for_validation,
+    rollouts_from_the_model,
     sampler_that_counts_passes,
     sampler_that_knows_its_place,
     torchdatas_sampler,
