@@ -165,6 +165,7 @@ class Restorer:
             stored = self._stored(name)
             if name not in self._loaded:
                 waiting[name] = stored
+                self._check_stand_in(name, stored)
                 self._add_groups(name, stored)
             elif (
                 stored.kind == OPTIMIZER
@@ -188,6 +189,15 @@ class Restorer:
             with failing_to(f"read {self._source}"):
                 self._saved.read_trainers_again()
         return changed
+
+    def _check_stand_in(self, name: str, stored: Stored) -> None:
+        here = type(self._tracker.objects[name].value).__name__
+        if (there := stored.extras.get("class", here)) != here:
+            raise CheckpointError(
+                f"{name} is a {here} here, but by the time of {self._source} it had been replaced "
+                f"with a {there}, in an epoch that does not run again. Before the loop, build the "
+                "one that run.epoch calls for; in new code, give each phase a loop of its own."
+            )
 
     def _add_groups(self, name: str, stored: Stored) -> None:
         """Give an optimizer the groups that were added in an epoch which does not run again."""

@@ -8,7 +8,7 @@ from runmgr.errors import CheckpointError, ConfigError
 from runmgr.messages import listed
 from runmgr.state import containers, modules, objects, optimizers, retune, rng, sharded
 from runmgr.state.codec import Encoder, copied
-from runmgr.state.objects import CONTAINER, DATA_KINDS, GENERATOR, MODULE, OPTIMIZER
+from runmgr.state.objects import CONTAINER, DATA_KINDS, GENERATOR, MODULE, OPTIMIZER, SCHEDULER
 from runmgr.state.snapshot import Documents, Late, can_copy_late
 from runmgr.store.paths import TRAINER_STATE, state_file
 
@@ -67,7 +67,7 @@ class Tracker:
         for name, tracked in new.items():
             self.forget(name)
             self.objects[name] = tracked
-            if tracked.kind == OPTIMIZER and hasattr(tracked.value, "_optimizer_step_pre_hooks"):
+            if tracked.kind == OPTIMIZER and optimizers.has_hooks(tracked.value):
                 self._hooks[name] = tracked.value.register_step_pre_hook(self._on_step)
         return list(new)
 
@@ -148,6 +148,8 @@ class Tracker:
             extras = objects.extras_of(tracked.kind, tracked.value)
             if tracked.kind == OPTIMIZER and len(tracked.value.param_groups) > tracked.groups:
                 extras["added"] = self._added_groups(tracked)
+            if tracked.replaced_in and tracked.kind in (OPTIMIZER, SCHEDULER):
+                extras["class"] = type(tracked.value).__name__
         else:
             view = modules.View(tracked.value)
             state, extras = view.state(), modules.extras(view)
@@ -206,6 +208,11 @@ def _with_parts(name: str, value: Any, per_rank: bool) -> Iterator[tuple[str, Tr
         raise CheckpointError(
             f"Cannot track {name}: a {type(value).__name__} cannot be restored in place. Put it in "
             "a dict, or give its class state_dict() and load_state_dict()."
+        )
+    if kind == OPTIMIZER and hasattr(value, "consolidate_state_dict"):
+        raise CheckpointError(
+            f"Cannot track {name}: a {type(value).__name__} gives only the state that was last "
+            "consolidated, so checkpoints would be stale. Shard with FSDP2 instead."
         )
     parts = dict(objects.parts(name, value)) if kind == CONTAINER else {}
     own = per_rank or kind == GENERATOR

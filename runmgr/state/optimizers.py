@@ -16,6 +16,11 @@ def is_torchs_own(optimizer: Optimizer) -> bool:
     return type(optimizer).__module__.startswith("torch.optim.")
 
 
+def has_hooks(optimizer: Optimizer) -> bool:
+    """Wrappers often inherit from Optimizer without calling its constructor."""
+    return hasattr(optimizer, "_optimizer_step_pre_hooks")
+
+
 def settings(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [
         {key: copy.deepcopy(value) for key, value in group.items() if key not in _NOT_SETTINGS}
@@ -54,7 +59,8 @@ class Watch:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
-        self.has_stepped = False  # A fused step changes tensors without counting their versions.
+        # A fused step counts no versions: without hooks, assume that there has been one.
+        self.has_stepped = not has_hooks(optimizer)
         self._held = self._values()  # So that no other value can be given one of their ids.
         self._seen = self._look()
 

@@ -104,6 +104,17 @@ def test_another_number_of_ranks_gets_the_same_state_and_the_rest_of_the_epoch(k
         )
 
 
+def test_an_optimizer_that_must_be_consolidated_is_refused():
+    def restore():
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        with Run("run") as run:
+            optimizer = ZeroRedundancyOptimizer(ranked.Network().parameters(), torch.optim.Adam)
+            run.restore(optimizer=optimizer)
+
+    assert "checkpoints would be stale" in on_ranks(2, restore, code=1)[0].err
+
+
 def test_damage_to_one_ranks_file_sends_all_back():
     on_ranks(2, train, "unbroken", "fsdp")
     on_ranks(2, train, "run", "fsdp", stop_at=5, code=75)

@@ -1,7 +1,11 @@
 """Code around the loop that changes an optimizer, and that a resume runs again or skips."""
 
+import os
+from pathlib import Path
+
 import pytest
 import torch
+from torch.optim.lr_scheduler import CosineAnnealingLR, StepLR
 from torch.utils.data import DataLoader
 
 from runmgr import Run
@@ -34,6 +38,26 @@ def halves_the_moments_in_place(run, tick, workers):
 
 def takes_a_fused_step_first(run, tick, workers):
     optimizer = torch.optim.Adam((model := network()).parameters(), fused=True)
+    run.restore(model=model, optimizer=optimizer)
+    for _ in run.epochs(3):
+        fit(run, model, optimizer, (torch.randn(2, 4), torch.ones(2, 1)), lambda: None)
+        steps(run, model, optimizer, tick)
+
+
+class Wrapper(torch.optim.Optimizer):
+    def __init__(self, inner):
+        self.inner, self.state, self.param_groups = inner, {}, inner.param_groups
+        self.step, self.zero_grad = inner.step, inner.zero_grad
+
+    def state_dict(self):
+        return {"inner": self.inner.state_dict()}
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state["inner"])
+
+
+def takes_a_step_first_through_a_wrapper(run, tick, workers):
+    optimizer = Wrapper(torch.optim.Adam((model := network()).parameters()))
     run.restore(model=model, optimizer=optimizer)
     for _ in run.epochs(3):
         fit(run, model, optimizer, (torch.randn(2, 4), torch.ones(2, 1)), lambda: None)
@@ -83,6 +107,7 @@ def makes_an_optimizer_for_each_epoch(run, tick, workers):
         clears_the_moments,
         halves_the_moments_in_place,
         takes_a_fused_step_first,
+        takes_a_step_first_through_a_wrapper,
         converts_the_model_after_restore,
         restores_and_saves_in_inference_mode,
         unfreezes_a_layer_in_each_epoch,
@@ -109,3 +134,26 @@ def test_a_new_rate_reaches_this_epochs_group_and_an_earlier_epochs_is_named():
     assert "Group 1 of optimizer was added by code that does not run again" in resumed.err
     groups = Run("run").latest().load("optimizer")["param_groups"]
     assert [group["lr"] for group in groups] == [0.02 / 16, 0.01 / 8, 0.02 / 4]
+
+
+def test_a_scheduler_replaced_in_an_earlier_epoch_is_refused_and_the_advice_works():
+    def training(run, tick, workers):
+        optimizer = torch.optim.Adam((model := network()).parameters())
+        run.restore(model=model)
+        if run.epoch > 1 and os.path.exists("advised"):
+            scheduler = CosineAnnealingLR(optimizer, 3)
+        else:
+            scheduler = StepLR(optimizer, 1)
+        run.restore(optimizer=optimizer, scheduler=scheduler)
+        for epoch in run.epochs(4):
+            if epoch == 1:
+                run.restore(scheduler=(scheduler := CosineAnnealingLR(optimizer, 3)))
+            steps(run, model, optimizer, tick)
+            scheduler.step()
+
+    in_child(train, "unbroken", training)
+    in_child(train, "run", training, stop_at=5, code=75)
+    assert "replaced with a CosineAnnealingLR" in in_child(train, "run", training, code=1).err
+    Path("advised").touch()
+    in_child(train, "run", training)
+    assert outcome("run") == outcome("unbroken")
