@@ -84,19 +84,17 @@ class View:
                     found[id(tensor)] = prefix + name, tensor
         return dict(found.values())
 
-    def other_shapes(self, saved: Mapping[str, Any]) -> dict[str, str]:
+    def other_shapes(self, live: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, str]:
         """Quantization's observers are left out: they resize their buffers as they load."""
-        found = other_shapes(self.state(), saved)
-        for prefix, part in self.parts.items() if found else ():
-            if any(
-                kind.__module__.startswith("torch.ao.quantization.") for kind in type(part).mro()
-            ):
-                found = {
-                    key: text
-                    for key, text in found.items()
-                    if key.removeprefix(prefix) not in part._buffers
-                }
-        return found
+        if not (found := other_shapes(live, saved)):
+            return found
+        resizable = {
+            prefix + name
+            for prefix, part in self.parts.items()
+            if _is_for_quantization(part)
+            for name in part._buffers
+        }
+        return {key: text for key, text in found.items() if key not in resizable}
 
     def load(self, state: Mapping[str, Any]) -> None:
         """Load the keys given, which must fit."""
@@ -126,6 +124,10 @@ class View:
         )
 
 
+def _is_for_quantization(part: nn.Module) -> bool:
+    return any(kind.__module__.startswith("torch.ao.quantization.") for kind in type(part).mro())
+
+
 def _is_plain(live: Any, saved: Any) -> bool:
     is_dense = type(saved) is torch.Tensor and not saved.is_sparse
     return is_dense and type(live) in (torch.Tensor, nn.Parameter) and live.is_cpu
@@ -144,11 +146,12 @@ def other_shapes(live: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str,
 
 
 def check_fit(name: str, module: nn.Module, saved: Mapping[str, Any], source: str) -> None:
-    live = (view := View(module)).state()
+    view = View(module)
+    live = view.state()
     problems: dict[str, Iterable[str]] = {
         "not stored": [key for key in live if key not in saved],
         "not in the module": [key for key in saved if key not in live],
-        "of another shape": list(view.other_shapes(saved).values()),
+        "of another shape": list(view.other_shapes(live, saved).values()),
     }
     if any(problems.values()):
         lines = "".join(f"\n  {kind}: {listed(keys)}" for kind, keys in problems.items() if keys)

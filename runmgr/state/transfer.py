@@ -53,7 +53,7 @@ def load_weights(
     }
 
     offered = {key: value for key, value in weights.items() if key not in ignored}
-    shapes = view.other_shapes(offered)
+    shapes = view.other_shapes(live, offered)
     loaded = {key: value for key, value in offered.items() if key in live and key not in shapes}
     filled = {id(live[key]) for key in loaded}
     report = LoadReport(

@@ -298,3 +298,16 @@ def test_quantization_observers_may_resize_their_buffers(in_background):
     load(model=(resumed := observer()))
     run.latest().load_into(loaded := observer())
     assert all(same_weights(each.state_dict(), trained.state_dict()) for each in (resumed, loaded))
+
+
+def test_a_buffer_that_only_shares_an_observers_name_must_fit():
+    def network(width):
+        model = nn.Sequential(torch.ao.quantization.PerChannelMinMaxObserver())
+        model.register_buffer("min_val", torch.zeros(width))
+        return model
+
+    with Run("run") as run:
+        run.restore(model=network(2))
+        run.save()
+    with pytest.raises(CheckpointError, match="other shapes: min_val"):
+        run.latest().load_into(network(3))
