@@ -66,6 +66,10 @@ class Child:
         return self._process.is_alive()
 
     @property
+    def is_frozen(self):
+        return ") T " in Path(f"/proc/{self.pid}/stat").read_text()
+
+    @property
     def code(self):
         return self._process.exitcode
 

@@ -37,7 +37,7 @@ def fork(
         for each, digest in commit.stage(staging, contents).items():
             check_digest(source.path, each, manifest, digest)
         copy = manifest._replace(run=record.id or "", attempt=0, seconds=0.0, blocked=0.0)
-        commit.commit(draft, staging, copy, fence=lambda: None)
+        commit.commit(draft, staging, copy, files.unfenced)
         write_snapshot(draft, values)
         if is_in_parent:
             logs.copy_logs(parent, draft, manifest.logs)

@@ -158,7 +158,7 @@ def _prepare(plan: Plan, script: Script, source: frozen.Source | None, refresh: 
         elif source:
             frozen.freeze(folder, source)
         files.make_folder(folder.logs)
-        files.replace_text(folder.job_script, script.text)
+        files.replace_text(folder.job_script, script.text, claim.lease.check)
 
 
 def _queue(folders: list[RunFolder], script: Script) -> list[str]:

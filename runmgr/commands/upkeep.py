@@ -11,7 +11,7 @@ from runmgr.checkpoint import Checkpoint, find_checkpoint, names_checkpoint
 from runmgr.config.settings import read_settings
 from runmgr.errors import ConfigError, DamagedCheckpointError, RunError
 from runmgr.messages import failing_to
-from runmgr.store import catalog, commit
+from runmgr.store import catalog, commit, files
 from runmgr.store.claim import claimed
 from runmgr.store.paths import PathLike, all_runs, find_run, runs_root
 from runmgr.store.snapshot import read_snapshot
@@ -55,7 +55,7 @@ def prune(run: PathLike, *, dry_run: bool = False, root: PathLike | None = None)
                 f"{error} It is one to be kept, so nothing was pruned."
             ) from None
         with failing_to(f"prune {folder}"):
-            commit.remove(folder, expired, claim.lease.check)
+            files.remove([entry.path for entry in expired], claim.lease.check)
     return [entry.path for entry in expired]
 
 

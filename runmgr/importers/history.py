@@ -92,7 +92,7 @@ def write_history(source: Path, folder: RunFolder, run_id: str) -> tuple[Values,
     """Returns the newest checkpoint's hyperparameters, and its format."""
     history = _in_order(_survey(source))
     values = _hparams(sources.read(history[-1].path))
-    writer, logged = LogWriter(folder, 0, values), -1
+    writer, logged = LogWriter(folder, 0, values, files.unfenced), -1
     for found in history:
         foreign, step = sources.read(found.path), found.step
         for at, row in sorted((foreign.log | {step: found.metrics}).items()):
@@ -122,7 +122,7 @@ def write_history(source: Path, folder: RunFolder, run_id: str) -> tuple[Values,
             hparams=yaml_io.dump(_hparams(foreign)),
             logs=writer.lengths(),
         )
-        commit.commit(folder, staging, manifest, fence=lambda: None)
+        commit.commit(folder, staging, manifest, files.unfenced)
     writer.flush()
     writer.sync()
     return values, history[-1].format

@@ -102,10 +102,10 @@ class Logbook:
             return
         self.is_open = True
         if self._claim:
-            self._claim.lease.check()
-            with failing_to(f"write the logs of {self._claim.folder}"):
-                logs.cut_back(self._claim.folder, cut)
-                self._writer = LogWriter(self._claim.folder, step + 1 if step else 0, self._values)
+            folder, fence = self._claim.folder, self._claim.lease.check
+            with failing_to(f"write the logs of {folder}"):
+                logs.cut_back(folder, cut, fence)
+                self._writer = LogWriter(folder, step + 1 if step else 0, self._values, fence)
             self._step, self._at_step = step, dict(metrics)
             threading.Thread(target=self._keep_flushing, name="runmgr-logs", daemon=True).start()
 
@@ -137,7 +137,7 @@ class Logbook:
             try:
                 for _ in range(len(self._queue)):
                     self._take(self._writer, self._queue.popleft())
-                self._claim.lease.check()
+                self._claim.lease.check()  # So that training stops even if it logs nothing.
                 with failing_to(f"write the logs of {self._claim.folder}"):
                     self._writer.flush()
             except Exception as error:

@@ -172,4 +172,5 @@ class Saver:
         if commit.expired(entries, self._settings):
             # Afresh: one that has been deleted or damaged since must not count as kept.
             self._claim.rescan()
-            commit.remove(self._folder, commit.expired(self._claim.entries, self._settings), fence)
+            expired = commit.expired(self._claim.entries, self._settings)
+            files.remove([entry.path for entry in expired], fence)

@@ -11,7 +11,7 @@ from runmgr.config import yaml_io
 from runmgr.config.experiment import entry_file
 from runmgr.config.hparams import Values, same
 from runmgr.messages import failing_to
-from runmgr.store import catalog, files, provenance, snapshot
+from runmgr.store import catalog, files, logs, provenance, snapshot
 from runmgr.store.lease import Lease
 from runmgr.store.paths import RunFolder
 from runmgr.store.record import AttemptRecord, now, read_record, write_record
@@ -55,10 +55,13 @@ class Claim:
             self.write()
         if not same(values, snapshot.read_snapshot(self.folder)):
             with failing_to(f"write to {self.folder}"):
-                snapshot.write_snapshot(self.folder, values)
+                snapshot.write_snapshot(self.folder, values, self.lease.check)
         return values
 
     def begin_attempt(self, origin: Origin, ranks: int, versions: dict[str, str]) -> None:
+        if self.record.attempts and self.record.attempts[-1].ending is None:
+            with failing_to(f"write the logs of {self.folder}"):
+                logs.renew(self.folder, self.lease.check)
         script = entry_file(origin.entry or "") or Path(sys.argv[0] if not origin.entry else "")
         commit, dirty = origin.version or provenance.code_version(script.parent)
         attempt = AttemptRecord(
@@ -83,9 +86,8 @@ class Claim:
         self.write()
 
     def write(self) -> None:
-        self.lease.check()
         with failing_to(f"write to {self.folder}"):
-            write_record(self.folder, self.record)
+            write_record(self.folder, self.record, self.lease.check)
 
 
 @contextmanager
@@ -94,8 +96,7 @@ def claimed(folder: RunFolder) -> Iterator[Claim]:
         with failing_to(f"write to {folder}"):
             files.make_folder(folder.checkpoints)
             lease = stack.enter_context(Lease(folder.lease, str(folder)))
-            lease.check()
-            files.clear_leftovers(folder.checkpoints)
-            files.clear_leftovers(folder.path)
+            for path in (folder.checkpoints, folder.tensorboard, folder.path):
+                files.clear_leftovers(path, lease.check)
             claim = Claim(folder, lease)
         yield claim

@@ -1,21 +1,16 @@
-"""Making a checkpoint appear, and old ones disappear, each in one atomic step.
-
-Both rename through a scratch folder that exists before the lease is checked. Whoever takes the
-lease over first clears such folders, so a writer that froze after its check fails at the rename.
-"""
+"""Making a checkpoint appear in one atomic step, and finding those that it makes expire."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
 from runmgr.config.settings import Settings
 from runmgr.store import catalog, files, retention
 from runmgr.store.catalog import Entry
-from runmgr.store.files import Digest, Piece
+from runmgr.store.files import Digest, Fence, Piece
 from runmgr.store.manifest import Manifest, write_manifest
 from runmgr.store.paths import RunFolder
 
-Fence = Callable[[], None]  # Raises if the lease is lost.
 Files = Iterable[tuple[str, Iterable[Piece]]]  # Names within a checkpoint, and their content.
 
 
@@ -47,19 +42,3 @@ def commit(folder: RunFolder, staging: Path, manifest: Manifest, fence: Fence) -
 def expired(entries: list[Entry], settings: Settings) -> list[Entry]:
     kept = retention.survivors([entry.manifest for entry in entries], settings)
     return [entry for index, entry in enumerate(entries) if index not in kept]
-
-
-def remove(folder: RunFolder, entries: list[Entry], fence: Fence) -> None:
-    if not entries:
-        return
-    trash = folder.checkpoints / files.scratch_name()
-    os.mkdir(trash)
-    try:
-        fence()
-        # Rename first: a half-deleted folder must never be listed.
-        for entry in entries:
-            if entry.path.exists():
-                os.rename(entry.path, trash / entry.path.name)
-        files.sync(folder.checkpoints)
-    finally:
-        files.discard(trash)

@@ -22,4 +22,4 @@ def creating(folder: RunFolder) -> Iterator[tuple[RunFolder, RunRecord]]:
             draft, record = RunFolder(scratch), RunRecord(id=os.urandom(8).hex())
             files.make_folder(draft.checkpoints)
             yield draft, record
-            write_record(draft, record)
+            write_record(draft, record, files.unfenced)

@@ -1,4 +1,9 @@
-"""Writing that survives a kill or a power cut."""
+"""Writing that survives a kill or a power cut.
+
+A process may freeze right after checking its lease, and wake when another holds it. So a write
+first takes hold of a scratch name or a descriptor, and only then calls its *fence*. Whoever takes
+over clears such names and renews such files, which leaves the late write nothing to reach.
+"""
 
 import errno
 import fcntl
@@ -7,7 +12,7 @@ import os
 import re
 import shutil
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,6 +36,11 @@ class Aligned(NamedTuple):
 
 
 Piece = bytes | memoryview | Aligned
+Fence = Callable[[], None]  # Raises if the lease is lost.
+
+
+def unfenced() -> None:
+    """For what no other process writes to."""
 
 
 def scratch_name() -> str:
@@ -38,9 +48,11 @@ def scratch_name() -> str:
     return f".runmgr-{os.urandom(8).hex()}"
 
 
-def clear_leftovers(folder: Path) -> None:
-    """Remove what dead writers left. Only the holder of the lease may."""
-    for name in filter(_SCRATCH.fullmatch, os.listdir(folder)):
+def clear_leftovers(folder: Path, fence: Fence) -> None:
+    """Remove what dead writers left."""
+    names = os.listdir(folder) if folder.is_dir() else []
+    fence()
+    for name in filter(_SCRATCH.fullmatch, names):
         discard(folder / name)
 
 
@@ -54,6 +66,22 @@ def discard(path: Path) -> None:
             shutil.rmtree(doomed, ignore_errors=True)
         else:
             os.unlink(doomed)
+
+
+def remove(paths: list[Path], fence: Fence) -> None:
+    """Remove entries of one folder. Each vanishes at once, and is never seen half-deleted."""
+    if not paths:
+        return
+    trash = paths[0].with_name(scratch_name())
+    os.mkdir(trash)
+    try:
+        fence()
+        for path in paths:
+            if path.exists():
+                os.rename(path, trash / path.name)
+        sync(trash.parent)
+    finally:
+        discard(trash)
 
 
 @contextmanager
@@ -141,11 +169,12 @@ def digest_of(path: Path) -> Digest:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, fence: Fence = unfenced) -> Iterator[Path]:
     """Yield a scratch path, whose file or folder becomes `path` whole or not at all."""
     scratch = path.with_name(scratch_name())
     try:
         yield scratch
+        fence()
         os.replace(scratch, path)
     except BaseException:
         with suppress(OSError):
@@ -154,10 +183,10 @@ def replacing(path: Path) -> Iterator[Path]:
     sync(path.parent)
 
 
-def replace_text(path: Path, text: str) -> None:
-    with replacing(path) as scratch:
+def replace_text(path: Path, text: str, fence: Fence = unfenced) -> None:
+    with replacing(path, fence) as scratch:
         write_file(scratch, [text.encode(errors="surrogateescape")])
 
 
-def replace_json(path: Path, value: Any) -> None:
-    replace_text(path, json.dumps(value, indent=2) + "\n")
+def replace_json(path: Path, value: Any, fence: Fence = unfenced) -> None:
+    replace_text(path, json.dumps(value, indent=2) + "\n", fence)

@@ -20,13 +20,17 @@ from runmgr.store.paths import RunFolder
 
 
 class LogWriter:
-    def __init__(self, folder: RunFolder, first_step: int, hparams: Values) -> None:
+    def __init__(
+        self, folder: RunFolder, first_step: int, hparams: Values, fence: files.Fence
+    ) -> None:
         files.make_folder(folder.tensorboard)
         self._number = max(logs.event_numbers(folder), default=0) + 1
         self._paths = folder.metrics, logs.event_file(folder, self._number)
         self._buffers = self._rows, self._events = io.BytesIO(), io.BytesIO()
         self._records = RecordWriter(self._events)
         self._written = []
+        self._fence = fence
+        fence()
         for path in self._paths:
             with files.opened(path, os.O_WRONLY | os.O_CREAT) as descriptor:
                 self._written.append(os.fstat(descriptor).st_size)
@@ -62,6 +66,7 @@ class LogWriter:
         for index, (path, buffer) in enumerate(zip(self._paths, self._buffers, strict=True)):
             if buffer.tell():
                 with files.opened(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT) as descriptor:
+                    self._fence()
                     files.write_all(descriptor, buffer.getvalue())
                     self._written[index] = os.fstat(descriptor).st_size
                 buffer.seek(0)

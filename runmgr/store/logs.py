@@ -9,6 +9,7 @@ from typing import Any
 
 from runmgr.messages import failing_to, warn
 from runmgr.store import files
+from runmgr.store.files import Fence
 from runmgr.store.manifest import LogLengths
 from runmgr.store.paths import RunFolder, shown
 
@@ -78,24 +79,33 @@ def _whole_lines(path: Path, limit: int) -> int:
     return 0
 
 
-def _truncate(path: Path, length: int) -> None:
+def renew(folder: RunFolder, fence: Fence) -> None:
+    """Replace the files that the last attempt wrote to by copies: it may be frozen, not dead."""
+    newest = [event_file(folder, number) for number in event_numbers(folder)[-1:]]
+    for path in (folder.metrics, *newest):
+        if path.exists():
+            with files.replacing(path, fence) as copy:
+                files.write_file(copy, files.read_pieces(path))
+
+
+def _truncate(path: Path, length: int, fence: Fence) -> None:
     if path.stat().st_size > length:
         with files.opened(path, os.O_WRONLY) as descriptor:
+            fence()
             os.ftruncate(descriptor, length)
             os.fsync(descriptor)
 
 
-def cut_back(folder: RunFolder, lengths: LogLengths | None) -> None:
+def cut_back(folder: RunFolder, lengths: LogLengths | None, fence: Fence) -> None:
     """Drop what was logged after a checkpoint; with None, only a half-written last line."""
     if folder.metrics.exists():
         limit = lengths.metrics if lengths else folder.metrics.stat().st_size
-        _truncate(folder.metrics, _whole_lines(folder.metrics, limit))
+        _truncate(folder.metrics, _whole_lines(folder.metrics, limit), fence)
     if lengths:
-        for number in event_numbers(folder):
-            if number > lengths.event_file:
-                os.unlink(event_file(folder, number))
-            elif number == lengths.event_file:
-                _truncate(event_file(folder, number), lengths.events)
+        numbers, last = event_numbers(folder), lengths.event_file
+        files.remove([event_file(folder, number) for number in numbers if number > last], fence)
+        if last in numbers:
+            _truncate(event_file(folder, last), lengths.events, fence)
 
 
 def copy_logs(source: RunFolder, target: RunFolder, lengths: LogLengths) -> None:

@@ -79,8 +79,8 @@ def read_record(folder: RunFolder) -> RunRecord:
     return record
 
 
-def write_record(folder: RunFolder, record: RunRecord) -> None:
-    files.replace_json(folder.record, {"format": FORMAT} | asdict(record))
+def write_record(folder: RunFolder, record: RunRecord, fence: files.Fence) -> None:
+    files.replace_json(folder.record, {"format": FORMAT} | asdict(record), fence)
 
 
 def status(folder: RunFolder, record: RunRecord) -> str:

@@ -22,8 +22,8 @@ def read_snapshot(folder: RunFolder) -> Values | None:
     return values
 
 
-def write_snapshot(folder: RunFolder, values: Values) -> None:
-    files.replace_text(folder.hparams, yaml_io.dump(values))
+def write_snapshot(folder: RunFolder, values: Values, fence: files.Fence = files.unfenced) -> None:
+    files.replace_text(folder.hparams, yaml_io.dump(values), fence)
 
 
 def checkpoint_hparams(manifest: Manifest) -> Values:

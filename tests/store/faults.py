@@ -70,6 +70,20 @@ def fail_at(top, number, fault):
     intercept(top, around)
 
 
+def freeze_at(run, number):
+    """SIGSTOP just before an operation under the lease. The file `fired` names it."""
+    counter = itertools.count()
+
+    def around(name, call, arguments):
+        target = _target(arguments[0], {})
+        if Path(run, ".lease").exists() and ".lease" not in target and next(counter) == number:
+            Path("fired").write_text(f"{name} {target}")
+            signal.raise_signal(signal.SIGSTOP)
+        return call()
+
+    intercept(run, around)
+
+
 class Disk:
     """What a power cut would leave of a folder.
 

@@ -16,14 +16,14 @@ import torch
 from runmgr import DamagedCheckpointError, Run, RunError, RunWarning
 from runmgr.store import commit
 from tests.store import faults
-from tests.support import curve, in_child, outcome, short_lease
+from tests.support import Child, curve, files_in, in_child, outcome, short_lease, wait_until
 from tests.trainings import fit, network
 
 RUN = "disk/run"
 
 
-def train(path=RUN, kill_at=None):
-    with Run(path, {"runmgr": {"save_every": 2, "keep_last": 1}}) as run:
+def train(path=RUN, kill_at=None, **settings):
+    with Run(path, {"runmgr": {"save_every": 2, "keep_last": 1, **settings}}) as run:
         model = network()
         optimizer = torch.optim.Adam(model.parameters())
         run.restore(model=model, optimizer=optimizer)
@@ -80,6 +80,37 @@ def test_a_fault_at_any_operation_loses_nothing(start, fault):
         shutil.rmtree("disk")
         shutil.copytree("start", "disk")
     assert seen >= set(faults.OPERATIONS) - ({"ftruncate"} if start == "new" else set())
+
+
+def test_a_writer_frozen_at_any_operation_changes_nothing_once_it_is_replaced():
+    def frozen(number):
+        faults.freeze_at(RUN, number)
+        train(keep_last=2)
+
+    def stored():
+        return {path: data for path, data in files_in(RUN).items() if path.name != "output.log"}
+
+    expected = prepare("resumed")
+    Path(RUN, "tensorboard/events.out.tfevents.0000000002.runmgr").touch()
+    Path(RUN, ".lease").unlink()
+    shutil.copytree("disk", "start")
+    for number in itertools.count():
+        sleeper = Child(frozen, number)
+        wait_until(lambda child=sleeper: not child.is_alive or child.is_frozen, pause=0.005)
+        if not sleeper.is_alive:
+            break
+        context = f"operation {number}: {Path('fired').read_text()}"
+        Path(RUN, ".lease").unlink()  # As when it has expired.
+        train(keep_last="all")
+        before = stored()
+        sleeper.signal(signal.SIGCONT)
+        sleeper.wait()
+        assert stored() == before, context
+        assert outcome(RUN) == expected, context
+        assert curve(RUN, "loss") == curve("unbroken", "loss"), context
+        shutil.rmtree("disk")
+        shutil.copytree("start", "disk")
+    assert sleeper.code == 0 and number > 30
 
 
 def cut_power_at_every_moment(start, unsynced=""):

@@ -91,7 +91,7 @@ def test_a_frozen_writer_that_lost_its_lease_commits_and_prunes_nothing(moment):
 
     in_child(train, "unbroken")
     sleeper = Child(frozen)
-    wait_until(lambda: ") T " in Path(f"/proc/{sleeper.pid}/stat").read_text())
+    wait_until(lambda: sleeper.is_frozen)
     in_child(successor)
     before = files_in("run")
     sleeper.signal(signal.SIGCONT)
