@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import safetensors.torch
 import torch
@@ -5,7 +9,7 @@ from torch import nn
 
 from runmgr import CheckpointError, Run
 from runmgr.commands.weights import average
-from tests.support import cli, in_child, memory_growth, refused, same_weights
+from tests.support import REPOSITORY, cli, in_child, refused, same_weights
 
 
 class Tied(nn.Module):
@@ -51,7 +55,13 @@ def test_an_average_equals_a_float64_reference(arguments, steps):
 
 def test_twenty_inputs_need_no_more_memory_than_two():
     in_child(make_run, nn.Linear(2048, 1024), range(20))
-    few, many = (memory_growth(average, "run", last=count) for count in (2, 20))
+    # In a new interpreter: what earlier tests left of the heap moves the peak by several inputs.
+    program = (
+        "from runmgr.commands.weights import average; from tests.support import memory_growth\n"
+        "print(*(memory_growth(average, 'run', last=count) for count in (2, 20)))"
+    )
+    env = os.environ | {"PYTHONPATH": str(REPOSITORY), "MALLOC_MMAP_THRESHOLD_": "131072"}
+    few, many = map(int, subprocess.check_output([sys.executable, "-c", program], env=env).split())
     assert many < few + 8e6  # The size of one input.
 
 
