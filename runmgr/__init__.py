@@ -16,7 +16,7 @@ from runmgr.run import Run
 from runmgr.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from runmgr.loop.solver import Solver
+    from runmgr.solver import Solver
 
 __all__ = [
     "Checkpoint",
@@ -35,7 +35,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Solver needs torch, which reading a run must not import.
     if name == "Solver":
-        from runmgr.loop.solver import Solver
+        from runmgr.solver import Solver
 
         return Solver
     raise AttributeError(f"module 'runmgr' has no attribute {name!r}")

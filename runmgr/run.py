@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     import torch
     from torch.utils.tensorboard import SummaryWriter
 
-    from runmgr.loop.attempt import Attempt
-    from runmgr.loop.evaluation import Evaluation
+    from runmgr.attempt.attempt import Attempt
+    from runmgr.attempt.evaluation import Evaluation
 
 _RESERVED = ("step", "strict", "wait", "per_rank")
 
@@ -74,7 +74,7 @@ class Run:
     @property
     def device(self) -> "torch.device":
         """This rank's accelerator, or the CPU."""
-        from runmgr.loop.ranks import local_device
+        from runmgr.ranks.group import local_device
 
         return local_device()
 
@@ -108,12 +108,12 @@ class Run:
     def __enter__(self) -> Self:
         if self._attempt:
             raise RunError(f"{self._folder} is already entered; `with run:` cannot be nested.")
-        from runmgr.loop.signals import Signals
+        from runmgr.attempt.signals import Signals
 
         with ExitStack() as stack:
             # Before torch is imported, which takes long enough for a preemption to arrive.
             signals = stack.enter_context(Signals())
-            from runmgr.loop.attempt import attempt
+            from runmgr.attempt.attempt import attempt
 
             arguments = self._folder, self._given, self._allow_changes, self._origin, signals
             self._attempt = stack.enter_context(attempt(*arguments))

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import torch
 
-import runmgr.loop.attempt
+import runmgr.attempt.attempt
 from runmgr import Run
 from runmgr.cli.main import main
 from runmgr.state.compare import fingerprint

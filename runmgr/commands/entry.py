@@ -94,7 +94,7 @@ def _search_path(folder: RunFolder, entry: str, frozen: bool) -> Iterator[str]:
 
 
 def call_entry(run: Run, entry: str, frozen: bool = False, testing: bool = False) -> None:
-    from runmgr.loop.solver import Solver
+    from runmgr.solver import Solver
     from runmgr.state import rng
 
     with _search_path(run._folder, entry, frozen) as entry:

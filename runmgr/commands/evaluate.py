@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from runmgr.attempt.evaluation import Evaluation
 from runmgr.checkpoint import find_checkpoint, list_checkpoints, rank_checkpoints
 from runmgr.commands.entry import call_entry, check_entry
 from runmgr.commands.plans import plan_launch
@@ -9,7 +10,6 @@ from runmgr.config.hparams import merge
 from runmgr.config.overrides import apply
 from runmgr.config.settings import read_settings
 from runmgr.errors import ConfigError
-from runmgr.loop.evaluation import Evaluation
 from runmgr.messages import notice
 from runmgr.run import Run
 from runmgr.store.paths import PathLike, shown

@@ -8,8 +8,8 @@ import sys
 import tempfile
 import time
 
+from runmgr.attempt.signals import Signals
 from runmgr.errors import EXIT_STOPPED, RunError, Stopped
-from runmgr.loop.signals import Signals
 from runmgr.store.paths import RunFolder
 
 _GRACE_SECONDS = 30.0

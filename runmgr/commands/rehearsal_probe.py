@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from runmgr.attempt.attempt import Attempt
 from runmgr.commands.entry import call_entry
 from runmgr.config import yaml_io
 from runmgr.errors import CheckpointError, RunError
-from runmgr.loop.attempt import Attempt
 from runmgr.run import Run
 from runmgr.state import containers, objects, rng
 from runmgr.state.compare import fingerprint

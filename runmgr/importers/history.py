@@ -9,12 +9,12 @@ from runmgr.config.hparams import SETTINGS_KEY, Values, plain
 from runmgr.errors import CheckpointError
 from runmgr.importers import sources
 from runmgr.importers.foreign import Foreign
-from runmgr.loop.position import Position
-from runmgr.loop.tracker import Stored, Tracker
 from runmgr.messages import warn
+from runmgr.resume.position import Position
 from runmgr.state import snapshot
 from runmgr.state.compare import fingerprint
 from runmgr.state.objects import MODULE
+from runmgr.state.tracker import Stored, Tracker
 from runmgr.store import commit, files
 from runmgr.store.log_writer import LogWriter
 from runmgr.store.manifest import Manifest

@@ -43,6 +43,7 @@ class Manifest(NamedTuple):
     attempt: int = 0
     seconds: float = 0.0  # Since the attempt began,
     blocked: float = 0.0  # and how many of them training waited for checkpoints.
+    format: int = 1  # The oldest that can hold this checkpoint.
 
     @property
     def size(self) -> int:
@@ -61,7 +62,7 @@ def newer_format(path: Path, found: int) -> CheckpointError:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    fields = {"format": FORMAT} | manifest._asdict()
+    fields = {"format": manifest.format} | manifest._asdict()
     fields["created"] = manifest.created.isoformat()
     fields["files"] = {name: digest._asdict() for name, digest in manifest.files.items()}
     fields["logs"] = manifest.logs._asdict()

@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 import torch._dynamo  # Optimizers import it; once here spares every process.
 
-import runmgr.loop.attempt  # noqa: F401
+import runmgr.attempt.attempt  # noqa: F401
 from benchmarks import overhead, reading, saving
 from benchmarks.harness import in_new_process
 from benchmarks.ways import WAYS
-from runmgr.loop.ranks import local_device
+from runmgr.ranks.group import local_device
 
 PARTS = ("saving", "overhead", "reading")
 

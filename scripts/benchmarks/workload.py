@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from runmgr.loop.ranks import local_device
+from runmgr.ranks.group import local_device
 
 _TENSORS_PER_WEIGHT = 4  # Itself, two moments and a counter.
 _BYTES_PER_NUMBER = 12

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from runmgr.config.hparams import Change, same
-from runmgr.loop.tracker import Stored, Tracked
 from runmgr.messages import warn
 from runmgr.state import objects, optimizers, retune
 from runmgr.state.objects import OPTIMIZER, SCHEDULER
 from runmgr.state.retune import Groups
+from runmgr.state.tracker import Stored, Tracked
 
 
 class Retuner:

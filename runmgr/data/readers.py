@@ -9,10 +9,10 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
+from runmgr.data.order import Order, Request, seed_samplers
+from runmgr.data.passes import Pass
+from runmgr.data.sources import END, is_indexed, state_holder
 from runmgr.errors import RunError
-from runmgr.loop.data import END, is_indexed, state_holder
-from runmgr.loop.order import Order, Request, seed_samplers
-from runmgr.loop.position import Pass
 from runmgr.messages import notice, warn
 from runmgr.state import rng
 

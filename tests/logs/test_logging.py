@@ -19,7 +19,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import (
 )
 
 from runmgr import Run, RunWarning
-from runmgr.loop import progress
+from runmgr.logs import progress
 from tests.support import curve, in_child, write
 
 

@@ -12,7 +12,7 @@ import torch
 
 from runmgr import Run, RunError
 from runmgr.commands.weights import export
-from runmgr.loop import ddp
+from runmgr.ranks import ddp
 from runmgr.state.compare import fingerprint
 from runmgr.store import files
 from tests import ranked

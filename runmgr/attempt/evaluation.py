@@ -9,15 +9,15 @@ from runmgr.checkpoint import Checkpoint
 from runmgr.config.hparams import Values
 from runmgr.config.settings import read_settings
 from runmgr.errors import CheckpointError, RunError
-from runmgr.loop.logbook import to_number
-from runmgr.loop.position import Position
-from runmgr.loop.ranks import Ranks, local_device
-from runmgr.loop.restorer import Restorer
-from runmgr.loop.tracker import Tracker
+from runmgr.logs.logbook import to_number
 from runmgr.messages import failing_to, listed
+from runmgr.ranks.group import Ranks, local_device
+from runmgr.resume.position import Position
+from runmgr.resume.restorer import Restorer
 from runmgr.state import rng
 from runmgr.state.objects import MODULE
 from runmgr.state.reader import Saved
+from runmgr.state.tracker import Tracker
 from runmgr.store.paths import RunFolder, shown
 
 if TYPE_CHECKING:

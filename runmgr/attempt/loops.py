@@ -5,14 +5,14 @@ import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
+from runmgr.attempt import pacer as paces
+from runmgr.attempt.keeper import Keeper
+from runmgr.attempt.pacer import EXHAUSTED, FINISH, SAVE, STOP, WAIT, Pacer
+from runmgr.data import sources
+from runmgr.data.passes import Pass
+from runmgr.data.readers import Reader, open_reader
+from runmgr.data.sources import END
 from runmgr.errors import CheckpointError, ConfigError, RunError
-from runmgr.loop import data as datas
-from runmgr.loop import pacer as paces
-from runmgr.loop.data import END
-from runmgr.loop.keeper import Keeper
-from runmgr.loop.pacer import EXHAUSTED, FINISH, SAVE, STOP, WAIT, Pacer
-from runmgr.loop.position import Pass
-from runmgr.loop.readers import Reader, open_reader
 
 
 class Loops:
@@ -211,9 +211,9 @@ class Loops:
 
     def _attach(self, slot: int, data: Any) -> Any:
         keeper = self._keeper
-        for name in keeper.tracker.names_of(datas.place_keepers(data)):
+        for name in keeper.tracker.names_of(sources.place_keepers(data)):
             keeper.tracker.forget(name)
-        if keeper.ranks.size > 1 and datas.is_unsharded(data):
+        if keeper.ranks.size > 1 and sources.is_unsharded(data):
             keeper.warn_once(
                 "Every rank draws the same indices from this DataLoader. Unless each has a "
                 "dataset of its own, give it a DistributedSampler."
@@ -222,7 +222,7 @@ class Loops:
 
     def _estimate_total(self, data: Any, current: Pass, until: int | None, accumulate: int) -> None:
         self.total_steps = until
-        if until is None and (batches := datas.length(data)):
+        if until is None and (batches := sources.length(data)):
             position = self._keeper.position
             passes = 1 if self._epochs_until is None else self._epochs_until - position.epoch
             per_pass = -(-batches // accumulate)

@@ -10,23 +10,24 @@ from typing import Any
 
 import torch
 
+from runmgr.attempt.saver import Saver
 from runmgr.checkpoint import Checkpoint
 from runmgr.config.hparams import Change, Values, diff
 from runmgr.config.settings import read_settings
-from runmgr.loop import data as datas
-from runmgr.loop import ddp
-from runmgr.loop.choosing import newest_sound
-from runmgr.loop.logbook import Logbook
-from runmgr.loop.position import Pass, Position
-from runmgr.loop.ranks import Ranks, local_device
-from runmgr.loop.restorer import Restorer
-from runmgr.loop.saver import Saver
-from runmgr.loop.streams import Streams
-from runmgr.loop.tracker import Capture, Tracker
-from runmgr.loop.warm_start import warm_start
+from runmgr.data import sources
+from runmgr.data.passes import Pass
+from runmgr.data.streams import Streams
+from runmgr.logs.logbook import Logbook
 from runmgr.messages import listed, notice, warn
+from runmgr.ranks import ddp
+from runmgr.ranks.group import Ranks, local_device
+from runmgr.resume.choosing import newest_sound
+from runmgr.resume.position import Position
+from runmgr.resume.restorer import Restorer
+from runmgr.resume.warm_start import warm_start
 from runmgr.state import rng
 from runmgr.state.objects import GENERATOR, MODULE
+from runmgr.state.tracker import Capture, Tracker
 from runmgr.store import catalog, logs
 from runmgr.store.claim import Claim
 from runmgr.store.manifest import LogLengths, Manifest
@@ -176,8 +177,8 @@ class Keeper:
         if position.current is None:
             self.reenter()
             self.tracker.note_added_groups()
-            opening = self.tracker.opening(datas.order_sources(data))
-            workers = datas.workers_of(data)
+            opening = self.tracker.opening(sources.order_sources(data))
+            workers = sources.workers_of(data)
             position.current = Pass(position.passes, self.settings.seed, workers, opening=opening)
             position.passes += 1
         elif self.is_replaying and self._restorer:

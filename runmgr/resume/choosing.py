@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from runmgr.errors import DamagedCheckpointError
-from runmgr.loop.ranks import Ranks
 from runmgr.messages import failing_to, listed, warn
+from runmgr.ranks.group import Ranks
 from runmgr.state.reader import Saved
 from runmgr.store import catalog
 from runmgr.store.claim import Claim

@@ -4,9 +4,9 @@ import os
 import time
 from collections.abc import Callable
 
+from runmgr.attempt.keeper import Keeper
+from runmgr.attempt.signals import Signals
 from runmgr.errors import Stopped
-from runmgr.loop.keeper import Keeper
-from runmgr.loop.signals import Signals
 from runmgr.messages import notice
 from runmgr.store.claim import Claim
 

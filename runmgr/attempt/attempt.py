@@ -12,21 +12,21 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from runmgr.attempt import pacer as paces
+from runmgr.attempt.keeper import Keeper
+from runmgr.attempt.loops import Loops
+from runmgr.attempt.pacer import Pacer
+from runmgr.attempt.signals import Signals
 from runmgr.checkpoint import Checkpoint
 from runmgr.config import yaml_io
 from runmgr.config.hparams import Values
+from runmgr.data.workers import Shield
 from runmgr.errors import RunError
-from runmgr.loop import pacer as paces
-from runmgr.loop.keeper import Keeper
-from runmgr.loop.loops import Loops
-from runmgr.loop.output import Output
-from runmgr.loop.pacer import Pacer
-from runmgr.loop.position import Position
-from runmgr.loop.progress import Progress
-from runmgr.loop.ranks import Ranks
-from runmgr.loop.signals import Signals
-from runmgr.loop.workers import Shield
+from runmgr.logs.output import Output
+from runmgr.logs.progress import Progress
 from runmgr.messages import failing_to, notice, warn
+from runmgr.ranks.group import Ranks
+from runmgr.resume.position import Position
 from runmgr.state import rng
 from runmgr.store.claim import Claim, Origin, claimed
 from runmgr.store.paths import RunFolder
@@ -75,7 +75,7 @@ class Attempt:
 
     @functools.cached_property
     def tensorboard(self) -> "SummaryWriter":
-        from runmgr.loop.summary_writer import RunSummaryWriter
+        from runmgr.logs.summary_writer import RunSummaryWriter
 
         keeper = self.keeper
         folder = keeper.folder.tensorboard

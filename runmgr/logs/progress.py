@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from rich.cells import set_cell_size
 
-from runmgr.loop.output import Output
+from runmgr.logs.output import Output
 from runmgr.messages import duration, number, printable
 
 _BAR = 12

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from runmgr.loop.data import samplers
-from runmgr.loop.position import Pass
+from runmgr.data.passes import Pass
+from runmgr.data.sources import samplers
 from runmgr.messages import warn
 from runmgr.state import rng
 

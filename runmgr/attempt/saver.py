@@ -12,13 +12,13 @@ import torch
 from runmgr.config import yaml_io
 from runmgr.config.hparams import Values
 from runmgr.config.settings import read_settings
-from runmgr.loop.logbook import Logbook, Mark
-from runmgr.loop.position import Position
-from runmgr.loop.ranks import Ranks
-from runmgr.loop.tracker import Capture
+from runmgr.logs.logbook import Logbook, Mark
 from runmgr.messages import failing_to, warn
+from runmgr.ranks.group import Ranks
+from runmgr.resume.position import Position
 from runmgr.state import snapshot as snapshots
 from runmgr.state.snapshot import Buffers, Snapshot
+from runmgr.state.tracker import Capture
 from runmgr.store import commit, files
 from runmgr.store.claim import Claim
 from runmgr.store.commit import Files
@@ -107,7 +107,7 @@ class Saver:
                 "Optimizer state was changed outside optimizer.step() while it was being copied. "
                 "That save was dropped and is taken again; from now on all is copied at once."
             )
-        documents, late, kinds = capture()
+        documents, late, kinds, format = capture()
         mark = self._logbook.mark(position.step if metrics else None)
         manifest = Manifest(
             name="",
@@ -123,6 +123,7 @@ class Saver:
             attempt=len(self._claim.record.attempts) if self._claim else 0,
             seconds=started - self.began,
             blocked=self.blocked,
+            format=format,
         )
         if self._settings.background_save:
             snapshot = Snapshot(

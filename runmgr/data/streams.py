@@ -1,11 +1,13 @@
 """Keeping the state of data that has its own, within a pass and from one pass to the next."""
 
 import copy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from runmgr.loop import data as datas
-from runmgr.loop.position import Position
+from runmgr.data import sources
 from runmgr.messages import warn
+
+if TYPE_CHECKING:
+    from runmgr.resume.position import Position
 
 
 class Streams:
@@ -18,12 +20,12 @@ class Streams:
         self._remembered: dict[int, Any] = {}
         self._iterator: Any = None
 
-    def clear(self, position: Position) -> None:
+    def clear(self, position: "Position") -> None:
         self.holders, self._remembered, self._rebuilt, position.streams = {}, {}, set(), {}
 
-    def attach(self, slot: int, data: Any, position: Position) -> Any:
+    def attach(self, slot: int, data: Any, position: "Position") -> Any:
         """Returns the saved state that the data must be given first, or END."""
-        if hasattr(data, "__next__") and datas.state_holder(data) is None:
+        if hasattr(data, "__next__") and sources.state_holder(data) is None:
             if data is self._iterator:
                 warn(
                     "run.steps was given the same iterator again. A resume cannot find its place "
@@ -31,18 +33,18 @@ class Streams:
                 )
             self._iterator = data
         saved = position.streams.pop(slot, None)
-        if (holder := datas.state_holder(data)) is None:
+        if (holder := sources.state_holder(data)) is None:
             self.holders.pop(slot, None)
-            return datas.END
+            return sources.END
         if self.holders.setdefault(slot, holder) is not holder:
             self.holders[slot] = holder
             self._rebuilt.add(slot)
-        self._workers[slot] = datas.workers_of(data)
+        self._workers[slot] = sources.workers_of(data)
         if saved is None:
-            return datas.END
+            return sources.END
         is_mid_pass = position.current is not None and slot == position.inner
         carries_over = not saved["rebuilt"] and saved["workers"] == self._workers[slot]
-        return saved["state"] if is_mid_pass or carries_over else datas.END
+        return saved["state"] if is_mid_pass or carries_over else sources.END
 
     def began_pass(self, slot: int, workers: int) -> None:
         self._workers[slot] = workers
@@ -54,7 +56,7 @@ class Streams:
     def forget(self, slot: int) -> None:
         self._remembered.pop(slot, None)
 
-    def states(self, position: Position) -> dict[int, dict[str, Any]]:
+    def states(self, position: "Position") -> dict[int, dict[str, Any]]:
         return position.streams | {
             slot: {
                 "state": self._remembered[slot]

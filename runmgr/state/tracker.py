@@ -38,6 +38,7 @@ class Capture(NamedTuple):
     documents: Documents
     late: list[Late]
     kinds: dict[str, str]
+    format: int = 1  # The oldest that can hold this state.
 
 
 class Tracker:

@@ -8,10 +8,9 @@ import torch
 
 from runmgr.config.hparams import Change
 from runmgr.errors import CheckpointError
-from runmgr.loop.changes import Retuner
-from runmgr.loop.ranks import Ranks
-from runmgr.loop.tracker import Stored, Tracker
 from runmgr.messages import failing_to, listed, notice, warn
+from runmgr.ranks.group import Ranks
+from runmgr.resume.changes import Retuner
 from runmgr.state import objects, optimizers, sharded
 from runmgr.state.compare import fingerprint
 from runmgr.state.objects import (
@@ -24,6 +23,7 @@ from runmgr.state.objects import (
     TENSOR,
 )
 from runmgr.state.reader import Saved
+from runmgr.state.tracker import Stored, Tracker
 from runmgr.store.paths import shown
 
 

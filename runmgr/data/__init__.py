@@ -1,0 +1,1 @@
+"""The batches of a pass, drawn so that a resume finds its place among them."""

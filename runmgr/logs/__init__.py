@@ -1,0 +1,1 @@
+"""What an attempt reports: metrics, TensorBoard events, printed output and progress."""
