@@ -29,8 +29,9 @@ _groups: dict[Any, tuple[Any, Any]] = {}  # Ours, for each default group.
 
 
 def local_device() -> torch.device:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is None:
+    # A CUDA build names its accelerator even on a machine that has none.
+    accelerator = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
+    if not accelerator:
         return torch.device("cpu")
     index = torch.accelerator.current_device_index()
     if provenance.launched_ranks()[1] > 1:
