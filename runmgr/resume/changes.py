@@ -6,13 +6,15 @@ from typing import Any
 
 from runmgr.config.hparams import Change, same
 from runmgr.messages import warn
-from runmgr.state import objects, optimizers, retune
+from runmgr.state import optimizers, retune
 from runmgr.state.objects import OPTIMIZER, SCHEDULER
 from runmgr.state.retune import Groups
 from runmgr.state.tracker import Stored, Tracked
 
 
 class Retuner:
+    """What replaces stored settings, where the code now builds an object differently."""
+
     def __init__(self, changes: Sequence[Change]) -> None:
         """`changes`: how the hyperparameters differ from the checkpoint's."""
         self._changes = changes
@@ -20,6 +22,7 @@ class Retuner:
         self._groups: dict[int, Groups] = {}  # What replaces stored settings, by id of optimizer,
         self._scheduled: dict[int, Groups] = {}  # and what a recomputed schedule made of them.
         self._ratios: dict[int, list[float]] = {}
+        self._siblings: dict[int, dict[str, Stored]] = {}  # Schedulers that wait to be compared.
         self._loaded: set[int] = set()  # The objects of earlier calls.
 
     def retuned(self, name: str, value: Any, state: Any) -> Any:
@@ -32,37 +35,45 @@ class Retuner:
         return state
 
     def compare(self, tracked: Mapping[str, Tracked], ready: Mapping[str, Stored]) -> None:
-        # What is built after something was loaded may differ for that reason alone.
-        is_trusted = bool(self._changes) or not self._loaded
-        schedulers: dict[int, dict[str, Stored]] = {}
+        comparisons = {OPTIMIZER: self._optimizer, SCHEDULER: self._scheduler}
         for name, stored in ready.items():
             live = tracked[name]
             self._states.pop(name, None)
             if stored.replaced_in != live.replaced_in:
                 # The code that built the stored object has not run again; this one stands in.
                 live.first, live.replaced_in = stored.first, stored.replaced_in
-            elif stored.kind == OPTIMIZER:
-                self._optimizer(name, live, stored, is_trusted)
-            elif stored.first is None:
-                continue
-            elif stored.kind == SCHEDULER and is_trusted:
-                schedulers.setdefault(id(getattr(live.value, "optimizer", None)), {})[name] = stored
-            elif stored.kind == SCHEDULER:
-                if not same(stored.first["leaves"], live.first["leaves"]):
-                    _report_kept(name)
-                live.first = stored.first
-            elif self._changes:
-                self._adopt(name, stored.first, live.first, stored.state, self._changes)
-        for key, siblings in schedulers.items():
+            else:
+                comparisons.get(stored.kind, self._other)(name, live, stored)
+        while self._siblings:
+            key, siblings = self._siblings.popitem()
             self._schedules(key, tracked, siblings)
         self._loaded |= {id(tracked[name].value) for name in ready}
 
-    def _optimizer(self, name: str, live: Tracked, stored: Stored, is_trusted: bool) -> None:
+    @property
+    def _is_trusted(self) -> bool:
+        """What is built after something was loaded may differ for that reason alone."""
+        return bool(self._changes) or not self._loaded
+
+    def _other(self, name: str, live: Tracked, stored: Stored) -> None:
+        if stored.first is not None and self._changes:
+            self._adopt(name, stored.first, live.first, stored.state, self._changes)
+
+    def _scheduler(self, name: str, live: Tracked, stored: Stored) -> None:
+        if stored.first is None:
+            return
+        if self._is_trusted:
+            self._siblings.setdefault(id(getattr(live.value, "optimizer", None)), {})[name] = stored
+            return
+        if not same(stored.first["leaves"], live.first["leaves"]):
+            _report_kept(name)
+        live.first = stored.first
+
+    def _optimizer(self, name: str, live: Tracked, stored: Stored) -> None:
         if not optimizers.is_standard(live.value, stored.state):
             return
         groups = optimizers.settings(stored.state["param_groups"])
         first = stored.first or retune.imported_groups(name, live.first, groups, self._changes)
-        if not is_trusted:
+        if not self._is_trusted:
             if retune.settings_differ(first, live.first):
                 _report_kept(name)
             live.first = first
@@ -107,8 +118,8 @@ class Retuner:
         for name, scheduler in live.items():
             if id(scheduler) not in nested:
                 retune.replay(name, scheduler, stored[name].state)
-        for name, scheduler in live.items():
-            self._states[name] = copy.deepcopy(objects.state_of(SCHEDULER, scheduler))
+        for name in live:
+            self._states[name] = copy.deepcopy(tracked[name].state())
         self._scheduled[key] = optimizers.settings(groups)
         if key not in self._loaded:
             # What the schedule does not touch may have been changed in training, and stays so.

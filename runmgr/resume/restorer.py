@@ -11,23 +11,18 @@ from runmgr.errors import CheckpointError
 from runmgr.messages import failing_to, listed, notice, warn
 from runmgr.ranks.group import Ranks
 from runmgr.resume.changes import Retuner
-from runmgr.state import objects, optimizers, sharded
+from runmgr.state import sharded
 from runmgr.state.compare import fingerprint
-from runmgr.state.objects import (
-    CONTAINER,
-    DATA_KINDS,
-    GENERATOR,
-    MODULE,
-    OPTIMIZER,
-    SCHEDULER,
-    TENSOR,
-)
+from runmgr.state.kinds.optimizer import TrackedOptimizer
+from runmgr.state.objects import KINDS, MODULE, OPTIMIZER
 from runmgr.state.reader import Saved
 from runmgr.state.tracker import Stored, Tracker
 from runmgr.store.paths import shown
 
 
 class Restorer:
+    """One checkpoint, from when it is read until training goes on from it."""
+
     def __init__(
         self,
         saved: Saved,
@@ -48,7 +43,6 @@ class Restorer:
         self._has_changes = bool(changes)
         self._retuner = Retuner(changes)
         self._loaded: set[str] = set()
-        self._watches: dict[str, optimizers.Watch] = {}  # Until re-entry.
 
     def _place(self, tensor: torch.Tensor, saved_from: str) -> torch.Tensor:
         """A copy, on the device that corresponds to the one it was saved from."""
@@ -62,14 +56,15 @@ class Restorer:
     def _stored(self, name: str) -> Stored:
         if self._saved is None:
             return self._tracker.carried[name]
-        kind, origin = self._kinds[name], self._saved.get("origins", name, {})
-        # These three are copied into place, or take over the reader's memory.
-        place = None if kind in (MODULE, OPTIMIZER, TENSOR) else self._place
-        state, extras = self._saved.state(name, place), self._saved.get("extras", name, {})
-        if kind == MODULE and extras and ("grads" not in extras or not self._same_ranks):
-            shared = self._saved.get("extras", name, shared=True)
-            extras = {"grads": shared["grads"]} | extras if self._same_ranks else shared
-        return Stored(kind, state, extras, origin.get("first"), origin.get("replaced_in"))
+        saved, kind = self._saved, KINDS[self._kinds[name]]
+        origin = saved.get("origins", name, {})
+        state = saved.state(name, self._place if kind.keeps_loaded_tensors else None)
+        extras = kind.extras_for_rank(
+            saved.get("extras", name, {}),
+            lambda: saved.get("extras", name, shared=True),
+            self._same_ranks,
+        )
+        return Stored(kind.kind, state, extras, origin.get("first"), origin.get("replaced_in"))
 
     def load(self, names: Iterable[str], loops: int) -> None:
         """Load what the checkpoint has of these, which have just been tracked."""
@@ -80,7 +75,7 @@ class Restorer:
         self._loaded -= set(names)
         ready = {}
         for name in (name for name in names if name in known):
-            stored, live = self._stored(name), tracker.objects[name].value
+            stored, live = self._stored(name), tracker.objects[name]
             if self._saved is None:
                 del tracker.carried[name]
                 if stored.replaced_in is not None:  # One of many that have had this name.
@@ -90,10 +85,7 @@ class Restorer:
                     "meant to be made anew each time, name one before the loop too."
                 )
             # Its successor, or its later groups, are what the checkpoint holds.
-            elif loops < (stored.replaced_in or 0) or (
-                isinstance(live, torch.optim.Optimizer)
-                and optimizers.lacks_groups(live, stored.state)
-            ):
+            elif loops < (stored.replaced_in or 0) or live.waits_for_code(stored):
                 continue
             ready[name] = stored
         self._load_anew(ready)
@@ -105,60 +97,54 @@ class Restorer:
                 raise CheckpointError(
                     f"{name} is a {tracked.kind} here, but a {stored.kind} in {self._source}."
                 )
-            objects.check_fit(name, tracked.kind, tracked.value, stored.state, self._source)
+            tracked.check_fit(stored, self._source)
         self._retuner.compare(self._tracker.objects, ready)
         self._apply(ready)
         self._loaded |= ready.keys()
 
+    def _retuned(self, name: str, stored: Stored) -> Stored:
+        value = self._tracker.objects[name].value
+        return stored._replace(state=self._retuner.retuned(name, value, stored.state))
+
     def _apply(self, ready: dict[str, Stored]) -> None:
-        has_containers = any(stored.kind == CONTAINER for stored in ready.values())
-        weights = self._tracker.weight_addresses() if has_containers else set()
-        # Modules before optimizers, as lazy parameters get their shapes; then schedulers.
-        order = {OPTIMIZER: 1, SCHEDULER: 2}
-        for name, stored in sorted(ready.items(), key=lambda item: order.get(item[1].kind, 0)):
+        others, is_new_rank = self._tracker.others(), self._ranks.rank and not self._same_ranks
+        for name in sorted(ready, key=lambda name: self._tracker.objects[name].turn):
             tracked = self._tracker.objects[name]
-            state = self._retuner.retuned(name, tracked.value, stored.state)
-            is_new_rank = self._ranks.rank and not self._same_ranks
-            # A scaler that was switched off has no state; a new rank must not copy a generator.
-            if (isinstance(tracked.value, torch.amp.GradScaler) and not state) or (
-                stored.kind == GENERATOR and is_new_rank
-            ):
+            if tracked.is_random and is_new_rank:
                 continue
             try:
-                objects.load(stored.kind, tracked.value, state, stored.extras, weights)
+                tracked.load(self._retuned(name, ready[name]), others)
             except (ValueError, KeyError, TypeError, RuntimeError) as error:
                 raise CheckpointError(f"Cannot load {name} from {self._source}: {error}") from error
-            if stored.kind == OPTIMIZER and self._saved:
-                self._watches[name] = optimizers.Watch(tracked.value)
+            if self._saved is None:
+                tracked.let_go()
 
     def before_step(self, optimizer: Any) -> None:
-        for watch in self._watches.values():
-            watch.has_stepped |= watch.optimizer is optimizer
+        for each in self._tracker.objects.values():
+            if each.value is optimizer and isinstance(each, TrackedOptimizer):
+                each.note_step()
 
     def is_unchanged(self) -> bool:
         """Whether every object is still as the checkpoint has it, generators aside."""
         for name, each in self._tracker.objects.items():
             if name not in self._kinds or self._saved is None:
                 return False
-            live = objects.state_of(each.kind, each.value)
+            live = each.state()
             stored = sharded.fit_tree(self._stored(name).state, live)
-            # An optimizer shares the stored tensors, so its changes show in the weights alone.
-            if each.kind not in (GENERATOR, OPTIMIZER) and fingerprint(
-                live, each.parts
-            ) != fingerprint(stored):
+            if each.shows_changes and fingerprint(live, each.parts) != fingerprint(stored):
                 return False
         return True
 
     def load_for_data(self, skip: Iterable[Any]) -> None:
         """The part of `load_again` that cannot wait, as data is opened before re-entry."""
         names = self._loaded & self._tracker.objects.keys() - set(self._tracker.names_of(skip))
-        self._apply({name: self._stored(name) for name in names if self._kinds[name] in DATA_KINDS})
+        self._apply({n: self._stored(n) for n in names if self._tracker.objects[n].is_data})
 
     def load_again(self, skip: Iterable[Any] = ()) -> None:
         """Undo whatever the code that ran again has done since the objects were loaded."""
         self._tracker.note_added_groups()
         again, waiting, skipped = {}, {}, self._tracker.names_of(skip)
-        changed = self._drop_changed_optimizer_state()
+        self._read_again_if_changed()
         for name, tracked in self._tracker.objects.items():
             if name not in self._kinds or name in skipped:
                 continue
@@ -166,29 +152,18 @@ class Restorer:
             if name not in self._loaded:
                 waiting[name] = stored
                 self._check_stand_in(name, stored)
-                self._add_groups(name, stored)
-            elif (
-                stored.kind == OPTIMIZER
-                and optimizers.is_torchs_own(tracked.value)
-                and name not in changed
-            ):
-                state = self._retuner.retuned(name, tracked.value, stored.state)
-                optimizers.load_settings(tracked.value, state["param_groups"])
-            else:
+                self._catch_up(name, stored)
+            elif not tracked.load_lightly(self._retuned(name, stored)):
                 again[name] = stored
         self._apply(again)
         self._load_anew(waiting)
 
-    def _drop_changed_optimizer_state(self) -> list[str]:
+    def _read_again_if_changed(self) -> None:
         """An optimizer shares the reader's memory, so only the disk has what it was."""
-        changed = [name for name, watch in self._watches.items() if watch.has_changed()]
-        for name in changed:
-            if optimizers.is_torchs_own(optimizer := self._watches.pop(name).optimizer):
-                optimizer.state.clear()  # First, or the device would hold it twice.
+        changed = [each for each in self._tracker.objects.values() if each.drop_if_changed()]
         if changed and self._saved:
             with failing_to(f"read {self._source}"):
                 self._saved.read_trainers_again()
-        return changed
 
     def _check_stand_in(self, name: str, stored: Stored) -> None:
         here = type(self._tracker.objects[name].value).__name__
@@ -199,24 +174,12 @@ class Restorer:
                 "one that run.epoch calls for; in new code, give each phase a loop of its own."
             )
 
-    def _add_groups(self, name: str, stored: Stored) -> None:
-        """Give an optimizer the groups that were added in an epoch which does not run again."""
-        live = self._tracker.objects[name]
-        if not (live.kind == stored.kind == OPTIMIZER and "added" in stored.extras):
-            return
-        found, groups = self._tracker.parameters(), live.value.param_groups
-        for index, keys in stored.extras["added"].items():
-            held = {id(parameter) for group in groups for parameter in group["params"]}
-            if not keys or any(key not in found or id(found[key]) in held for key in keys):
-                continue
-            saved = stored.state["param_groups"][index]
-            live.value.add_param_group(saved | {"params": [found[key] for key in keys]})
-            groups.insert(index, groups.pop())  # Ahead of what this epoch has added again.
-            live.first.insert(index, (stored.first[index:] or optimizers.settings([saved]))[0])
+    def _catch_up(self, name: str, stored: Stored) -> None:
+        for added in self._tracker.objects[name].catch_up(stored, self._tracker.others()):
             if self._has_changes:
                 warn(
-                    f"Group {index} of {name} was added by code that does not run again, so it "
-                    "keeps its settings, whatever hyperparameters have changed."
+                    f"{added} was added by code that does not run again, so it keeps its "
+                    "settings, whatever hyperparameters have changed."
                 )
 
     def carry_the_rest(self) -> None:
@@ -235,7 +198,9 @@ class Restorer:
         tracked = self._tracker.objects
         self._tracker.carried.clear()
         self.carry_the_rest()
-        self._saved, self._watches = None, {}
+        self._saved = None
+        for each in tracked.values():
+            each.let_go()
         for kind in (MODULE, OPTIMIZER):
             left = [name for name, each in self._tracker.carried.items() if each.kind == kind]
             fresh = [n for n, each in tracked.items() if each.kind == kind and n not in self._kinds]

@@ -321,9 +321,9 @@ class Decoder:
             tensor = tensor.permute(order).contiguous().permute(inverse)
         return self._place(tensor, node.get("device", "cpu")) if self._place else tensor
 
-    def _shards(self, node: dict[str, Any]) -> sharded.Stored:
+    def _shards(self, node: dict[str, Any]) -> sharded.Shards:
         name, dtype = node["name"], _TORCH_DTYPES[node["dtype"]]
-        return sharded.Stored(name, node["shape"], dtype, lambda: self._chunks(name))
+        return sharded.Shards(name, node["shape"], dtype, lambda: self._chunks(name))
 
     def _collection(self, tag: str, items: list[Any], node: dict[str, Any]) -> Any:
         match tag:

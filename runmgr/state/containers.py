@@ -38,7 +38,7 @@ class Updater:
         """Returns `live` where it could be updated, else what should replace it."""
         if saved is Placeholder.TRACKED:
             return live
-        if isinstance(saved, torch.Tensor | sharded.Stored):
+        if isinstance(saved, torch.Tensor | sharded.Shards):
             return self._tensor(live, sharded.fit(saved, live))
         if type(saved) is tuple:
             return tuple(self._items(live if isinstance(live, tuple) else (), saved))

@@ -137,7 +137,7 @@ def other_shapes(live: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str,
     return {
         key: f"{key} ({list(value.shape)} stored, {list(live[key].shape)} here)"
         for key, value in saved.items()
-        if isinstance(value, torch.Tensor | sharded.Stored)
+        if isinstance(value, torch.Tensor | sharded.Shards)
         and isinstance(live.get(key), torch.Tensor)
         and not torch.nn.parameter.is_lazy(live[key])
         and not key.endswith("_extra_state")

@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from runmgr.config.hparams import Change, dotted, same
 from runmgr.messages import listed, notice, number, warn
-from runmgr.state import containers, modules, objects, optimizers, sharded
+from runmgr.state import containers
 from runmgr.state.tensorfile import as_bytes
 
 Leaves = dict[tuple[Any, ...], Any]
@@ -39,22 +39,16 @@ def _leaves(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any,
                 yield from _leaves(item, (*path, key))
 
 
-def constructed(kind: str, value: Any, state: Any) -> Any:
-    """What stands for the settings of an object that has just been built."""
-    if kind == objects.OPTIMIZER:
-        return optimizers.settings(value.param_groups)
-    if kind == objects.SCHEDULER:
-        groups = getattr(getattr(value, "optimizer", None), "param_groups", [])
-        bounds = [{key: group[key] for key in _CYCLE_BOUNDS if key in group} for group in groups]
-        leaves = dict(_leaves(state)) | dict(_leaves(bounds, ("param_groups",)))
-        return {"leaves": leaves, "rates": [float(group["lr"]) for group in groups]}
-    if kind == objects.MODULE:
-        buffers = modules.View(value).tensors("_buffers")
-        fixed = (
-            key for key, item in state.items() if key in buffers or getattr(item, "ndim", 0) == 0
-        )
-        return dict(leaf for key in fixed for leaf in _leaves(state[key], (key,)))
-    return {} if kind == objects.GENERATOR or sharded.is_sharded(state) else dict(_leaves(state))
+def leaves(value: Any, path: tuple[Any, ...] = ()) -> Leaves:
+    """The values in a state that could be settings, by their paths."""
+    return dict(_leaves(value, path))
+
+
+def schedule_settings(scheduler: Any, state: Any) -> dict[str, Any]:
+    groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", [])
+    bounds = [{key: group[key] for key in _CYCLE_BOUNDS if key in group} for group in groups]
+    found = leaves(state) | leaves(bounds, ("param_groups",))
+    return {"leaves": found, "rates": [float(group["lr"]) for group in groups]}
 
 
 def _plain(value: Any) -> Any:

@@ -51,7 +51,7 @@ def own_chunk(tensor: Any) -> tuple[list[int], torch.Tensor] | None:
     return _offset(tensor), local(tensor)
 
 
-class Stored:
+class Shards:
     """A sharded tensor in a checkpoint, of which only the parts asked for are read."""
 
     def __init__(
@@ -84,16 +84,16 @@ def _within(bounds: list[tuple[int, int]], origin: Sequence[int]) -> tuple[slice
 
 def fit(saved: Any, like: Any = None) -> Any:
     """`saved`, spread over the ranks as `like` is; whole if that is no DTensor of its shape."""
-    if not isinstance(saved, Stored | torch.Tensor) or is_sharded(saved):
+    if not isinstance(saved, Shards | torch.Tensor) or is_sharded(saved):
         return saved
     if not is_sharded(like) or like.shape != saved.shape:
         return (
             saved.region([0] * len(saved.shape), saved.shape)
-            if isinstance(saved, Stored)
+            if isinstance(saved, Shards)
             else saved
         )
     offset, own = _offset(like), local(like)
-    if isinstance(saved, Stored):
+    if isinstance(saved, Shards):
         part = saved.region(offset, own.shape)
     else:
         part = saved[

@@ -1,0 +1,1 @@
+"""One class for each kind of object that can be tracked."""
