@@ -159,7 +159,7 @@ def rank_checkpoints(
             f"Its latest checkpoint has: {listed(checkpoints[-1].metrics)}."
         )
     mode = mode or (settings.best_mode if settings.best_metric in (None, metric) else "min")
-    order = retention.ranked([each._manifest for each in checkpoints], metric, mode)
+    order = retention.ranked(checkpoints, settings._replace(best_metric=metric, best_mode=mode))
     return [checkpoints[index] for index in order]
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from runmgr.attempt.evaluation import Evaluation
-from runmgr.checkpoint import find_checkpoint, list_checkpoints, rank_checkpoints
+from runmgr.checkpoint import find_checkpoint, list_checkpoints
 from runmgr.commands.entry import call_entry, check_entry
 from runmgr.commands.plans import plan_launch
 from runmgr.config.hparams import merge
@@ -12,6 +12,7 @@ from runmgr.config.settings import read_settings
 from runmgr.errors import ConfigError
 from runmgr.messages import notice
 from runmgr.run import Run
+from runmgr.store import retention
 from runmgr.store.paths import PathLike, shown
 from runmgr.store.snapshot import checkpoint_hparams, read_snapshot
 
@@ -33,9 +34,8 @@ def evaluate(
             raise ConfigError(
                 f"{plan.folder} has no checkpoint to test. Train it, or pass --checkpoint."
             )
-        has_best = read_settings(read_snapshot(plan.folder) or {}).best_metric
-        best = rank_checkpoints(plan.folder, found, None, None) if has_best else []
-        chosen = best[0] if best else found[-1]
+        settings = read_settings(read_snapshot(plan.folder) or {})
+        chosen = retention.best(found, settings) or found[-1]
     else:
         is_own = str(checkpoint).isdigit() or checkpoint in ("best", "latest")
         chosen = find_checkpoint(f"{plan.folder.path}@{checkpoint}" if is_own else checkpoint, root)

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from runmgr.config.hparams import Values
-from runmgr.config.settings import Settings, read_settings
+from runmgr.config.settings import read_settings
 from runmgr.errors import ConfigError, RunError
 from runmgr.messages import listed, suggestion, warn
 from runmgr.store import catalog, logs, retention
@@ -16,15 +16,6 @@ from runmgr.store.record import RunRecord, read_record, status
 from runmgr.store.snapshot import read_snapshot
 
 Report = dict[str, Any]
-
-
-def _best(entries: list[Entry], settings: Settings) -> Entry | None:
-    if not settings.best_metric:
-        return None
-    order = retention.ranked(
-        [e.manifest for e in entries], settings.best_metric, settings.best_mode
-    )
-    return entries[order[0]] if order else None
 
 
 def _entries(folder: RunFolder, record: RunRecord) -> list[Entry]:
@@ -47,7 +38,7 @@ def _summary(name: str, folder: RunFolder, record: RunRecord, entries: list[Entr
         metrics |= row
     times = [latest.created.isoformat(timespec="seconds")] if latest else []
     times += [attempt.started for attempt in record.attempts[-1:]]
-    best = _best(entries, settings)
+    best = retention.best([entry.manifest for entry in entries], settings)
     return {
         "name": name,
         "path": str(folder.path),
@@ -63,8 +54,8 @@ def _summary(name: str, folder: RunFolder, record: RunRecord, entries: list[Entr
         and {
             "metric": settings.best_metric,
             "mode": settings.best_mode,
-            "value": best.manifest.metrics[settings.best_metric or ""],
-            "step": best.manifest.step,
+            "value": best.metrics[settings.best_metric or ""],
+            "step": best.step,
         },
     }
 
@@ -143,7 +134,8 @@ def history(run: PathLike, *, root: PathLike | None = None) -> list[Report]:
     """A run's checkpoints, oldest first."""
     folder = find_run(run, root)
     entries = _entries(folder, read_record(folder))
-    best = _best(entries, read_settings(read_snapshot(folder) or {}))
+    settings = read_settings(read_snapshot(folder) or {})
+    best = retention.best([entry.manifest for entry in entries], settings)
     return [
         {
             "path": str(entry.path),
@@ -153,7 +145,7 @@ def history(run: PathLike, *, root: PathLike | None = None) -> list[Report]:
             "metrics": entry.manifest.metrics,
             "size": entry.manifest.size,
             "latest": entry is entries[-1],
-            "best": entry is best,
+            "best": entry.manifest is best,
         }
         for entry in entries
     ]

@@ -1,19 +1,36 @@
-"""Which checkpoints to keep: pure functions over their manifests, oldest first."""
+"""Which checkpoints are best, and which to keep: pure functions over them, oldest first."""
 
 from collections.abc import Sequence
+from typing import Protocol, TypeVar
 
 from runmgr.config.settings import Interval, Settings
 from runmgr.store.manifest import Manifest
 
 
-def ranked(manifests: Sequence[Manifest], metric: str, mode: str) -> list[int]:
-    """Indices, best first. NaN or missing is never best; of equals, the older one is."""
-    sign = 1 if mode == "min" else -1
-    scores = ((manifest.metrics.get(metric), index) for index, manifest in enumerate(manifests))
+class Scored(Protocol):
+    """A checkpoint in any of its forms."""
+
+    @property
+    def metrics(self) -> dict[str, float]: ...
+
+
+T = TypeVar("T", bound=Scored)
+
+
+def ranked(checkpoints: Sequence[Scored], settings: Settings) -> list[int]:
+    """Indices, best first by `best_metric`. NaN or missing is left out; of equals, older wins."""
+    if not settings.best_metric:
+        return []
+    sign = 1 if settings.best_mode == "min" else -1
+    scores = enumerate(each.metrics.get(settings.best_metric) for each in checkpoints)
     valid = [
-        (sign * score, index) for score, index in scores if score is not None and score == score
+        (sign * score, index) for index, score in scores if score is not None and score == score
     ]
     return [index for _, index in sorted(valid)]
+
+
+def best(checkpoints: Sequence[T], settings: Settings) -> T | None:
+    return next((checkpoints[index] for index in ranked(checkpoints, settings)), None)
 
 
 def survivors(manifests: Sequence[Manifest], settings: Settings) -> set[int]:
@@ -21,10 +38,7 @@ def survivors(manifests: Sequence[Manifest], settings: Settings) -> set[int]:
     if settings.keep_last is None:
         return set(everything)
     kept = set(everything[-settings.keep_last :])
-    if settings.best_metric:
-        kept.update(
-            ranked(manifests, settings.best_metric, settings.best_mode)[: settings.keep_best]
-        )
+    kept.update(ranked(manifests, settings)[: settings.keep_best])
     if settings.keep_every:
         kept.update(_milestones(manifests, settings.keep_every))
     return kept
