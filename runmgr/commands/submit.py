@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
-from runmgr.checkpoint import find_checkpoint
 from runmgr.cluster import frozen
 from runmgr.cluster import slurm as cluster
 from runmgr.cluster.script import Script, compose
@@ -17,6 +16,7 @@ from runmgr.config.hparams import SETTINGS_KEY, merge, plain
 from runmgr.config.settings import SlurmSettings, read_settings
 from runmgr.errors import ConfigError, RunBusyError
 from runmgr.messages import failing_to, notice
+from runmgr.resume.warm_start import find_source
 from runmgr.store import catalog, files, lease
 from runmgr.store.claim import claimed
 from runmgr.store.paths import PathLike, RunFolder, existing_run, runs_root
@@ -59,7 +59,7 @@ def submit(
         groups: dict[SlurmSettings, list[Plan]] = {}
         for plan in plans:
             if plan.folder.path not in results:
-                groups.setdefault(_checked(plan, root), []).append(plan)
+                groups.setdefault(_checked(plan), []).append(plan)
         entries = {plan.entry for group in groups.values() for plan in group} if freeze else set()
         sources = {entry: frozen.gather(entry, runs_root(root)) for entry in entries}
 
@@ -133,13 +133,12 @@ def _under_way(plans: list[Plan], dry_run: bool) -> dict[PathLike, Submission]:
     return found
 
 
-def _checked(plan: Plan, root: PathLike | None) -> SlurmSettings:
+def _checked(plan: Plan) -> SlurmSettings:
     """Whatever can be found wrong now, rather than after hours in the queue."""
     check_entry(plan.entry)
     settings = read_settings(plan.settled()[0])
-    source = settings.warm_start and os.path.expanduser(settings.warm_start)
-    if source and not catalog.has_checkpoints(plan.folder) and not os.path.isfile(source):
-        find_checkpoint(source, root)
+    if settings.warm_start and not catalog.has_checkpoints(plan.folder):
+        find_source(plan.folder, settings.warm_start)
     return settings.slurm
 
 

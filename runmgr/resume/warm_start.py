@@ -3,33 +3,71 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from torch import nn
-
-from runmgr.checkpoint import find_checkpoint, main_module
+from runmgr.checkpoint import Checkpoint, find_checkpoint, main_module
 from runmgr.config.settings import Settings
 from runmgr.errors import ConfigError
-from runmgr.messages import listed, notice
-from runmgr.state.transfer import load_weights
-from runmgr.state.weights import read_weights
-from runmgr.store.paths import RunFolder, existing_run, shown
+from runmgr.messages import listed, notice, suggestion
+from runmgr.store.paths import MANIFEST, RunFolder, all_runs, runs_root, shown
+
+if TYPE_CHECKING:
+    from torch import nn
+
+_WEIGHTS_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
 
 
-def warm_start(folder: RunFolder, settings: Settings, modules: Mapping[str, nn.Module]) -> None:
+def find_source(folder: RunFolder, reference: str) -> Path | Checkpoint:
+    """The weights file or the checkpoint that `runmgr.warm_start` means for the run in `folder`.
+
+    It takes no `--root`, because a job or a script knows only the run's folder.
+    """
+    reference = os.path.expanduser(reference)
+    if os.path.isfile(reference):
+        return Path(reference)
+    if os.path.isfile(Path(reference, MANIFEST)):
+        return find_checkpoint(reference)
+    name, at, which = reference.rpartition("@")
+    for place in _places(folder):
+        # A run's own name may hold an @.
+        for run, suffix in [(reference, ""), *([(name, at + which)] if name else [])]:
+            found = RunFolder(place / run)
+            if found.exists() and found.path != folder.path:
+                return find_checkpoint(f"{found.path}{suffix}")
+    if Path(reference).suffix in _WEIGHTS_SUFFIXES:
+        raise ConfigError(f"runmgr.warm_start: there is no file {reference}.")
+    name = name or reference
+    others = [each for each, run in all_runs(None).items() if run.path != folder.path]
+    raise ConfigError(
+        f"runmgr.warm_start: No run {name}, beside {folder}, in a folder above it, "
+        f"under {runs_root(None)} or as a path.{suggestion(name, others)}"
+    )
+
+
+def _places(folder: RunFolder) -> list[Path]:
+    """Where a run's name is looked up, in order. One of the folders above the run is its root."""
+    root = Path(os.path.abspath(runs_root(None)))
+    group, *above = folder.path.parents
+    if group.is_relative_to(root):
+        above = [each for each in above if each.is_relative_to(root)]
+    return [group, Path(), *above, root]
+
+
+def warm_start(folder: RunFolder, settings: Settings, modules: Mapping[str, "nn.Module"]) -> None:
     """From a checkpoint, each module that it has by name; else the main module alone."""
+    # Imported late: `submit` checks the source without torch.
+    from runmgr.state.transfer import load_weights
+    from runmgr.state.weights import read_weights
+
     assert settings.warm_start
-    source = os.path.expanduser(settings.warm_start)
-    main = main_module(list(modules))
-    if os.path.isfile(source):
-        weights = {main: read_weights(Path(source))}
-    elif Path(source).suffix in (".pt", ".pth", ".ckpt", ".bin", ".safetensors"):
-        raise ConfigError(f"runmgr.warm_start: there is no file {source}.")
+    found, main = find_source(folder, settings.warm_start), main_module(list(modules))
+    source = shown(Path(found))
+    weights: Mapping[Any, Any]
+    if isinstance(found, Checkpoint):
+        shared = [name for name in modules if name in found._modules()]
+        weights = {name: found.load(name) for name in shared} or {main: found.load()}
     else:
-        is_sibling = existing_run(source.rpartition("@")[0] or source, folder.path.parent)
-        checkpoint = find_checkpoint(source, folder.path.parent if is_sibling else None)
-        source = shown(checkpoint.path)
-        shared = [name for name in modules if name in checkpoint._modules()]
-        weights = {name: checkpoint.load(name) for name in shared} or {main: checkpoint.load()}
+        weights = {main: read_weights(found)}
     for name, values in weights.items():
         if name is None:
             raise ConfigError(
