@@ -7,16 +7,18 @@ from pathlib import Path
 from runmgr.checkpoint import find_checkpoint
 from runmgr.commands.entry import recorded_entry
 from runmgr.config import overrides as overriding
+from runmgr.config import yaml_io
 from runmgr.config.experiment import absolute_entry
-from runmgr.config.hparams import diff
+from runmgr.config.hparams import Values, diff, plain
 from runmgr.config.settings import read_settings
+from runmgr.messages import notice
 from runmgr.run import Run
-from runmgr.store import commit, files, logs
+from runmgr.store import catalog, commit, files, logs
 from runmgr.store.creation import creating
-from runmgr.store.manifest import check_digest
+from runmgr.store.manifest import Manifest, check_digest
 from runmgr.store.paths import PathLike, RunFolder, named_run
-from runmgr.store.record import now, read_record
-from runmgr.store.snapshot import checkpoint_hparams, write_snapshot
+from runmgr.store.record import RunRecord, now, read_record
+from runmgr.store.snapshot import checkpoint_hparams, read_snapshot, write_snapshot
 
 
 def fork(
@@ -25,11 +27,13 @@ def fork(
     """Copy a checkpoint, and the logs up to it, into a new run. `resume` then trains that."""
     source, folder = find_checkpoint(checkpoint, root), named_run(name, root)
     manifest, parent = source._manifest, RunFolder(source.path.parent.parent)
-    before = checkpoint_hparams(manifest)
-    values = overriding.apply(before, overrides)
-    entry = read_settings(values).entry
     parent_record = read_record(parent)
     is_in_parent = parent_record.id == manifest.run  # Else it has been copied out of its run.
+    saved = checkpoint_hparams(manifest)
+    present = (is_in_parent and read_snapshot(parent)) or saved
+    before = _inherited(parent, parent_record, manifest, present) if is_in_parent else saved
+    values = overriding.apply(before, overrides)
+    entry = read_settings(values).entry
 
     with creating(folder) as (draft, record):
         staging = draft.checkpoints / files.scratch_name()
@@ -48,8 +52,27 @@ def fork(
         if entry and entry != read_settings(before).entry:
             record.set_entry(absolute_entry(entry, Path()), folder)
         record.pending_changes = [
-            change.as_json() | {"step": source.step} for change in diff(before, values)
+            change.as_json() | {"step": source.step} for change in diff(saved, values)
         ]
         origin = {"kind": "fork", "source": str(source.path), "run": parent.path.name}
-        record.lineage.append(origin | {"step": source.step, "time": now()})
+        record.lineage.append(
+            origin | {"step": source.step, "time": now(), "hparams": yaml_io.dump(values)}
+        )
+
+    overridden = {change.key for change in diff(before, values)}
+    for verb, changes in (("keeps", diff(saved, before)), ("leaves out", diff(before, present))):
+        if told := [str(change) for change in changes if change.key not in overridden]:
+            what = f"what {parent} changed after step {source.step}"
+            notice(f"{folder} {verb} {what}: {'; '.join(told)}")
     return Run(folder.path)
+
+
+def _inherited(parent: RunFolder, record: RunRecord, manifest: Manifest, present: Values) -> Values:
+    """The hyperparameters that a fork of this checkpoint starts from, before its overrides."""
+    latest = catalog.scan(parent, record.id).entries[-1:]
+    if latest and latest[0].manifest.name == manifest.name:
+        return present  # What `resume` would go on with, though no checkpoint may have it yet.
+    if manifest.attempt == 0 and record.lineage and "hparams" in record.lineage[-1]:
+        # The parent is a fork, and this is its copy, which has the grandparent's values.
+        return plain(yaml_io.parse(record.lineage[-1]["hparams"], "run.json")[0])
+    return checkpoint_hparams(manifest)

@@ -55,3 +55,31 @@ def test_a_damaged_or_unknown_checkpoint_is_not_forked():
     flip_bit(Run("runs/parent").latest().path / "model.safetensors")
     assert "damaged" in refused("fork", "parent", "--name=child", code=1)
     assert [each["name"] for each in json.loads(cli("ls", "--json").out)] == ["parent"]
+
+
+def test_a_fork_of_a_fork_keeps_its_overrides_before_and_after_that_has_trained():
+    cli("fork", "parent@6", "--name=child", "lr=1e-3")
+    assert "keeps what runs/child changed" in cli("fork", "child", "--name=early").err
+    cli("fork", "early@6", "--name=longer", "epochs=4")
+    cli("resume", "child")
+    cli("fork", "child@6", "--name=late")
+    for name in ("early", "late"):
+        cli("resume", name)
+        assert outcome(f"runs/{name}") == outcome("runs/child") != outcome("runs/parent")
+    assert (Run("runs/longer").hparams.lr, Run("runs/longer").hparams.epochs) == (1e-3, 4)
+    changes = json.loads(cli("show", "longer", "--json").out)["pending_changes"]
+    assert {change["key"] for change in changes} == {"lr", "epochs"}
+
+
+def test_a_change_that_no_checkpoint_has_yet_goes_with_the_latest_checkpoint_only():
+    cli("launch", "tiny", "--name=changed", code=75, env={"STOP_AT": "6"})
+    cli("resume", "changed", "lr=1e-3", code=-9, env={"STOP_AT": "7", "HOW": "9"})
+    assert Run("runs/changed").latest().hparams.lr == 1e-2
+    cli("fork", "changed", "--name=latest")
+    told = cli("fork", "changed@3", "--name=older").err
+    assert "leaves out what runs/changed changed after step 3: lr: 0.01 -> 0.001" in told
+    assert not cli("fork", "changed@3", "--name=own", "lr=0.5").err
+    for name in ("changed", "latest", "older"):
+        cli("resume", name)
+    assert outcome("runs/latest") == outcome("runs/changed")
+    assert outcome("runs/older") == outcome("runs/parent")
