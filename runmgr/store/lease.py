@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from runmgr import compat
 from runmgr.errors import RunBusyError
 from runmgr.messages import notice
 
@@ -86,12 +87,9 @@ class Lease:
 
     def __enter__(self) -> "Lease":
         """Refuse once the holder is seen to be alive; take over once it is dead or long silent."""
-        from filelock import Timeout
-
         watched, beat, since, told = None, None, time.monotonic(), False
         while True:
-            with suppress(Timeout):
-                self._lock.acquire(timeout=0.1)
+            if self._try_to_take(time.monotonic() - since):
                 return self
             holder, latest = _holder(self._lock), _last_beat(self._path)
             if holder != watched or beat is None or (holder is None and latest != beat):
@@ -101,7 +99,7 @@ class Lease:
                     f"{self._subject} is in use by {holder}. "
                     "Wait for it, end it with `runmgr stop`, or use another --name."
                 )
-            elif time.monotonic() - since > 2 * HEARTBEAT and self._is_abandoned(holder):
+            elif self._is_abandoned(holder, time.monotonic() - since):
                 self._lock.force_break()
             elif time.monotonic() - since > 3 * DURATION:
                 raise RunBusyError(f"Cannot take {self._path}. If nothing uses the run, delete it.")
@@ -111,10 +109,27 @@ class Lease:
                     f"{holder} holds {self._subject} but is silent; waiting up to {DURATION:g} s"
                 )
 
-    def _is_abandoned(self, holder: Holder | None) -> bool:
-        """The two cases that filelock would wait on for ever."""
+    def _try_to_take(self, silence: float) -> bool:
+        from filelock import Timeout
+
+        if compat.filelock_trusts_clocks() and silence < DURATION:
+            holder = _holder(self._lock)
+            if holder and not holder.has_died():
+                # If our clock is ahead of the file server's, filelock would evict a live holder.
+                time.sleep(0.1)
+                return False
+        with suppress(Timeout):
+            self._lock.acquire(timeout=0.1)
+            return True
+        return False
+
+    def _is_abandoned(self, holder: Holder | None, silence: float) -> bool:
+        """The cases in which filelock would go on waiting."""
+        if silence <= 2 * HEARTBEAT:
+            return False
         if holder:
-            return holder.is_zombie()  # Killed, but not yet reaped by its parent.
+            # Killed, but not yet reaped by its parent; or its last beat is in our clock's future.
+            return holder.is_zombie() or (compat.filelock_trusts_clocks() and silence > DURATION)
         with suppress(OSError):
             return self._path.stat().st_size == 0  # By a kill before the write, or a power cut.
         return False

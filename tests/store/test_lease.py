@@ -32,6 +32,36 @@ def test_a_second_launcher_is_refused_with_the_holders_host_and_pid():
     assert holder.is_alive
 
 
+def with_clock_off_by(seconds, function):
+    clock = time.time
+    time.time = lambda: clock() + seconds
+    function()
+
+
+def enter():
+    with Run("run") as run:
+        run.restore(state={})
+
+
+def test_a_launcher_whose_clock_is_ahead_does_not_evict_a_live_holder():
+    holder = Child(hold)
+    wait_until(Path("holding").exists)
+    assert "is in use" in in_child(with_clock_off_by, 3600, enter, code=1).err
+    assert holder.is_alive
+
+
+def test_a_launcher_whose_clock_is_behind_still_replaces_a_silent_holder(monkeypatch):
+    monkeypatch.setattr(lease, "DURATION", 1.0)
+    monkeypatch.setattr(lease, "HEARTBEAT", 0.1)
+    holder = Child(hold)
+    wait_until(Path("holding").exists)
+    holder.signal(signal.SIGSTOP)
+    wait_until(lambda: holder.is_frozen)
+    in_child(with_clock_off_by, -3600, enter)
+    holder.signal(signal.SIGCONT)
+    assert "lost its lease" in holder.wait().err
+
+
 def test_after_a_kill_the_restart_does_not_wait_for_the_lease_to_expire(monkeypatch):
     monkeypatch.setattr(lease, "DURATION", 3600.0)
     in_child(train, "run", workers=2, stop_at=3, how=signal.SIGKILL, code=-9)
