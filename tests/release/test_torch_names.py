@@ -1,0 +1,160 @@
+"""The private names of torch that runmgr uses. Any release of torch may move one of them.
+
+Many are read with a default or compared as text, so a move would otherwise pass in silence.
+"""
+
+import ast
+import collections
+import importlib
+import re
+import sys
+import types
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import lr_scheduler
+
+from tests.support import REPOSITORY, in_child
+
+
+def module():
+    return nn.Linear(1, 1)
+
+
+def optimizer():
+    return torch.optim.SGD(module().parameters())
+
+
+def scheduler():
+    return lr_scheduler.StepLR(optimizer(), 1)
+
+
+def ddp():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    return nn.parallel.DistributedDataParallel(module())
+
+
+def dtensor():
+    return importlib.import_module("torch.distributed.tensor").DTensor
+
+
+def wrappers():
+    return importlib.import_module("torch.distributed.algorithms._checkpoint.checkpoint_wrapper")
+
+
+def checkpointed():
+    wrapped = wrappers().checkpoint_wrapper(module())
+    assert isinstance(wrapped, wrappers().ActivationWrapper)
+    return wrapped
+
+
+def compiled():
+    wrapped = torch.compile(module(), backend="eager")
+    assert isinstance(wrapped, importlib.import_module("torch._dynamo.eval_frame").OptimizedModule)
+    return wrapped
+
+
+def state_keys():
+    class WithExtraState(nn.Module):
+        def get_extra_state(self):
+            return 1
+
+    return types.SimpleNamespace(**WithExtraState().state_dict())
+
+
+# Each name, and a function that gives an object which must have it.
+OWNERS = {
+    "__create_chunk_list__": dtensor,
+    "__torch_dispatch__": lambda: torch.Tensor,
+    "_buffers": module,
+    "_build_params_for_reducer": ddp,
+    "_checkpoint": lambda: wrappers() and torch.distributed.algorithms,
+    "_checkpoint_wrapped_module": checkpointed,
+    "_dynamo": lambda: torch,
+    "_extra_state": state_keys,
+    "_foreach_copy_": lambda: torch,
+    "_get_iterator": lambda: torch.utils.data.DataLoader,
+    "_has_rebuilt_buckets": ddp,
+    "_indices": lambda: torch.Tensor,
+    "_last_lr": scheduler,
+    "_load_from_state_dict": module,
+    "_load_state_dict_post_hooks": module,
+    "_load_state_dict_pre_hooks": module,
+    "_metadata": lambda: module().state_dict(),
+    "_modules": module,
+    "_non_persistent_buffers_set": module,
+    "_optimizer_state_dict_post_hooks": optimizer,
+    "_optimizer_state_dict_pre_hooks": optimizer,
+    "_optimizer_step_pre_hooks": optimizer,
+    "_orig_mod": compiled,
+    "_parameters": module,
+    "_post_accumulate_grad_hooks": lambda: module().weight,
+    "_rebuild_buckets": lambda: ddp().reducer,
+    "_schedulers": lambda: lr_scheduler.ChainedScheduler([scheduler()]),
+    "_values": lambda: torch.Tensor,
+    "_version": lambda: module().weight,
+}
+
+# Names that look private, but are not torch's.
+OTHERS = {"__getitems__", "__main__", "__metadata__", "__pycache__", "_experiment_"}
+# These name what old files hold, which no new torch can change.
+READERS_OF_FILES = "runmgr/state/unpickle.py", "runmgr/importers/"
+
+
+def pythons_own():
+    def function():
+        pass
+
+    kinds = type, int, dict, Exception, collections.namedtuple("Row", ""), types.GeneratorType
+    return {name for owner in (*kinds, function, sys, ast) for name in dir(owner)}
+
+
+def private_names(source):
+    """Those that the source defines, and those that it uses, each with a line."""
+    defined, used = set(), {}
+    for node in ast.walk(ast.parse(source)):
+        text = ""
+        match node:
+            case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
+                defined.add(name)
+            case ast.Name(name, ast.Store()) | ast.Attribute(ast.Name("self"), name, ast.Store()):
+                defined.add(name)
+            case ast.Attribute(attr=text) | ast.alias(text) | ast.ImportFrom(str(text)):
+                pass
+            case ast.Constant(str(constant)) if re.fullmatch(r"[\w.]+", constant):
+                text = constant
+        used |= {part: node.lineno for part in text.split(".") if re.match("_+[a-zA-Z]", part)}
+    return defined, used
+
+
+@pytest.mark.parametrize("name", OWNERS)
+def test_torch_still_has_the_private_name(name):
+    def look():
+        getattr(OWNERS[name](), name)
+
+    result = in_child(look, code=None)
+    assert result.code == 0, f"{name} has moved in torch {torch.__version__}:\n{result.err}"
+
+
+def test_every_private_name_that_runmgr_borrows_is_listed():
+    known, places = OWNERS.keys() | OTHERS | pythons_own(), {}
+    for file in sorted((REPOSITORY / "runmgr").rglob("*.py")):
+        defined, used = private_names(file.read_text(encoding="utf-8"))
+        known |= defined
+        if not (path := str(file.relative_to(REPOSITORY))).startswith(READERS_OF_FILES):
+            places |= {name: f"{path}:{line}" for name, line in used.items()}
+    unlisted = {name: place for name, place in places.items() if name not in known}
+    assert not unlisted, "Add each to OWNERS if it is torch's, and else to OTHERS."
+
+
+def test_the_scan_sees_attributes_imports_and_names_given_as_text():
+    source = """
+from torch._a import _b
+import torch._c
+model._d = getattr(model, "_e")
+self._own = self._inherited
+"""
+    defined, used = private_names(source)
+    assert (defined, set(used)) == ({"_own"}, {"_a", "_b", "_c", "_d", "_e", "_inherited"})
