@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
     from runmgr.attempt.attempt import Attempt
     from runmgr.attempt.evaluation import Evaluation
+    from runmgr.attempt.loops import Observer
 
 _RESERVED = ("step", "strict", "wait", "per_rank")
 
@@ -39,6 +40,7 @@ class Run:
         self._given = None if hparams is None else _values(hparams)
         self._allow_changes = allow_changes
         self._origin = Origin()
+        self._observer: Observer | None = None
         self._attempt: Attempt | Evaluation | None = None
         self._exit = ExitStack()
         self._ranks = 0, 1  # This one and how many, in the latest attempt.
@@ -113,10 +115,10 @@ class Run:
         with ExitStack() as stack:
             # Before torch is imported, which takes long enough for a preemption to arrive.
             signals = stack.enter_context(Signals())
-            from runmgr.attempt.attempt import attempt
+            from runmgr.attempt.lifetime import attempt
 
             arguments = self._folder, self._given, self._allow_changes, self._origin, signals
-            self._attempt = stack.enter_context(attempt(*arguments))
+            self._attempt = stack.enter_context(attempt(*arguments, self._observer))
             self._exit = stack.pop_all()
         self._ranks = self._attempt.ranks.rank, self._attempt.ranks.size
         return self
@@ -198,6 +200,35 @@ class Run:
     def finish(self) -> None:
         """End the loops at their next place for a checkpoint. They stay ended after a restart."""
         self._active("finish").finish()
+
+
+def for_command(
+    path: PathLike,
+    values: Values | None,
+    origin: Origin,
+    allow_changes: bool = False,
+    observer: "Observer | None" = None,
+) -> Run:
+    """A run for a command to enter, which knows where the code comes from and may watch it."""
+    run = Run(path, values, allow_changes=allow_changes)
+    run._origin, run._observer = origin, observer
+    return run
+
+
+@contextmanager
+def in_test_mode(
+    checkpoint: Checkpoint, values: Values, results: dict[str, float]
+) -> Iterator[Run]:
+    """A run that restores from `checkpoint`, saves nothing, and logs into `results`."""
+    from runmgr.attempt.evaluation import Evaluation
+
+    run = Run(checkpoint.path.parent.parent, values)
+    run._attempt = evaluation = Evaluation(run._folder, checkpoint, values, results)
+    try:
+        yield run
+    finally:
+        run._attempt = None
+        evaluation.close()
 
 
 def _values(hparams: Any) -> Values:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import torch
 
-import runmgr.attempt.attempt
+import runmgr.attempt.lifetime
 from runmgr import Run
 from runmgr.cli.main import main
 from runmgr.state.compare import fingerprint

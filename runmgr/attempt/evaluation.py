@@ -25,11 +25,15 @@ if TYPE_CHECKING:
 
 
 class Evaluation:
-    def __init__(self, folder: RunFolder, checkpoint: Checkpoint, values: Values) -> None:
+    """What `Run` does in test mode."""
+
+    def __init__(
+        self, folder: RunFolder, checkpoint: Checkpoint, values: Values, results: dict[str, float]
+    ) -> None:
         self.values = values
         self.ranks = Ranks()
         self.position = Position(step=checkpoint.step, epoch=checkpoint.epoch)
-        self.results: dict[str, float] = {}
+        self._results = results
         self._folder = folder
         self._checkpoint = checkpoint
         self._tracker = Tracker()
@@ -65,7 +69,7 @@ class Evaluation:
 
     def log(self, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
-            self.results[name] = to_number(name, value.cpu() if hasattr(value, "cpu") else value)
+            self._results[name] = to_number(name, value.cpu() if hasattr(value, "cpu") else value)
 
     def save(self, metrics: dict[str, Any], wait: bool) -> None:
         self.log(metrics)

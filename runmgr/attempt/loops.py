@@ -1,316 +1,287 @@
 """`run.epochs`, `run.steps` and `run.save`: the only places where a checkpoint is taken."""
 
 import math
+import sys
 import weakref
 from collections.abc import Callable, Generator, Iterator
-from typing import Any
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
-from runmgr.attempt import pacer as paces
+from runmgr.attempt.boundary import NOTHING, Boundary, Due, Place
+from runmgr.attempt.iteration import Exit, Loop, SizedLoop, how_it_is_left
 from runmgr.attempt.keeper import Keeper
-from runmgr.attempt.pacer import EXHAUSTED, FINISH, SAVE, STOP, WAIT, Pacer
 from runmgr.data import sources
+from runmgr.data.feeds import Feed
 from runmgr.data.passes import Pass
-from runmgr.data.readers import Reader, open_reader
-from runmgr.data.sources import END
-from runmgr.errors import CheckpointError, ConfigError, RunError
+from runmgr.errors import ConfigError, RunError
+from runmgr.logs.logbook import Logbook
+from runmgr.ranks.lead import Role
+from runmgr.resume.replay import Replay
+
+if TYPE_CHECKING:
+    from runmgr.attempt.attempt import Attempt
+
+
+class Observer:
+    """Whoever watches the steps, as a rehearsal does. This one does nothing."""
+
+    longest_pass = math.inf  # In steps.
+    attempt: "Attempt"  # Set before the first step.
+
+    def on_step(self, batch: Any) -> None:
+        """Called just before each step."""
+
+
+@dataclass
+class _Call:
+    """One call of `run.epochs` or `run.steps`, as the loops know it."""
+
+    items: Callable[[], Generator[Any, None, None] | None] = lambda: None  # A weak reference.
+    slot: int = 0  # Its number within the epoch; 0 for an outermost loop.
+    paused: Exit | None = None  # Set while no `for` is taking items from it.
 
 
 class Loops:
-    def __init__(self, keeper: Keeper, pacer: Pacer) -> None:
-        self._keeper = keeper
-        self._pacer = pacer
-        # Counted in this attempt, to compare with the checkpoint's position while replaying.
-        self.begun = 0
-        self._inner = 0
-        self._saves = 0
-        self._epochs_until: int | None = None  # Set while `epochs` runs.
-        self._in_steps = False
-        self._inner_ended = False
-        self._steps_taken = 0
-        self._generators: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
-        self._stepping: Callable[[], Generator[Any, None, None] | None] = lambda: None
+    """The generators behind the user's loops. They drive the replay and the boundary."""
+
+    def __init__(
+        self,
+        role: Role,
+        replay: Replay,
+        boundary: Boundary,
+        keeper: Keeper,
+        logbook: Logbook,
+        observer: Observer,
+    ) -> None:
+        self.exit: Exit | None = None  # Of the last outermost loop that ran.
         self.total_steps: int | None = None
-        # For rehearsals: the most steps in a pass, and a look at each batch before its step.
-        self.longest_pass = math.inf
-        self.on_step: Callable[[Any], None] | None = None
+        self._role = role
+        self._replay = replay
+        self._boundary = boundary
+        self._keeper = keeper
+        self._logbook = logbook
+        self._observer = observer
+        self._epochs: _Call | None = None  # The loops that are running.
+        self._steps: _Call | None = None
+        self._last_epoch = 0
+        self._has_inner_ended = False
+        self._outer_exception = sys.exception()  # The run may be entered from an `except` block.
 
     @property
     def is_inside(self) -> bool:
-        return self._in_steps or self._epochs_until is not None
-
-    def _started(self, generator: Generator[Any, None, None]) -> Generator[Any, None, None]:
-        self._generators.add(generator)
-        return generator
+        return bool(self._steps or self._epochs)
 
     def close(self) -> None:
-        """End loops that were left by `break` but are still referred to, the inner one first."""
-        for generator in [self._stepping(), *self._generators]:
-            if generator is not None:
-                generator.close()
+        """End the loops that were left but are still referred to, the inner one first."""
+        _close(self._steps)
+        _close(self._epochs)
 
-    def _begin_outer(self, limit: int | None, done: str) -> bool:
-        """Whether this loop is to run. `done` is the count in the position that `limit` bounds."""
-        keeper = self._keeper
-        keeper.begin()
-        position = keeper.position
-        if position.finished and self.begun >= position.loop:
-            return False
-        self.begun, self._saves = self.begun + 1, 0
-        keeper.tracker.note_added_groups()
-        if keeper.is_replaying and self.begun == position.loop:
-            is_longer = limit is not None and (
-                limit > (position.limit or 0) or bool(keeper.changes)
-            )
-            if not position.closed or (is_longer and not position.finished):
-                position.closed, position.limit, position.saves = False, limit, 0
-                return True
-            if not position.saves:
-                keeper.reenter()
-                return False
-        if keeper.is_replaying and self.begun <= position.loop:
-            if (
-                self.begun < position.loop
-                and limit is not None
-                and limit > getattr(position, done)
-                and keeper.changes
-            ):
-                keeper.warn_once(
-                    f"Loop {self.begun} is over and stays so, although its limit is now {limit}."
-                )
-            keeper.rewind(f"loop {self.begun}")
-            return False
+    def _close_paused(self) -> None:
+        if self._epochs and self._epochs.paused:
+            self.close()
+        elif self._steps and self._steps.paused:
+            _close(self._steps)
 
-        keeper.start_training()
-        if position.inner:  # The loop before was left in the middle of an epoch.
-            position.end_epoch()
-        if position.loop and limit is not None and 0 < limit <= getattr(position, done):
-            keeper.warn_once(
-                f"This loop has nothing to do: its limit of {limit} counts from the start of the "
-                f"run, which is at {done} {getattr(position, done)}."
-            )
-        position.loop, position.limit, position.closed, position.saves = self.begun, limit, False, 0
-        position.current = None
-        keeper.streams.clear(position)
-        return True
+    def _loop(
+        self, call: _Call, items: Generator[Any, None, None], length: int | None
+    ) -> Loop[Any]:
+        def pause() -> None:
+            if call is self._steps or call is self._epochs:
+                call.paused = Exit.BREAK if call.slot else how_it_is_left()
+                self._replay.pause_loop(call.slot)
 
-    def _end_outer(self, flags: int) -> None:
-        self._keeper.reenter()
-        self._keeper.position.closed = True
-        self._keeper.mark(f"loop {self.begun}")
-        self._pacer.answer(flags | (SAVE if self._pacer.is_dirty else 0))
+        call.items = weakref.ref(items)
+        return Loop(items, pause) if length is None else SizedLoop(items, pause, length)
 
-    def epochs(self, n: int) -> Iterator[int]:
-        return self._started(self._epochs(n))
+    def _take_up(self, call: _Call) -> None:
+        if call.paused:
+            call.paused = None
+            self._replay.take_up_loop(call.slot)
 
-    def _epochs(self, n: int) -> Generator[int, None, None]:
-        keeper, pacer = self._keeper, self._pacer
+    @contextmanager
+    def _running(self, call: _Call) -> Iterator[None]:
+        """Note how a loop ends."""
+        how = Exit.EXCEPTION
+        try:
+            yield
+            how = Exit.END
+        except GeneratorExit:
+            how = call.paused or (Exit.BREAK if call.slot else how_it_is_left())
+            self._replay.leave_loop(call.slot)
+            raise
+        finally:
+            self.exit = self.exit if call.slot else how
+            if call is self._steps:
+                self._steps = None
+            else:
+                self._epochs = None
+
+    def _end_outermost(self, due: Due) -> None:
+        self._replay.end_loop()
+        self._boundary.answer(due | Due.SAVE if self._boundary.is_dirty else due)
+
+    def epochs(self, n: int) -> Loop[int]:
+        return self._loop(call := _Call(), self._run_epochs(call, n), n)
+
+    def _run_epochs(self, call: _Call, n: int) -> Generator[int, None, None]:
+        replay, boundary, position = self._replay, self._boundary, self._replay.position
+        boundary.raise_if_stopped()
+        self._close_paused()
         if self.is_inside:
             raise RunError("run.epochs cannot be inside run.epochs or run.steps.")
-        if not self._begin_outer(n, "epoch"):
+        if not replay.enter_loop(n, "epoch"):
             return
-        position = keeper.position
-        self._epochs_until = n
-        try:
-            if not position.inner:
-                keeper.reenter()
-            flags = 0 if position.epoch < n else pacer.vote(paces.LOOP_END)
-            while position.epoch < n and not position.finished:
-                (keeper.rewind if keeper.is_replaying else keeper.mark)("epoch")
-                self._inner, self._inner_ended = 0, False
+        self._epochs, self._last_epoch = call, n
+        with self._running(call):
+            due = NOTHING if position.epoch < n else boundary.vote(Place.LOOP_END)
+            while position.epoch < n and not position.is_finished:
+                replay.begin_epoch()
+                self._has_inner_ended = False
                 try:
                     yield position.epoch
                 except GeneratorExit:
-                    if self._inner_ended and not keeper.is_replaying:
-                        position.end_epoch()
-                        pacer.is_dirty = True
+                    if self._has_inner_ended and not replay.is_replaying:
+                        self._end_epoch()
                     raise
-                if stepping := self._stepping():
-                    stepping.close()
-                if keeper.is_replaying:
-                    raise self.missed_place()
-                position.end_epoch()
-                pacer.is_dirty = True
-                flags = pacer.vote(paces.EPOCH_END)
-                if position.epoch < n and not position.finished:
-                    pacer.answer(flags)
-            self._end_outer(flags)
-        finally:
-            self._epochs_until = None
+                self._take_up(call)
+                _close(self._steps)
+                boundary.raise_if_stopped()
+                self._end_epoch()
+                due = boundary.vote(Place.EPOCH_END)
+                if position.epoch < n and not position.is_finished:
+                    boundary.answer(due)
+            self._end_outermost(due)
 
-    def missed_place(self) -> CheckpointError:
-        position = self._keeper.position
-        where = f"loop {position.loop}" + (
-            f", run.steps number {position.inner} of its epoch" if position.inner else ""
-        )
-        return CheckpointError(
-            f"{self._keeper.folder} was saved in {where}, which the code did not come to. "
-            "It must run the same loops as before; to end them early, use run.finish()."
-        )
+    def _end_epoch(self) -> None:
+        self._replay.end_epoch()
+        self._boundary.is_dirty = True
 
-    def steps(self, data: Any, until: int | None, accumulate: int | None) -> Iterator[Any]:
+    def steps(self, data: Any, until: int | None, accumulate: int | None) -> Loop[Any]:
         if data is None and accumulate is not None:
             raise ConfigError("run.steps: accumulate groups batches, so it needs data.")
-        generator = self._started(self._steps(data, until, accumulate))
-        if not self._in_steps:
-            self._stepping = weakref.ref(generator)
-        return generator
+        call, length = _Call(), until if until is not None else _steps_per_pass(data, accumulate)
+        return self._loop(call, self._run_steps(call, data, until, accumulate), length)
 
-    def _steps(
-        self, data: Any, until: int | None, accumulate: int | None
+    def _run_steps(
+        self, call: _Call, data: Any, until: int | None, accumulate: int | None
     ) -> Generator[Any, None, None]:
-        keeper = self._keeper
-        if self._in_steps:
+        replay, position = self._replay, self._replay.position
+        self._boundary.raise_if_stopped()
+        self._close_paused()
+        if self._steps:
             raise RunError("run.steps cannot be nested. Iterate over validation data directly.")
-        is_outer = self._epochs_until is None
-        runs = self._begin_outer(until, "step") if is_outer else self._begin_inner()
-        position, slot = keeper.position, 0 if is_outer else self._inner
-        state = self._attach(slot, data) if self.begun == position.loop else END
-        if not runs:
-            if state is not END:
-                keeper.streams.holders[slot].load_state_dict(state)
+        runs = replay.enter_inner() if self._epochs else replay.enter_loop(until, "step")
+        call.slot = replay.inner
+        feed = replay.open_feed(call.slot, data)
+        if feed is None or not runs:
+            if feed:
+                feed.settle()
             return
-        self._in_steps, self._inner_ended = True, False
-        try:
-            while not position.finished and (until is None or position.step < until):
-                current = keeper.open_pass(data)
-                self._estimate_total(data, current, until, accumulate or 1)
-                keeper.streams.began_pass(slot, current.workers)
-                reader = open_reader(data, current, keeper.ranks.rank, state)
-                state = END
-                if not (yield from self._pass(data, reader, current, slot, until, accumulate)):
+        self._steps, self._has_inner_ended = call, False
+        with self._running(call):
+            while not position.is_finished and (until is None or position.step < until):
+                current = replay.open_pass(data)
+                self._estimate_total(data, current, until, accumulate)
+                if not (yield from self._run_pass(call, feed, current, until, accumulate)):
                     break
                 if until is not None and not current.batches:
                     raise RunError(
                         f"The data is empty at step {position.step}, so step {until} cannot be "
                         "reached. An iterator runs out after one pass; give run.steps its source."
                     )
-                position.current = None
-                position.epoch += is_outer
+                replay.end_pass(is_epoch=not call.slot)
                 if until is None:
                     break
-            if state is not END:
-                keeper.streams.holders[slot].load_state_dict(state)
-            keeper.reenter()
-            if is_outer:
-                self._end_outer(self._pacer.vote(paces.LOOP_END))
+            feed.settle()
+            if call.slot:
+                replay.end_inner()
+                self._has_inner_ended = True
             else:
-                keeper.mark(f"inner {slot}")
-                self._inner_ended = True
-        finally:
-            self._in_steps = False
+                self._end_outermost(self._boundary.vote(Place.LOOP_END))
 
-    def _begin_inner(self) -> bool:
-        keeper, position = self._keeper, self._keeper.position
-        self._inner += 1
-        if not keeper.is_replaying:
-            position.inner, position.current = self._inner, None
-        elif self._inner < position.inner:
-            keeper.rewind(f"inner {self._inner}")
-            return False
-        return True
-
-    def _attach(self, slot: int, data: Any) -> Any:
-        keeper = self._keeper
-        for name in keeper.tracker.names_of(sources.place_keepers(data)):
-            keeper.tracker.forget(name)
-        if keeper.ranks.size > 1 and sources.is_unsharded(data):
-            keeper.warn_once(
-                "Every rank draws the same indices from this DataLoader. Unless each has a "
-                "dataset of its own, give it a DistributedSampler."
-            )
-        return keeper.streams.attach(slot, data, keeper.position)
-
-    def _estimate_total(self, data: Any, current: Pass, until: int | None, accumulate: int) -> None:
+    def _estimate_total(
+        self, data: Any, current: Pass, until: int | None, accumulate: int | None
+    ) -> None:
         self.total_steps = until
-        if until is None and (batches := sources.length(data)):
-            position = self._keeper.position
-            passes = 1 if self._epochs_until is None else self._epochs_until - position.epoch
-            per_pass = -(-batches // accumulate)
-            self.total_steps = position.step + passes * per_pass - current.batches // accumulate
+        if until is None and (per_pass := _steps_per_pass(data, accumulate)):
+            position = self._replay.position
+            passes = self._last_epoch - position.epoch if self._epochs else 1
+            done = current.batches // (accumulate or 1)
+            self.total_steps = position.step + passes * per_pass - done
 
-    def _pass(
-        self,
-        data: Any,
-        reader: Reader,
-        current: Pass,
-        slot: int,
-        until: int | None,
-        accumulate: int | None,
+    def _run_pass(
+        self, call: _Call, feed: Feed, current: Pass, until: int | None, accumulate: int | None
     ) -> Generator[Any, None, bool]:
         """Returns whether the data ran out."""
-        keeper, pacer, position = self._keeper, self._pacer, self._keeper.position
-        every, size = keeper.settings.save_every.steps, accumulate or 1
-        has_state = reader.holder is not None
+        replay, boundary, position = self._replay, self._boundary, self._replay.position
+        reader, size = feed.read(current), accumulate or 1
+        most = math.inf if feed.data is None else self._observer.longest_pass * size
         while until is None or position.step < until:
             # A stream must fetch to see whether a step follows, and then its state has moved on.
-            can_save = not has_state or bool(
-                pacer.vote(paces.BEFORE_FETCH) & (SAVE | STOP | FINISH)
-            )
-            if has_state and can_save:
-                keeper.streams.remember(slot)
-            is_cut = data is not None and current.batches >= self.longest_pass * size
-            has_step = not is_cut and reader.has_step(size)
-            flags = pacer.vote(paces.BEFORE_STEP, 0 if has_step else EXHAUSTED)
-            if flags & EXHAUSTED:
-                keeper.streams.forget(slot)
+            can_save = feed.holder is None or boundary.vote(Place.BEFORE_FETCH)
+            if feed.holder is not None and can_save:
+                feed.remember()
+            has_step = current.batches < most and reader.has_step(size)
+            due = boundary.vote(Place.BEFORE_STEP, NOTHING if has_step else Due.EXHAUSTED)
+            if due and due & Due.EXHAUSTED:
+                feed.forget()
                 if has_step:
-                    keeper.warn_once("Another rank ran out of data first; the pass ends for all.")
+                    self._role.warn_once(
+                        "Another rank ran out of data first; the pass ends for all."
+                    )
                 return True
-            if position.finished:
+            if position.is_finished:
                 return False
-            keeper.reenter()
-            if flags and can_save:
-                pacer.answer(flags)
-            if self._steps_taken == 1:
-                keeper.saver.prepare(keeper.capture)
-            if has_state:
-                keeper.streams.forget(slot)
+            replay.reach_step()
+            if due and can_save:
+                boundary.answer(due)
+            self._keeper.before_step()
+            feed.forget()
 
             batches = reader.take(size)
-            keeper.before_step()
-            batch = position.step + 1 if data is None else batches if accumulate else batches[0]
-            if self.on_step:
-                self.on_step(batch)
-            self._steps_taken += 1
-            position.step, position.last_epoch = position.step + 1, position.epoch
-            pacer.is_dirty = True
-            if every and position.step % every == 0:
-                pacer.due |= SAVE
+            replay.seed_ranks()
+            batch = (
+                position.step + 1 if feed.data is None else batches if accumulate else batches[0]
+            )
+            self._observer.on_step(batch)
+            replay.begin_step()
+            boundary.step_begins()
             del batches
             yield batch
             del batch
+            self._take_up(call)
         return False
 
     def finish(self) -> None:
-        if not self._keeper.is_replaying:
-            self._pacer.due |= FINISH
+        if not self._replay.is_replaying:
+            self._boundary.ask(Due.FINISH)
+            if self.exit is Exit.EXCEPTION and not self.is_inside:
+                self.exit = Exit.BREAK  # The exception was the user's way out.
 
     def save(self, metrics: dict[str, Any], wait: bool) -> None:
-        keeper, pacer = self._keeper, self._pacer
-        flags = SAVE | (WAIT if wait else 0)
-        if self.is_inside:
-            keeper.logbook.log(keeper.position.step, metrics)
-            if not keeper.is_replaying:
-                pacer.due |= flags
-                keeper.awaits_metrics_save |= bool(metrics)
-            return
+        replay, boundary = self._replay, self._boundary
+        due = Due.SAVE | Due.WAIT if wait else Due.SAVE
+        is_unwinding = sys.exception() not in (None, self._outer_exception)
+        is_torn = is_unwinding and replay.loops and not boundary.is_asked(Due.FINISH)
+        if self.is_inside or is_torn or boundary.stop:
+            # In a `finally` or an `except`, the state may be that of half a step. If the code
+            # goes on all the same, it comes to a proper place for this checkpoint.
+            self._logbook.log(replay.position.step, metrics)
+            if not replay.is_replaying:
+                boundary.ask(due)
+                if metrics:
+                    self._keeper.expect_metrics()
+        elif replay.reach_save(metrics, ends_loop=self.exit is not Exit.EXCEPTION):
+            self._logbook.log(replay.position.step, metrics)
+            boundary.answer(boundary.vote(Place.OUTSIDE, due))
 
-        keeper.begin()
-        position = keeper.position
-        self._saves += 1
-        if keeper.is_replaying:
-            if self.begun or self._saves <= position.opening_saves:
-                if position.closed and (self.begun, self._saves) == (position.loop, position.saves):
-                    keeper.reenter()
-                return
-            # A save that the checkpoint's code never made, as from a notebook.
-            keeper.open_logs(keep_additions=True)
-        elif self.begun:
-            position.closed, position.saves = True, self._saves
-        else:
-            if self._saves == 1 and keeper.repeats_opening_save(metrics):
-                return
-            position.opening_saves = self._saves
-            keeper.open_logs()
-        keeper.logbook.log(position.step, metrics)
-        pacer.answer(pacer.vote(paces.OUTSIDE, flags))
+
+def _close(call: _Call | None) -> None:
+    if call and (items := call.items()):
+        items.close()
+
+
+def _steps_per_pass(data: Any, accumulate: int | None) -> int | None:
+    batches = sources.length(data)
+    return None if batches is None else -(-batches // (accumulate or 1))

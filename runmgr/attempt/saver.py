@@ -3,43 +3,41 @@
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import UTC, datetime
-from pathlib import Path
 
 import torch
 
+from runmgr import forks
 from runmgr.config import yaml_io
 from runmgr.config.hparams import Values
 from runmgr.config.settings import read_settings
-from runmgr.logs.logbook import Logbook, Mark
+from runmgr.logs.logbook import CheckpointEntry, Logbook
 from runmgr.messages import failing_to, warn
 from runmgr.ranks.group import Ranks
+from runmgr.ranks.lead import Role
 from runmgr.resume.position import Position
 from runmgr.state import snapshot as snapshots
 from runmgr.state.snapshot import Buffers, Snapshot
 from runmgr.state.tracker import Capture
 from runmgr.store import commit, files
-from runmgr.store.claim import Claim
 from runmgr.store.commit import Files
 from runmgr.store.files import Digest
 from runmgr.store.manifest import Manifest
-from runmgr.store.paths import RunFolder
 
 
 class Saver:
+    """The save in flight, its thread, and the memory that it is written from."""
+
     def __init__(
         self,
-        folder: RunFolder,
-        claim: Claim | None,
+        role: Role,
         ranks: Ranks,
         values: Values,
         logbook: Logbook,
         device: torch.device,
     ) -> None:
-        """Only rank 0 has a claim."""
-        self._folder = folder
-        self._claim = claim
+        self._folder = role.folder
+        self._role = role
         self._ranks = ranks.for_writer()
         self._settings = read_settings(values)
         self._hparams = yaml_io.dump(values)
@@ -108,19 +106,18 @@ class Saver:
                 "That save was dropped and is taken again; from now on all is copied at once."
             )
         documents, late, kinds, format = capture()
-        mark = self._logbook.mark(position.step if metrics else None)
+        entry = self._logbook.add_checkpoint(position.step if metrics else None)
         manifest = Manifest(
             name="",
-            run=self._claim.id if self._claim else "",
+            run="",
             step=position.step,
-            epoch=position.last_epoch,
+            epoch=position.epoch_of_step,
             created=datetime.now(UTC),
             metrics={},
             objects=kinds,
             files={},
             hparams=self._hparams,
             ranks=self._ranks.size,
-            attempt=len(self._claim.record.attempts) if self._claim else 0,
             seconds=started - self.began,
             blocked=self.blocked,
             format=format,
@@ -130,48 +127,40 @@ class Saver:
                 documents, late if self._overlaps and not wait else [], self._buffers
             )
             self._snapshot = snapshot
-            self._start(lambda: self._write(snapshot.complete(), manifest, mark, snapshot.is_torn))
+            self._start(lambda: self._write(snapshot.complete(), manifest, entry, snapshot.is_torn))
         else:
-            self._write(snapshots.stream_files(documents), manifest, mark, lambda: False)
+            self._write(snapshots.stream_files(documents), manifest, entry, lambda: False)
         self.blocked += time.monotonic() - started
         if wait:
             self.wait()
 
     def _write(
-        self, pieces: Files, manifest: Manifest, mark: Mark, is_torn: Callable[[], bool]
+        self, pieces: Files, manifest: Manifest, entry: CheckpointEntry, is_torn: Callable[[], bool]
     ) -> None:
         ranks, action = self._ranks, f"save step {manifest.step} of {self._folder}"
         advice = "Earlier checkpoints are intact; the same command carries on from the last."
         staging = self._folder.checkpoints / ranks.first(files.scratch_name)
 
-        def write_own() -> tuple[dict[str, Digest], bool]:
+        def write_own() -> tuple[dict[str, Digest], bool, int]:
             with failing_to(action, advice):
-                return commit.stage(staging, pieces), is_torn()
+                digests = commit.stage(staging, pieces)
+            with forks.held_off():
+                return digests, is_torn(), manifest.format
 
         def publish() -> None:
             with failing_to(action, advice):
-                lengths, metrics = self._logbook.make_durable(mark)
-                digests = {name: Digest(*each) for own, _ in written for name, each in own.items()}
-                self._publish(
-                    staging, manifest._replace(files=digests, logs=lengths, metrics=metrics)
+                lengths, metrics = self._logbook.make_durable(entry)
+                digests = {name: Digest(*each) for own, *_ in written for name, each in own.items()}
+                format = max(format for *_, format in written)
+                whole = manifest._replace(
+                    files=digests, logs=lengths, metrics=metrics, format=format
                 )
+                self._role.publish(staging, whole, self._settings)
 
         try:
             written = ranks.each(write_own)
-            self._was_torn = any(torn for _, torn in written)
+            self._was_torn = any(torn for _, torn, _ in written)
             if not self._was_torn:
                 ranks.first(publish)
         finally:
-            if self._claim:
-                with suppress(OSError):
-                    files.discard(staging)
-
-    def _publish(self, staging: Path, manifest: Manifest) -> None:
-        assert self._claim
-        entries, fence = self._claim.entries, self._claim.lease.check
-        entries.append(commit.commit(self._folder, staging, manifest, fence))
-        if commit.expired(entries, self._settings):
-            # Afresh: one that has been deleted or damaged since must not count as kept.
-            self._claim.rescan()
-            expired = commit.expired(self._claim.entries, self._settings)
-            files.remove([entry.path for entry in expired], fence)
+            self._role.discard(staging)

@@ -1,6 +1,5 @@
 """The entry point: errors become messages and exit statuses."""
 
-import os
 import signal
 import sys
 import traceback
@@ -14,9 +13,8 @@ from runmgr.cli import training, reading, checkpoints, slurm  # noqa: F401  # is
 from runmgr.cli.app import app
 from runmgr.errors import ConfigError, RunError, RunWarning, Stopped
 from runmgr.messages import notice
+from runmgr.origins import is_users_file
 from runmgr.version import __version__
-
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def _print_version(is_asked: bool) -> None:
@@ -52,8 +50,7 @@ def _users_line(error: BaseException) -> str | None:
     """The last line of the experiment's code that the error passed through, if any."""
     frames = traceback.extract_tb(error.__traceback__)
     entry = next((i for i, frame in enumerate(frames) if frame.name == "call_entry"), len(frames))
-    library = os.path.dirname(os.__file__), _PACKAGE, "<frozen"
-    own = [frame for frame in frames[entry:] if not frame.filename.startswith(library)]
+    own = [frame for frame in frames[entry:] if is_users_file(frame.filename)]
     return f"{own[-1].filename}:{own[-1].lineno}" if own else None
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from runmgr.cluster.frozen import read_frozen
 from runmgr.config.experiment import absolute_entry, entry_file, with_entry_file
+from runmgr.config.hparams import plain
 from runmgr.config.settings import read_settings
 from runmgr.errors import ConfigError
 from runmgr.messages import failing_to, suggestion
@@ -97,7 +98,7 @@ def call_entry(run: Run, entry: str, frozen: bool = False, testing: bool = False
     from runmgr.solver import Solver
     from runmgr.state import rng
 
-    with _search_path(run._folder, entry, frozen) as entry:
+    with _search_path(RunFolder(run.path), entry, frozen) as entry:
         target, _, name = entry.rpartition(":")
         file = entry_file(entry)
         try:
@@ -109,7 +110,7 @@ def call_entry(run: Run, entry: str, frozen: bool = False, testing: bool = False
         if not callable(main := getattr(module, name, None)):
             raise _undefined(target, name, vars(module))
         # Again: imports may draw numbers, and a sweep's later runs find them already done.
-        rng.seed_all(read_settings(dict(run._active("entry").values)).seed)
+        rng.seed_all(read_settings(plain(run.hparams)).seed)
         if isinstance(main, type) and issubclass(main, Solver):
             main(run, "test" if testing else "train").solve()
         elif testing:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from runmgr.attempt.evaluation import Evaluation
 from runmgr.checkpoint import find_checkpoint, list_checkpoints
 from runmgr.commands.entry import call_entry, check_entry
 from runmgr.commands.plans import plan_launch
@@ -11,7 +10,7 @@ from runmgr.config.overrides import apply
 from runmgr.config.settings import read_settings
 from runmgr.errors import ConfigError
 from runmgr.messages import notice
-from runmgr.run import Run
+from runmgr.run import in_test_mode
 from runmgr.store import retention
 from runmgr.store.paths import PathLike, shown
 from runmgr.store.snapshot import checkpoint_hparams, read_snapshot
@@ -43,10 +42,7 @@ def evaluate(
     # The model is built as it was trained; an override, such as a beam width, is for this test.
     trained = checkpoint_hparams(chosen._manifest)
     values = apply(merge(plan.values or {}, trained), overrides)
-    run = Run(chosen.path.parent.parent, values)
-    evaluation = run._attempt = Evaluation(run._folder, chosen, values)
-    try:
+    results: dict[str, float] = {}
+    with in_test_mode(chosen, values, results) as run:
         call_entry(run, plan.entry, testing=True)
-    finally:
-        evaluation.close()
-    return evaluation.results
+    return results

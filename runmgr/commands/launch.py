@@ -3,7 +3,6 @@
 import os
 import traceback
 from collections.abc import Sequence
-from typing import Any
 
 from runmgr.cluster.frozen import read_frozen
 from runmgr.commands.entry import call_entry, check_entry
@@ -12,11 +11,11 @@ from runmgr.commands.plans import Plan, plan_launch, plan_resume
 from runmgr.config.experiment import entry_file
 from runmgr.errors import ConfigError, RunError, Stopped
 from runmgr.messages import listed, notice, printable
-from runmgr.run import Run
+from runmgr.run import Run, for_command
 from runmgr.store import provenance
 from runmgr.store.claim import Origin, claimed
-from runmgr.store.paths import PathLike
-from runmgr.store.record import read_record
+from runmgr.store.paths import PathLike, RunFolder
+from runmgr.store.record import Cause, read_record
 from runmgr.store.snapshot import read_snapshot
 
 
@@ -40,7 +39,7 @@ def launch(
     runs, failed = [], []
     for plan in plans:
         try:
-            runs.append(_carry_out(plan, nproc, is_last=plan is plans[-1]))
+            runs.append(_carry_out(plan, nproc))
         except Exception as error:
             if provenance.launched_ranks()[1] > 1:  # The other ranks may not have failed with it.
                 raise
@@ -78,9 +77,9 @@ def _say(text: str) -> None:
         print(printable(text), flush=True)
 
 
-def _carry_out(plan: Plan, nproc: int, is_last: bool = True) -> Run:
+def _carry_out(plan: Plan, nproc: int) -> Run:
     folder, frozen = plan.folder, plan.origin.version is not None
-    run = Run(folder.path, plan.values, allow_changes=plan.allow_changes)
+    run = for_command(folder.path, plan.values, plan.origin, plan.allow_changes)
     if plan.is_finished():
         if (
             plan.values is not None
@@ -99,11 +98,19 @@ def _carry_out(plan: Plan, nproc: int, is_last: bool = True) -> Run:
             claim.write()
         run_ranks(folder, nproc, frozen)
         return run
-    run._origin = plan.origin
     with run:
-        attempt: Any = run._attempt
         call_entry(run, plan.entry, frozen)
-    _say(f"{folder} finished at step {run.step}.")
-    if attempt.was_asked_to_stop and not is_last:
-        raise Stopped
+    if provenance.launched_ranks()[0] == 0:
+        _report_ending(run)
     return run
+
+
+def _report_ending(run: Run) -> None:
+    """The experiment's code has returned, perhaps after catching what ended its loop."""
+    folder = RunFolder(run.path)
+    attempt = read_record(folder).attempts[-1]
+    if attempt.ending == "failed":
+        raise RunError(f"{folder} is not finished: {attempt.reason}.")
+    if attempt.ending == "stopped" and attempt.cause:
+        raise KeyboardInterrupt if attempt.cause == Cause.INTERRUPT else Stopped
+    _say(f"{folder} {attempt.ending} at step {run.step}.")

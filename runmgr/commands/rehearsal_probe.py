@@ -16,13 +16,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from runmgr.attempt.attempt import Attempt
+from runmgr.attempt.loops import Observer
 from runmgr.commands.entry import call_entry
 from runmgr.config import yaml_io
 from runmgr.errors import CheckpointError, RunError
-from runmgr.run import Run
-from runmgr.state import containers, objects, rng
+from runmgr.run import Run, for_command
+from runmgr.state import containers, objects
 from runmgr.state.compare import fingerprint
+from runmgr.store.claim import Origin
 
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _DEEPEST = 4
@@ -86,9 +87,9 @@ def _untracked(tracked: list[Any]) -> dict[str, list[Any]]:
     return found
 
 
-class _Probe:
-    def __init__(self, attempt: Attempt, trace: Path, steps: int, stop_at: int | None) -> None:
-        self._keeper = attempt.keeper
+class _Probe(Observer):
+    def __init__(self, trace: Path, steps: int, stop_at: int | None, longest_pass: int) -> None:
+        self.longest_pass = longest_pass
         self._trace = trace
         self._steps = steps
         self._stop_at = stop_at
@@ -99,7 +100,7 @@ class _Probe:
 
     def record(self, batch: Any) -> None:
         """The state after the steps so far, and the batch of the next."""
-        keeper = self._keeper
+        keeper = self.attempt
         tracked = keeper.tracker.objects
         states = {
             name: _fingerprint(
@@ -109,7 +110,7 @@ class _Probe:
             for name, each in tracked.items()
             if not isinstance(each.value, torch.utils.data.DataLoader)
         }
-        generators = rng.capture(keeper.device, alone=True)
+        generators = keeper.generators.global_state()
         states |= {
             f"the global random state of {name}": _fingerprint(state)
             for name, state in generators.items()
@@ -125,7 +126,7 @@ class _Probe:
 
     def on_step(self, batch: Any) -> None:
         self.record(batch)
-        step = self._keeper.position.step + 1
+        step = self.attempt.position.step + 1
         if step > self._steps:
             raise _Enough
         if step == self._stop_at:
@@ -147,11 +148,9 @@ class _Probe:
 def main() -> None:
     job = json.load(sys.stdin)
     try:
-        with Run(job["folder"], yaml_io.parse(job["hparams"], "hparams")[0]) as run:
-            attempt = run._attempt
-            assert isinstance(attempt, Attempt)
-            probe = _Probe(attempt, Path(job["trace"]), job["steps"], job["stop_at"])
-            attempt.loops.longest_pass, attempt.loops.on_step = job["longest_pass"], probe.on_step
+        probe = _Probe(Path(job["trace"]), job["steps"], job["stop_at"], job["longest_pass"])
+        values = yaml_io.parse(job["hparams"], "hparams")[0]
+        with for_command(job["folder"], values, Origin(), observer=probe) as run:
             probe.watch_seeding()
             call_entry(run, job["entry"])
             probe.record(None)

@@ -9,7 +9,7 @@ from runmgr.errors import EXIT_STOPPED, ConfigError, RunError
 from runmgr.messages import notice
 from runmgr.store import catalog, provenance
 from runmgr.store.paths import PathLike, RunFolder, all_runs, existing_run, runs_root
-from runmgr.store.record import AttemptRecord, read_record
+from runmgr.store.record import AttemptRecord, Cause, read_record
 from runmgr.store.snapshot import read_snapshot
 
 # How a task ends that a stop signal reached before it had a handler, or after.
@@ -43,10 +43,11 @@ def requeue(
 
     if attempt and attempt.ending:
         # Not the exit status: torchrun exits 1 after a signal, whatever its workers did.
-        is_interrupted = attempt.ending == "stopped" and (attempt.reason or "").startswith("signal")
+        is_interrupted = attempt.ending == "stopped" and attempt.cause == Cause.SIGNAL
         is_interrupted |= attempt.ending == "failed" and is_out_of_time
         # In a sweep, the signal may have come between two runs.
-        is_interrupted |= attempt.ending == "finished" and not run and status in _SIGNALLED
+        is_late = attempt.cause == Cause.SIGNAL or (not attempt.cause and status in _SIGNALLED)
+        is_interrupted |= attempt.ending == "finished" and not run and is_late
     else:
         is_interrupted = is_out_of_time or status in _SIGNALLED
     # Otherwise it was cancelled, which a requeue would undo, or Slurm is requeueing it itself.

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from runmgr.state import rng
 from runmgr.state.objects import has_state
 
 END: Any = object()
@@ -50,6 +51,14 @@ def order_sources(data: Any) -> list[Any]:
     found = samplers(data) if is_indexed(data) else []
     found += [value for sampler in found for value in getattr(sampler, "__dict__", {}).values()]
     return [value for value in found if value is not data.dataset]
+
+
+def reseeded_generators(data: Any) -> list[Any]:
+    """The generators of a loader and its samplers, which every pass seeds anew."""
+    if not isinstance(data, DataLoader):
+        return []
+    held = [value for each in samplers(data) for value in getattr(each, "__dict__", {}).values()]
+    return [value for value in (data.generator, *held) if isinstance(value, rng.GENERATOR_TYPES)]
 
 
 def state_holder(data: Any) -> Any:

@@ -106,15 +106,15 @@ def write_history(source: Path, folder: RunFolder, run_id: str) -> tuple[Values,
             name: Stored(kind, state, {}, None, None) for name, (kind, state) in states.items()
         }
         done = found.epochs_done
-        position = Position(step=step, epoch=done, last_epoch=max(0, done - 1), passes=done)
+        position = Position(step=step, epoch=done, epoch_of_step=max(0, done - 1), passes=done)
         rng = None if foreign.torch_rng is None else {"torch": foreign.torch_rng}
-        capture = tracker.capture({"position": position.state(), "rng": rng, "imported": True})
+        capture = tracker.capture({"position": position.to_record(), "rng": rng, "imported": True})
         staging = folder.checkpoints / files.scratch_name()
         manifest = Manifest(
             name="",
             run=run_id,
             step=step,
-            epoch=position.last_epoch,
+            epoch=position.epoch_of_step,
             created=found.created,
             metrics=found.metrics,
             objects=capture.kinds,

@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 import torch
 
+from runmgr import forks
 from runmgr.config.hparams import Values
 from runmgr.errors import ConfigError
 from runmgr.messages import failing_to
-from runmgr.store import logs
-from runmgr.store.claim import Claim
+from runmgr.ranks.lead import Role
 from runmgr.store.log_writer import LogWriter
 from runmgr.store.manifest import LogLengths
 
 _FLUSH_SECONDS = 0.5
 
 
-class Mark:
-    """A checkpoint's place in the queue."""
+class CheckpointEntry:
+    """A checkpoint's entry in the queue, which learns what had been logged before it."""
 
     def __init__(self, step: int | None) -> None:
         self.step = step
@@ -64,8 +64,8 @@ def to_number(name: str, value: Any) -> Any:
 class Logbook:
     """Holds what is logged until it is opened. On ranks other than 0 it keeps nothing."""
 
-    def __init__(self, claim: Claim | None, values: Values) -> None:
-        self._claim = claim
+    def __init__(self, role: Role, values: Values) -> None:
+        self._role = role
         self._values = values
         self._queue: deque[Any] = deque()
         self._writer: LogWriter | None = None
@@ -85,11 +85,11 @@ class Logbook:
                 raise ConfigError("A metric's name must be valid text, and cannot be `step`.")
             self._names.update(values)
         numbers = {name: to_number(name, value) for name, value in values.items()}
-        if self._claim and numbers:
+        if self._role.keeps_logs and numbers:
             self._queue.append((step, numbers, time.time()))
 
     def add_event(self, event: Any) -> None:
-        if self._claim:
+        if self._role.keeps_logs:
             self._queue.append(event)
 
     def discard(self) -> None:
@@ -98,27 +98,22 @@ class Logbook:
 
     def open(self, cut: LogLengths | None, step: int, metrics: Mapping[str, float]) -> None:
         """Start writing, after a checkpoint at `step` that has these metrics."""
-        if self.is_open:
-            return
         self.is_open = True
-        if self._claim:
-            folder, fence = self._claim.folder, self._claim.lease.check
-            with failing_to(f"write the logs of {folder}"):
-                logs.cut_back(folder, cut, fence)
-                self._writer = LogWriter(folder, step + 1 if step else 0, self._values, fence)
+        self._writer = self._role.open_logs(cut, step, self._values)
+        if self._writer:
             self._step, self._at_step = step, dict(metrics)
             threading.Thread(target=self._keep_flushing, name="runmgr-logs", daemon=True).start()
 
-    def mark(self, step: int | None) -> Mark:
+    def add_checkpoint(self, step: int | None) -> CheckpointEntry:
         """`step`: whose metrics the checkpoint is to have."""
-        self.add_event(mark := Mark(step))
-        return mark
+        self.add_event(entry := CheckpointEntry(step))
+        return entry
 
-    def make_durable(self, mark: Mark) -> tuple[LogLengths, dict[str, float]]:
+    def make_durable(self, entry: CheckpointEntry) -> tuple[LogLengths, dict[str, float]]:
         assert self._writer
         self.flush()
         self._writer.sync()
-        return mark.lengths, mark.metrics
+        return entry.lengths, entry.metrics
 
     def _keep_flushing(self) -> None:
         while not self._closing.wait(_FLUSH_SECONDS):
@@ -128,24 +123,24 @@ class Logbook:
                 return  # The loop raises `error`.
 
     def flush(self) -> None:
-        with self._lock:
+        with forks.held_off(), self._lock:
             # After a failed write the files end in part of a row, so nothing more may follow.
             if self.error:
                 raise self.error
-            if self._writer is None or self._claim is None:
+            if self._writer is None:
                 return
             try:
                 for _ in range(len(self._queue)):
                     self._take(self._writer, self._queue.popleft())
-                self._claim.lease.check()  # So that training stops even if it logs nothing.
-                with failing_to(f"write the logs of {self._claim.folder}"):
+                self._role.claim.lease.check()  # So that training stops even if it logs nothing.
+                with failing_to(f"write the logs of {self._role.folder}"):
                     self._writer.flush()
             except Exception as error:
                 self.error = error
                 raise
 
     def _take(self, writer: LogWriter, item: Any) -> None:
-        if isinstance(item, Mark):
+        if isinstance(item, CheckpointEntry):
             item.lengths = writer.lengths()
             item.metrics = dict(self._at_step) if item.step == self._step else {}
         elif isinstance(item, tuple):
@@ -164,8 +159,8 @@ class Logbook:
         self._closing.set()
         try:
             self.flush()
-            if self._writer and self._claim:
-                with failing_to(f"write the logs of {self._claim.folder}"):
+            if self._writer:
+                with failing_to(f"write the logs of {self._role.folder}"):
                     self._writer.sync()
         finally:
             self._writer = None

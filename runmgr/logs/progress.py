@@ -1,11 +1,13 @@
 """A bar on a terminal, and now and then a plain line for the log."""
 
-import shutil
 import sys
 import time
 from collections.abc import Mapping
 
-from rich.cells import set_cell_size
+from rich.console import Console
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
 
 from runmgr.logs.output import Output
 from runmgr.messages import duration, number, printable
@@ -16,6 +18,8 @@ _LONGEST_SILENCE = 120.0
 
 
 class Progress:
+    """The line that says how far training has got."""
+
     def __init__(self, output: Output) -> None:
         self._output = output
         self._origin: tuple[float, int] | None = None
@@ -39,10 +43,7 @@ class Progress:
         line = "  ".join(parts)
 
         if self._output.is_terminal:
-            done = min(_BAR, _BAR * step // total) if total else 0
-            bar = f"{'━' * done}\x1b[2m{'─' * (_BAR - done)}\x1b[22m " if total else ""
-            room = shutil.get_terminal_size().columns - 1 - (_BAR + 1 if total else 0)
-            self._output.show_status(bar + set_cell_size(line, max(0, room)).rstrip())
+            self._output.show_status(_with_bar(line, step, total))
         if now >= self._next_line:
             self._pause = min(2 * self._pause, _LONGEST_SILENCE)
             self._next_line = now + self._pause
@@ -50,3 +51,15 @@ class Progress:
                 self._output.record(line + "\n")
             else:
                 print(line, file=sys.stderr, flush=True)
+
+
+def _with_bar(line: str, step: int, total: int | None) -> str:
+    """One row of the terminal, less its last column, after which some terminals wrap."""
+    console, row = Console(stderr=True), Table.grid(padding=(0, 1))
+    text = Text(line, no_wrap=True, overflow="crop")
+    if total:
+        row.add_column(width=_BAR, no_wrap=True)
+    row.add_row(*([ProgressBar(total, step, _BAR)] if total else []), text)
+    options = console.options.update_width(console.width - 1)
+    console.no_color = True  # Or the part still to do would be drawn like the part done.
+    return "".join(piece.text for piece in console.render_lines(row, options)[0]).rstrip()

@@ -6,13 +6,14 @@ import os
 import socket
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from runmgr import errors
+from runmgr import errors, forks
 from runmgr.errors import RunError
 from runmgr.messages import failing_to
 from runmgr.store import files, provenance
@@ -91,6 +92,8 @@ def _end_default_group() -> None:
 
 
 class Ranks:
+    """This process's place among the ranks, and a channel on which they agree."""
+
     has_failed = False
 
     def __init__(
@@ -99,6 +102,7 @@ class Ranks:
         self.rank = rank
         self.size = size
         self._groups = groups
+        self._guard: AbstractContextManager[object] = nullcontext()  # Around calls into torch.
 
     @classmethod
     def join(cls, folder: RunFolder) -> "Ranks":
@@ -116,11 +120,15 @@ class Ranks:
 
     def for_writer(self) -> "Ranks":
         """The same ranks on a channel of their own, as threads must not share one."""
-        return Ranks(self.rank, self.size, self._groups[::-1])
+        ranks = Ranks(self.rank, self.size, self._groups[::-1])
+        ranks._guard = forks.held_off()
+        return ranks
 
     def _collective(self, operation: Callable[..., Any], *arguments: Any) -> None:
         try:
-            operation(*arguments, group=self._groups[0])
+            with self._guard:
+                work = operation(*arguments, group=self._groups[0], async_op=True)
+            work.wait()  # Unguarded: a fork need not wait for the other ranks.
         except RuntimeError as error:
             raise RunError(
                 f"Rank {self.rank} lost touch with another rank, whose log may say why. "
@@ -131,7 +139,7 @@ class Ranks:
         """The union of every rank's flags. All must have come to the same place."""
         if self.size == 1:
             return flags
-        votes = torch.tensor([flags, place, ~place], device="cpu")
+        votes = torch.tensor([int(flags), place, ~place], device="cpu")
         self._collective(dist.all_reduce, votes, dist.ReduceOp.BOR)
         flags, ones, zeros = votes.tolist()
         if ones & zeros:
@@ -143,12 +151,15 @@ class Ranks:
 
     def _gather(self, value: Any) -> list[Any]:
         data = bytearray(json.dumps(value).encode())
-        longest = torch.tensor([len(data)], device="cpu")
+        with self._guard:
+            longest = torch.tensor([len(data)], device="cpu")
         self._collective(dist.all_reduce, longest, dist.ReduceOp.MAX)
-        own = torch.frombuffer(data.ljust(int(longest)), dtype=torch.uint8)
-        gathered = [torch.empty_like(own) for _ in range(self.size)]
+        with self._guard:
+            own = torch.frombuffer(data.ljust(int(longest)), dtype=torch.uint8)
+            gathered = [torch.empty_like(own) for _ in range(self.size)]
         self._collective(dist.all_gather, gathered, own)
-        return [json.loads(each.numpy().tobytes()) for each in gathered]
+        with self._guard:
+            return [json.loads(each.numpy().tobytes()) for each in gathered]
 
     def each(self, work: Callable[[], T]) -> list[T]:
         """Every rank's result, by way of JSON. If one of them fails, all raise."""

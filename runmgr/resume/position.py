@@ -1,50 +1,57 @@
-"""Where in the user's loops a run is. Stored in every checkpoint, for each rank."""
+"""Where in the user's loops a run is, and the record of it that every checkpoint holds."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from runmgr.data.passes import Pass
 
+# The record's keys, which docs/format.md explains, and the attributes that they are read into.
+_KEYS = {
+    "step": "step",
+    "epoch": "epoch",
+    "last_epoch": "epoch_of_step",
+    "passes": "passes",
+    "finished": "is_finished",
+    "loop": "loop",
+    "limit": "limit",
+    "closed": "has_loop_ended",
+    "saves": "saves_after_loop",
+    "opening_saves": "saves_before_loops",
+    "inner": "inner",
+    "seeded_for": "seeded_for",
+}
+_PASS_KEYS = ("number", "seed", "workers", "batches", "samples", "index_sum", "pieces", "opening")
+
 
 @dataclass
 class Position:
+    """The counts that tell one moment of the user's loops from any other. `Replay` writes them."""
+
     step: int = 0
     epoch: int = 0  # Completed.
-    last_epoch: int = 0  # That of the latest step.
+    epoch_of_step: int = 0
     passes: int = 0  # Begun.
-    finished: bool = False
+    is_finished: bool = False  # By `run.finish`.
 
     loop: int = 0  # Outermost loops begun.
     limit: int | None = None  # The latest one's `n` or `until`.
-    closed: bool = False  # Whether it has ended,
-    saves: int = 0  # and how often `run.save` was called since.
-    opening_saves: int = 0  # How often it was called before the first loop.
+    has_loop_ended: bool = False
+    saves_after_loop: int = 0
+    saves_before_loops: int = 0
     inner: int = 0  # `steps` loops begun in this epoch.
     current: Pass | None = None
 
     # The seed and number of ranks that the global generators were last seeded for.
     seeded_for: tuple[int, int] | None = None
-    # Random state at the start of each stretch of code that a resume runs again.
-    marks: dict[str, Any] = field(default_factory=dict)
-    # For data with a state of its own, by the number of its loop within the epoch.
-    streams: dict[int, dict[str, Any]] = field(default_factory=dict)
 
-    def state(self) -> dict[str, Any]:
-        return vars(self) | {"current": self.current and dict(vars(self.current))}
+    def to_record(self) -> dict[str, Any]:
+        record = {key: getattr(self, attribute) for key, attribute in _KEYS.items()}
+        current = self.current and {key: getattr(self.current, key) for key in _PASS_KEYS}
+        return record | {"current": current}
 
     @classmethod
-    def from_state(cls, state: dict[str, Any]) -> "Position":
-        current = state.pop("current", None)
-        return cls(**state, current=current and Pass(**current))
-
-    def forget(self, generators: list[str]) -> None:
-        for name in generators:
-            for mark in self.marks.values():
-                mark["generators"].pop(name, None)
-            if self.current:
-                self.current.opening.pop(name, None)
-
-    def end_epoch(self) -> None:
-        self.last_epoch = self.epoch
-        self.epoch += 1
-        self.inner, self.current = 0, None
+    def from_record(cls, record: dict[str, Any]) -> "Position":
+        position = cls(**{attribute: record[key] for key, attribute in _KEYS.items()})
+        if current := record["current"]:
+            position.current = Pass(**{key: current[key] for key in _PASS_KEYS if key in current})
+        return position

@@ -27,6 +27,29 @@ def seed_all(seed: int) -> None:
     torch.manual_seed(seed)
 
 
+def seed_global(name: str, seed: int) -> None:
+    """Seed one of the generators that `capture` names."""
+    if name == "python":
+        random.seed(seed)
+    elif name == "numpy":
+        np.random.seed(seed % 2**32)
+    elif name == "torch":
+        torch.default_generator.manual_seed(seed)
+    elif name == "xla":
+        _xla() and _xla().set_rng_state(seed)
+    elif (backend := getattr(torch, name)).is_available():
+        getattr(backend, "manual_seed_all", backend.manual_seed)(seed)
+
+
+def is_same(a: Any, b: Any) -> bool:
+    """Whether two states of one generator are equal."""
+    if isinstance(a, dict):
+        return a.keys() == b.keys() and all(is_same(a[key], b[key]) for key in a)
+    if isinstance(a, list | tuple):
+        return len(a) == len(b) and all(map(is_same, a, b))
+    return torch.equal(a, b) if isinstance(a, torch.Tensor) else bool(np.array_equal(a, b))
+
+
 class Apart:
     """A block whose CPU generators start from `seed`, and leave training's untouched."""
 
@@ -114,10 +137,13 @@ def capture(device: torch.device, alone: bool) -> dict[str, Any]:
 
 
 def apply(state: dict[str, Any], device: torch.device, alone: bool) -> None:
-    if "python" in state:  # An imported checkpoint may have only torch's.
+    """Set the generators that `state` has, which need not be all."""
+    if "python" in state:
         set_generator_state(random, state["python"])
+    if "numpy" in state:
         np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["torch"])
+    if "torch" in state:
+        torch.set_rng_state(state["torch"])
     for index, each in enumerate(_devices(device, alone)):
         if index < len(saved := state.get(device.type, [])):
             torch.get_device_module(device.type).set_rng_state(saved[index], each)

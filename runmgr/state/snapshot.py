@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
+from runmgr import forks
 from runmgr.state import optimizers, tensorfile
 from runmgr.state.codec import Document
 from runmgr.state.tensorfile import Outline
@@ -69,14 +70,16 @@ class _Memory:
 
     def prepare(self, size: int, device: torch.device, hurry: threading.Event) -> None:
         """Touch every page now, so that no save has to wait for the kernel to find it."""
-        pages = self.tensor.numpy()
+        with forks.held_off():
+            pages = self.tensor.numpy()
         for start in range(0, size, _TOUCH_CHUNK):
             if hurry.is_set():
                 return
-            pages[start : min(size, start + _TOUCH_CHUNK) : BLOCK] = 0
+            with forks.held_off():
+                pages[start : min(size, start + _TOUCH_CHUNK) : BLOCK] = 0
         if device.type == "cuda" and not self._pinned:
             # Not torch's pinned allocator, which rounds each request up to a power of two.
-            with torch.cuda.device(device):
+            with forks.held_off(), torch.cuda.device(device):
                 status = torch.cuda.cudart().cudaHostRegister(
                     self.tensor.data_ptr(), self.capacity, 0
                 )
@@ -108,7 +111,9 @@ class Buffers:
         return {name: self._images[name] for name in files}
 
     def prepare(self, files: dict[str, Outline]) -> None:
-        for name, image in self.images(files).items():
+        with forks.held_off():
+            images = self.images(files)
+        for name, image in images.items():
             self._memory[name].prepare(image.size, self._device, self.hurry)
 
 
@@ -207,12 +212,13 @@ class Snapshot:
     def complete(self) -> Files:
         """Copy what was left for later, and return the content of each file."""
         try:
-            for gpu, event in self._events.items():
-                # A stream of its own, for this thread: after the last step, beside the next.
-                stream = torch.cuda.Stream(gpu)
-                stream.wait_event(event)
-                torch.cuda.set_stream(stream)
-            _copy(self._targets, self._sources)
+            with forks.held_off():
+                for gpu, event in self._events.items():
+                    # A stream of its own, for this thread: after the last step, beside the next.
+                    stream = torch.cuda.Stream(gpu)
+                    stream.wait_event(event)
+                    torch.cuda.set_stream(stream)
+                _copy(self._targets, self._sources)
         finally:
             self._copied.set()
         return self._files()

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -32,6 +33,7 @@ class Claim:
     def __init__(self, folder: RunFolder, lease: Lease) -> None:
         self.folder = folder
         self.lease = lease
+        self._lock = threading.RLock()  # The threads that save and log have news to record too.
         self.record = read_record(folder)
         self.entries = catalog.scan(folder, self.record.id).entries
         # A lost run.json must not disown the checkpoints.
@@ -82,8 +84,11 @@ class Claim:
         self.write()
 
     def update_attempt(self, **values: Any) -> None:
-        vars(self.record.attempts[-1]).update(values)
-        self.write()
+        with self._lock:
+            known = vars(self.record.attempts[-1])
+            if any(known[name] != value for name, value in values.items()):
+                known.update(values)
+                self.write()
 
     def write(self) -> None:
         with failing_to(f"write to {self.folder}"):

@@ -1,10 +1,11 @@
 """`run.json`: where a run came from, and each attempt at it."""
 
+import enum
 import json
 import os
 from dataclasses import asdict, dataclass, field, fields
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from runmgr.config.experiment import entry_file, with_entry_file
 from runmgr.errors import RunError
@@ -14,8 +15,27 @@ from runmgr.store.manifest import newer_format
 from runmgr.store.paths import FORMAT, RunFolder, shown
 
 
+class Cause(enum.StrEnum):
+    """What ended an attempt, or asked its process to end."""
+
+    SIGNAL = "signal"
+    INTERRUPT = "interrupt"  # Ctrl-C.
+    REQUEST = "request"  # `runmgr stop`.
+    ERROR = "error"
+
+
+class Ending(NamedTuple):
+    """How an attempt ended. Programs go by the state and the cause; the reason is for people."""
+
+    state: Literal["finished", "stopped", "failed"]
+    cause: Cause | None = None
+    reason: str | None = None
+
+
 @dataclass
 class AttemptRecord:
+    """One attempt's entry in `run.json`."""
+
     started: str
     host: str
     pid: int
@@ -28,7 +48,9 @@ class AttemptRecord:
     first_step: int = 0
     last_step: int | None = None
     ending: str | None = None  # finished, stopped or failed; None if running or killed.
+    cause: str | None = None
     reason: str | None = None
+    has_saved: bool = False
     seconds: float | None = None
     blocked: float | None = None
     changes: list[dict[str, Any]] = field(default_factory=list)
@@ -59,6 +81,16 @@ def _known(kind: type, values: dict[str, Any]) -> dict[str, Any]:
     return {each.name: values[each.name] for each in fields(kind) if each.name in values}
 
 
+def _attempt(values: dict[str, Any]) -> AttemptRecord:
+    attempt = AttemptRecord(**_known(AttemptRecord, values))
+    if "has_saved" not in values:  # The first release recorded neither this nor the cause.
+        if attempt.ending == "stopped" and str(attempt.reason).startswith("signal"):
+            attempt.cause = Cause.SIGNAL
+        is_orderly = attempt.ending == "finished" or attempt.reason == "runmgr stop"
+        attempt.has_saved = bool(attempt.last_step and (is_orderly or attempt.cause))
+    return attempt
+
+
 def read_record(folder: RunFolder) -> RunRecord:
     with failing_to(f"read {folder}"):
         try:
@@ -70,7 +102,7 @@ def read_record(folder: RunFolder) -> RunRecord:
         if values["format"] > FORMAT:
             raise newer_format(folder.path, values["format"])
         record = RunRecord(**_known(RunRecord, values))
-        record.attempts = [AttemptRecord(**_known(AttemptRecord, a)) for a in values["attempts"]]
+        record.attempts = [_attempt(each) for each in values["attempts"]]
     except (ValueError, TypeError, KeyError, RecursionError):
         raise RunError(
             f"{shown(folder.record)} is damaged. Mend it, or delete it and launch again: "

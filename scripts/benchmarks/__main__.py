@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 import torch._dynamo  # Optimizers import it; once here spares every process.
 
-import runmgr.attempt.attempt  # noqa: F401
+import runmgr.attempt.lifetime  # noqa: F401
 from benchmarks import overhead, reading, saving
 from benchmarks.harness import in_new_process
 from benchmarks.ways import WAYS

@@ -104,7 +104,9 @@ def test_a_sweep_carries_on_only_the_unfinished_and_outlives_a_failure():
 def test_a_signal_after_a_runs_last_loop_lets_it_finish_and_ends_the_sweep():
     write("experiments/tiny.py", "import signal\ndef main(run):\n    signal.raise_signal(15)")
     assert cli("launch", "tiny", "--sweep", "seed=0,1", code=75).out.count("new run") == 1
-    assert "seed0 is already finished" in cli("launch", "tiny", "--sweep", "seed=0,1").out
+    # The last run's signal is no more lost than the first's.
+    assert "seed0 is already finished" in cli("launch", "tiny", "--sweep", "seed=0,1", code=75).out
+    assert cli("launch", "tiny", "--sweep", "seed=0,1").out.count("already finished") == 2
 
 
 def test_stop_saves_and_ends_a_run_while_logs_follows_it():

@@ -1,0 +1,197 @@
+"""When to save and when to stop: reasons gather here, and are answered at the next place."""
+
+import enum
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from runmgr.attempt.keeper import Keeper
+from runmgr.attempt.saver import Saver
+from runmgr.attempt.signals import Signals
+from runmgr.config.settings import Interval
+from runmgr.errors import Stopped
+from runmgr.logs.logbook import Logbook
+from runmgr.ranks.group import Ranks
+from runmgr.ranks.lead import Role
+from runmgr.resume.replay import Replay
+from runmgr.store.record import Cause, Ending
+
+_TICK_SECONDS = 0.2
+
+
+class Due(enum.IntFlag):
+    """What the ranks vote on."""
+
+    SAVE = enum.auto()
+    WAIT = enum.auto()
+    SIGNAL = enum.auto()
+    INTERRUPT = enum.auto()
+    REQUEST = enum.auto()
+    FINISH = enum.auto()
+    EXHAUSTED = enum.auto()  # A rank's data has run out.
+    FAILED = enum.auto()  # A rank's background thread has an error to raise.
+    STOP = SIGNAL | INTERRUPT | REQUEST
+
+
+NOTHING = Due(0)
+
+
+class Place(enum.IntEnum):
+    """Where they vote."""
+
+    BEFORE_FETCH = 0
+    BEFORE_STEP = 1
+    EPOCH_END = 2
+    LOOP_END = 3
+    OUTSIDE = 4
+    EXIT = 5
+
+
+class _Open(threading.local):
+    """The boundaries of the runs that this thread is inside, the outermost first."""
+
+    def __init__(self) -> None:
+        self.boundaries: list[Boundary] = []
+
+
+_open = _Open()
+
+
+class Boundary:
+    """The decision, at each place between steps, to save, to stop or to go on."""
+
+    def __init__(
+        self,
+        every: Interval,
+        ranks: Ranks,
+        role: Role,
+        signals: Signals,
+        replay: Replay,
+        keeper: Keeper,
+        saver: Saver,
+        logbook: Logbook,
+    ) -> None:
+        self.is_dirty = False  # Whether there has been training since the last checkpoint.
+        self.stop: Ending | None = None  # Set once a stop has been raised.
+        self.is_in_loop: Callable[[], bool] = lambda: False
+        self.on_tick: Callable[[], None] = lambda: None
+        self._every = every
+        self._ranks = ranks
+        self._role = role
+        self._signals = signals
+        self._replay = replay
+        self._keeper = keeper
+        self._saver = saver
+        self._logbook = logbook
+        self._due = NOTHING
+        self._has_saved_for_stop = False
+        self._last_save = time.monotonic()
+        self._next_tick = 0.0
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        boundaries = _open.boundaries
+        boundaries.append(self)
+        try:
+            yield
+        finally:
+            boundaries.remove(self)
+
+    def ask(self, due: Due) -> None:
+        self._due |= due
+
+    def is_asked(self, due: Due) -> bool:
+        return bool(self._due & due)
+
+    def step_begins(self) -> None:
+        self.is_dirty = True
+        if self._every.steps and self._replay.position.step % self._every.steps == 0:
+            self._due |= Due.SAVE
+
+    def _own_vote(self) -> Due:
+        now, saver, signals = time.monotonic(), self._saver, self._signals
+        if now >= self._next_tick:
+            self._next_tick = now + _TICK_SECONDS
+            self.on_tick()
+            if self._role.is_asked_to_stop():
+                self._due |= Due.REQUEST
+        due = self._due
+        # By rank 0's clock alone, as it is the one that knows when the writer is done.
+        is_time = self._every.seconds and now - self._last_save >= self._every.seconds
+        if saver.must_retake or (
+            is_time and self.is_dirty and not (self._ranks.rank or saver.is_busy)
+        ):
+            due |= Due.SAVE
+        if signals.received:
+            due |= Due.SIGNAL
+        if signals.interrupted:
+            due |= Due.INTERRUPT
+        if saver.error or self._logbook.error:
+            due |= Due.FAILED
+        return due
+
+    def vote(self, place: Place, own: Due = NOTHING) -> Due:
+        """What any rank has due. All ranks must come to the same place."""
+        position, due = self._replay.position, self._own_vote()
+        votes = self._ranks.agree(position.step * 8 + place, due | own if own else due)
+        if not votes:
+            return NOTHING
+        due = Due(votes)
+        if due & Due.FAILED:
+            self._saver.wait()
+            self._ranks.first(self._logbook.flush)
+        if due & Due.FINISH and not position.is_finished:
+            self._replay.finish()
+            self.is_dirty = True
+        self._due = due & (Due.SAVE | Due.WAIT | Due.STOP)
+        for other in _open.boundaries:  # A stop is meant for the process.
+            other.ask(due & Due.STOP)
+        return due
+
+    def save_if(self, due: Due, metrics: bool = True) -> None:
+        """One checkpoint serves every reason that is due."""
+        is_stopping = bool(due & Due.STOP) and not self._has_saved_for_stop
+        if is_stopping:
+            self._saver.wait()
+            self._has_saved_for_stop = True
+        if due & Due.SAVE or (is_stopping and (self.is_dirty or self._saver.must_retake)):
+            self._keeper.save(metrics, wait=bool(due & (Due.WAIT | Due.STOP)))
+            self._due &= Due.STOP
+            self.is_dirty = False
+            self._last_save = time.monotonic()
+
+    def answer(self, due: Due) -> None:
+        """Save if that is due, and then stop if that is."""
+        self.save_if(due)
+        if due & Due.STOP and self.may_stop():
+            self.stop = self.why_stopping()
+            step = self._replay.position.step
+            self._role.say(
+                f"stopped at step {step} ({self.stop.reason}); the same command carries on"
+            )
+            self.raise_if_stopped()
+
+    def may_stop(self) -> bool:
+        """Not while another run is in mid-step: it goes on to its own place, and stops both."""
+        return not any(
+            other.is_in_loop() and other.is_dirty and not other._has_saved_for_stop
+            for other in _open.boundaries
+            if other is not self
+        )
+
+    def why_stopping(self) -> Ending:
+        if self._due & Due.INTERRUPT:
+            return Ending("stopped", Cause.INTERRUPT, "Ctrl-C")
+        if self._due & Due.REQUEST:
+            return Ending("stopped", Cause.REQUEST, "runmgr stop")
+        name = self._signals.received.name if self._signals.received else "to another rank"
+        return Ending("stopped", Cause.SIGNAL, f"signal {name}")
+
+    def raise_if_stopped(self) -> None:
+        if self.stop:
+            raise stop_for(self.stop)
+
+
+def stop_for(ending: Ending) -> BaseException:
+    return KeyboardInterrupt() if ending.cause is Cause.INTERRUPT else Stopped()

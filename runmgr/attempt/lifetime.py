@@ -1,0 +1,191 @@
+"""How an attempt begins and ends, from taking the lease to recording the ending."""
+
+import platform
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from signal import Signals as SignalNumber
+
+import numpy as np
+import torch
+
+from runmgr.attempt.attempt import Attempt
+from runmgr.attempt.boundary import Due, Place, stop_for
+from runmgr.attempt.iteration import Exit
+from runmgr.attempt.loops import Observer
+from runmgr.attempt.signals import Signals
+from runmgr.config import yaml_io
+from runmgr.config.hparams import Values
+from runmgr.config.settings import read_settings
+from runmgr.errors import RunError, Stopped
+from runmgr.logs.output import Output
+from runmgr.messages import failing_to, notice
+from runmgr.ranks.group import Ranks
+from runmgr.ranks.lead import Lead, Role
+from runmgr.store.claim import Origin, claimed
+from runmgr.store.paths import RunFolder
+from runmgr.store.record import Cause, Ending, now
+from runmgr.version import __version__
+
+_CTRL_C = Ending("stopped", Cause.INTERRUPT, "Ctrl-C")
+
+
+@contextmanager
+def attempt(
+    folder: RunFolder,
+    given: Values | None,
+    allow_changes: bool,
+    origin: Origin,
+    signals: Signals,
+    observer: Observer | None,
+) -> Iterator[Attempt]:
+    ranks, role = Ranks.join(folder), Role(folder)
+    current: Attempt | None = None
+    with ExitStack() as stack:
+
+        def take() -> str:
+            nonlocal role
+            role = Lead(claim := stack.enter_context(claimed(folder)))
+            values = claim.configure(given, allow_changes, origin)
+            claim.begin_attempt(origin, ranks.size, _versions())
+            return yaml_io.dump(values)
+
+        values = yaml_io.parse(ranks.first(take), str(folder.hparams))[0]
+        signals.catch(SignalNumber[f"SIG{read_settings(values).slurm.signal}"])
+        output = Output(folder.output(ranks.rank))
+        leaving: BaseException | None = None
+        try:
+            with failing_to(f"write to {folder}"):
+                stack.enter_context(output)
+            output.record(f"--- {now()} on {platform.node()}\n")
+            current = Attempt(values, ranks, role, signals, output, observer or Observer(), stack)
+            try:
+                yield current
+            except SystemExit as error:
+                if not _is_orderly(current, error):
+                    raise
+                leaving = error
+            ending = _complete(current)
+            _record(role, current, ending)
+        except BaseException as error:
+            ending = _abandon(current, error) if current else _ending_by(error)
+            if ending.state == "failed":
+                Ranks.has_failed = True
+                output.record("".join(traceback.format_exception(error)))
+            with suppress(RunError):
+                _record(role, current, ending)
+            if current and current.boundary.stop:
+                _leave_together(ranks)
+            if isinstance(error, SystemExit) and not error.code and ending.cause is Cause.SIGNAL:
+                raise Stopped from error  # Status 0 would tell a scheduler that the work is done.
+            raise
+        _leave_together(ranks)
+        # A stop that no loop has raised.
+        boundary = current.boundary
+        if boundary.is_asked(Due.STOP) and not boundary.stop and boundary.may_stop():
+            leaving = stop_for(boundary.why_stopping())
+    if leaving:
+        raise leaving
+
+
+def _versions() -> dict[str, str]:
+    return {
+        "runmgr": __version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "numpy": np.__version__,
+    }
+
+
+def _is_orderly(current: Attempt, error: SystemExit) -> bool:
+    """Whether this is the user's `sys.exit(0)` after the loops, which is a way to finish."""
+    current.signals.catch_up()
+    current.loops.close()
+    return not (error.code or current.signals.received or current.loops.exit is Exit.EXCEPTION)
+
+
+def _complete(current: Attempt) -> Ending:
+    """The `with` block has ended without an exception."""
+    loops, boundary, position = current.loops, current.boundary, current.position
+    loops.close()
+    if boundary.stop or current.signals.forced:  # The user caught what was raised.
+        current.logbook.close()
+        return boundary.stop or _CTRL_C
+    current.is_saving = True
+    current.saver.wait()
+    current.signals.catch_up()
+    if loops.exit is Exit.EXCEPTION:
+        return _after_caught_exception(current)
+    current.replay.reach_exit()
+    due = boundary.vote(Place.EXIT)
+    was_left = loops.exit is Exit.BREAK and not position.has_loop_ended
+    # A handler of the user's may have turned the signal into a `break`.
+    is_cut_short = was_left and not position.is_finished and due & Due.STOP
+    if boundary.is_dirty or due & Due.SAVE:
+        if was_left and not position.is_finished:
+            current.role.warn_once(
+                f"The loop was left at step {position.step}, which is saved now, without "
+                "metrics. To end early for good, call run.finish() instead of `break`."
+            )
+        boundary.save_if(Due.SAVE | Due.WAIT, metrics=not was_left)
+    current.logbook.close()
+    if is_cut_short:
+        return boundary.why_stopping()
+    cause = boundary.why_stopping().cause if due & Due.STOP else None
+    if current.start.loss or (current.replay.is_replaying and not position.has_loop_ended):
+        return Ending("stopped", cause, "ran no loop")
+    return Ending("finished", cause)
+
+
+def _after_caught_exception(current: Attempt) -> Ending:
+    step = current.position.step
+    current.logbook.close()
+    if current.signals.received:
+        current.boundary.ask(Due.SIGNAL)
+        return current.boundary.why_stopping()
+    current.role.warn_once(
+        f"An exception ended the loop in step {step}, so the run is not finished, and the same "
+        "command carries on from the last checkpoint. If the exception is your way to end "
+        "training, call run.finish() where you catch it."
+    )
+    return Ending("failed", Cause.ERROR, f"an exception ended the loop in step {step}")
+
+
+def _abandon(current: Attempt, error: BaseException) -> Ending:
+    """Nothing more is saved, as the state may be torn; but a save in flight is sound."""
+    boundary, signals = current.boundary, current.signals
+    current.loops.close()
+    if not signals.forced:
+        try:
+            current.saver.wait()
+        except RunError as failure:
+            notice(str(failure))
+    with suppress(RunError):
+        current.logbook.close()
+    # Another run in this process has raised the stop, or a library's own handler has.
+    if isinstance(error, SystemExit) and (signals.received or boundary.is_asked(Due.STOP)):
+        return boundary.why_stopping()
+    return boundary.stop or _ending_by(error)
+
+
+def _ending_by(error: BaseException) -> Ending:
+    if isinstance(error, KeyboardInterrupt):
+        return _CTRL_C
+    reason = f"{type(error).__name__}: {error}".partition("\n")[0][:300]
+    return Ending("failed", Cause.ERROR, reason)
+
+
+def _record(role: Role, current: Attempt | None, ending: Ending) -> None:
+    progress = current and {
+        "last_step": current.position.step,
+        "seconds": round(time.monotonic() - current.saver.began, 3),
+        "blocked": round(current.saver.blocked, 3),
+    }
+    role.record(ending=ending.state, cause=ending.cause, reason=ending.reason, **progress or {})
+
+
+def _leave_together(ranks: Ranks) -> None:
+    # torchrun kills the other ranks when one exits, and rank 0 may still be recording.
+    with suppress(RunError):
+        ranks.first(lambda: None)

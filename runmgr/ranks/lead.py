@@ -1,0 +1,114 @@
+"""What only rank 0 does. Every rank makes the same calls; on the others they do nothing."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from runmgr.config.hparams import Values
+from runmgr.config.settings import Settings
+from runmgr.messages import failing_to, notice, warn
+from runmgr.store import commit, files, logs
+from runmgr.store.claim import Claim
+from runmgr.store.log_writer import LogWriter
+from runmgr.store.manifest import LogLengths, Manifest
+from runmgr.store.paths import RunFolder
+from runmgr.store.record import AttemptRecord
+
+
+class Role:
+    """A rank's part in speaking to the user and changing the run's folder: by default, none."""
+
+    keeps_logs = False
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+
+    @property
+    def claim(self) -> Claim:
+        """For work that is passed to `Ranks.first`."""
+        raise AssertionError("Only rank 0 holds the run.")
+
+    def say(self, text: str) -> None:
+        """Print a notice."""
+
+    def warn_once(self, text: str) -> None:
+        """Warn, unless this attempt has already given the same warning."""
+
+    def record(self, **values: Any) -> None:
+        """Change this attempt's entry in `run.json`."""
+
+    def is_asked_to_stop(self) -> bool:
+        return False
+
+    def previous_attempt(self) -> AttemptRecord | None:
+        return None
+
+    def last_logged_step(self) -> int:
+        return 0
+
+    def open_logs(self, cut: LogLengths | None, step: int, values: Values) -> LogWriter | None:
+        """Cut the logs back, and start appending to them after `step`."""
+        return None
+
+    def publish(self, staging: Path, manifest: Manifest, settings: Settings) -> None:
+        """Commit a checkpoint whose files are on the disk, and prune."""
+
+    def discard(self, staging: Path) -> None:
+        """Remove what is left of a save."""
+
+
+class Lead(Role):
+    """Rank 0's part: it holds the lease."""
+
+    keeps_logs = True
+
+    def __init__(self, claim: Claim) -> None:
+        super().__init__(claim.folder)
+        self._claim = claim
+        self._warned: set[str] = set()
+
+    @property
+    def claim(self) -> Claim:
+        return self._claim
+
+    def say(self, text: str) -> None:
+        notice(text)
+
+    def warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            warn(text)
+
+    def record(self, **values: Any) -> None:
+        self._claim.update_attempt(**values)
+
+    def is_asked_to_stop(self) -> bool:
+        # The request names its addressee, so one left behind cannot stop a later attempt.
+        return os.path.exists(self.folder.stop_request(self._claim.lease.token))
+
+    def previous_attempt(self) -> AttemptRecord | None:
+        return next(reversed(self._claim.record.attempts[:-1]), None)
+
+    def last_logged_step(self) -> int:
+        return max((row["step"] for row in logs.last_rows(self.folder)), default=0)
+
+    def open_logs(self, cut: LogLengths | None, step: int, values: Values) -> LogWriter:
+        fence = self._claim.lease.check
+        with failing_to(f"write the logs of {self.folder}"):
+            logs.cut_back(self.folder, cut, fence)
+            return LogWriter(self.folder, step + 1 if step else 0, values, fence)
+
+    def publish(self, staging: Path, manifest: Manifest, settings: Settings) -> None:
+        claim, fence = self._claim, self._claim.lease.check
+        manifest = manifest._replace(run=claim.id, attempt=len(claim.record.attempts))
+        claim.entries.append(commit.commit(self.folder, staging, manifest, fence))
+        claim.update_attempt(has_saved=True)
+        if commit.expired(claim.entries, settings):
+            # Afresh: one that has been deleted or damaged since must not count as kept.
+            claim.rescan()
+            files.remove([entry.path for entry in commit.expired(claim.entries, settings)], fence)
+
+    def discard(self, staging: Path) -> None:
+        with suppress(OSError):
+            files.discard(staging)

@@ -1,0 +1,148 @@
+"""Giving code that runs again the random state that it had the first time.
+
+A *stretch* is the code between the end of one loop and the start of the next. A *bookmark* holds
+the state of the generators at the start of a stretch. There may be any number of stretches, so:
+
+- The newest bookmarks are kept whole.
+- Of an older one, only the generators that its stretch drew from are kept.
+- Once `_MOST_KEPT` states of one generator are kept, each further stretch starts that generator
+  from a seed. A replay can compute the seed again, so nothing more is stored.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from runmgr.state import rng
+from runmgr.state.compare import fingerprint
+from runmgr.state.objects import GENERATOR
+from runmgr.state.tracker import Tracker
+
+_MOST_WHOLE = 16
+_MOST_KEPT = 48
+
+Name = tuple[str, str]  # ("rng", library) for a global generator; ("generators", name) if tracked.
+States = dict[Name, Any]
+
+
+class Generators:
+    """Every generator that this rank's code may draw from: the global ones and the tracked."""
+
+    def __init__(self, tracker: Tracker, device: torch.device, is_alone: bool) -> None:
+        self._tracker = tracker
+        self._devices = device, is_alone
+
+    def global_state(self) -> dict[str, Any]:
+        return rng.capture(*self._devices)
+
+    def set_global_state(self, state: dict[str, Any] | None) -> None:
+        rng.apply(state or {}, *self._devices)
+
+    def states(self) -> States:
+        return _flat({"rng": self.global_state(), "generators": self._tracker.generator_states()})
+
+    def set_states(self, states: States) -> None:
+        nested = _nested(states)
+        self.set_global_state(nested["rng"])
+        for name, generator in self._tracker.of_kind(GENERATOR).items():
+            if name in nested["generators"]:
+                rng.set_generator_state(generator, nested["generators"][name])
+
+    def seed(self, name: Name, seed: int) -> None:
+        if name[0] == "rng":
+            rng.seed_global(name[1], seed)
+        elif (generator := self._tracker.of_kind(GENERATOR).get(name[1])) is not None:
+            rng.reseed(generator, seed)
+
+
+def _flat(nested: Mapping[str, Mapping[str, Any]]) -> States:
+    return {(group, name): state for group in nested for name, state in nested[group].items()}
+
+
+def _nested(states: States) -> dict[str, dict[str, Any]]:
+    groups = ("rng", "generators")
+    return {g: {name: s for (group, name), s in states.items() if group == g} for g in groups}
+
+
+class Bookmarks:
+    """The bookmarks of a series of stretches, numbered by the loop that comes before each."""
+
+    def __init__(self, generators: Generators, label: str) -> None:
+        """`label` names the series in a checkpoint: "loop" for a run's, "inner" for an epoch's."""
+        self._generators = generators
+        self._label = label
+        self._whole: dict[int, States] = {}
+        self._idle: dict[int, list[Name]] = {}  # Of those: what a replay needs no state for.
+        self._kept: dict[Name, dict[int, Any]] = {}
+        self._seeds: dict[Name, tuple[int, int]] = {}  # From which stretch on, and their basis.
+
+    def clear(self) -> None:
+        self._whole, self._idle, self._kept, self._seeds = {}, {}, {}, {}
+
+    def pencil(self, number: int) -> None:
+        """The stretch begins here, unless the loop before it is taken up again."""
+        self._whole[number], self._idle[number] = self._generators.states(), []
+
+    def erase(self, number: int) -> None:
+        self._whole.pop(number, None)
+
+    def place(self, number: int) -> None:
+        """The stretch begins here, or began where it was pencilled in."""
+        if number not in self._whole:
+            self.pencil(number)
+        while len(self._whole) > _MOST_WHOLE:
+            self._thin_out(next(iter(self._whole)), number)
+        if self._seeds:
+            seeded = [name for name in self._unchanged(number) if name in self._seeds]
+            self._seed(seeded, number)
+            now = self._generators.states()
+            self._whole[number] |= {name: now[name] for name in seeded}
+            self._idle[number] = seeded
+
+    def _thin_out(self, number: int, newest: int) -> None:
+        idle = self._idle.pop(number, [])
+        for name, state in self._whole.pop(number).items():
+            if name not in idle:
+                kept = self._kept.setdefault(name, {})
+                kept[number] = state
+                if len(kept) == _MOST_KEPT:
+                    # From its own state, so ranks that drew alike, or differently, still do.
+                    self._seeds[name] = newest, rng.derive(fingerprint(state))
+
+    def _unchanged(self, number: int) -> list[Name]:
+        then, now = self._whole[number], self._generators.states()
+        return [name for name in then if name in now and rng.is_same(then[name], now[name])]
+
+    def _seed(self, names: Iterable[Name], number: int) -> None:
+        for name in names:
+            self._generators.seed(name, rng.derive(self._seeds[name][1], number))
+
+    def end_stretch(self, number: int) -> None:
+        if number in self._whole:
+            self._idle[number] = sorted({*self._idle.get(number, ()), *self._unchanged(number)})
+
+    def rewind(self, number: int) -> None:
+        """Put the generators as they were when this stretch began."""
+        self._seed([name for name, (first, _) in self._seeds.items() if number >= first], number)
+        kept = {name: states[number] for name, states in self._kept.items() if number in states}
+        self._generators.set_states(self._whole.get(number, kept))
+
+    def forget_tracked(self) -> None:
+        for states in (*self._whole.values(), self._kept, self._seeds):
+            for name in [name for name in states if name[0] != "rng"]:
+                del states[name]
+
+    def _key(self, number: int) -> str:
+        return f"{self._label} {number}" if number else "epoch"
+
+    def to_records(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The whole bookmarks, and the rest."""
+        whole = {self._key(number): _nested(states) for number, states in self._whole.items()}
+        return whole, {"idle": self._idle, "kept": self._kept, "seeds": self._seeds}
+
+    def load(self, whole: Mapping[str, Any], rest: Mapping[str, Any], count: int) -> None:
+        """`count`: how many loops of this series had begun."""
+        numbers = range(self._label == "loop", count + 1)
+        self._whole = {n: _flat(whole[self._key(n)]) for n in numbers if self._key(n) in whole}
+        self._idle, self._kept, self._seeds = (rest.get(k, {}) for k in ("idle", "kept", "seeds"))

@@ -1,0 +1,326 @@
+"""Bringing the user's code back to the place of a checkpoint, and keeping count from there.
+
+Python cannot jump into a loop. So a resumed program *replays*: its code runs from the top, with
+earlier loops yielding nothing and its logs dropped, until it comes to the place where the
+checkpoint was taken. There it *goes live*: all state is loaded again, which undoes the replay.
+"""
+
+import enum
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+from runmgr.data import sources
+from runmgr.data.feeds import Feed, Feeds
+from runmgr.data.passes import Pass
+from runmgr.errors import CheckpointError
+from runmgr.ranks.group import Ranks
+from runmgr.ranks.lead import Role
+from runmgr.resume.bookmarks import Bookmarks, Generators
+from runmgr.resume.position import Position
+from runmgr.resume.start import Start
+from runmgr.state import rng
+from runmgr.state.objects import GENERATOR
+from runmgr.state.tracker import Tracker
+
+
+class Phase(enum.Enum):
+    NOT_BEGUN = enum.auto()  # The code has not yet called restore, save or a loop.
+    REPLAYING = enum.auto()
+    LIVE = enum.auto()
+
+
+class Replay:
+    """The position in the loops, and the phase. The loops tell it of each place that they pass."""
+
+    def __init__(
+        self,
+        start: Start,
+        seed: int,
+        ranks: Ranks,
+        role: Role,
+        tracker: Tracker,
+        generators: Generators,
+        feeds: Feeds,
+    ) -> None:
+        self.phase = Phase.NOT_BEGUN
+        self.position = Position()
+        self.loops = 0  # Outermost loops that this attempt's code has come to,
+        self.inner = 0  # `steps` loops in its current epoch,
+        self._saves = 0  # and calls of `run.save` since the last loop.
+        self.on_live: Callable[[], None] = lambda: None
+        self._start = start
+        self._seed = seed
+        self._ranks = ranks
+        self._role = role
+        self._tracker = tracker
+        self._generators = generators
+        self._feeds = feeds
+        self._between_loops = Bookmarks(generators, "loop")
+        self._within_epoch = Bookmarks(generators, "inner")
+        if start.checkpoint:
+            self._load(start.records)
+
+    def _load(self, records: Mapping[str, Any]) -> None:
+        record, rest = records["position"], records.get("bookmarks", ({}, {}))
+        self.position = position = Position.from_record(record)
+        position.is_finished &= not self._start.changes
+        self._between_loops.load(record.get("marks", {}), rest[0], position.loop)
+        self._within_epoch.load(record.get("marks", {}), rest[1], position.inner)
+        if self._start.ranks == self._ranks.size:
+            self._feeds.load(record.get("streams", {}), records.get("data", {}))
+            return
+        if current := position.current:
+            current.samples = current.samples * self._start.ranks // self._ranks.size
+            current.index_sum = None
+        if self._ranks.rank:  # The stored generators may be rank 0's, which no other must repeat.
+            self._between_loops.forget_tracked()
+            self._within_epoch.forget_tracked()
+            if current:
+                own = self._start.names_of(GENERATOR)
+                current.opening = {k: v for k, v in current.opening.items() if k not in own}
+
+    def to_records(self) -> dict[str, Any]:
+        """This rank's share of a checkpoint's `loop` section."""
+        # First: asking data for its state may draw random numbers.
+        state = self._start.records["rng"] if self.is_replaying else self._generators.global_state()
+        outer, inner = self._between_loops.to_records(), self._within_epoch.to_records()
+        streams, notes = self._feeds.to_records()
+        position = self.position.to_record() | {"marks": outer[0] | inner[0], "streams": streams}
+        return {
+            "position": position,
+            "rng": state,
+            "bookmarks": (outer[1], inner[1]),
+            "data": notes,
+        }
+
+    # The phases.
+
+    @property
+    def is_replaying(self) -> bool:
+        return self.phase is Phase.REPLAYING
+
+    def begin(self) -> None:
+        """The code's first call of restore, save or a loop."""
+        if self.phase is not Phase.NOT_BEGUN:
+            return
+        self.phase = Phase.REPLAYING if self.position.loop else Phase.LIVE
+        if self._start.checkpoint and not self.is_replaying:
+            # Saved before any loop: there is no place to come back to but this one.
+            self._generators.set_global_state(self._start.records["rng"])
+            self._start.open_logs()
+
+    def _go_live(self) -> None:
+        """The only way out of the replay."""
+        if self.is_replaying:
+            self._start.load_again(skip=self._feeds.holders())
+            self._start.release()
+            self._generators.set_global_state(self._start.records["rng"])
+            self.phase = Phase.LIVE
+            self._start.drop_replayed_logs()
+            self._start.open_logs()
+            self.on_live()
+
+    def _missed_place(self) -> CheckpointError:
+        position = self.position
+        inner = f", run.steps number {position.inner} of its epoch" if position.inner else ""
+        return CheckpointError(
+            f"{self._role.folder} was saved in loop {position.loop}{inner}, which the code did not "
+            "come to. It must run the same loops as before; to end them early, use run.finish()."
+        )
+
+    # Outermost loops.
+
+    def enter_loop(self, limit: int | None, unit: Literal["step", "epoch"]) -> bool:
+        """Returns whether the loop is to run."""
+        self._start.require_checkpoints()
+        self.begin()
+        position = self.position
+        if position.is_finished and self.loops >= position.loop:
+            return False
+        self.loops, self.inner, self._saves = self.loops + 1, 0, 0
+        self._tracker.note_added_groups()
+        if not self.is_replaying or self.loops > position.loop:
+            self._begin_new_loop(limit, unit)
+            return True
+        if self.loops == position.loop and self._carries_on(limit):
+            position.has_loop_ended, position.limit, position.saves_after_loop = False, limit, 0
+            self._between_loops.erase(self.loops)
+            if unit == "epoch" and not position.inner:
+                self._go_live()
+            return True
+        if self.loops == position.loop and not position.saves_after_loop:
+            self._go_live()
+            return False
+        is_raised = self._start.changes and (limit or 0) > getattr(position, unit)
+        if self.loops < position.loop and is_raised:
+            self._role.warn_once(
+                f"Loop {self.loops} is over and stays so, although its limit is now {limit}."
+            )
+        self._between_loops.rewind(self.loops)
+        return False
+
+    def _carries_on(self, limit: int | None) -> bool:
+        """Whether the checkpoint's own loop has more to do."""
+        position = self.position
+        is_longer = limit is not None and (limit > (position.limit or 0) or self._start.changes)
+        return not position.has_loop_ended or bool(is_longer and not position.is_finished)
+
+    def _begin_new_loop(self, limit: int | None, unit: str) -> None:
+        position = self.position
+        self._go_live()
+        self._start.release()
+        self._start.open_logs()
+        self._between_loops.end_stretch(position.loop)
+        if position.inner:  # The loop before was left in the middle of an epoch.
+            self.end_epoch()
+        if position.loop and limit is not None and 0 < limit <= getattr(position, unit):
+            self._role.warn_once(
+                f"This loop has nothing to do: its limit of {limit} counts from the start of the "
+                f"run, which is at {unit} {getattr(position, unit)}."
+            )
+        position.loop, position.limit, position.current = self.loops, limit, None
+        position.has_loop_ended, position.saves_after_loop = False, 0
+        self._feeds.clear()
+
+    def end_loop(self) -> None:
+        self._go_live()
+        self.position.has_loop_ended = True
+        self._between_loops.place(self.loops)
+
+    def _bookmarks(self, slot: int) -> tuple[Bookmarks, int]:
+        return (self._within_epoch, slot) if slot else (self._between_loops, self.loops)
+
+    def pause_loop(self, slot: int) -> None:
+        """A `for` has let go of a loop, which another may take up. Slot 0 is an outermost loop."""
+        if not self.is_replaying:
+            bookmarks, number = self._bookmarks(slot)
+            bookmarks.pencil(number)
+
+    def take_up_loop(self, slot: int) -> None:
+        bookmarks, number = self._bookmarks(slot)
+        bookmarks.erase(number)
+
+    def leave_loop(self, slot: int) -> None:
+        """A loop is over before its end."""
+        if not self.is_replaying:
+            bookmarks, number = self._bookmarks(slot)
+            bookmarks.place(number)
+
+    # Epochs, and the loops inside them.
+
+    def begin_epoch(self) -> None:
+        self.inner = 0
+        if self.is_replaying:
+            self._within_epoch.rewind(0)
+        else:
+            self._within_epoch.clear()
+            self._within_epoch.place(0)
+
+    def end_epoch(self) -> None:
+        if self.is_replaying:
+            raise self._missed_place()
+        position = self.position
+        position.epoch_of_step, position.epoch = position.epoch, position.epoch + 1
+        position.inner, position.current = 0, None
+        self._within_epoch.clear()
+
+    def enter_inner(self) -> bool:
+        """Returns whether the loop is to run."""
+        self.inner += 1
+        if not self.is_replaying:
+            self._within_epoch.end_stretch(self.inner - 1)
+            self.position.inner, self.position.current = self.inner, None
+        elif self.inner < self.position.inner:
+            self._within_epoch.rewind(self.inner)
+            return False
+        else:
+            self._within_epoch.erase(self.inner)
+        return True
+
+    def end_inner(self) -> None:
+        self._go_live()
+        self._within_epoch.place(self.inner)
+
+    # Passes and steps.
+
+    def open_feed(self, slot: int, data: Any) -> Feed | None:
+        """None for the data of an earlier outermost loop, which is never read again."""
+        if self.loops != self.position.loop:
+            return None
+        is_mid_pass = self.position.current is not None and slot == self.position.inner
+        return self._feeds.open(slot, data, is_mid_pass)
+
+    def open_pass(self, data: Any) -> Pass:
+        """A new pass, or the interrupted one, with the state that its data met the first time."""
+        position = self.position
+        if position.current is None:
+            self._go_live()
+            self._tracker.note_added_groups()
+            opening = self._tracker.opening(sources.order_sources(data))
+            workers = sources.workers_of(data)
+            position.current = Pass(position.passes, self._seed, workers, opening=opening)
+            position.passes += 1
+        elif self.is_replaying:
+            self._start.load_for_data(skip=self._feeds.holders())
+            self._tracker.load_opening(position.current.opening)
+        return position.current
+
+    def end_pass(self, is_epoch: bool) -> None:
+        self.position.current = None
+        self.position.epoch += is_epoch
+
+    def reach_step(self) -> None:
+        """The data has another batch, and this is the place before its step."""
+        self._go_live()
+
+    def seed_ranks(self) -> None:
+        """Before a step: give each rank its own random numbers, once, and after a new seed."""
+        position, basis = self.position, (self._seed, self._ranks.size)
+        if position.seeded_for != basis:
+            if position.seeded_for or self._ranks.size > 1:
+                rng.seed_all(rng.derive(self._seed, "rank", self._ranks.rank, position.step))
+            position.seeded_for = basis
+
+    def begin_step(self) -> None:
+        self.position.step += 1
+        self.position.epoch_of_step = self.position.epoch
+
+    def finish(self) -> None:
+        self.position.is_finished = True
+
+    # Outside the loops.
+
+    def reach_save(self, metrics: Mapping[str, Any], ends_loop: bool) -> bool:
+        """A `run.save` outside the loops. Returns whether it is new, and no replayed one."""
+        self._start.require_checkpoints()
+        self.begin()
+        position = self.position
+        self._saves += 1
+        if self.is_replaying:
+            if not self.loops and self._saves > position.saves_before_loops:
+                # A save that the checkpoint's code never made, as from a notebook.
+                self._start.open_logs(keep_additions=True)
+                return True
+            here = self.loops, self._saves
+            if position.has_loop_ended and here == (position.loop, position.saves_after_loop):
+                self._go_live()
+            return False
+        if self.loops:
+            if ends_loop:
+                position.has_loop_ended, position.saves_after_loop = True, self._saves
+            return True
+        if self._saves == position.saves_before_loops == 1 and self._start.holds_this(metrics):
+            self._start.load_again()
+            self._generators.set_global_state(self._start.records["rng"])
+            return False
+        position.saves_before_loops = self._saves
+        self._start.open_logs()
+        return True
+
+    def reach_exit(self) -> None:
+        self.begin()
+        if self.is_replaying and self.loops:
+            if self.loops < self.position.loop:
+                raise self._missed_place()
+            self._go_live()
+        self._start.open_logs(keep_additions=True)

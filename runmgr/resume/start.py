@@ -1,0 +1,131 @@
+"""What an attempt starts from: a checkpoint, first weights, or nothing."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from runmgr.checkpoint import Checkpoint
+from runmgr.config.hparams import Change, Values, diff
+from runmgr.config.settings import read_settings
+from runmgr.errors import CheckpointError
+from runmgr.logs.logbook import Logbook
+from runmgr.ranks.group import Ranks
+from runmgr.ranks.lead import Role
+from runmgr.resume.choosing import newest_sound, vanished
+from runmgr.resume.restorer import Restorer
+from runmgr.resume.warm_start import warm_start
+from runmgr.state.objects import MODULE
+from runmgr.state.tracker import Tracker
+from runmgr.store.manifest import LogLengths
+from runmgr.store.snapshot import checkpoint_hparams
+
+_RECORDS = ("position", "rng", "bookmarks", "data", "checks")
+
+
+class Start:
+    """The checkpoint that this attempt resumes from, if any: its objects and its logs."""
+
+    def __init__(
+        self,
+        values: Values,
+        ranks: Ranks,
+        role: Role,
+        device: torch.device,
+        tracker: Tracker,
+        logbook: Logbook,
+    ) -> None:
+        """All ranks come here together, and read the newest sound checkpoint."""
+        self.checkpoint: Checkpoint | None = None
+        self.records: dict[str, Any] = {"rng": None}  # The checkpoint's `loop` section.
+        self.changes: list[Change] = []  # How the hyperparameters differ from the checkpoint's.
+        self.ranks = ranks.size  # How many saved it.
+        self.loss: str | None = None  # If the run has had checkpoints, and they are gone.
+        self._settings = read_settings(values)
+        self._group = ranks
+        self._role = role
+        self._tracker = tracker
+        self._logbook = logbook
+        self._restorer: Restorer | None = None
+        self._awaits_warm_start = False
+
+        if (saved := newest_sound(role, ranks)) is None:
+            self._start_afresh()
+            return
+        self.checkpoint, self.ranks = Checkpoint(saved.path, saved.manifest), saved.manifest.ranks
+        self.records |= {k: v for k in _RECORDS if (v := saved.get("loop", k)) is not None}
+        self.changes = diff(checkpoint_hparams(saved.manifest), values)
+        self._restorer = Restorer(saved, tracker, ranks, device, self.changes)
+        role.record(first_step=saved.manifest.step)
+        role.say(f"resuming at step {saved.manifest.step} from {saved.path.name}")
+        if self.ranks != ranks.size:
+            role.say(
+                f"going from {self.ranks} to {ranks.size} ranks: weights, optimizer and the place "
+                "in the epoch carry over, but the result is no longer bit-identical"
+            )
+
+    def _start_afresh(self) -> None:
+        self.loss = self._group.first(lambda: vanished(self._role.claim))
+        self._awaits_warm_start = bool(self._settings.warm_start and not self.loss)
+        previous = self._role.previous_attempt()
+        if self.loss:  # Code that only reads the run may go on.
+            self._role.warn_once(self.loss)
+        elif not previous or previous.ending != "finished":
+            self.open_logs()  # Nothing can be a replay; but a finished run's logs stay.
+
+    def require_checkpoints(self) -> None:
+        if self.loss:
+            raise CheckpointError(self.loss)
+
+    def names_of(self, kind: str) -> list[str]:
+        objects = self.checkpoint._manifest.objects if self.checkpoint else {}
+        return [name for name in objects if objects[name] == kind]
+
+    def load(self, names: list[str], loops: int) -> None:
+        """Give objects that have just been tracked their state."""
+        if self._restorer:
+            self._restorer.load(names, loops)
+        elif self._awaits_warm_start and (modules := self._tracker.of_kind(MODULE)):
+            self._awaits_warm_start = False
+            warm_start(self._role.folder, self._settings, modules)
+
+    def load_for_data(self, skip: Iterable[Any]) -> None:
+        if self._restorer:
+            self._restorer.load_for_data(skip)
+
+    def load_again(self, skip: Iterable[Any] = ()) -> None:
+        if self._restorer:
+            self._restorer.load_again(skip)
+
+    def before_optimizer_step(self, optimizer: Any) -> None:
+        if self._restorer:
+            self._restorer.before_step(optimizer)
+
+    def carry_the_rest(self) -> None:
+        if self._restorer:
+            self._restorer.carry_the_rest()
+
+    def release(self) -> None:
+        if self._restorer:
+            self._restorer.release()
+
+    def holds_this(self, metrics: Mapping[str, Any]) -> bool:
+        """Whether a save with these metrics would only repeat the checkpoint."""
+        restorer = self._restorer
+        if not (restorer and self.checkpoint) or self.changes:
+            return False
+        is_new = bool(metrics.keys() - self.checkpoint.metrics.keys())
+        return all(self._group.each(lambda: not is_new and restorer.is_unchanged()))
+
+    def drop_replayed_logs(self) -> None:
+        self._logbook.discard()
+
+    def open_logs(self, keep_additions: bool = False) -> None:
+        """`keep_additions`: nothing is trained again, so rows added at the last step may stay."""
+        if self._logbook.is_open or self.loss:
+            return
+        step, metrics, cut = 0, {}, LogLengths()
+        if checkpoint := self.checkpoint:
+            step, metrics, cut = checkpoint.step, checkpoint.metrics, checkpoint._manifest.logs
+        keeps = keep_additions and not (checkpoint and self._role.last_logged_step() > step)
+        self._logbook.open(None if keeps else cut, step, metrics)
