@@ -1,4 +1,11 @@
-"""How the versions of our libraries differ. No other file asks for a library's version."""
+"""How the versions of our libraries differ. No other file asks for a library's version.
+
+The store uses this file too, so it must not import torch.
+"""
+
+import sys
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 
 def filelock_trusts_clocks() -> bool:
@@ -6,3 +13,15 @@ def filelock_trusts_clocks() -> bool:
     import filelock
 
     return tuple(map(int, filelock.__version__.split(".")[:2])) < (4, 1)
+
+
+def casting_optimizer_state() -> AbstractContextManager[Any]:
+    """Let `load_state_dict` cast to the parameters' types, without the warning of torch 2.16."""
+    preserve = getattr(sys.modules["torch.optim"], "preserve_state_dtype_on_load", None)
+    return preserve(False) if preserve else nullcontext()
+
+
+def listening_on(descriptor: int) -> dict[str, Any]:
+    """The options that make a TCPStore serve on an open socket."""
+    # torch 2.6 can do that only with its older server. 2.13 is the first seen to do it with libuv.
+    return {"master_listen_fd": descriptor, "use_libuv": sys.modules["torch"].__version__ >= "2.13"}

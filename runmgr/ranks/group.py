@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from runmgr import errors, forks
+from runmgr import compat, errors, forks
 from runmgr.errors import RunError
 from runmgr.messages import failing_to
 from runmgr.store import files, provenance
@@ -50,8 +50,8 @@ def _meet_in_folder(folder: RunFolder, rank: int, size: int) -> Any:
         files.make_folder(folder.path)
         files.replace_json(note, [socket.gethostname(), host, port])
         try:
-            options = {"timeout": _START_TIMEOUT, "master_listen_fd": listener.detach()}
-            return dist.TCPStore(host, port, size, is_master=True, **options)  # type: ignore[arg-type]
+            options = {"timeout": _START_TIMEOUT, **compat.listening_on(listener.detach())}
+            return dist.TCPStore(host, port, size, is_master=True, **options)
         finally:
             note.unlink()
     deadline = time.monotonic() + _START_TIMEOUT.total_seconds()

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from runmgr import compat
 from runmgr.errors import CheckpointError
 from runmgr.state import sharded
 
@@ -119,7 +120,8 @@ def load(optimizer: Optimizer, saved: Any, on_host: list[str]) -> None:
         # torch searches this list for every tensor that it loads; a range answers at once.
         quick = is_torchs_own(optimizer) and len(span) == len(numbers) and list(span) == numbers
         groups.append(live | group | {"params": span if quick else numbers})
-    optimizer.load_state_dict(saved | {"state": state, "param_groups": groups})
+    with compat.casting_optimizer_state():
+        optimizer.load_state_dict(saved | {"state": state, "param_groups": groups})
 
     for group, rate in zip(optimizer.param_groups, rates, strict=True):
         if isinstance(rate, torch.Tensor):

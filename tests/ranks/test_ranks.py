@@ -193,9 +193,10 @@ def ranked_experiment():
 # torchrun's own store would listen on every interface. It shares one that is already there.
 TORCHRUN = """if True:
     import socket, sys, torch.distributed.run
+    from runmgr.compat import listening_on
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
-    options = dict(multi_tenant=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    options = dict(multi_tenant=True, wait_for_workers=False, **listening_on(listener.detach()))
     store = torch.distributed.TCPStore("127.0.0.1", port, is_master=True, **options)
     torch.distributed.run.main(["--master-addr=127.0.0.1", f"--master-port={port}", *sys.argv[1:]])
 """
