@@ -21,9 +21,11 @@ import runmgr.attempt.lifetime
 from runmgr import Run
 from runmgr.cli.main import main
 from runmgr.state.compare import fingerprint
+from tests.old_torch import let_fsdp_run_on_the_cpu
 
 REPOSITORY = Path(__file__).parents[1]
 _children = []
+let_fsdp_run_on_the_cpu()
 
 
 def _show_warning(message, category, filename, line_number, file=None, line=None):

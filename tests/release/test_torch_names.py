@@ -98,7 +98,14 @@ OWNERS = {
 }
 
 # Names that look private, but are not torch's.
-OTHERS = {"__getitems__", "__main__", "__metadata__", "__pycache__", "_experiment_"}
+OTHERS = {
+    "__getitems__",
+    "__main__",
+    "__metadata__",
+    "__pycache__",
+    "_experiment_",
+    "_at_fork_reinit",
+}
 # These name what old files hold, which no new torch can change.
 READERS_OF_FILES = "runmgr/state/unpickle.py", "runmgr/importers/"
 
