@@ -58,10 +58,15 @@ class Checkpoint:
 
     def load(self, name: str | None = None) -> Any:
         """The state of a tracked object, on the CPU: by default `model`, or the only module."""
-        from runmgr.state.sharded import fit_tree
+        from runmgr.state import alone
+        from runmgr.state.reader import Saved
 
+        name = self._default_name() if name is None else name
         with failing_to(f"read {shown(self.path)}"):
-            return fit_tree(self._read(name))
+            state = alone.read(Saved(self.path, self._manifest), name)
+        if state is alone.MISSING:
+            raise self._lacks(f"It has no {name}")
+        return state
 
     def load_into(
         self,
@@ -101,21 +106,43 @@ class Checkpoint:
         modules = self._modules()
         if name is None and (default := main_module(modules)):
             return default
-        if name in modules:
+        owners = [each for each, kind in self._manifest.objects.items() if kind == "container"]
+        if name is None and not modules:
+            roots = [each for each in owners if not each.startswith(tuple(f"{o}." for o in owners))]
+            name = main_module(roots)
+        if name and (name in modules or any(f"{name}.".startswith(f"{o}.") for o in owners)):
             return name
         which = "Name one of its modules" if name is None else f"It has no module {name}, only"
         raise CheckpointError(f"{shown(self.path)}: {which}: {listed(modules, 20)}.")
 
-    def _read(self, name: str | None) -> Any:
+    def _lacks(self, which: str) -> CheckpointError:
+        names = listed(self._manifest.objects, 20)
+        return CheckpointError(f"{shown(self.path)}: {which}. It holds: {names}.")
+
+    def _default_name(self) -> str:
+        name = "model" if "model" in self._manifest.objects else main_module(self._modules())
+        if name is None:
+            raise self._lacks("Say which object to load")
+        return name
+
+    def _read(self, name: str) -> Any:
+        """A module's state, with its shards still to be read."""
         from runmgr.state.reader import Saved
 
-        names = self._manifest.objects
-        if name is None:
-            name = "model" if "model" in names else main_module(self._modules())
-        if name not in names:
-            which = "Say which object to load" if name is None else f"It has no {name}"
-            raise CheckpointError(f"{shown(self.path)}: {which}. It holds: {listed(names, 20)}.")
+        if name not in self._modules():
+            return self._weights(name)
         return Saved(self.path, self._manifest).only(name)
+
+    def _weights(self, name: str) -> dict[str, Any]:
+        """Those of a module, or of a tracked dict of tensors under keys joined by dots."""
+        from runmgr.state.compare import tensors_in
+
+        state = self.load(name)
+        if name in self._modules():
+            return state
+        if not (found := {key[1:]: tensor for key, tensor in tensors_in(state, "") if key}):
+            raise CheckpointError(f"{shown(self.path)}: {name} is no module or dict of tensors.")
+        return found
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Checkpoint) and self._key() == other._key()

@@ -26,10 +26,10 @@ def export(
     module: str | None = None,
     root: PathLike | None = None,
 ) -> None:
-    """Write one module's weights as `.safetensors`, or as a plain `.pt` state dict."""
+    """Write a module's weights, or a dict of tensors, as `.safetensors`, or as a plain `.pt` state dict."""
     check_output(Path(output))
     source = find_checkpoint(checkpoint, root)
-    write_weights(Path(output), source.load(source._module_name(module)))
+    write_weights(Path(output), source._weights(source._module_name(module)))
 
 
 def average(

@@ -1,42 +1,52 @@
 """Deciding, as objects are restored, which of their settings the user has changed."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from runmgr.config.hparams import Change, same
-from runmgr.messages import warn
+from runmgr.messages import listed, notice, number, warn
 from runmgr.state import optimizers, retune
-from runmgr.state.objects import OPTIMIZER, SCHEDULER
+from runmgr.state.codec import copied
+from runmgr.state.graph import Scope
+from runmgr.state.objects import OPTIMIZER, SCHEDULER, STATEFUL
+from runmgr.state.others import Others
+from runmgr.state.records import RECORDS, everything_in
 from runmgr.state.retune import Groups
 from runmgr.state.tracker import Stored, Tracked
+
+_AS_STORED = Scope(keeps_sharing=True)
 
 
 class Retuner:
     """What replaces stored settings, where the code now builds an object differently."""
 
-    def __init__(self, changes: Sequence[Change]) -> None:
-        """`changes`: how the hyperparameters differ from the checkpoint's."""
+    def __init__(self, changes: Sequence[Change], step: int, epoch: int) -> None:
+        """`changes`: how the hyperparameters differ from those of the checkpoint at this step."""
+        self._place = step, epoch
         self._changes = changes
         self._states: dict[str, Any] = {}  # What replaces the stored state, by name.
         self._groups: dict[int, Groups] = {}  # What replaces stored settings, by id of optimizer,
         self._scheduled: dict[int, Groups] = {}  # and what a recomputed schedule made of them.
-        self._ratios: dict[int, list[float]] = {}
+        self._rates: dict[int, list[float]] = {}  # As stored,
+        self._ratios: dict[int, list[float]] = {}  # and by what a change has scaled them.
         self._siblings: dict[int, dict[str, Stored]] = {}  # Schedulers that wait to be compared.
         self._loaded: set[int] = set()  # The objects of earlier calls.
 
     def retuned(self, name: str, value: Any, state: Any) -> Any:
         if name in self._states:
-            return copy.deepcopy(self._states[name])
+            return copied(self._states[name], name, _AS_STORED)
         for settings in (self._groups.get(id(value)), self._scheduled.get(id(value))):
             if settings and optimizers.is_standard(value, state):
                 for group, new in zip(state["param_groups"], settings, strict=False):
                     group.update(new)
         return state
 
-    def compare(self, tracked: Mapping[str, Tracked], ready: Mapping[str, Stored]) -> None:
+    def compare(
+        self, tracked: Mapping[str, Tracked], ready: Mapping[str, Stored], others: Others
+    ) -> None:
         comparisons = {OPTIMIZER: self._optimizer, SCHEDULER: self._scheduler}
-        for name, stored in ready.items():
+        # Optimizers first: what is made of a schedule depends on its optimizer's rates.
+        for name, stored in sorted(ready.items(), key=lambda item: item[1].kind != OPTIMIZER):
             live = tracked[name]
             self._states.pop(name, None)
             if stored.replaced_in != live.replaced_in:
@@ -46,7 +56,7 @@ class Retuner:
                 comparisons.get(stored.kind, self._other)(name, live, stored)
         while self._siblings:
             key, siblings = self._siblings.popitem()
-            self._schedules(key, tracked, siblings)
+            self._schedules(key, tracked, siblings, others)
         self._loaded |= {id(tracked[name].value) for name in ready}
 
     @property
@@ -55,8 +65,31 @@ class Retuner:
         return bool(self._changes) or not self._loaded
 
     def _other(self, name: str, live: Tracked, stored: Stored) -> None:
-        if stored.first is not None and self._changes:
+        if stored.first is None or not self._changes:
+            return
+        if stored.kind == STATEFUL and retune.is_schedule(live.value):
+            self._stretch(name, live, stored)
+        else:
             self._adopt(name, stored.first, live.first, stored.state, self._changes)
+
+    def _stretch(self, name: str, live: Tracked, stored: Stored) -> None:
+        """A schedule that is not one of torch's: all that it is built with counts as a setting."""
+        old, key = copied(stored.state, name, _AS_STORED), id(live.value.optimizer)
+        self._adopt(name, stored.first, live.first, stored.state, None)
+        if name not in self._states or key not in self._rates:
+            return
+        # One that holds objects, as timm's for plateaus does, depends on more than the count.
+        if any(isinstance(each, RECORDS) for each in everything_in(old)):
+            return
+        new = self._states[name]
+        rates = retune.stretched_rates(live.value, old, new, self._rates[key], *self._place)
+        if rates is None:
+            notice(f"{name} has its new settings, and sets the rate by them at its next step")
+            return
+        self._scheduled[key] = [{"lr": rate} for rate in rates]
+        if key in self._loaded:
+            optimizers.load_settings(live.value.optimizer, self._scheduled[key])
+        notice(f"{name} is recomputed with the new settings: lr is {listed(map(number, rates))}")
 
     def _scheduler(self, name: str, live: Tracked, stored: Stored) -> None:
         if stored.first is None:
@@ -72,6 +105,7 @@ class Retuner:
         if not optimizers.is_standard(live.value, stored.state):
             return
         groups = optimizers.settings(stored.state["param_groups"])
+        self._rates[id(live.value)] = [float(group.get("lr") or 0) for group in groups]
         first = stored.first or retune.imported_groups(name, live.first, groups, self._changes)
         if not self._is_trusted:
             if retune.settings_differ(first, live.first):
@@ -85,7 +119,7 @@ class Retuner:
             self._states[name] = adopted
 
     def _schedules(
-        self, key: int, tracked: Mapping[str, Tracked], stored: Mapping[str, Stored]
+        self, key: int, tracked: Mapping[str, Tracked], stored: Mapping[str, Stored], others: Others
     ) -> None:
         """The schedulers of one optimizer: each moves the same rate, so all are redone or none."""
         live = {name: tracked[name].value for name in stored}
@@ -97,7 +131,10 @@ class Retuner:
             key in self._scheduled
             or any(ratio != 1 for ratio in ratios)
             or any(not same(first, now) for first, now in leaves.values())
-            or (self._changes and any(retune.follows_function(now) for _, now in leaves.values()))
+            or (
+                self._changes
+                and any(retune.has_new_function(live[n], stored[n].state) for n in live)
+            )
         ):
             return
         if not all(map(retune.can_replay, live.values())):
@@ -114,12 +151,20 @@ class Retuner:
             for name in live:
                 tracked[name].first["rates"] = [float(group["lr"]) for group in groups]
         before = optimizers.settings(groups)
-        nested = {id(each) for one in live.values() for each in getattr(one, "_schedulers", ())}
-        for name, scheduler in live.items():
-            if id(scheduler) not in nested:
-                retune.replay(name, scheduler, stored[name].state)
+        nested = {id(each) for one in live.values() for each in retune.inner_schedulers(one)}
+        rates = self._rates.get(key)
+        last = {name: [float(r) for r in stored[name].state.get("_last_lr", ())] for name in live}
+        outer = [name for name in live if id(live[name]) not in nested]
+        # The one that set the stored rate has the last word.
+        for name in sorted(outer, key=lambda name: last[name] == rates):
+            retune.replay(name, live[name], stored[name].state)
+        if rates and len(outer) == 1:
+            # What the code has made of the rate since the scheduler's last step stays.
+            for group, rate, scheduled in zip(groups, rates, last[outer[0]], strict=False):
+                if scheduled and rate != scheduled:
+                    optimizers.set_setting(group, "lr", float(group["lr"]) * rate / scheduled)
         for name in live:
-            self._states[name] = copy.deepcopy(tracked[name].state())
+            self._states[name] = copied(tracked[name].state(), name, tracked[name].scope(others))
         self._scheduled[key] = optimizers.settings(groups)
         if key not in self._loaded:
             # What the schedule does not touch may have been changed in training, and stays so.

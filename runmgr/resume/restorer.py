@@ -1,7 +1,9 @@
 """Loading a checkpoint into tracked objects: when they are named, and again on re-entry."""
 
+import itertools
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,9 +15,12 @@ from runmgr.ranks.group import Ranks
 from runmgr.resume.changes import Retuner
 from runmgr.state import sharded
 from runmgr.state.compare import fingerprint
+from runmgr.state.containers import Misfit
+from runmgr.state.graph import Scope
 from runmgr.state.kinds.optimizer import TrackedOptimizer
 from runmgr.state.objects import KINDS, MODULE, OPTIMIZER
-from runmgr.state.reader import Saved
+from runmgr.state.others import Others
+from runmgr.state.reader import Saved, Sharing
 from runmgr.state.tracker import Stored, Tracker
 from runmgr.store.paths import shown
 
@@ -41,7 +46,11 @@ class Restorer:
         self._ranks = ranks
         self._device = device
         self._has_changes = bool(changes)
-        self._retuner = Retuner(changes)
+        position = saved.get("loop", "position", {})
+        self._is_past_first_loop = position.get("loop", 0) > 1
+        epoch = position.get("epoch", saved.manifest.epoch)
+        self._retuner = Retuner(changes, saved.manifest.step, epoch)
+        self._misfits: set[str] = set()  # They wait for code that may yet make them fit.
         self._loaded: set[str] = set()
 
     def _place(self, tensor: torch.Tensor, saved_from: str) -> torch.Tensor:
@@ -53,15 +62,15 @@ class Restorer:
         is_own = saved_from == self._saved_device and device.type != "cpu"
         return tensor.to(device if exists and not is_own else self._device, copy=True)
 
-    def _stored(self, name: str) -> Stored:
+    def _stored(self, name: str, shared: Sharing | None = None) -> Stored:
         if self._saved is None:
             return self._tracker.carried[name]
         saved, kind = self._saved, KINDS[self._kinds[name]]
         origin = saved.get("origins", name, {})
-        state = saved.state(name, self._place if kind.keeps_loaded_tensors else None)
+        state = saved.state(name, self._place if kind.keeps_loaded_tensors else None, shared)
         extras = kind.extras_for_rank(
-            saved.get("extras", name, {}),
-            lambda: saved.get("extras", name, shared=True),
+            saved.extras(name, self._place),
+            lambda: saved.extras(name, self._place, shared=True),
             self._same_ranks,
         )
         return Stored(kind.kind, state, extras, origin.get("first"), origin.get("replaced_in"))
@@ -73,9 +82,11 @@ class Restorer:
         if self._is_imported and (fresh := [name for name in names if name not in self._kinds]):
             notice(f"the imported checkpoint has no state for {listed(fresh)}: starting afresh")
         self._loaded -= set(names)
-        ready = {}
-        for name in (name for name in names if name in known):
-            stored, live = self._stored(name), tracker.objects[name]
+        self._misfits -= set(names)
+        ready: dict[str, Stored] = {}
+        shared: Sharing = {}
+        for name in sorted((name for name in names if name in known), key=self._turn):
+            stored, live = self._stored(name, shared), tracker.objects[name]
             if self._saved is None:
                 del tracker.carried[name]
                 if stored.replaced_in is not None:  # One of many that have had this name.
@@ -88,75 +99,126 @@ class Restorer:
             elif loops < (stored.replaced_in or 0) or live.waits_for_code(stored):
                 continue
             ready[name] = stored
-        self._load_anew(ready)
+        self._load(ready, is_last=self._saved is None)
 
-    def _load_anew(self, ready: dict[str, Stored]) -> None:
+    def _others(self, is_last: bool) -> Others:
+        others = self._tracker.others()
+        others.is_last_load, others.has_changes = is_last, self._has_changes
+        others.is_past_first_loop = self._is_past_first_loop
+        return others
+
+    @contextmanager
+    def _unless_misfit(self, name: str, is_last: bool) -> Iterator[None]:
+        try:
+            yield
+        except Misfit as error:
+            if is_last:
+                raise CheckpointError(str(error)) from None
+            self._misfits.add(name)
+
+    def _load(self, ready: dict[str, Stored], is_last: bool) -> None:
+        """Unless `is_last`, what does not fit but may yet is left for later."""
+        objects, others = self._tracker.objects, self._others(is_last)
+        self._misfits -= ready.keys()
         for name, stored in ready.items():
-            tracked = self._tracker.objects[name]
-            if stored.kind != tracked.kind:
+            if stored.kind != objects[name].kind:
                 raise CheckpointError(
-                    f"{name} is a {tracked.kind} here, but a {stored.kind} in {self._source}."
+                    f"{name} is a {objects[name].kind} here, but a {stored.kind} in {self._source}."
                 )
-            tracked.check_fit(stored, self._source)
-        self._retuner.compare(self._tracker.objects, ready)
-        self._apply(ready)
+            with self._unless_misfit(name, is_last):
+                objects[name].check_fit(stored, self._source, others)
+            if name in self._misfits:
+                notice(f"{name} is loaded later, once the code has changed it as it did before")
+        ready = {name: stored for name, stored in ready.items() if name not in self._misfits}
+        new = {name: stored for name, stored in ready.items() if name not in self._loaded}
+        self._retuner.compare(objects, new, others)
+        for _, names in itertools.groupby(sorted(ready, key=self._turn), self._turn):
+            for name in list(names):
+                with self._unless_misfit(name, is_last):
+                    self._load_one(name, ready[name], others, is_again=name not in new)
+            others.look_again()
+        others.close()
         self._loaded |= ready.keys()
+        self._tracker.forget_replaced_parts(keep=self._kinds)
 
-    def _retuned(self, name: str, stored: Stored) -> Stored:
-        value = self._tracker.objects[name].value
-        return stored._replace(state=self._retuner.retuned(name, value, stored.state))
+    def _turn(self, name: str) -> int:
+        return self._tracker.objects[name].turn
 
-    def _apply(self, ready: dict[str, Stored]) -> None:
-        others, is_new_rank = self._tracker.others(), self._ranks.rank and not self._same_ranks
-        for name in sorted(ready, key=lambda name: self._tracker.objects[name].turn):
-            tracked = self._tracker.objects[name]
-            if tracked.is_random and is_new_rank:
-                continue
-            try:
-                tracked.load(self._retuned(name, ready[name]), others)
-            except (ValueError, KeyError, TypeError, RuntimeError) as error:
-                raise CheckpointError(f"Cannot load {name} from {self._source}: {error}") from error
-            if self._saved is None:
-                tracked.let_go()
+    def _load_one(self, name: str, stored: Stored, others: Others, is_again: bool) -> None:
+        tracked = self._tracker.objects[name]
+        if tracked.is_random and self._ranks.rank and not self._same_ranks:
+            return
+        stored = stored._replace(state=self._retuner.retuned(name, tracked.value, stored.state))
+        try:
+            if not (is_again and tracked.load_lightly(stored, others)):
+                tracked.load(stored, others)
+        except (ValueError, KeyError, TypeError, RuntimeError) as error:
+            raise CheckpointError(f"Cannot load {name} from {self._source}: {error}") from error
+        if self._saved is None:
+            tracked.let_go()
+
+    def _all_stored(self, names: Iterable[str]) -> dict[str, Stored]:
+        shared: Sharing = {}
+        return {name: self._stored(name, shared) for name in sorted(names, key=self._turn)}
+
+    def require_fit(self) -> None:
+        """No more code will run before they are used: load what has waited for it, or raise."""
+        if self._saved is None:
+            return
+        unloaded = [n for n in self._tracker.of_kind(MODULE) if n not in self._loaded]
+        waiting = (self._misfits | set(unloaded)) & self._kinds.keys()
+        self._load(self._all_stored(n for n in self._tracker.objects if n in waiting), is_last=True)
 
     def before_step(self, optimizer: Any) -> None:
-        for each in self._tracker.objects.values():
-            if each.value is optimizer and isinstance(each, TrackedOptimizer):
+        for each in self._optimizers():
+            if each.value is optimizer:
                 each.note_step()
 
     def is_unchanged(self) -> bool:
         """Whether every object is still as the checkpoint has it, generators aside."""
+        others = self._tracker.others()
         for name, each in self._tracker.objects.items():
-            if name not in self._kinds or self._saved is None:
+            if name not in self._kinds or name in self._misfits or self._saved is None:
                 return False
             live = each.state()
             stored = sharded.fit_tree(self._stored(name).state, live)
-            if each.shows_changes and fingerprint(live, each.parts) != fingerprint(stored):
+            scope = each.scope(others)
+            as_stored = Scope(keeps_sharing=scope.keeps_sharing)
+            if each.shows_changes and fingerprint(live, scope) != fingerprint(stored, as_stored):
                 return False
         return True
 
     def load_for_data(self, skip: Iterable[Any]) -> None:
         """The part of `load_again` that cannot wait, as data is opened before re-entry."""
         names = self._loaded & self._tracker.objects.keys() - set(self._tracker.names_of(skip))
-        self._apply({n: self._stored(n) for n in names if self._tracker.objects[n].is_data})
+        data = [
+            name for name, each in self._tracker.objects.items() if name in names and each.is_data
+        ]
+        self._load(self._all_stored(data), is_last=False)
 
     def load_again(self, skip: Iterable[Any] = ()) -> None:
         """Undo whatever the code that ran again has done since the objects were loaded."""
-        self._tracker.note_added_groups()
-        again, waiting, skipped = {}, {}, self._tracker.names_of(skip)
+        objects, skipped = self._tracker.objects, self._tracker.names_of(skip)
+        for optimizer in self._optimizers():
+            optimizer.note(begins_loop=False)
         self._read_again_if_changed()
-        for name, tracked in self._tracker.objects.items():
-            if name not in self._kinds or name in skipped:
-                continue
-            stored = self._stored(name)
+        ready = self._all_stored(n for n in objects if n in self._kinds and n not in skipped)
+        for name, stored in ready.items():
             if name not in self._loaded:
-                waiting[name] = stored
                 self._check_stand_in(name, stored)
-                self._catch_up(name, stored)
-            elif not tracked.load_lightly(self._retuned(name, stored)):
-                again[name] = stored
-        self._apply(again)
-        self._load_anew(waiting)
+        # The rest first, as a group that was added may be of parameters which they gain.
+        waiting = {
+            name: ready.pop(name)
+            for name in list(ready)
+            if name not in self._loaded and objects[name].turn > 0
+        }
+        self._load(ready, is_last=True)
+        for name, stored in waiting.items():
+            self._catch_up(name, stored)
+        self._load(waiting, is_last=True)
+
+    def _optimizers(self) -> list[TrackedOptimizer]:
+        return [e for e in self._tracker.objects.values() if isinstance(e, TrackedOptimizer)]
 
     def _read_again_if_changed(self) -> None:
         """An optimizer shares the reader's memory, so only the disk has what it was."""
@@ -195,6 +257,8 @@ class Restorer:
         """Training goes on from here: let go of the checkpoint's memory."""
         if self._saved is None:
             return
+        if self._misfits:
+            self.require_fit()
         tracked = self._tracker.objects
         self._tracker.carried.clear()
         self.carry_the_rest()

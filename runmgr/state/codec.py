@@ -1,44 +1,44 @@
-"""Python values to tagged JSON plus named tensors, and back. Nothing is pickled or imported.
+"""Python values to tagged JSON plus named tensors. Nothing is pickled.
 
 JSON's own types stand for themselves. Anything else is an object whose "$" names its kind.
 """
 
+import array
 import base64
-import dataclasses
+import datetime
+import decimal
 import enum
+import io
 import json
 import math
-import sys
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from runmgr.errors import CheckpointError
-from runmgr.state import sharded
+from runmgr.state import plain, sharded
+from runmgr.state.decoder import MAPPINGS, NUMPY_KINDS, SEQUENCES, Decoder
+from runmgr.state.graph import Graph, Scope, Shared
+from runmgr.state.records import RECORDS, Members, Placeholder, key_name
 from runmgr.state.tensorfile import DTYPE_NAMES, as_bytes
 
+__all__ = ["Decoder", "Document", "Encoder", "copied"]
 
-class Placeholder(enum.Enum):
-    TRACKED = "tracked"  # A container's item that is stored under a name of its own.
-    LAZY = "lazy"  # A lazy module's tensor that has no shape yet.
-
-
-_SEQUENCES: dict[str, Any] = {
-    "tuple": tuple,
-    "set": set,
-    "frozenset": frozenset,
-    "size": torch.Size,
-}
-_MAPPINGS: dict[str, Any] = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
-_TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
-_FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
-_TORCH_DTYPES = {str(d): d for d in vars(torch).values() if isinstance(d, torch.dtype)}
-_NUMPY_KINDS = "biufcSUMm"
+_TAGS = {kind: tag for tag, kind in (SEQUENCES | MAPPINGS).items()} | {Members: "set"}
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+_AS_TEXT = (("path", PurePath), ("dtype", torch.dtype), ("device", torch.device))
+_AS_TEXT_SINCE_FORMAT_2 = (
+    ("decimal", decimal.Decimal),
+    ("datetime", datetime.datetime),
+    ("date", datetime.date),
+)
+
+# Given for the state of a tracked object. A mapping gives the tracked objects' names, by id.
+Around = Scope | Mapping[int, Any] | None
 
 
 class Document(NamedTuple):
@@ -53,66 +53,102 @@ class Document(NamedTuple):
 
 
 class Encoder:
-    def __init__(self) -> None:
+    """The tensors of one file, and the format that its values need."""
+
+    def __init__(self, is_for_comparing: bool = False) -> None:
+        """`is_for_comparing`: leave out what may differ between equal states."""
         self.tensors: dict[str, torch.Tensor] = {}
         self.offsets: dict[str, list[int]] = {}
+        self.format = 1
+        self.is_for_comparing = is_for_comparing
         self._names = {"__metadata__"}
         self._tied: dict[Any, tuple[Any, torch.Tensor]] = {}
-        self._apart: Mapping[int, Any] = {}
+        self._shared = Shared()
+        self._takes_objects = False
+        self.graph = Graph(self, None, Scope(), self._shared)  # Of the latest call of `encode`.
 
     def document(self, tree: Any) -> Document:
+        self._shared = Shared()
+        self.graph = None  # type: ignore[assignment]  # The cycle would keep gradients alive.
         return Document(tree, self.tensors, self.offsets)
 
-    def encode(self, value: Any, path: str = "", apart: Mapping[int, Any] | None = None) -> Any:
-        """`path` names tensors, and the culprit in errors. `apart`: ids of items to leave out."""
-        self._tied, self._apart = {}, apart or {}
+    def encode(self, value: Any, path: str = "", around: Around = None) -> Any:
+        """`path` names tensors, and the culprit in errors. Plain objects need `around`."""
+        self._tied, self._takes_objects = {}, around is not None
+        if not isinstance(around, Scope):
+            is_given = around is not None
+            around = Scope(around or {}, is_container=is_given, keeps_sharing=is_given)
+        self.graph = Graph(self, value, around, self._shared)
         try:
-            return self._encode(value, path)
+            node = self.node(value, path)
         except RecursionError:
-            raise _unstorable(path, "a structure that contains itself") from None
+            raise _unstorable(path, "a structure that contains itself, or is too deep") from None
+        self.graph.finish(self._tied.values())
+        return node
 
-    def encode_shards(self, value: Any, path: str, apart: Mapping[int, Any] | None = None) -> None:
+    def encode_shards(self, value: Any, path: str, around: Around = None) -> None:
         """Keep only this rank's shards of something whose rest rank 0 stores."""
         other = Encoder()
-        other.encode(value, path, apart)
+        other.encode(value, path, around)
         self._names.update(other.offsets)
         self.offsets.update(other.offsets)
         self.tensors.update({name: other.tensors[name] for name in other.offsets})
 
-    def _encode(self, value: Any, path: str) -> Any:
+    def node(self, value: Any, path: str) -> Any:
         kind = type(value)
         if value is None or kind is int or kind is str or kind is bool:
             return value
         if kind is float:
             return value if math.isfinite(value) else {"$": "float", "text": repr(value)}
-        if self._apart and id(value) in self._apart:
-            return {"$": Placeholder.TRACKED.value}
+        if self.graph.is_active:
+            return self.graph.encode(value, path)
+        return self._tensor(value, path) if kind is torch.Tensor else self.by_type(value, path)
+
+    def by_type(self, value: Any, path: str) -> Any:
+        """The node of a value, whatever else may be or refer to the same thing."""
+        kind = type(value)
+        if kind is dict:
+            return self._mapping(value, path)
         if isinstance(value, torch.Tensor):
             return self._tensor(value, path)
         if kind is list:
             return self._items(value, path)
         if isinstance(value, Mapping):
             return self._mapping(value, path)
-        if kind in _TAGS:
-            items = self._items(value, path)
-            # A set's order differs from process to process.
-            is_set = isinstance(value, set | frozenset)
-            return {"$": _TAGS[kind], "items": sorted(items, key=repr) if is_set else items}
-        return self._rare(value, path)
+        if kind not in _TAGS:
+            return self._rare(value, path)
+        items = self._items(getattr(value, "order", value), path)
+        if not isinstance(value, set | frozenset):
+            return {"$": _TAGS[kind], "items": items}
+        if self.is_for_comparing:  # A set's order differs from process to process.
+            return {"$": _TAGS[kind], "items": sorted(items, key=repr)}
+        return {
+            "$": _TAGS[kind],
+            "items": items,
+            "size": getattr(value, "size", value.__sizeof__()),
+        }
 
     def _items(self, values: Iterable[Any], path: str) -> list[Any]:
         return [
-            value if type(value) is int else self._encode(value, f"{path}/{index}")
+            value if type(value) is int else self.node(value, f"{path}/{index}")
             for index, value in enumerate(values)
         ]
 
     def _mapping(self, value: Mapping[Any, Any], path: str) -> Any:
         prefix = f"{path}/" if path else ""
-        values = [self._encode(item, f"{prefix}{key}") for key, item in value.items()]
+        if has_text_keys := all(type(key) is str for key in value):
+            values = [self.node(item, prefix + key) for key, item in value.items()]
+        else:
+            # The keys first, as they are decoded first: one may be the first use of a shared thing.
+            keys = self._items(value, f"{prefix}keys")
+            values = [
+                self.node(item, f"{prefix}{key_name(key, index)}")
+                for index, (key, item) in enumerate(value.items())
+            ]
         tag = "defaultdict" if isinstance(value, defaultdict) else _TAGS.get(type(value), "dict")
-        if tag == "dict" and "$" not in value and all(type(key) is str for key in value):
+        if tag == "dict" and "$" not in value and has_text_keys:
             return dict(zip(value, values, strict=True))
-        node = {"$": tag, "keys": self._items(value, f"{prefix}keys"), "values": values}
+        node = {"$": tag, "keys": list(value) if has_text_keys else keys, "values": values}
         if isinstance(value, defaultdict):
             node["factory"] = getattr(value.default_factory, "__name__", "")
         return node
@@ -120,15 +156,19 @@ class Encoder:
     def _rare(self, value: Any, path: str) -> Any:
         if isinstance(value, Placeholder):
             return {"$": value.value}
+        if isinstance(value, RECORDS):
+            return self.graph.record(value, path)
         if isinstance(value, enum.Enum):
-            return _instance("enum", value, path) | {"value": self._encode(value.value, path)}
+            return self._of_class("enum", value) | {"value": self.node(value.value, path)}
         if isinstance(value, np.ndarray | np.generic):
             return self._numpy(value, path)
         if isinstance(value, tuple) and hasattr(value, "_fields"):
-            return _instance("namedtuple", value, path) | {"items": self._items(value, path)}
-        if is_dataclass_instance(value):
-            fields = self._mapping(dataclass_fields(value), path)
-            return {"$": "dataclass", "class": _class_name(value), "fields": fields}
+            return self._of_class("namedtuple", value) | {"items": self._items(value, path)}
+        if plain.is_dataclass_instance(value):
+            if self._takes_objects and not self.graph.is_active and plain.is_plain(type(value)):
+                return self.graph.last_resort(value, path)
+            fields = self._mapping(plain.dataclass_fields(value), path)
+            return {"$": "dataclass", "class": plain.class_name(type(value)), "fields": fields}
         if isinstance(value, deque):
             return {"$": "deque", "items": self._items(value, path), "maxlen": value.maxlen}
         if isinstance(value, bytes | bytearray):
@@ -138,10 +178,44 @@ class Encoder:
             return {"$": "complex", "items": self._items([value.real, value.imag], path)}
         if isinstance(value, range):
             return {"$": "range", "items": [value.start, value.stop, value.step]}
-        for tag, kind in (("path", PurePath), ("dtype", torch.dtype), ("device", torch.device)):
+        for tag, kind in _AS_TEXT:
             if isinstance(value, kind):
                 return {"$": tag, "text": str(value)}
-        raise _unstorable(path, f"a {type(value).__name__}")
+        node = self._since_format_2(value, path)
+        if node is None and self._takes_objects:
+            node = self.graph.last_resort(value, path)
+        if node is None:
+            raise _unstorable(path, f"a {type(value).__name__}")
+        self.format = 2
+        return node
+
+    def _since_format_2(self, value: Any, path: str) -> Any:
+        for tag, kind in _AS_TEXT_SINCE_FORMAT_2:
+            if isinstance(value, kind):
+                return {"$": tag, "text": str(value)}
+        match value:
+            case io.BytesIO() if not value.closed:
+                data = torch.from_numpy(np.frombuffer(value.getvalue(), np.uint8).copy())
+                return {"$": "stream", "name": self._add(data, path), "position": value.tell()}
+            case np.dtype() if described := _described(value):
+                return {"$": "numpy_dtype"} | described
+            case slice():
+                tag, items = "slice", [value.start, value.stop, value.step]
+            case datetime.timedelta():
+                tag, items = "timedelta", [value.days, value.seconds, value.microseconds]
+            case array.array():
+                tag, items = "typed_array", [value.typecode, value.tobytes()]
+            case _:
+                return None
+        return {"$": tag, "items": self._items(items, path)}
+
+    def _of_class(self, tag: str, value: Any) -> dict[str, Any]:
+        node: dict[str, Any] = {"$": tag, "class": plain.class_name(type(value))}
+        if plain.by_name(node["class"]) is not type(value):
+            self.format = 2
+            if isinstance(value, tuple):
+                node["names"] = list(value._fields)  # type: ignore[attr-defined]
+        return node
 
     def _claim(self, path: str) -> str:
         name = path if path.isascii() else path.encode(errors="replace").decode()
@@ -155,14 +229,22 @@ class Encoder:
         return name
 
     def _numpy(self, value: Any, path: str) -> Any:
-        if value.dtype.kind not in _NUMPY_KINDS or isinstance(value, np.ma.MaskedArray):
+        described = None if isinstance(value, np.ma.MaskedArray) else _described(value.dtype)
+        if value.dtype.kind not in NUMPY_KINDS:
+            self.format = 2
+        if value.dtype.kind == "O" and self._takes_objects:
+            items = self._items(value.ravel(), path)
+            return {"$": "objects", "items": items, "shape": list(value.shape)}
+        if described is None:
             raise _unstorable(path, f"a NumPy {type(value).__name__} of {value.dtype}")
         if isinstance(value, np.generic):
             data = base64.b64encode(np.asarray(value).tobytes()).decode()
-            return {"$": "numpy", "dtype": np.asarray(value).dtype.str, "base64": data}
+            return {"$": "numpy", "dtype": np.asarray(value).dtype.str, "base64": data} | (
+                described if value.dtype.names else {}
+            )
         flat = np.require(value, requirements=["C", "W"]).reshape(-1).view(np.uint8)
         name = self._add(torch.from_numpy(flat), path)
-        return {"$": "array", "name": name, "dtype": value.dtype.str, "shape": list(value.shape)}
+        return {"$": "array", "name": name, **described, "shape": list(value.shape)}
 
     def _tensor(self, tensor: Any, path: str) -> Any:
         if type(tensor) not in _PLAIN_TENSORS:
@@ -171,7 +253,7 @@ class Encoder:
             if sharded.is_sharded(tensor):
                 return self._once(id(tensor), self._shard, tensor, path)
             if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-                raise _unstorable(path, f"a {type(tensor).__name__}")
+                return self._once(id(tensor), self._subclass, tensor, path)
         if tensor.is_sparse:
             parts = self._items([tensor._indices(), tensor._values()], path)
             coalesced = tensor.is_coalesced()
@@ -202,9 +284,29 @@ class Encoder:
         node["name"] = self._add(tensor, path)
         return node
 
+    def _subclass(self, tensor: Any, path: str) -> Any:
+        self.format = 2
+        node: dict[str, Any] = {"$": "subclass", "class": plain.class_name(type(tensor))}
+        if hasattr(tensor, "__tensor_flatten__"):
+            names, context = tensor.__tensor_flatten__()
+            inner = {name: self.by_type(getattr(tensor, name), f"{path}/{name}") for name in names}
+            # With no references and no plain objects, which only live objects could complete.
+            alone = Encoder()
+            node |= {"inner": inner, "context": alone.encode(context, f"{path}/context")}
+            if alone.tensors:
+                raise _unstorable(path, f"a {type(tensor).__name__} with tensors in its context")
+            return node | {"shape": list(tensor.shape), "stride": list(tensor.stride())}
+        if tensor.numel() and not tensor.data_ptr():
+            raise _unstorable(path, f"a {type(tensor).__name__} without __tensor_flatten__")
+        data = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        data.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+        return node | {"inner": self._dense(data, path), "fields": self.by_type(vars(tensor), path)}
+
     def _shard(self, tensor: Any, path: str) -> Any:
         if any(placement.is_partial() for placement in tensor.placements):
             raise _unstorable(path, "a DTensor that is not reduced yet")
+        if type(inner := sharded.local(tensor)).__module__.startswith("torchao.optim"):
+            raise _unstorable(path, f"a DTensor whose shards are of {type(inner).__name__}")
         name = self._claim(path)
         if chunk := sharded.own_chunk(tensor):
             self.offsets[name], self.tensors[name] = chunk
@@ -221,12 +323,17 @@ def _same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
     return views[0] == views[1]
 
 
-def is_dataclass_instance(value: Any) -> bool:
-    return dataclasses.is_dataclass(value) and not isinstance(value, type)
-
-
-def dataclass_fields(value: Any) -> dict[str, Any]:
-    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+def _described(dtype: np.dtype[Any]) -> dict[str, Any] | None:
+    """None for a type whose bytes are not its values."""
+    if dtype.kind in NUMPY_KINDS:
+        return {"dtype": dtype.str}
+    fields = [(name, dtype[name].base, dtype[name].shape) for name in dtype.names or ()]
+    if not fields or any(kind.kind not in NUMPY_KINDS for _, kind, _ in fields):
+        return None
+    if np.dtype(fields, align=dtype.isalignedstruct) != dtype:
+        return None
+    listed = [[name, kind.str, list(shape)] for name, kind, shape in fields]
+    return {"dtype": listed, "is_aligned": dtype.isalignedstruct}
 
 
 def _unstorable(path: str, what: str) -> CheckpointError:
@@ -236,147 +343,9 @@ def _unstorable(path: str, what: str) -> CheckpointError:
     )
 
 
-def _class_name(value: Any) -> str:
-    return f"{type(value).__module__}:{type(value).__qualname__}"
-
-
-def _loaded_class(name: str) -> Any:
-    """Only among the modules that the program has imported itself."""
-    module, _, qualified = name.partition(":")
-    found: Any = sys.modules.get(module)
-    for part in qualified.split("."):
-        found = getattr(found, "__dict__", {}).get(part)
-    return found if isinstance(found, type) else object
-
-
-def _instance(tag: str, value: Any, path: str) -> dict[str, Any]:
-    if _loaded_class(_class_name(value)) is not type(value):
-        raise _unstorable(path, f"a {type(value).__name__}, a class defined inside a function")
-    return {"$": tag, "class": _class_name(value)}
-
-
-def copied(value: Any, path: str, apart: Mapping[int, Any] | None = None) -> Any:
+def copied(value: Any, path: str, around: Around = None) -> Any:
     """What a checkpoint would give back for it now."""
     encoder = Encoder()
-    tree = encoder.encode(value, path, apart)
-    tensors = {name: each.detach().clone() for name, each in encoder.tensors.items()}
-    return Decoder(tensors).decode(tree)
-
-
-class Decoder:
-    def __init__(
-        self,
-        tensors: Mapping[str, torch.Tensor],
-        chunks: Callable[[str], Iterable[sharded.Chunk]] = lambda name: (),
-        place: Callable[[torch.Tensor, str], torch.Tensor] | None = None,
-    ) -> None:
-        """`place` is given each tensor and the device that it was saved from."""
-        self._tensors = tensors
-        self._chunks = chunks
-        self._place = place
-        self._tied: dict[str, Any] = {}
-
-    def decode(self, tree: Any) -> Any:
-        try:
-            return self._decode(tree)
-        except torch.OutOfMemoryError:
-            raise
-        except (
-            LookupError,
-            TypeError,
-            ValueError,
-            AttributeError,
-            ArithmeticError,
-            RuntimeError,
-        ) as e:
-            raise CheckpointError(f"The stored state cannot be understood ({e!r}).") from None
-
-    def _decode(self, node: Any) -> Any:
-        if type(node) is list:
-            return [self._decode(item) for item in node]
-        if type(node) is not dict:
-            return node
-        if "$" not in node:
-            return {key: self._decode(item) for key, item in node.items()}
-        tag = node["$"]
-        if tag in ("tensor", "shards"):
-            if (name := node["name"]) not in self._tied:
-                self._tied[name] = self._tensor(node) if tag == "tensor" else self._shards(node)
-            return self._tied[name]
-        if "keys" in node:
-            pairs = dict(zip(self._decode(node["keys"]), self._decode(node["values"]), strict=True))
-            if tag == "defaultdict":
-                return defaultdict(_FACTORIES.get(node["factory"]), pairs)
-            return _MAPPINGS[tag](pairs)
-        if "items" in node:
-            return self._collection(tag, self._decode(node["items"]), node)
-        return self._rare(tag, node)
-
-    def _tensor(self, node: dict[str, Any]) -> torch.Tensor:
-        tensor = self._tensors[node["name"]]
-        if "dtype" in node:
-            tensor = tensor.view(_TORCH_DTYPES[node["dtype"]]).view(node["shape"])
-        if order := node.get("order"):
-            inverse = sorted(range(len(order)), key=order.__getitem__)
-            tensor = tensor.permute(order).contiguous().permute(inverse)
-        return self._place(tensor, node.get("device", "cpu")) if self._place else tensor
-
-    def _shards(self, node: dict[str, Any]) -> sharded.Shards:
-        name, dtype = node["name"], _TORCH_DTYPES[node["dtype"]]
-        return sharded.Shards(name, node["shape"], dtype, lambda: self._chunks(name))
-
-    def _collection(self, tag: str, items: list[Any], node: dict[str, Any]) -> Any:
-        match tag:
-            case "deque":
-                return deque(items, node["maxlen"])
-            case "complex":
-                return complex(*items)
-            case "range":
-                return range(*items)
-            case "sparse":
-                options = {"is_coalesced": node["coalesced"], "check_invariants": True}
-                return torch.sparse_coo_tensor(items[0], items[1], node["shape"], **options)
-            case "namedtuple":
-                kind = _loaded_class(node["class"])
-                is_known = issubclass(kind, tuple) and hasattr(kind, "_fields")
-                return tuple.__new__(kind if is_known else tuple, items)
-        return _SEQUENCES[tag](items)
-
-    def _rare(self, tag: str, node: dict[str, Any]) -> Any:
-        match tag:
-            case "float":
-                return float(node["text"])
-            case "path":
-                return Path(node["text"])
-            case "dtype":
-                return _TORCH_DTYPES[node["text"]]
-            case "device":
-                return torch.device(node["text"])
-            case "bytes":
-                return base64.b64decode(node["base64"])
-            case "bytearray":
-                return bytearray(base64.b64decode(node["base64"]))
-            case "numpy":
-                return np.frombuffer(base64.b64decode(node["base64"]), _numpy_dtype(node))[0]
-            case "array":
-                data = bytearray(as_bytes(self._tensors[node["name"]]))
-                return np.frombuffer(data, _numpy_dtype(node)).reshape(node["shape"])
-            case "enum":
-                kind, value = _loaded_class(node["class"]), self._decode(node["value"])
-                return kind(value) if issubclass(kind, enum.Enum) else value
-            case "dataclass":
-                kind, fields = _loaded_class(node["class"]), self._decode(node["fields"])
-                if not dataclasses.is_dataclass(kind):
-                    return fields
-                instance = object.__new__(kind)  # type: ignore[arg-type]
-                for name, value in fields.items():
-                    object.__setattr__(instance, name, value)
-                return instance
-        return Placeholder(tag)
-
-
-def _numpy_dtype(node: dict[str, Any]) -> np.dtype[Any]:
-    text = node["dtype"]
-    if text[0] not in "<>|" or text[1] not in _NUMPY_KINDS or "," in text:
-        raise ValueError(text)
-    return np.dtype(text)
+    tree = encoder.encode(value, path, around)
+    tensors = {name: each.detach().clone() for name, each in encoder.document(tree).tensors.items()}
+    return Decoder(tensors, shared=None if around is None else {}).decode(tree)

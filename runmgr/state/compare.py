@@ -7,25 +7,31 @@ from typing import Any
 import torch
 import xxhash
 
-from runmgr.state.codec import Encoder
-from runmgr.state.containers import children
+from runmgr.state.codec import Around, Encoder
+from runmgr.state.graph import Scope
+from runmgr.state.records import children
 from runmgr.state.tensorfile import as_bytes
 
+_ALONE = Scope()
 
-def fingerprint(state: Any, apart: dict[int, Any] | None = None) -> str:
+
+def fingerprint(state: Any, around: Around = None) -> str:
     """Equal for states that are the same bit for bit."""
-    encoder = Encoder()
-    hasher = xxhash.xxh3_128(json.dumps(encoder.encode(state, "state", apart)).encode())
-    for tensor in encoder.tensors.values():
+    encoder = Encoder(is_for_comparing=True)
+    tree = encoder.encode(state, "state", _ALONE if around is None else around)
+    hasher = xxhash.xxh3_128(json.dumps(tree).encode())
+    for tensor in encoder.document(tree).tensors.values():
         hasher.update(as_bytes(tensor))
     return hasher.hexdigest()
 
 
-def tensors_in(state: Any, path: str) -> Iterator[tuple[str, torch.Tensor]]:
+def tensors_in(
+    state: Any, path: str, within: tuple[int, ...] = ()
+) -> Iterator[tuple[str, torch.Tensor]]:
     if isinstance(state, torch.Tensor):
         yield path, state
-    for key, item in children(state):
-        yield from tensors_in(item, f"{path}.{key}")
+    for key, item in () if id(state) in within else children(state):
+        yield from tensors_in(item, f"{path}.{key}", (*within, id(state)))
 
 
 def difference(a: torch.Tensor | None, b: torch.Tensor | None) -> dict[str, Any] | None:

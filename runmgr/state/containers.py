@@ -1,87 +1,51 @@
-"""Dicts, lists and dataclasses, which are updated in place."""
+"""Putting stored state back: into the live containers and objects where it came from them."""
 
-from collections import deque
-from collections.abc import Iterable, MutableMapping
+import itertools
+import random
+import sys
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from runmgr.state import sharded
-from runmgr.state.codec import Placeholder, dataclass_fields, is_dataclass_instance
+from runmgr.errors import CheckpointError
+from runmgr.state import modules, plain, records, rng, sharded
+from runmgr.state.graph import family_of
+from runmgr.state.origins import WHOLE, Origin, Origins
+from runmgr.state.records import (
+    SCALARS,
+    Generator,
+    Instance,
+    Leaf,
+    Link,
+    Members,
+    Placeholder,
+    Reference,
+    Supplied,
+    key_name,
+)
+
+_SET_SLOT_BYTES = 16
+_BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+_ABSENT: Any = object()
+
+
+class Misfit(CheckpointError):
+    """The state cannot be loaded now, but code that has yet to run may change that."""
 
 
 def is_container(value: Any) -> bool:
     mutable = MutableMapping | list | set | deque | np.ndarray
-    return isinstance(value, mutable) or is_dataclass_instance(value)
+    return isinstance(value, mutable) or plain.is_dataclass_instance(value)
 
 
 def children(value: Any) -> Iterable[tuple[Any, Any]]:
-    if isinstance(value, MutableMapping):
-        return value.items()
-    if isinstance(value, list | tuple):
-        return enumerate(value)
-    return dataclass_fields(value).items() if is_dataclass_instance(value) else ()
-
-
-class Updater:
-    """Writes saved values into live ones, so that whoever holds a reference sees them."""
-
-    def __init__(self, weights: set[int]) -> None:
-        """`weights`: addresses of tensors that belong to modules."""
-        # `{"best": model.state_dict()}` starts out as the model's own memory, and `[[]] * 2`
-        # as one list. What is shared now was not when it was saved, so it is replaced instead.
-        self._addresses = set(weights)
-        self._written: set[int] = set()
-
-    def update(self, live: Any, saved: Any) -> Any:
-        """Returns `live` where it could be updated, else what should replace it."""
-        if saved is Placeholder.TRACKED:
-            return live
-        if isinstance(saved, torch.Tensor | sharded.Shards):
-            return self._tensor(live, sharded.fit(saved, live))
-        if type(saved) is tuple:
-            return tuple(self._items(live if isinstance(live, tuple) else (), saved))
-        if not is_container(live) or id(live) in self._written:
-            return sharded.fit_tree(saved)
-        self._written.add(id(live))
-        if is_dataclass_instance(live) and (isinstance(saved, dict) or type(saved) is type(live)):
-            for name, value in children(saved):
-                object.__setattr__(live, name, self.update(getattr(live, name, None), value))
-        elif isinstance(live, MutableMapping) and isinstance(saved, dict):
-            values = {key: self.update(live.get(key), value) for key, value in saved.items()}
-            live.clear()
-            for key, value in values.items():
-                live[key] = value
-        elif isinstance(live, list) and isinstance(saved, list):
-            live[:] = self._items(live, saved)
-        elif isinstance(live, set) and isinstance(saved, set):
-            live.clear()
-            live.update(saved)
-        elif isinstance(live, deque) and isinstance(saved, deque):
-            live.clear()
-            live.extend(saved)
-        elif _same_array_kind(live, saved):
-            live[...] = saved
-        else:
-            return sharded.fit_tree(saved)
-        return live
-
-    def _items(self, live: Any, saved: Any) -> list[Any]:
-        return [
-            self.update(live[i] if i < len(live) else None, item) for i, item in enumerate(saved)
-        ]
-
-    def _tensor(self, live: Any, saved: torch.Tensor) -> torch.Tensor:
-        if not isinstance(live, torch.Tensor) or live.is_sparse or saved.is_sparse:
-            return saved
-        address = address_of(live)
-        fits = (live.shape, live.dtype) == (saved.shape, saved.dtype) and live.is_contiguous()
-        if not fits or address in self._addresses or live.is_inference():
-            return saved
-        self._addresses.add(address)
-        live.detach().copy_(saved)
-        return live
+    """The items of a container, and nothing of any other object."""
+    is_sequence = isinstance(value, list | tuple)
+    return records.children(value) if is_sequence or is_container(value) else ()
 
 
 def address_of(tensor: torch.Tensor) -> int:
@@ -89,6 +53,379 @@ def address_of(tensor: torch.Tensor) -> int:
     return id(tensor) if has_none else sharded.local(tensor).data_ptr() or id(tensor)
 
 
-def _same_array_kind(live: Any, saved: Any) -> bool:
-    both = isinstance(live, np.ndarray) and isinstance(saved, np.ndarray)
-    return both and (live.shape, live.dtype) == (saved.shape, saved.dtype) and live.flags.writeable
+class Updater:
+    """One load of any number of objects. What was one thing at the save is one thing again."""
+
+    def __init__(
+        self, origins: Origins, find: Callable[[str], Any], is_tracked: Callable[[Any], bool]
+    ) -> None:
+        """`find` gives the tracked object or weight of a name, or None."""
+        self._origins = origins
+        self._find = find
+        self._is_tracked = is_tracked
+        self._targets: dict[int, Any] = {}  # By id of a stored thing: what it is written into,
+        self._results: dict[int, Any] = {}  # and what it has become.
+        self._found_at: dict[int, Origin] = {}
+        self._taken: set[Any] = set()
+        self._visited: dict[int, Any] = {}
+        self._classes: dict[str, Any] = {}
+
+    @staticmethod
+    def can_update(live: Any, saved: Any) -> bool:
+        return _can_take(live, saved)
+
+    def update(
+        self, live: Any, saved: Any, name: str, origins: Mapping[str, Origin] | None
+    ) -> None:
+        """Without `origins`, everything is written into whatever lies in its place."""
+        if plain.is_dataclass_instance(live) and type(saved) is dict:
+            saved = Instance("", "dataclass", saved)
+        if not _can_take(live, saved, is_root=True):
+            stored = saved.class_name if isinstance(saved, Instance) else type(saved).__name__
+            raise ValueError(f"a {type(live).__name__} cannot take the stored {stored}")
+        self._results.pop(id(saved), None)
+        self._targets[id(saved)] = live
+        self._match(live, saved, name, origins, origins is None)
+        self._build(live, saved, name)
+
+    def revived(self, like: Any, saved: Any, name: str) -> Any:
+        """A state dict to load. Objects in it are those of `like`, updated, where it has them."""
+        self._match(like, saved, name, None, False)
+        return self._build(like, saved, name)
+
+    def _match(
+        self, live: Any, saved: Any, path: str, origins: Mapping[str, Origin] | None, by_place: bool
+    ) -> None:
+        """Choose what to write into. First, as a shared thing may be met at its origin last."""
+        key = id(saved)
+        if origins and (origin := origins.get(path)):
+            self._found_at[key] = origin
+            self._take(self._origins.find(origin), saved)
+        if by_place or _cannot_be_built(live, saved, origins is None):
+            self._take(live, saved, by_place)
+        if key in self._visited:
+            return
+        self._visited[key] = saved
+        live = self._targets.get(key, live)
+        by_place = by_place or (key in self._targets and isinstance(live, WHOLE))
+        counterparts = {} if isinstance(saved, deque) else _counterparts(live)
+        for index, (name, item) in enumerate(records.children(saved)):
+            if type(item) not in SCALARS:
+                name = key_name(name, index)
+                self._match(counterparts.get(name), item, f"{path}/{name}", origins, by_place)
+
+    def _take(self, live: Any, saved: Any, is_by_place: bool = False) -> None:
+        if id(saved) in self._targets or not _can_take(live, saved):
+            return
+        # `{"best": model}` and `{"best": model.state_dict()}` start out as the model itself.
+        if self._is_tracked(live) and not (
+            is_by_place and not isinstance(live, (torch.Tensor, *WHOLE))
+        ):
+            return
+        identity: Any = id(live)
+        if isinstance(live, torch.Tensor):
+            identity = address_of(live), live.shape, live.stride()
+        if identity not in self._taken:
+            self._taken.add(identity)
+            self._targets[id(saved)] = live
+
+    def _build(self, live: Any, saved: Any, path: str) -> Any:
+        """`live` is what lies in its place, from which code and resources are taken."""
+        if type(saved) in SCALARS:
+            return saved
+        if id(saved) in self._results:
+            return self._results[id(saved)]
+        target = self._targets.get(id(saved))
+        live = live if target is None else target
+        match saved:
+            case torch.Tensor() | sharded.Shards():
+                return self._made(saved, _tensor(target, sharded.fit(saved, live)))
+            case Leaf():
+                return self._made(saved, _leaf(target, live, saved))
+            case Generator():
+                return self._made(saved, _generator(target, saved))
+            case np.ndarray():
+                return self._array(target, saved, path)
+            case Instance():
+                return self._instance(target, live, saved, path)
+            case Reference():
+                return self._referred(live, saved, path)
+            case Supplied():
+                return self._supplied(live, saved, path)
+            case Link():
+                return self._link(saved, path)
+            case Placeholder.TRACKED:
+                return live
+            case tuple() if not isinstance(saved, torch.Size):
+                return tuple.__new__(type(saved), self._items(live, saved, path))
+            case frozenset():
+                return frozenset(self._items(None, saved, path))
+            case dict() | list() | deque() | set():
+                result = self._made(saved, _empty_like(saved, live) if target is None else target)
+                self._fill(result, type(result), live, saved, path)
+                return result
+        return saved
+
+    def _made(self, saved: Any, result: Any) -> Any:
+        self._visited[id(saved)], self._results[id(saved)] = saved, result
+        if origin := self._found_at.get(id(saved)):
+            self._origins.give(origin, result)
+        return result
+
+    def _items(self, live: Any, saved: Any, path: str) -> list[Any]:
+        likes = live if isinstance(live, list | tuple | deque) else ()
+        pairs = zip(saved, itertools.chain(likes, itertools.repeat(None)), strict=False)
+        return [
+            item if type(item) in SCALARS else self._build(like, item, f"{path}/{index}")
+            for index, (item, like) in enumerate(pairs)
+        ]
+
+    def _fill(self, result: Any, methods: Any, live: Any, saved: Any, path: str) -> None:
+        """`methods`: the class whose methods change `result`."""
+        if isinstance(saved, dict):
+            likes = _counterparts(live)
+            keys = self._items(None, saved, path)
+            values = [
+                self._build(likes.get(key_name(key, index)), item, f"{path}/{key_name(key, index)}")
+                for index, (key, item) in enumerate(saved.items())
+            ]
+            methods.clear(result)
+            for key, value in zip(keys, values, strict=True):
+                methods.__setitem__(result, key, value)
+        elif isinstance(saved, Members):
+            _fill_in_order(result, self._items(None, saved.order, path), saved.size)
+        else:
+            items = self._items(live, saved, path)
+            methods.clear(result)
+            (methods.update if isinstance(saved, set) else methods.extend)(result, items)
+
+    def _array(self, target: Any, saved: np.ndarray[Any, Any], path: str) -> Any:
+        result = self._made(saved, saved if target is None else target)
+        if saved.dtype.hasobject:
+            items = self._items(None, saved.ravel(), path)
+            result[...] = np.fromiter(items, object, len(items)).reshape(saved.shape)
+        elif target is not None:
+            target[...] = saved
+        return result
+
+    def _instance(self, target: Any, live: Any, saved: Instance, path: str) -> Any:
+        likes = plain.attributes(live) if plain.is_plain(type(live)) else {}
+        result = self._made(saved, self._blank(live, saved, path) if target is None else target)
+        if plain.content_type(type(result)) and saved.content is not None:
+            self._fill(result, plain.content_type(type(result)), live, saved.content, path)
+        elif isinstance(result, MutableMapping) and saved.tag == "dataclass":
+            self._fill(result, type(result), live, saved.fields, path)
+            return result
+        for name, item in saved.fields.items():
+            like = likes.get(name, _ABSENT)
+            if isinstance(item, Supplied):
+                # Whoever opened a resource after the object was built does so again.
+                is_optional = target is not None and not item.description.startswith("code ")
+                value = self._supplied(like, item, f"{path}/{name}", is_optional)
+            else:
+                value = self._build(None if like is _ABSENT else like, item, f"{path}/{name}")
+            if value is not _ABSENT:
+                plain.set_attribute(result, name, value)
+        if target is not None:
+            # An attribute that the code has gained since the checkpoint stays.
+            first = self._origins.first_attributes(target) if self._origins.of(target) else likes
+            for name in likes.keys() - saved.fields.keys():
+                if name not in first or name in saved.deleted:
+                    plain.delete_attribute(target, name)
+        return result
+
+    def _blank(self, live: Any, saved: Instance, path: str) -> Any:
+        name = saved.class_name
+        kind: Any
+        if plain.class_name(type(live)) == name:
+            kind = type(live)
+        elif (kind := self._classes.get(name)) is None:
+            kind = self._classes[name] = plain.find_class(name)
+        if kind is None:
+            raise Misfit(
+                f"{path} is a {name}, a class that the program has not defined by now. Define or "
+                "import it before the loop."
+            )
+        if not plain.is_plain(kind) or hasattr(kind, "__del__"):
+            raise Misfit(
+                f"{path} is a {name}, which only its constructor can make. Build one in that "
+                "place before the loop."
+            )
+        base = plain.content_type(kind)
+        blank = (base or _builtin_base(kind)).__new__(kind)
+        if base is deque:
+            deque.__init__(blank, (), saved.content.maxlen)
+        elif base is defaultdict:
+            blank.default_factory = saved.content.default_factory
+        if saved.is_own_dict:
+            object.__setattr__(blank, "__dict__", blank)
+        return blank
+
+    def _referred(self, live: Any, saved: Reference, path: str) -> Any:
+        if (found := self._find(saved.name)) is None:
+            if live is None:
+                raise Misfit(f"{path} refers to {saved.name}. Pass that to run.restore too.")
+            return live
+        if not saved.is_detached:
+            return found
+        is_view = isinstance(live, torch.Tensor) and address_of(live) == address_of(found)
+        return live if is_view and live is not found else found.detach()
+
+    def _link(self, saved: Link, path: str) -> Any:
+        target = self._build(None, saved.target, path)
+        return getattr(target, saved.method) if saved.method else weakref.ref(target)
+
+    def _supplied(self, live: Any, saved: Supplied, path: str, is_optional: bool = False) -> Any:
+        known = self._origins.supplied
+        for found in (known.get(saved.path or "", _ABSENT), live):
+            if found is not _ABSENT and plain.description(found) == saved.description:
+                return found
+        if is_optional:
+            return live
+        name = saved.description.removeprefix("code ")
+        if name != saved.description and (found := self._users_code(name)):
+            return found
+        raise Misfit(
+            f"{path} is {name}, which no checkpoint can hold and which the program has not put "
+            "there by now. Put it there before the loop, or give the object that holds it "
+            "state_dict() and load_state_dict()."
+        )
+
+    def _users_code(self, name: str) -> Any:
+        """By name, but from no library through which a checkpoint could reach the system."""
+        module = name.partition(":")[0]
+        if module == "torch":
+            return getattr(torch._C._VariableFunctions, name.rpartition(".")[2], None)
+        file = getattr(sys.modules.get(module), "__file__", None) or ""
+        is_users = module == "__main__" or (
+            module.partition(".")[0] not in (*sys.stdlib_module_names, "runmgr")
+            and "-packages" not in file
+        )
+        is_layer = module.startswith(("torch.nn.functional", "torch.nn.modules.", "torch._C._nn"))
+        found = plain.by_name(name) if is_users or is_layer else None
+        is_that = plain.is_named_code(found) and plain.class_name(found) == name
+        return found if is_that else None
+
+
+def _builtin_base(kind: type) -> Any:
+    return next(base for base in kind.__mro__ if base.__module__ in ("builtins", "types"))
+
+
+def _counterparts(live: Any) -> dict[Any, Any]:
+    return {key_name(key, index): item for index, (key, item) in enumerate(records.children(live))}
+
+
+def _cannot_be_built(live: Any, saved: Any, is_state_dict: bool) -> bool:
+    """Whether the thing in its place is a better start than a blank one."""
+    if isinstance(saved, Instance):
+        has_resource = any(
+            isinstance(item, Supplied) and item.path is None and "<locals>" in item.description
+            for item in saved.fields.values()
+        )
+        return is_state_dict or has_resource or hasattr(type(live), "__del__")
+    is_custom = isinstance(live, MutableMapping) and type(live) not in plain.CONTENT_TYPES
+    return is_custom and not is_state_dict
+
+
+def _can_take(live: Any, saved: Any, is_root: bool = False) -> bool:
+    match saved:
+        case torch.Tensor() | sharded.Shards() | Leaf():
+            if not isinstance(live, torch.Tensor) or torch.nn.parameter.is_lazy(live):
+                return False
+            data = saved.data if isinstance(saved, Leaf) else saved
+            if live.is_sparse or getattr(data, "is_sparse", False) or live.is_inference():
+                return False
+            sides = zip(live.shape, live.stride(), strict=True)
+            if any(side > 1 and not stride for side, stride in sides):
+                return False
+            fits = (live.shape, live.dtype) == (data.shape, data.dtype)
+            return (fits or isinstance(saved, Leaf)) and live.is_leaf
+        case np.ndarray():
+            is_array = isinstance(live, np.ndarray) and live.flags.writeable
+            return is_array and (live.shape, live.dtype) == (saved.shape, saved.dtype)
+        case Generator():
+            return isinstance(live, rng.GENERATOR_TYPES) and family_of(live) == saved.family
+        case Instance():
+            if saved.tag == "dataclass" and is_root and isinstance(live, MutableMapping):
+                return True
+            # By the last word, so that a class may move to another module between attempts.
+            is_same = type(live).__qualname__.split(".")[-1] == _last_word(saved.class_name)
+            return plain.is_plain(type(live)) and (
+                is_same or (is_root and saved.tag == "dataclass")
+            )
+        case dict():
+            return isinstance(live, MutableMapping) and not plain.is_supplied(type(live))
+        case deque():
+            return isinstance(live, deque)
+    return any(isinstance(saved, kind) and isinstance(live, kind) for kind in (list, set))
+
+
+def _last_word(class_name: str) -> str:
+    return class_name.rpartition(":")[2].rpartition(".")[2]
+
+
+def _empty_like(saved: Any, live: Any) -> Any:
+    if isinstance(saved, defaultdict):
+        return defaultdict(saved.default_factory or getattr(live, "default_factory", None))
+    if isinstance(saved, deque):
+        return deque(maxlen=saved.maxlen)
+    return set() if isinstance(saved, set) else type(saved)()
+
+
+def _tensor(target: Any, saved: torch.Tensor) -> torch.Tensor:
+    if target is None:
+        return saved
+    target.detach().copy_(saved)
+    return target
+
+
+def _leaf(target: Any, live: Any, saved: Leaf) -> torch.Tensor:
+    data = sharded.fit(saved.data, live)
+    if target is None:
+        target = torch.nn.Parameter(data, False) if saved.is_parameter else data.detach()
+    else:
+        modules.follow(target, data.shape, data.dtype)
+        target.detach().copy_(data)
+    target.requires_grad = saved.requires_grad
+    modules.set_grad(target, saved.grad)
+    return target
+
+
+def _generator(target: Any, saved: Generator) -> Any:
+    if target is None:
+        library, _, device = saved.family.partition(" ")
+        if library == "torch":
+            target = torch.Generator(device)
+        elif library == "python":
+            target = random.Random(0)
+        elif (algorithm := saved.state["bit_generator"]) in _BIT_GENERATORS:
+            kind: Any = np.random.Generator if library == "numpy" else np.random.RandomState
+            target = kind(getattr(np.random, algorithm)(0))
+        else:
+            raise Misfit(f"NumPy has no generator {algorithm}. Build it before the loop.")
+    rng.set_generator_state(target, saved.state)
+    return target
+
+
+def _fill_in_order(live: set[Any], items: list[Any], size: int) -> None:
+    """A set's order depends on its history, so the likely histories are tried in turn."""
+    for item in live - set(items):
+        live.discard(item)
+    live.update(items)
+    if list(live) == items and set.__sizeof__(live) == size:
+        return
+    live.clear()
+    slots = min((size - set.__sizeof__(live)) // _SET_SLOT_BYTES, 1 << 24)
+    live.update(items)
+    if set.__sizeof__(live) < size:
+        # It was larger once. Grow its table with numbers that fall into unused slots.
+        live.clear()
+        homes, fillers = {hash(item) % max(slots, 1) for item in items}, []
+        for number in (slot for slot in range(slots) if slot not in homes):
+            if set.__sizeof__(live) >= size:
+                break
+            live.add(number)
+            fillers.append(number)
+        for number in fillers:
+            live.discard(number)
+        live.update(items)

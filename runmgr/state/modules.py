@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from runmgr.errors import CheckpointError
 from runmgr.messages import listed
 from runmgr.state import sharded
-from runmgr.state.codec import Placeholder
+from runmgr.state.records import Placeholder
 
 # Looked up only if imported: some of these take seconds to import.
 _WRAPPERS = [
@@ -35,15 +34,17 @@ class View:
         self.parts: dict[str, nn.Module] = {}  # By plain prefix: "", "encoder.", ...
         self.wrappers: list[tuple[str, nn.Module]] = []
         self._prefixes: dict[str, str] = {}  # The plain prefix for each one in a real key.
+        self._tensors: dict[str, dict[str, Any]] = {}
         self._kinds = [
             (kind, inner)
             for source, name, inner in _WRAPPERS
             if (kind := getattr(sys.modules.get(source), name, None))
         ]
+        self._wrapper_types = tuple(kind for kind, _ in self._kinds)
         self._walk(module, "", "")
 
     def _walk(self, module: nn.Module, real: str, plain: str) -> None:
-        for kind, inner in self._kinds:
+        for kind, inner in self._kinds if isinstance(module, self._wrapper_types) else ():
             if isinstance(module, kind):
                 self.wrappers.append((plain, module))
                 child = getattr(module, inner)
@@ -73,16 +74,30 @@ class View:
         return self.module.state_dict()
 
     def state(self) -> dict[str, Any]:
+        if not self.wrappers:
+            return dict(self.real_state())
         return {self.plain_key(key): value for key, value in self.real_state().items()}
 
     def tensors(self, kind: str) -> dict[str, Any]:
         """The `_parameters` or `_buffers`, a tied one under its first name only."""
+        if kind in self._tensors:
+            return self._tensors[kind]
         found: dict[int, tuple[str, Any]] = {}
         for prefix, part in self.parts.items():
             for name, tensor in getattr(part, kind).items():
                 if tensor is not None and id(tensor) not in found:
                     found[id(tensor)] = prefix + name, tensor
-        return dict(found.values())
+        return self._tensors.setdefault(kind, dict(found.values()))
+
+    def kept_buffers(self) -> dict[str, Any]:
+        """The persistent buffers, a tied one under each of its names."""
+        return {
+            prefix + name: tensor
+            for prefix, part in self.parts.items()
+            if part._buffers
+            for name, tensor in part._buffers.items()
+            if tensor is not None and name not in vars(part).get("_non_persistent_buffers_set", ())
+        }
 
     def other_shapes(self, live: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, str]:
         """Quantization's observers are left out: they resize their buffers as they load."""
@@ -145,20 +160,28 @@ def other_shapes(live: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str,
     }
 
 
-def check_fit(name: str, module: nn.Module, saved: Mapping[str, Any], source: str) -> None:
-    view = View(module)
-    live = view.state()
+def has_shape(key: str, value: Any) -> bool:
+    is_tensor = isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value)
+    return is_tensor and not key.endswith("_extra_state")
+
+
+def follow(tensor: torch.Tensor, shape: torch.Size, dtype: torch.dtype) -> bool:
+    """Give it new memory, if it needs that. Whoever holds the tensor sees the change."""
+    if (tensor.shape, tensor.dtype) == (shape, dtype) or sharded.is_sharded(tensor):
+        return False
+    tensor.grad = None
+    tensor.data = torch.empty(shape, dtype=dtype, device=tensor.device)
+    return True
+
+
+def misfits(view: View, live: Mapping[str, Any], saved: Mapping[str, Any]) -> str:
+    """One indented line for each way in which the two states differ."""
     problems: dict[str, Iterable[str]] = {
         "not stored": [key for key in live if key not in saved],
         "not in the module": [key for key in saved if key not in live],
         "of another shape": list(view.other_shapes(live, saved).values()),
     }
-    if any(problems.values()):
-        lines = "".join(f"\n  {kind}: {listed(keys)}" for kind, keys in problems.items() if keys)
-        raise CheckpointError(
-            f"{name} does not fit {source}:{lines}\n"
-            "Build it as it was, or start another run from these weights with runmgr.warm_start."
-        )
+    return "".join(f"\n  {kind}: {listed(keys)}" for kind, keys in problems.items() if keys)
 
 
 def extras(view: View) -> dict[str, Any]:
@@ -184,6 +207,7 @@ def set_grad(tensor: torch.Tensor, grad: Any) -> None:
     if (
         grad is not None
         and tensor.grad is not None
+        and tensor.grad.shape == grad.shape
         and not (grad.is_sparse or tensor.grad.is_sparse)
     ):
         # In place, as it may be a view of a DDP bucket.

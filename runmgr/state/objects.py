@@ -1,9 +1,7 @@
 """Telling which kind of tracked object a value would be."""
 
-from collections.abc import Iterator
 from typing import Any
 
-from runmgr.state import containers
 from runmgr.state.kinds.base import (
     CONTAINER,
     GENERATOR,
@@ -33,7 +31,6 @@ __all__ = [
     "extras_of",
     "has_state",
     "kind_of",
-    "parts",
     "state_of",
 ]
 
@@ -47,23 +44,11 @@ KINDS: dict[str, type[Tracked]] = {
     STATEFUL: TrackedStateful,
     CONTAINER: TrackedContainer,
 }
-_DEEPEST_PART = 8
 
 
 def kind_of(value: Any) -> str | None:
+    """None for a plain object too, although one that is named is tracked as a container."""
     return next((name for name, kind in KINDS.items() if kind.accepts(value)), None)
-
-
-def parts(name: str, container: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """The modules, optimizers and the like inside a container, each with a name of its own."""
-    for key, item in containers.children(container) if depth < _DEEPEST_PART else ():
-        if type(item) in (int, float, str):
-            continue
-        kind = kind_of(item)
-        if kind in (None, CONTAINER):
-            yield from parts(f"{name}.{key}", item, depth + 1)
-        elif kind != TENSOR or (item.requires_grad and item.is_leaf):
-            yield f"{name}.{key}", item
 
 
 def state_of(kind: str, value: Any) -> Any:

@@ -1,14 +1,15 @@
 """Optimizers, loaded so that their state is exactly what an unbroken run would hold."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from runmgr import compat
-from runmgr.errors import CheckpointError
-from runmgr.state import sharded
+from runmgr.state import plain, sharded
+from runmgr.state.records import SCALARS, children, everything_in
 
 _NOT_SETTINGS = ("params", "param_names")
 
@@ -71,47 +72,119 @@ class Watch:
 
     def _look(self) -> list[Any]:
         # State is given its parameter's type and device as it is loaded.
-        kinds = [(p.dtype, p.device) for g in self.optimizer.param_groups for p in g["params"]]
+        kinds = [
+            (id(p), p.dtype, p.device) for g in self.optimizer.param_groups for p in g["params"]
+        ]
         return [*kinds, *((id(v), getattr(v, "_version", None)) for v in self._values())]
 
     def has_changed(self) -> bool:
         return self.has_stepped or self._look() != self._seen
 
 
-def _sizes(groups: list[dict[str, Any]]) -> list[int]:
+def sizes(groups: list[dict[str, Any]]) -> list[int]:
     return [len(group["params"]) for group in groups]
+
+
+def parameters(optimizer: Optimizer) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def has_own_dtypes(optimizer: Optimizer) -> bool:
+    """Whether format 1's readers would give some of its state its parameter's dtype."""
+    is_own = is_torchs_own(optimizer)
+    for parameter, state in optimizer.state.items():
+        if type(state) is not dict or not isinstance(parameter, torch.Tensor):
+            continue
+        dtype = parameter.dtype
+        for value in state.values():
+            if type(value) is torch.Tensor:
+                if (
+                    is_own
+                    and value.dtype is not dtype
+                    and value.ndim
+                    and value.shape == parameter.shape
+                ):
+                    return True
+            elif isinstance(value, list | tuple | dict) and any(
+                isinstance(each, torch.Tensor) and each.dtype is not dtype
+                for each in everything_in(value)
+            ):
+                return True
+    return False
+
+
+def regroup(optimizer: Optimizer, wanted: list[Any], groups: list[dict[str, Any]]) -> None:
+    start = 0
+    for group, size in zip(optimizer.param_groups, sizes(groups), strict=True):
+        group["params"][:] = wanted[start : start + size]
+        start += size
 
 
 def lacks_groups(optimizer: Optimizer, saved: Any) -> bool:
     """Whether the code has yet to call `add_param_group`, as it had before the checkpoint."""
     if not is_standard(optimizer, saved):
         return False
-    live, stored = _sizes(optimizer.param_groups), _sizes(saved["param_groups"])
+    live, stored = sizes(optimizer.param_groups), sizes(saved["param_groups"])
     return len(live) < len(stored) and stored[: len(live)] == live
 
 
-def check_fit(name: str, optimizer: Optimizer, saved: Any, source: str) -> None:
+def misfit(optimizer: Optimizer, saved: Any) -> str | None:
     if is_torchs_own(optimizer) and is_standard(optimizer, saved):
-        live, stored = _sizes(optimizer.param_groups), _sizes(saved["param_groups"])
+        live, stored = sizes(optimizer.param_groups), sizes(saved["param_groups"])
         if live != stored:
-            raise CheckpointError(
-                f"{name} does not fit {source}: its groups have {live} parameters here, and "
-                f"{stored} there. Build it over the same parameters, in the same order."
+            return (
+                f"its groups have {live} parameters here, and {stored} there. Build it over the "
+                "same parameters."
             )
+    return None
+
+
+class _Sealed:
+    """A value that torch's `load_state_dict` would cast, or take apart and put together wrongly."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
 
 
 @torch.inference_mode(False)
-def load(optimizer: Optimizer, saved: Any, on_host: list[str]) -> None:
-    """The optimizer takes over the tensors in `saved`."""
-    if not is_standard(optimizer, saved) or _sizes(optimizer.param_groups) != _sizes(
+def load(
+    optimizer: Optimizer,
+    saved: Any,
+    owners: list[Any],
+    dtypes: list[str],
+    on_host: list[str],
+    revive: Callable[[Any, Any], Any],
+) -> None:
+    """The optimizer takes over the tensors in `saved`.
+
+    `owners` are its parameters in the stored order, and `dtypes` what those had at the save.
+    `revive` completes stored plain objects, given what lies in their place.
+    """
+    if not is_standard(optimizer, saved) or sizes(optimizer.param_groups) != sizes(
         saved["param_groups"]
     ):
-        optimizer.load_state_dict(sharded.fit_tree(saved, optimizer.state_dict()))
+        optimizer.load_state_dict(revive(optimizer.state_dict(), saved))
         return
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    held = parameters(optimizer)
     keys = [key for group in saved["param_groups"] for key in group["params"]]
-    owners = dict(zip(keys, parameters, strict=True))
-    state = {key: _fitted(value, owners.get(key)) for key, value in saved["state"].items()}
+    by_key, key_here = (
+        dict(zip(keys, owners, strict=True)),
+        dict(zip(map(id, held), keys, strict=True)),
+    )
+    is_reordered = any(a is not b for a, b in zip(held, owners, strict=True))
+    states = {
+        key: _fitted(values, by_key.get(key), optimizer, revive)
+        for key, values in saved["state"].items()
+    }
+    seals = type(optimizer).load_state_dict is Optimizer.load_state_dict and not getattr(
+        optimizer, "_optimizer_load_state_dict_pre_hooks", None
+    )
+    given = {
+        key_here[id(by_key[key])] if is_reordered and key in by_key else key: (
+            _sealed(values) if seals and key in by_key else values
+        )
+        for key, values in states.items()
+    }
 
     groups, rates = [], [group.get("lr") for group in optimizer.param_groups]
     for group, live in zip(saved["param_groups"], optimizer.param_groups, strict=True):
@@ -119,41 +192,79 @@ def load(optimizer: Optimizer, saved: Any, on_host: list[str]) -> None:
         span = range(numbers[0], numbers[-1] + 1) if numbers else range(0)
         # torch searches this list for every tensor that it loads; a range answers at once.
         quick = is_torchs_own(optimizer) and len(span) == len(numbers) and list(span) == numbers
+        left_out = _NOT_SETTINGS if is_reordered else ("params",)
+        group = revive(live, {key: value for key, value in group.items() if key not in left_out})
         groups.append(live | group | {"params": span if quick else numbers})
+    rest = {key: value for key, value in saved.items() if key not in ("state", "param_groups")}
+    rest = revive(optimizer.state_dict(), rest) if rest else rest
     with compat.casting_optimizer_state():
-        optimizer.load_state_dict(saved | {"state": state, "param_groups": groups})
+        optimizer.load_state_dict(rest | {"state": given, "param_groups": groups})
 
     for group, rate in zip(optimizer.param_groups, rates, strict=True):
         if isinstance(rate, torch.Tensor):
             group["lr"] = rate.fill_(float(group["lr"]))
-    for key, values in state.items():
-        if key in owners and isinstance(values, dict) and owners[key] in optimizer.state:
-            _undo_casts(optimizer, owners[key], values, on_host)
+    stored_dtypes = dict(zip(keys, dtypes, strict=False))
+    for key, values in states.items():
+        if (owner := by_key.get(key)) is not None and isinstance(values, dict):
+            # Where the parameter has been converted since, its state follows, as in torch.
+            keeps_dtype = stored_dtypes.get(key) == str(owner.dtype)
+            _undo_casts(optimizer, owner, values, on_host, keeps_dtype)
 
 
-def _fitted(values: Any, parameter: Any) -> Any:
+def _fitted(values: Any, parameter: Any, optimizer: Optimizer, revive: Any) -> Any:
+    if not isinstance(values, dict):
+        return revive(None, values)
+    fitted = {}
+    for key, value in values.items():
+        if not isinstance(value, torch.Tensor | sharded.Shards):
+            fitted[key] = revive(optimizer.state.get(parameter, {}).get(key), value)
+        else:  # A counter has a scalar parameter's shape, but is never sharded.
+            fitted[key] = value if key == "step" else sharded.fit(value, parameter)
+    return fitted
+
+
+def _sealed(values: Any) -> Any:
     if not isinstance(values, dict):
         return values
-    # A counter has a scalar parameter's shape, but is never sharded.
     return {
-        key: value if key == "step" else sharded.fit(value, parameter)
+        key: value if type(value) in SCALARS or isinstance(value, torch.Tensor) else _Sealed(value)
         for key, value in values.items()
     }
 
 
 def _undo_casts(
-    optimizer: Optimizer, owner: Any, saved: dict[Any, Any], on_host: list[str]
+    optimizer: Optimizer, owner: Any, saved: dict[Any, Any], on_host: list[str], keeps_dtype: bool
 ) -> None:
     """torch gives all state its parameter's type and device, counters and text included."""
-    live = optimizer.state[owner]
+    live = optimizer.state.get(owner, {})
     for key, value in saved.items():
         loaded = live.get(key)
-        if loaded is value:
+        if loaded is value or key not in live:
             continue
-        if isinstance(value, str):
-            live[key] = value
-        elif isinstance(value, torch.Tensor) and isinstance(loaded, torch.Tensor) and key != "step":
-            follows = is_torchs_own(optimizer) and value.shape == owner.shape
-            device = "cpu" if key in on_host else loaded.device
-            if not follows and (loaded.dtype != value.dtype or key in on_host):
-                live[key] = value.to(device)
+        if isinstance(value, torch.Tensor):
+            if isinstance(loaded, torch.Tensor) and key != "step":
+                follows = is_torchs_own(optimizer) and value.shape == owner.shape
+                is_cast = loaded.dtype != value.dtype
+                if (keeps_dtype or not follows) and (is_cast or key in on_host):
+                    live[key] = value.to("cpu" if key in on_host else loaded.device)
+        elif isinstance(loaded, _Sealed) or type(loaded) is type(value):
+            dtype = owner.dtype if is_torchs_own(optimizer) and not keeps_dtype else None
+            live[key] = _moved(value, owner.device, dtype, set())
+
+
+def _moved(value: Any, device: torch.device, dtype: torch.dtype | None, seen: set[int]) -> Any:
+    if isinstance(value, torch.Tensor):
+        is_cast = dtype is not None and dtype.is_floating_point and value.is_floating_point()
+        return value.to(device, dtype if is_cast else None)
+    if isinstance(value, tuple) and not isinstance(value, torch.Size):
+        return tuple.__new__(type(value), [_moved(item, device, dtype, seen) for item in value])
+    if id(value) not in seen and not isinstance(value, torch.nn.Module | Optimizer):
+        seen.add(id(value))
+        for key, item in list(children(value)):
+            if (moved := _moved(item, device, dtype, seen)) is item:
+                continue
+            if plain.content_type(type(value)):
+                value[key] = moved
+            else:
+                plain.set_attribute(value, key, moved)
+    return value

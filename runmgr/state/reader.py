@@ -15,6 +15,7 @@ from runmgr.store.manifest import Manifest
 from runmgr.store.paths import TRAINER_STATE, state_file
 
 Place = Callable[[torch.Tensor, str], torch.Tensor]
+Sharing = dict[int, dict[int, Any]]  # For each file, what occurs twice in it.
 
 
 class _File(NamedTuple):
@@ -85,8 +86,11 @@ class Saved:
             self._lazy[name] = handle, json.loads(handle.metadata()["offsets"])
         return self._lazy[name]
 
-    def _decode(self, stem: str, file: _File, tree: Any, place: Place | None) -> Any:
-        return Decoder(file.tensors, lambda tensor: self._chunks(stem, tensor), place).decode(tree)
+    def _decode(
+        self, stem: str, file: _File, tree: Any, place: Place | None, shared: Any = None
+    ) -> Any:
+        decoder = Decoder(file.tensors, lambda tensor: self._chunks(stem, tensor), place, shared)
+        return decoder.decode(tree)
 
     def _trainers(self, shared: bool) -> Iterator[_File]:
         """This rank's own trainer state, then rank 0's, which holds all that is shared."""
@@ -108,14 +112,32 @@ class Saved:
                 return self._decode(TRAINER_STATE, file, file.tree[section][name], place)
         return default
 
-    def state(self, name: str, place: Place | None = None) -> Any:
+    def extras(self, name: str, place: Place, shared: bool = False) -> dict[str, Any]:
+        """Only `attributes` are placed. Gradients and buffers are copied into live tensors."""
+        for file in self._trainers(shared):
+            if node := file.tree.get("extras", {}).get(name):
+                return {
+                    key: self._decode(
+                        TRAINER_STATE, file, item, place if key == "attributes" else None
+                    )
+                    for key, item in node.items()
+                }
+        return {}
+
+    def state(self, name: str, place: Place | None = None, shared: Sharing | None = None) -> Any:
+        """Objects that are decoded with one `shared` have in common what they had at the save."""
+        shared = {} if shared is None else shared
         if self.manifest.objects[name] != MODULE:
-            return self.get("objects", name, place=place)
+            for file in self._trainers(False):
+                if name in file.tree.get("objects", {}):
+                    tree, common = file.tree["objects"][name], shared.setdefault(id(file), {})
+                    return self._decode(TRAINER_STATE, file, tree, place, common)
+            return None
         own = state_file(name, self._rank)
         file = self._read(own if own in self.manifest.files else state_file(name))
         if file.tree is None:
             file = self._read(state_file(name))
-        return self._decode(name, file, file.tree, place)
+        return self._decode(name, file, file.tree, place, {})
 
     def only(self, name: str) -> Any:
         """One object's state, without keeping the other tensors of its file."""

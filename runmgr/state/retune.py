@@ -4,39 +4,55 @@ Each object's settings are kept as they were first constructed. Where the newly 
 differ, the user changed them.
 """
 
+import copy
 import inspect
+import itertools
+import math
 import warnings
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 import xxhash
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, MultiplicativeLR
 
 from runmgr.config.hparams import Change, dotted, same
 from runmgr.messages import listed, notice, number, warn
-from runmgr.state import containers
+from runmgr.state import optimizers, plain, rng
+from runmgr.state.records import Instance, children
 from runmgr.state.tensorfile import as_bytes
 
 Leaves = dict[tuple[Any, ...], Any]
 Groups = list[dict[str, Any]]
 
+_DEEPEST = 12
+_NOT_SEARCHED = (torch.nn.Module, torch.optim.Optimizer, deque, *rng.GENERATOR_TYPES)
 _MOST_CHILDREN = 256  # More than this is data, not settings.
 _LARGEST_HASHED = 1 << 20
 # Cyclic schedules keep these in the optimizer.
 _CYCLE_BOUNDS = ("max_lr", "min_lr", "max_momentum", "base_momentum")
 
 
-def _leaves(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+def _leaves(
+    value: Any, path: tuple[Any, ...] = (), seen: set[int] | None = None
+) -> Iterator[tuple[tuple[Any, ...], Any]]:
     if value is None or isinstance(value, bool | int | float | str):
         yield path, value
     elif type(value) in (torch.Tensor, torch.nn.Parameter):
         if value.layout is torch.strided and value.numel() <= _LARGEST_HASHED and not value.is_meta:
             yield path, xxhash.xxh3_64_digest(as_bytes(value))
-    elif len(items := list(containers.children(value))) <= _MOST_CHILDREN:
-        for key, item in items:
+    elif not isinstance(value, _NOT_SEARCHED) and len(path) < _DEEPEST:
+        seen = set() if seen is None else seen
+        if isinstance(value, Instance) or plain.is_plain(type(value)):  # They may form cycles.
+            if id(value) in seen:
+                return
+            seen.add(id(value))
+        items = list(itertools.islice(children(value), _MOST_CHILDREN + 1))
+        for key, item in items if len(items) <= _MOST_CHILDREN else ():
             if type(key) in (int, str) and key != "_last_lr":
-                yield from _leaves(item, (*path, key))
+                yield from _leaves(item, (*path, key), seen)
 
 
 def leaves(value: Any, path: tuple[Any, ...] = ()) -> Leaves:
@@ -119,9 +135,73 @@ def can_replay(scheduler: LRScheduler) -> bool:
     )
 
 
-def follows_function(leaves: Leaves) -> bool:
-    """A LambdaLR's function may read any hyperparameter, and leaves no trace in its state."""
-    return any("lr_lambdas" in path for path in leaves)
+def is_schedule(value: Any) -> bool:
+    """Whether it sets an optimizer's rate, be it one of torch's schedulers or not."""
+    owner = plain.attributes(value).get("optimizer")
+    has_step = isinstance(value, LRScheduler) or hasattr(type(value), "step_update")
+    return has_step and isinstance(owner, torch.optim.Optimizer)
+
+
+def inner_schedulers(scheduler: Any) -> list[Any]:
+    held = [*vars(scheduler).values(), *getattr(scheduler, "_schedulers", ())]
+    return [each for each in held if isinstance(each, LRScheduler)]
+
+
+def has_new_function(scheduler: Any, saved: Mapping[str, Any]) -> bool:
+    """Whether a LambdaLR's function, which may read any hyperparameter, now gives other rates."""
+    inner = zip(getattr(scheduler, "_schedulers", ()), saved.get("_schedulers", ()), strict=False)
+    if any(has_new_function(*pair) for pair in inner):
+        return True
+    steps = saved.get("last_epoch", -1)
+    if not hasattr(scheduler, "lr_lambdas") or steps < 0:
+        return False
+    for index, function in enumerate(scheduler.lr_lambdas):
+        function = copy.copy(function)  # One that counts its calls must not count these.
+        if isinstance(scheduler, MultiplicativeLR):
+            factor = math.prod(function(step) for step in range(1, steps + 1))
+        else:
+            factor = function(steps)
+        rate, stored = float(saved["base_lrs"][index] * factor), float(saved["_last_lr"][index])
+        if not math.isclose(rate, stored, rel_tol=1e-6):
+            return True
+    return False
+
+
+def _rates_at(scheduler: Any, method: str, count: int) -> list[float] | None:
+    groups = scheduler.optimizer.param_groups
+    before = [copy.copy(group["lr"]) for group in groups]
+    for group in groups:
+        optimizers.set_setting(group, "lr", -1.0)
+    # Such a scheduler ignores the one of its two methods that is not for its unit.
+    with suppress(TypeError, ValueError, ArithmeticError, AttributeError):
+        getattr(scheduler, method)(count)
+    rates = [float(group["lr"]) for group in groups]
+    for group, rate in zip(groups, before, strict=True):
+        optimizers.set_setting(group, "lr", rate)
+    return rates if min(rates) >= 0 else None
+
+
+def stretched_rates(
+    scheduler: Any, old: Any, new: Any, rates: list[float], step: int, epoch: int
+) -> list[float] | None:
+    """The rates under its `new` state, at the count for which its `old` one gave `rates`.
+
+    This is for schedulers like timm's, which are told the step or epoch and do not store it.
+    """
+    scheduler.load_state_dict(copy.deepcopy(old))
+    for method, count in (("step", epoch), ("step_update", step)):
+        if _rates_at(scheduler, method, count) is None:
+            continue
+        for guess in itertools.chain((count, count - 1, count + 1), range(count - 2, -1, -1)):
+            found = _rates_at(scheduler, method, max(guess, 0)) or []
+            if len(found) == len(rates) and all(map(_is_close, found, rates)):
+                scheduler.load_state_dict(copy.deepcopy(new))
+                return _rates_at(scheduler, method, max(guess, 0))
+    return None
+
+
+def _is_close(a: float, b: float) -> bool:
+    return math.isclose(a, b, rel_tol=1e-12)
 
 
 def _steps_taken(state: Mapping[str, Any]) -> int:
@@ -172,7 +252,9 @@ def _with_leaf(holder: Any, path: tuple[Any, ...], value: Any) -> Any:
     if isinstance(holder, tuple):
         items = _with_leaf(list(holder), path, value)
         return tuple.__new__(type(holder), items)
-    if isinstance(holder, dict | list):
+    if isinstance(holder, Instance):
+        _with_leaf(holder.fields if key in holder.fields else holder.content, path, value)
+    elif isinstance(holder, dict | list):
         holder[key] = _with_leaf(holder[key], rest, value)
     else:
         object.__setattr__(holder, key, _with_leaf(getattr(holder, key), rest, value))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from runmgr.errors import CheckpointError
+from runmgr.state.records import SCALARS, Instance, Leaf, children
 
 
 class Chunk(NamedTuple):
@@ -108,15 +109,24 @@ def fit(saved: Any, like: Any = None) -> Any:
     )
 
 
-def fit_tree(saved: Any, like: Any = None) -> Any:
+def fit_tree(saved: Any, like: Any = None, seen: set[int] | None = None) -> Any:
     """`fit`, for each tensor in nested containers, against what `like` has in the same place."""
-    if isinstance(saved, dict):
-        for key, value in saved.items():
-            saved[key] = fit_tree(value, like.get(key) if isinstance(like, dict) else None)
+    seen = set() if seen is None else seen
+    likes = dict(children(like)) if isinstance(like, dict | list | tuple) else {}
+    if type(saved) is tuple:
+        return tuple(fit_tree(item, likes.get(index), seen) for index, item in enumerate(saved))
+    if isinstance(saved, Leaf):
+        saved.data, saved.grad = fit(saved.data, like), fit(saved.grad, like)
+    if not isinstance(saved, dict | list | Instance):
+        return fit(saved, like)
+    if id(saved) in seen:
         return saved
-    if type(saved) in (list, tuple):
-        likes = like if isinstance(like, list | tuple) else ()
-        return type(saved)(
-            fit_tree(value, likes[i] if i < len(likes) else None) for i, value in enumerate(saved)
-        )
-    return fit(saved, like)
+    seen.add(id(saved))
+    if isinstance(saved, Instance):
+        fit_tree(saved.fields, None, seen)
+        fit_tree(saved.content, None, seen)
+        return saved
+    for key, value in children(saved):
+        if type(value) not in SCALARS:
+            saved[key] = fit_tree(value, likes.get(key), seen)
+    return saved

@@ -1,17 +1,22 @@
 """The objects that the user has named, and the files that their state makes."""
 
-import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from runmgr.errors import CheckpointError, ConfigError
-from runmgr.messages import listed
-from runmgr.state import containers, objects, rng, sharded
+from runmgr.messages import listed, warn
+from runmgr.state import objects, parts, plain, rng, sharded
 from runmgr.state.codec import Encoder, copied
-from runmgr.state.kinds.base import Others, Stored, Tracked
-from runmgr.state.objects import CONTAINER, GENERATOR, KINDS, MODULE, OPTIMIZER
+from runmgr.state.graph import Scope
+from runmgr.state.kinds.base import Stored, Tracked
+from runmgr.state.objects import CONTAINER, GENERATOR, KINDS, OPTIMIZER
+from runmgr.state.origins import Origins, walk
+from runmgr.state.others import Others
 from runmgr.state.snapshot import Documents, Late
 from runmgr.store.paths import TRAINER_STATE, state_file
+
+_AS_STORED = Scope(keeps_sharing=True)
+_WIDEST = 4096
 
 
 class Capture(NamedTuple):
@@ -30,34 +35,85 @@ class Tracker:
         self.carried: dict[str, Stored] = {}  # In the checkpoint, and not asked for (yet).
         self._rank = rank
         self._before_step = before_step or (lambda optimizer: None)
+        self._names: dict[int, str] = {}  # By id.
+        self._origins = Origins()
+        self._has_begun_loop = False
+        self._reported: set[str] = set()
 
     def track(self, named: Mapping[str, Any], per_rank: set[str], loops: int) -> list[str]:
         """Returns the names that now stand for new objects. Tracks none if any cannot be stored."""
         if unknown := per_rank - named.keys():
             raise ConfigError(f"per_rank names {listed(unknown)}, which this call does not track.")
-        new = {}
+        new, found = {}, {}
+        known = self._names.keys() | set(map(id, named.values()))
         for name, value in named.items():
-            for key, tracked in _with_parts(name, value, name in per_rank):
-                if key not in self.objects or self.objects[key].value is not tracked.value:
-                    tracked.replaced_in = loops if key in self.objects else None
-                    new[key] = tracked
+            root = _tracked(name, value, name in per_rank)
+            found[name] = list(parts.find(name, value, known)) if root.has_parts else []
+            inner = [_tracked(part.name, part.value, name in per_rank) for part in found[name]]
+            root.found_parts = found[name]
+            for tracked in (root, *inner):
+                if (
+                    old := self.objects.get(tracked.name)
+                ) is None or old.value is not tracked.value:
+                    tracked.replaced_in = None if old is None else loops
+                    new[tracked.name] = tracked
+        together = self.objects | new
+        others = Others(together, _names_by_id(together), self._origins, self._rank)
         for name, tracked in new.items():
-            state = tracked.state()
-            Encoder().encode(state, name, tracked.parts)
+            state, encoder = tracked.state(), Encoder()
+            encoder.encode(state, name, tracked.scope(others))
+            self._report_unstored(encoder)
+            encoder.document(None)
             tracked.begin(state)
         for name, tracked in new.items():
             self.forget(name)
-            self.objects[name] = tracked
+            self.objects[name], tracked.parts = tracked, self._names
             tracked.watch(self._before_step)
+        for name, each in found.items():
+            self.objects[name].found_parts = each
+        self._names |= _names_by_id(self.objects)
+        for name, tracked in new.items():
+            if tracked.has_parts:
+                self._origins.begin(name, tracked.value, self._names)
+            for path, code in tracked.code().items():
+                self._origins.add_supplied(path, code)
         return list(new)
 
+    def _report_unstored(self, encoder: Encoder) -> None:
+        unstored = encoder.graph.unstored
+        if new := [path for path, kind in unstored.items() if kind not in self._reported]:
+            self._reported |= set(unstored.values())
+            warn(
+                f"No checkpoint can hold {listed(f'{path} (a {unstored[path]})' for path in new)}, "
+                "so a resume leaves that as the code builds it. If training changes it, give the "
+                "object that holds it state_dict() and load_state_dict()."
+            )
+
     def forget(self, name: str) -> None:
-        if tracked := self.objects.pop(name, None):
-            tracked.close()
+        if (tracked := self.objects.pop(name, None)) is None:
+            return
+        tracked.close()
+        self._names.pop(id(tracked.value), None)
+        for each in self.objects.values():
+            if each.value is tracked.value:
+                self._names[id(each.value)] = each.name
+            if each.found_parts:
+                each.found_parts = [part for part in each.found_parts if part.name != name]
+
+    def forget_replaced_parts(self, keep: Container[str] = ()) -> None:
+        """What has taken their place is stored inside its container."""
+        for root in [each for each in self.objects.values() if each.found_parts]:
+            siblings = {id(part.value) for part in root.found_parts}
+            for part in root.found_parts:
+                if part.name not in keep and parts.is_replaced(part, root.value, siblings):
+                    self.forget(part.name)
 
     def close(self) -> None:
-        for name in list(self.objects):
-            self.forget(name)
+        for tracked in self.objects.values():
+            tracked.close()
+        self.objects.clear()
+        self._names.clear()
+        self._origins = Origins()
 
     def of_kind(self, kind: str) -> dict[str, Any]:
         return {name: each.value for name, each in self.objects.items() if each.kind == kind}
@@ -68,35 +124,57 @@ class Tracker:
 
     def opening(self, sources: Iterable[Any]) -> dict[str, Any]:
         """A copy of the state of every generator, and of the `sources` that are tracked."""
-        states = self.generator_states()
+        states, others = self.generator_states(), self.others()
         for name in self.names_of(sources):
             if (each := self.objects[name]).is_data:
-                states[name] = copied(each.state(), name, each.parts)
+                states[name] = copied(each.state(), name, each.scope(others))
         return states
 
     def load_opening(self, states: Mapping[str, Any]) -> None:
+        others = self.others()
         for name in states.keys() & self.objects.keys():
             each = self.objects[name]
-            stored = Stored(each.kind, copied(states[name], name), {}, None, None)
-            each.load(stored, self.others()._replace(weight_addresses=set))
+            state = copied(states[name], name, _AS_STORED)
+            each.load(Stored(each.kind, state, {}, None, None), others)
+        others.close()
+
+    def _containers(self) -> dict[str, Any]:
+        return {name: each.value for name, each in self.objects.items() if each.has_parts}
+
+    def note_shapes(self, loop: int, inner: int = 0) -> None:
+        """Code that a resume runs again has ended, in an attempt that is replaying or not.
+
+        That is where outermost loop number `loop` begins, and with `inner`, where that loop's
+        epoch begins its `run.steps` of this number.
+        """
+        self._has_begun_loop = True
+        self._origins.note(f"{loop}.{inner}", self._containers(), self._names)
+        for tracked in self.objects.values():
+            tracked.note(begins_loop=not inner)
 
     def note_added_groups(self) -> None:
-        for tracked in self.objects.values():
-            tracked.note()
+        """`note_shapes`, for a caller that does not know its place in the loops."""
+        self.note_shapes(1, int(self._has_begun_loop))
+
+    def reshaped(self, in_steps: bool = False) -> list[str]:
+        """The modules that a resume from here could not rebuild, each with what has changed.
+
+        `in_steps`: the code from this epoch's start to its `run.steps` would run again.
+        """
+        found = {name: each.reshaped(in_steps) for name, each in self.objects.items()}
+        return [f"{name} ({listed(changes)})" for name, changes in found.items() if changes]
+
+    def holds(self, value: Any) -> bool:
+        """Whether it is tracked, under a name or inside a container."""
+        inside = walk(self._containers(), self._names, _WIDEST)
+        return id(value) in self._names or any(each is value for _, each in inside)
 
     def others(self) -> Others:
-        """For one save or load, during which its answers are kept."""
-        return Others(
-            self._rank, functools.cache(self.parameters), functools.cache(self.weight_addresses)
-        )
-
-    def weight_addresses(self) -> set[int]:
-        found = self.of_kind(MODULE).values()
-        return {containers.address_of(t) for m in found for t in (*m.parameters(), *m.buffers())}
+        return Others(self.objects, self._names, self._origins, self._rank)
 
     def parameters(self) -> dict[str, Any]:
         """All that an optimizer could be given, under keys that hold in the next attempt."""
-        return {key: p for each in self.objects.values() for key, p in each.parameters().items()}
+        return self.others().all_parameters
 
     def untracked_parameters(self) -> list[str]:
         """The optimizers that train something which no checkpoint would hold."""
@@ -116,25 +194,28 @@ class Tracker:
         """This rank's files. Rank 0 stores all that is shared; the others, what only they have."""
         trainer, trainer_file = Encoder(), state_file(TRAINER_STATE, self._rank)
         tree: dict[str, dict[str, Any]] = {"objects": {}, "extras": {}, "origins": {}, "loop": {}}
-        capture = Capture({}, [], {})
-        others = self.others()
+        self.forget_replaced_parts()
+        others, format = self.others(), 1
         everything = self.carried | {
             name: each.stored(others) for name, each in self.objects.items()
         }
-        for name, stored in everything.items():
+        capture = Capture({}, [], {name: stored.kind for name, stored in everything.items()})
+        for name, stored in sorted(everything.items(), key=lambda item: KINDS[item[1].kind].turn):
             tracked = self.objects.get(name)
-            parts = tracked.parts if tracked else None
+            kind, extras = KINDS[stored.kind], stored.extras
+            scope = tracked.scope(others) if tracked else Scope(keeps_sharing=kind.is_data)
             is_own = not self._rank or bool(tracked and tracked.per_rank)
-            has_own_file = KINDS[stored.kind].has_own_file
-            encoder = Encoder() if has_own_file else trainer
-            path = "" if has_own_file else name
+            encoder = Encoder() if kind.has_own_file else trainer
+            path = "" if kind.has_own_file else name
             node, known = None, len(trainer.tensors)
             if is_own:
-                node = encoder.encode(stored.state, path, parts)
+                node = encoder.encode(stored.state, path, scope)
+                self._report_unstored(encoder)
+                extras = extras | (tracked.learned(encoder.graph, others) if tracked else {})
             elif sharded.may_exist():
-                encoder.encode_shards(stored.state, path, parts)
+                encoder.encode_shards(stored.state, path, scope)
 
-            if has_own_file and (is_own or encoder.tensors):
+            if kind.has_own_file and (is_own or encoder.tensors):
                 capture.documents[state_file(name, self._rank)] = encoder.document(node)
             elif is_own:
                 tree["objects"][name] = node
@@ -142,21 +223,27 @@ class Tracker:
                 added = list(trainer.tensors)[known:]
                 names = [key for key in added if key.startswith(f"{name}/state/")]
                 capture.late.append(Late(tracked.value, trainer_file, names))
-            if stored.extras:
-                tree["extras"][name] = trainer.encode(stored.extras, f"extras/{name}")
+            format = max(format, encoder.format, kind.format_of(extras))
+            if extras:
+                tree["extras"][name] = trainer.encode(extras, f"extras/{name}")
             if is_own:
                 origin = {"first": stored.first, "replaced_in": stored.replaced_in}
                 tree["origins"][name] = trainer.encode(origin, f"origins/{name}")
-            capture.kinds[name] = stored.kind
         tree["loop"] = {key: trainer.encode(value, f"loop/{key}") for key, value in loop.items()}
         capture.documents[trainer_file] = trainer.document(tree)
-        return capture
+        return capture._replace(format=max(format, trainer.format))
 
 
-def _with_parts(name: str, value: Any, per_rank: bool) -> Iterator[tuple[str, Tracked]]:
+def _names_by_id(tracked: Mapping[str, Tracked]) -> dict[int, str]:
+    """The shortest name of each: one that the user gave, and not that of a part."""
+    longest_first = sorted(tracked, key=lambda name: (name.count("."), name), reverse=True)
+    return {id(tracked[name].value): name for name in longest_first}
+
+
+def _tracked(name: str, value: Any, per_rank: bool) -> Tracked:
     if name in (TRAINER_STATE, "") or len(state_file(name).encode()) > 200:
         raise ConfigError(f"{name!r} cannot name a tracked object. Choose another name.")
-    kind = objects.kind_of(value)
+    kind = objects.kind_of(value) or (CONTAINER if plain.is_plain(type(value)) else None)
     if kind is None:
         raise CheckpointError(
             f"Cannot track {name}: a {type(value).__name__} cannot be restored in place. Put it in "
@@ -165,8 +252,4 @@ def _with_parts(name: str, value: Any, per_rank: bool) -> Iterator[tuple[str, Tr
     tracked = KINDS[kind](name, value, per_rank)
     if refusal := tracked.refusal():
         raise CheckpointError(f"Cannot track {name}: a {type(value).__name__} {refusal}")
-    parts = dict(objects.parts(name, value)) if kind == CONTAINER else {}
-    tracked.parts = {id(part): part for part in parts.values()}
-    yield name, tracked
-    for key, part in parts.items():
-        yield from _with_parts(key, part, per_rank)
+    return tracked

@@ -54,9 +54,9 @@ def damaged(folder: Path, cause: str) -> DamagedCheckpointError:
     return DamagedCheckpointError(f"{shown(folder)} is damaged: {cause}.")
 
 
-def newer_format(path: Path, found: int) -> CheckpointError:
+def newer_format(path: Path, found: int, newest: int = FORMAT) -> CheckpointError:
     return CheckpointError(
-        f"{shown(path)} has format {found}, which is newer than this runmgr reads ({FORMAT}). "
+        f"{shown(path)} has format {found}, which is newer than this runmgr reads ({newest}). "
         "Upgrade runmgr."
     )
 
@@ -103,8 +103,11 @@ def read_manifest(folder: Path) -> Manifest:
 
 def _is_flipped_format(data: bytes, found: int) -> bool:
     """Whether one flipped bit, and no newer runmgr, raised the format."""
-    mended = data.replace(b'"format": %d' % found, b'"format": %d' % FORMAT, 1)
-    return (found ^ FORMAT).bit_count() == 1 and _is_sealed(mended)
+    return any(
+        _is_sealed(data.replace(b'"format": %d' % found, b'"format": %d' % known, 1))
+        for known in range(1, FORMAT + 1)
+        if (found ^ known).bit_count() == 1
+    )
 
 
 def _from_fields(fields: dict[str, Any]) -> Manifest:

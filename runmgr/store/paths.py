@@ -6,7 +6,8 @@ from pathlib import Path
 from runmgr.errors import ConfigError
 from runmgr.messages import listed, suggestion
 
-FORMAT = 1
+FORMAT = 2  # The newest checkpoint that this release reads.
+RECORD_FORMAT = 1  # Of `run.json`.
 MANIFEST = "checkpoint.json"
 TRAINER_STATE = "trainer_state"
 

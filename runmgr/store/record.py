@@ -12,7 +12,7 @@ from runmgr.errors import RunError
 from runmgr.messages import failing_to
 from runmgr.store import files, lease
 from runmgr.store.manifest import newer_format
-from runmgr.store.paths import FORMAT, RunFolder, shown
+from runmgr.store.paths import RECORD_FORMAT, RunFolder, shown
 
 
 class Cause(enum.StrEnum):
@@ -99,8 +99,8 @@ def read_record(folder: RunFolder) -> RunRecord:
             return RunRecord()
     try:
         values = json.loads(data)
-        if values["format"] > FORMAT:
-            raise newer_format(folder.path, values["format"])
+        if values["format"] > RECORD_FORMAT:
+            raise newer_format(folder.path, values["format"], RECORD_FORMAT)
         record = RunRecord(**_known(RunRecord, values))
         record.attempts = [_attempt(each) for each in values["attempts"]]
     except (ValueError, TypeError, KeyError, RecursionError):
@@ -112,7 +112,7 @@ def read_record(folder: RunFolder) -> RunRecord:
 
 
 def write_record(folder: RunFolder, record: RunRecord, fence: files.Fence) -> None:
-    files.replace_json(folder.record, {"format": FORMAT} | asdict(record), fence)
+    files.replace_json(folder.record, {"format": RECORD_FORMAT} | asdict(record), fence)
 
 
 def status(folder: RunFolder, record: RunRecord) -> str:

@@ -92,8 +92,8 @@ def test_a_read_error_is_not_damage(monkeypatch):
 def test_a_newer_format_is_refused_as_newer(file):
     count_to(2)
     path = max(Path("run").rglob(file))
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
-    with pytest.raises(CheckpointError, match="format 2, which is newer") as caught:
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 4}))
+    with pytest.raises(CheckpointError, match="format 4, which is newer") as caught:
         count_to(3)
     assert not isinstance(caught.value, DamagedCheckpointError)
     assert not list(Path("run").rglob("*.damaged"))

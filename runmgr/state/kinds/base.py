@@ -1,9 +1,11 @@
 """What every kind of tracked object can do."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 from runmgr.state import retune
+from runmgr.state.graph import Graph, Scope
+from runmgr.state.others import Others
 
 MODULE = "module"
 OPTIMIZER = "optimizer"
@@ -24,12 +26,13 @@ class Stored(NamedTuple):
     replaced_in: int | None
 
 
-class Others(NamedTuple):
-    """What one tracked object may ask about the rest."""
+class Part(NamedTuple):
+    """An item of a container that is tracked under a name of its own."""
 
-    rank: int
-    parameters: Callable[[], dict[str, Any]]
-    weight_addresses: Callable[[], set[int]]
+    name: str
+    path: str
+    keys: tuple[Any, ...]  # That lead to it.
+    value: Any
 
 
 class Tracked:
@@ -38,6 +41,7 @@ class Tracked:
     kind: ClassVar[str]
     turn: ClassVar[int] = 0  # Lower turns are loaded first.
     has_own_file: ClassVar[bool] = False
+    has_parts: ClassVar[bool] = False
     is_data: ClassVar[bool] = False  # Whether the order or content of data may depend on it.
     is_random: ClassVar[bool] = False  # No two ranks may be given the same state.
     keeps_loaded_tensors: ClassVar[bool] = True  # So it needs copies, on the right device.
@@ -49,7 +53,8 @@ class Tracked:
         self.per_rank = per_rank or self.is_random
         self.first: Any = None  # Its settings as it was constructed.
         self.replaced_in: int | None = None  # Loops begun when it took the place of another.
-        self.parts: dict[int, Any] = {}  # By id: items that are tracked on their own.
+        self.parts: dict[int, Any] = {}  # By id: all that is tracked under a name of its own.
+        self.found_parts: list[Part] = []  # Those that were found in this one.
 
     @staticmethod
     def accepts(value: Any) -> bool:
@@ -76,12 +81,40 @@ class Tracked:
     def close(self) -> None:
         """It is no longer tracked."""
 
-    def note(self) -> None:
-        """Code that a resume runs again has ended."""
+    def note(self, begins_loop: bool) -> None:
+        """Code that a resume runs again has ended, at an outermost loop or an epoch's steps."""
 
-    def parameters(self) -> dict[str, Any]:
+    def reshaped(self, in_steps: bool) -> list[str]:
+        """What has been added to it or removed, by code that a resume from here would skip."""
+        return []
+
+    def parameters(self, others: Others) -> dict[str, Any]:
         """What an optimizer could be given, under keys that hold in the next attempt."""
         return {}
+
+    def inner_parameters(self, others: Others) -> dict[str, Any]:
+        """More of those, which take long to find."""
+        return {}
+
+    def weights(self, others: Others) -> dict[str, Any]:
+        """The tensors that other objects refer to, instead of storing them again."""
+        return {}
+
+    def code(self) -> dict[str, Any]:
+        """By path, functions that a copy of it in a container would have too."""
+        return {}
+
+    def scope(self, others: Others) -> Scope:
+        return Scope(others.names, {}, others.owner_of, others.origins)
+
+    def learned(self, graph: Graph, others: Others) -> dict[str, Any]:
+        """Further extras, from what was met while its state was encoded."""
+        return {}
+
+    @staticmethod
+    def format_of(extras: Mapping[str, Any]) -> int:
+        """The oldest format whose readers would not go wrong by ignoring these."""
+        return 1
 
     def stored(self, others: Others) -> Stored:
         return Stored(self.kind, self.state(), self.extras(), self.first, self.replaced_in)
@@ -102,13 +135,13 @@ class Tracked:
         """Do what code that does not run again did to it. Returns what then ignores changes."""
         return []
 
-    def check_fit(self, stored: Stored, source: str) -> None:
-        """Raise, with nothing changed, unless it can take this state."""
+    def check_fit(self, stored: Stored, source: str, others: Others) -> None:
+        """Raise, with nothing changed, unless it can take this state: a Misfit if it may yet."""
 
     def load(self, stored: Stored, others: Others) -> None:
         raise NotImplementedError
 
-    def load_lightly(self, stored: Stored) -> bool:
+    def load_lightly(self, stored: Stored, others: Others) -> bool:
         """Load again what may have changed since `load`, if that is little. Returns if it was."""
         return False
 

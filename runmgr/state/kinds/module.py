@@ -1,18 +1,52 @@
 """Tracked modules."""
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
+import xxhash
 from torch import nn
 
-from runmgr.state import modules, retune
+from runmgr.errors import CheckpointError
+from runmgr.state import modules, retune, sharded
+from runmgr.state.attributes import Attributes
+from runmgr.state.containers import Misfit
+from runmgr.state.graph import Scope
 from runmgr.state.kinds.base import MODULE, Others, Stored, Tracked
+from runmgr.state.modules import View
+
+
+def _signature(state: Mapping[str, Any]) -> str:
+    """Equal for modules with the same keys, shapes and dtypes."""
+    layout = [
+        (key, tuple(value.shape), value.dtype) if modules.has_shape(key, value) else key
+        for key, value in state.items()
+    ]
+    return xxhash.xxh3_64_hexdigest(repr(layout).encode())
+
+
+def _structure(view: View) -> set[str]:
+    """What loading cannot rebuild: which parameters there are, and which layers."""
+    found = set(view.tensors("_parameters"))
+    for prefix, part in view.parts.items():
+        # A lazy layer takes its final class in its first forward.
+        kind = getattr(type(part), "cls_to_become", None) or type(part)
+        found.add(f"{prefix.rstrip('.') or 'itself'} ({kind.__name__})")
+    return found
+
+
+def _functions(part: nn.Module) -> list[tuple[str, Any]]:
+    hooks = [*part._forward_pre_hooks.values(), *part._forward_hooks.values()]
+    found = [*vars(part).items(), *((f"hook{index}", hook) for index, hook in enumerate(hooks))]
+    return [(name, value) for name, value in found if callable(value)]
 
 
 class TrackedModule(Tracked):
-    """A module's weights, which get a file of their own, and its modes and gradients."""
+    """A module's weights, which get a file of their own, and all else that training changes."""
 
     kind = MODULE
+    turn = -1
     has_own_file = True
     keeps_loaded_tensors = False
 
@@ -21,32 +55,95 @@ class TrackedModule(Tracked):
         return isinstance(value, nn.Module)
 
     def state(self) -> Any:
-        return modules.View(self.value).state()
+        return View(self.value).state()
 
     def extras(self) -> dict[str, Any]:
-        return modules.extras(modules.View(self.value))
+        return modules.extras(View(self.value))
 
     def begin(self, state: Any) -> None:
-        buffers = modules.View(self.value).tensors("_buffers")
+        view = View(self.value)
+        buffers = view.tensors("_buffers")
         self.first = {}
         for key, item in state.items():
             if key in buffers or getattr(item, "ndim", 0) == 0:
                 self.first |= retune.leaves(item, (key,))
+        self._built = self._at_loop = _signature(state)  # When it was tracked; when the loop began.
+        self._followed: dict[str, str] = {}  # For a signature that a load gave it, the stored one.
+        self._attributes = Attributes(view)
+        self._rebound: set[str] = set()  # The buffers that a loop has replaced.
+        self._is_retyped = False
+        self._remember(view)
 
-    def parameters(self) -> dict[str, Any]:
-        found = modules.View(self.value).tensors("_parameters")
-        return {f"{self.name}/{key}": parameter for key, parameter in found.items()}
+    def _remember(self, view: View) -> None:
+        self._structure = self._latest_structure = _structure(view)
+        self._buffers = {key: (weakref.ref(b), b.dtype) for key, b in view.kept_buffers().items()}
+        self._dtypes = self._first_dtype(view)
+
+    @staticmethod
+    def _first_dtype(view: View) -> torch.dtype | None:
+        return next((p.dtype for p in view.tensors("_parameters").values()), None)
+
+    def note(self, begins_loop: bool) -> None:
+        view = View(self.value)
+        if not begins_loop:
+            self._latest_structure = _structure(view)
+            return
+        signature = _signature(view.state())
+        self._at_loop = self._followed.get(signature, signature)
+        self._attributes.note_loop(view)
+        self._remember(view)
+
+    def reshaped(self, in_steps: bool) -> list[str]:
+        expected = self._latest_structure if in_steps else self._structure
+        return sorted(_structure(View(self.value)) ^ expected)
+
+    def parameters(self, others: Others) -> dict[str, Any]:
+        prefix = f"{self.name}/"
+        return {
+            prefix + key: p for key, p in others.view(self.value).tensors("_parameters").items()
+        }
+
+    def weights(self, others: Others) -> dict[str, Any]:
+        buffers = others.view(self.value).kept_buffers()
+        return self.parameters(others) | {f"{self.name}/{key}": b for key, b in buffers.items()}
+
+    def code(self) -> dict[str, Any]:
+        return {
+            f"{self.name}/{prefix}{name}": value
+            for prefix, part in View(self.value).parts.items()
+            for name, value in _functions(part)
+        }
+
+    def scope(self, others: Others) -> Scope:
+        return Scope(origins=others.origins)
 
     def stored(self, others: Others) -> Stored:
-        view = modules.View(self.value)
-        state, extras = view.state(), modules.extras(view)
+        view = others.view(self.value)
+        state, extras, buffers = view.state(), modules.extras(view), view.kept_buffers()
         if others.rank and not self.per_rank:
             # Each rank has running statistics of its own, and gradients unless DDP joined them.
-            buffers = view.tensors("_buffers")
-            extras["buffers"] = {key: state[key] for key in buffers if key in state}
+            extras["buffers"] = {
+                key: state[key] for key in view.tensors("_buffers") if key in state
+            }
             if modules.grads_are_shared(view):
                 del extras["grads"]
+        self._rebound |= buffers.keys() ^ self._buffers.keys()
+        for key, (was, dtype) in self._buffers.items():
+            if key in buffers and was() is not buffers[key]:
+                self._rebound.add(key)
+                self._is_retyped |= dtype != buffers[key].dtype
+        self._is_retyped |= self._dtypes != self._first_dtype(view)
+        extras |= {"built": self._built, "at_loop": self._at_loop, "rebound": sorted(self._rebound)}
+        if changes := self._attributes.changes(view):
+            extras["attributes"] = changes
+        if self._is_retyped:
+            extras["is_retyped"] = True
         return Stored(self.kind, state, extras, self.first, self.replaced_in)
+
+    @staticmethod
+    def format_of(extras: Mapping[str, Any]) -> int:
+        has_values = any(each["values"] for each in extras.get("attributes", {}).values())
+        return 2 if has_values or extras.get("is_retyped") else 1
 
     @staticmethod
     def extras_for_rank(own: dict[str, Any], shared: Callable[[], Any], same_ranks: bool) -> Any:
@@ -54,13 +151,88 @@ class TrackedModule(Tracked):
             return own
         return {"grads": shared()["grads"]} | own if same_ranks else shared()
 
-    def check_fit(self, stored: Stored, source: str) -> None:
-        modules.check_fit(self.name, self.value, stored.state, source)
+    def _is_same_code(self, stored: Stored) -> bool:
+        return stored.extras.get("built") == self._built
+
+    def _takes_shapes(self, stored: Stored, others: Others) -> bool:
+        """Whether training, and not other code or a new setting, is why its shapes differ."""
+        if not self._is_same_code(stored):
+            return False
+        at_loop = stored.extras["at_loop"]
+        if at_loop == self._built:
+            return True
+        is_known = self._at_loop in (at_loop, self._built)
+        return others.is_last_load and (is_known or not others.has_changes)
+
+    def _rebound_in(self, stored: Stored, view: View) -> dict[str, tuple[nn.Module, str]]:
+        found = {}
+        for key in stored.extras["rebound"] if self._is_same_code(stored) else ():
+            owner, dot, name = key.rpartition(".")
+            part = view.parts.get(owner + dot)
+            if part is not None and not sharded.is_sharded(part._buffers.get(name)):
+                found[key] = part, name
+        return found
+
+    def check_fit(self, stored: Stored, source: str, others: Others) -> None:
+        view = View(self.value)
+        rebound, takes_shapes = self._rebound_in(stored, view), self._takes_shapes(stored, others)
+        live, saved = (
+            {key: value for key, value in state.items() if key not in rebound}
+            for state in (view.state(), stored.state)
+        )
+        if takes_shapes:
+            live = {k: v if sharded.is_sharded(v) else None for k, v in live.items()}
+        if problems := modules.misfits(view, live, saved):
+            is_unknown = "built" not in stored.extras and others.is_past_first_loop
+            may_yet_fit = self._is_same_code(stored) or is_unknown
+            advice = (
+                "It was changed after run.restore, by code that has not run in this attempt. "
+                "Change a model between two loops, or build it in its later form."
+                if self._is_same_code(stored)
+                else "Build it as it was, or start another run from these weights with "
+                "runmgr.warm_start."
+            )
+            error = Misfit if may_yet_fit else CheckpointError
+            raise error(f"{self.name} does not fit {source}:{problems}\n{advice}")
+
+    def _follow(self, stored: Stored, state: Mapping[str, Any], others: Others) -> None:
+        """Give its tensors the shapes and dtypes that training gave them."""
+        view, changed = View(self.value), False
+        device = next((p.device for p in view.tensors("_parameters").values()), None)
+        for key, (part, name) in self._rebound_in(stored, view).items():
+            live, saved = part._buffers.get(name), state.get(key)
+            if isinstance(saved, torch.Tensor):
+                part._buffers[name] = torch.empty_like(
+                    saved, device=getattr(live, "device", device)
+                )
+            elif key not in state and name in part._buffers:
+                part._buffers[name] = None
+            changed = True
+            self._rebound.add(key)
+        takes_shapes = self._takes_shapes(stored, others)
+        takes_dtypes = self._is_same_code(stored) and self._at_loop == stored.extras["at_loop"]
+        tensors = view.tensors("_parameters") | view.tensors("_buffers")
+        for key, live in tensors.items() if takes_shapes or takes_dtypes else ():
+            if modules.has_shape(key, live) and isinstance(saved := state.get(key), torch.Tensor):
+                shape, dtype = (
+                    (saved if takes_shapes else live).shape,
+                    (saved if takes_dtypes else live).dtype,
+                )
+                changed |= modules.follow(live, shape, dtype)
+        if changed:
+            self._followed[_signature(self.state())] = stored.extras["at_loop"]
+        self._is_retyped |= bool(stored.extras.get("is_retyped"))
 
     def load(self, stored: Stored, others: Others) -> None:
-        view = modules.View(self.value)
-        view.load(stored.state)
-        if "buffers" in stored.extras:
-            view.load(stored.extras["buffers"])
-        if stored.extras:
-            modules.load_extras(view, stored.extras)
+        state, extras = stored.state | stored.extras.get("buffers", {}), stored.extras
+        self._follow(stored, state, others)
+        view = View(self.value)
+        rest = {k: v for k, v in state.items() if not isinstance(v, torch.Tensor | sharded.Shards)}
+        view.load(state | others.updater().revived(None, rest, self.name))
+        if not extras:
+            return
+        modules.load_extras(view, extras)
+        changes = extras.get("attributes", {})
+        if others.is_last_load and "built" in extras:
+            self._attributes.undo(view, changes, others.updater())
+        self._attributes.load(view, changes, others.updater(), others.has_changes)

@@ -1,11 +1,18 @@
 """Tracked optimizers."""
 
-from collections.abc import Callable
+import functools
+import itertools
+from collections.abc import Callable, Mapping
+from operator import is_
 from typing import Any
 
 from torch.optim import Optimizer
 
+from runmgr.errors import CheckpointError
+from runmgr.messages import listed
 from runmgr.state import optimizers, snapshot
+from runmgr.state.containers import Misfit
+from runmgr.state.graph import Graph, Scope
 from runmgr.state.kinds.base import OPTIMIZER, Others, Stored, Tracked
 
 
@@ -13,11 +20,10 @@ class TrackedOptimizer(Tracked):
     """An optimizer's state and settings, and the groups that it is given along the way."""
 
     kind = OPTIMIZER
-    turn = 1  # After the modules, whose lazy parameters get their shapes as they load.
+    turn = 1  # After whatever holds its parameters.
     keeps_loaded_tensors = False  # It takes over the reader's memory,
     shows_changes = False  # so its changes show in the weights alone.
 
-    _groups = 0  # When it was named.
     _hook: Any = None
     _watch: optimizers.Watch | None = None
 
@@ -38,7 +44,9 @@ class TrackedOptimizer(Tracked):
 
     def begin(self, state: Any) -> None:
         self.first = optimizers.settings(self.value.param_groups)
-        self._groups = len(self.first)
+        self._sizes = optimizers.sizes(self.value.param_groups)  # When it was named,
+        self._parameters = optimizers.parameters(self.value)  # and what it trained then.
+        self._owners: list[Any] = []  # Of the state that was loaded, in the stored order.
 
     def watch(self, before_step: Callable[[Any], None]) -> None:
         def on_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
@@ -51,19 +59,38 @@ class TrackedOptimizer(Tracked):
         if self._hook:
             self._hook.remove()
 
-    def note(self) -> None:
+    def note(self, begins_loop: bool) -> None:
         self.first += optimizers.settings(self.value.param_groups[len(self.first) :])
 
     def stored(self, others: Others) -> Stored:
         stored = super().stored(others)
-        if added := list(enumerate(self.value.param_groups))[self._groups :]:
-            keys = {id(parameter): key for key, parameter in others.parameters().items()}
-            stored.extras["added"] = {
-                index: [keys.get(id(p)) for p in group["params"]] for index, group in added
-            }
+        if added := list(enumerate(self.value.param_groups))[len(self._sizes) :]:
+            stored.extras["added"] = {i: others.keys_of(group["params"]) for i, group in added}
+        held = optimizers.parameters(self.value)
+        dtypes = [parameter.dtype for parameter in held]
+        is_as_built = len(held) == len(self._parameters) and all(map(is_, held, self._parameters))
+        stored.extras.update(
+            built=self._sizes,
+            is_as_built=is_as_built,
+            # As one text, which is far quicker to store than thousands.
+            names="\0".join([key or "" for key in others.keys_of(held)]),
+            dtypes=[[str(dtype), len(list(run))] for dtype, run in itertools.groupby(dtypes)],
+            has_own_dtypes=optimizers.has_own_dtypes(self.value),
+        )
         if self.replaced_in:
             stored.extras["class"] = type(self.value).__name__
         return stored
+
+    @staticmethod
+    def format_of(extras: Mapping[str, Any]) -> int:
+        return 2 if extras.get("has_own_dtypes") else 1
+
+    def scope(self, others: Others) -> Scope:
+        # After `load_state_dict(best["optimizer"])`, it steps the very tensors in that dict.
+        return super().scope(others)._replace(joins_containers=True)
+
+    def learned(self, graph: Graph, others: Others) -> dict[str, Any]:
+        return {"is_shared": True} if graph.has_joined else {}
 
     def can_copy_late(self) -> bool:
         return snapshot.can_copy_late(self.value)
@@ -75,30 +102,96 @@ class TrackedOptimizer(Tracked):
         """Add the groups that were added in an epoch which does not run again."""
         added, groups = [], self.value.param_groups
         for index, keys in stored.extras.get("added", {}).items():
-            found = others.parameters()
+            found = others.with_keys(keys)
             held = {id(parameter) for group in groups for parameter in group["params"]}
-            if not keys or any(key not in found or id(found[key]) in held for key in keys):
+            if not keys or any(each is None or id(each) in held for each in found):
                 continue
             saved = stored.state["param_groups"][index]
-            self.value.add_param_group(saved | {"params": [found[key] for key in keys]})
+            self.value.add_param_group(saved | {"params": found})
             groups.insert(index, groups.pop())  # Ahead of what this epoch has added again.
             self.first.insert(index, (stored.first[index:] or optimizers.settings([saved]))[0])
             added.append(f"Group {index} of {self.name}")
         return added
 
-    def check_fit(self, stored: Stored, source: str) -> None:
-        optimizers.check_fit(self.name, self.value, stored.state, source)
+    def _named(self, stored: Stored, others: Others) -> list[Any] | None:
+        """The live parameter for each stored one, or None for one that has no name here."""
+        if "names" not in stored.extras or not optimizers.is_standard(self.value, stored.state):
+            return None
+        names = stored.extras["names"].split("\0")
+        is_whole = len(names) == sum(optimizers.sizes(stored.state["param_groups"]))
+        return others.with_keys(names) if is_whole else None
+
+    def _may_regroup(self, stored: Stored) -> bool:
+        """Whether training, and not other code, is why it holds other parameters."""
+        extras = stored.extras
+        return (
+            extras.get("built") == self._sizes
+            and not extras["is_as_built"]
+            and optimizers.is_standard(self.value, stored.state)
+            and len(self.value.param_groups) == len(stored.state["param_groups"])
+        )
+
+    def check_fit(self, stored: Stored, source: str, others: Others) -> None:
+        if self._may_regroup(stored) and others.is_last_load:
+            return  # Only `load` can tell, as containers may yet gain the parameters.
+        if misfit := optimizers.misfit(self.value, stored.state):
+            is_unknown = "built" not in stored.extras and others.is_past_first_loop
+            is_changed = stored.extras.get("built") == self._sizes
+            error = Misfit if is_changed or is_unknown else CheckpointError
+            raise error(f"{self.name} does not fit {source}: {misfit}")
+
+    def _find_owners(self, stored: Stored, others: Others) -> list[Any]:
+        """Whose state each stored one is. Gives it those parameters, if training had done so."""
+        held, named = optimizers.parameters(self.value), self._named(stored, others)
+        if named is None:
+            return held
+        ids = set(map(id, held))
+        strangers = [p for p in named if p is not None and id(p) not in ids]
+        if (strangers or len(named) != len(held)) and self._may_regroup(stored):
+            if len(named) == len(held):  # One without a name stays as it is.
+                named = [old if new is None else new for old, new in zip(held, named, strict=True)]
+            if all(parameter is not None for parameter in named):
+                optimizers.regroup(self.value, named, stored.state["param_groups"])
+                return named
+        if len(named) != len(held):
+            if misfit := optimizers.misfit(self.value, stored.state):
+                raise ValueError(misfit)
+            return held
+        if strangers and others.is_last_load:
+            raise ValueError(
+                f"it trained {listed(others.keys_of(strangers))}, which it is not given here. "
+                "Build it over the same parameters."
+            )
+        if strangers:
+            return held
+        taken = set(map(id, named))
+        rest = (parameter for parameter in held if id(parameter) not in taken)
+        return [
+            next(rest, old) if new is None else new for old, new in zip(held, named, strict=True)
+        ]
 
     def load(self, stored: Stored, others: Others) -> None:
-        optimizers.load(self.value, stored.state, stored.extras.get("on_host", []))
+        self._owners, extras = self._find_owners(stored, others), stored.extras
+        dtypes = [name for name, count in extras.get("dtypes", ()) for _ in range(count)]
+        revive = functools.partial(others.updater().revived, name=self.name)
+        if extras.get("is_shared"):
+            stored = stored._replace(state=revive(None, stored.state))
+        optimizers.load(
+            self.value, stored.state, self._owners, dtypes, extras.get("on_host", []), revive
+        )
         self._watch = optimizers.Watch(self.value)
 
     def note_step(self) -> None:
         if self._watch:
             self._watch.has_stepped = True
 
-    def load_lightly(self, stored: Stored) -> bool:
+    def load_lightly(self, stored: Stored, others: Others) -> bool:
         if self._watch is None or not optimizers.is_torchs_own(self.value):
+            return False
+        if stored.extras.get("is_shared"):
+            return False
+        owners = self._find_owners(stored, others)
+        if len(owners) != len(self._owners) or not all(map(is_, owners, self._owners)):
             return False
         optimizers.load_settings(self.value, stored.state["param_groups"])
         return True
@@ -112,4 +205,4 @@ class TrackedOptimizer(Tracked):
         return True
 
     def let_go(self) -> None:
-        self._watch = None
+        self._watch, self._owners = None, []

@@ -3,10 +3,13 @@
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from runmgr.state import retune, sharded
+from runmgr.state.graph import Scope
 from runmgr.state.kinds.base import SCHEDULER, STATEFUL, Others, Stored, Tracked
+from runmgr.state.records import Instance, everything_in
 
 
 def has_state(value: Any) -> bool:
@@ -25,11 +28,18 @@ class TrackedStateful(Tracked):
     def accepts(value: Any) -> bool:
         return has_state(value)
 
+    def scope(self, others: Others) -> Scope:
+        # A schedule's optimizer is tracked on its own, or not at all.
+        scope = super().scope(others)._replace(keeps_sharing=True)
+        return scope._replace(left_out=(Optimizer,)) if retune.is_schedule(self.value) else scope
+
     def load(self, stored: Stored, others: Others) -> None:
         if isinstance(self.value, torch.amp.GradScaler) and not stored.state:
             return  # It was switched off.
-        like = self.value.state_dict() if sharded.may_exist() else None
-        self.value.load_state_dict(sharded.fit_tree(stored.state, like))
+        found = everything_in(stored.state)
+        needs_live = sharded.may_exist() or any(isinstance(each, Instance) for each in found)
+        like = self.value.state_dict() if needs_live else None
+        self.value.load_state_dict(others.updater().revived(like, stored.state, self.name))
 
 
 class TrackedScheduler(TrackedStateful):
@@ -46,6 +56,10 @@ class TrackedScheduler(TrackedStateful):
     def state(self) -> Any:
         # A schedule's function is code, which the next attempt supplies again.
         return {key: item for key, item in self.value.state_dict().items() if not callable(item)}
+
+    def scope(self, others: Others) -> Scope:
+        # Its lists are replaced and not changed, so it is no matter which of them are shared.
+        return super().scope(others)._replace(keeps_sharing=False)
 
     def begin(self, state: Any) -> None:
         self.first = retune.schedule_settings(self.value, state)

@@ -1,0 +1,134 @@
+"""A stored object for a reader who has no live objects: plain data, and real tensors."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from runmgr.state import sharded
+from runmgr.state.decoder import as_dataclass
+from runmgr.state.reader import Saved
+from runmgr.state.records import (
+    SCALARS,
+    Generator,
+    Instance,
+    Leaf,
+    Link,
+    Placeholder,
+    Reference,
+    Supplied,
+)
+
+MISSING: Any = object()
+
+
+def read(saved: Saved, name: str, within: tuple[str, ...] = ()) -> Any:
+    """A tracked object's state, or that of an item in one, as `state.best`; else MISSING."""
+    names = saved.manifest.objects
+    if name in names:
+        if name in within:
+            return None
+
+        def referred(other: str) -> Any:
+            return None if (found := read(saved, other, (*within, name))) is MISSING else found
+
+        state = Saved(saved.path, saved.manifest).only(name) if within else saved.only(name)
+        return _Reading(referred).plain(state, name)
+    owners = [owner for owner in names if name.startswith((f"{owner}.", f"{owner}/"))]
+    if not owners:
+        return MISSING
+    value, rest = read(saved, owner := max(owners, key=len), within), name[len(owner) + 1 :]
+    for key in [rest] if name[len(owner)] == "/" else rest.split("."):
+        items = enumerate(value) if isinstance(value, list | tuple) else _fields(value).items()
+        value = {str(each): item for each, item in items}.get(key, MISSING)
+    return value
+
+
+def _fields(value: Any) -> Any:
+    return value if isinstance(value, dict) else getattr(value, "__dict__", {})
+
+
+class _Reading:
+    """One object's records, turned into plain data."""
+
+    def __init__(self, referred: Callable[[str], Any]) -> None:
+        self._referred = referred
+        self._done: dict[int, Any] = {}
+        self._others: dict[str, Any] = {}
+
+    def _other(self, name: str) -> Any:
+        owner, slash, key = name.rpartition("/")
+        if slash and owner not in self._others:  # Each module is read once for all its tensors.
+            self._others[owner] = self._referred(owner)
+        if slash and key in _fields(self._others[owner]):
+            return self._others[owner][key]
+        return self._referred(name)
+
+    def plain(self, value: Any, name: str) -> Any:
+        if type(value) in SCALARS:
+            return value
+        if id(value) not in self._done:
+            # The stored value is kept, so that nothing else is given its id.
+            self._done[id(value)] = None, value
+            self._done[id(value)] = self._plain(value, name), value
+        return self._done[id(value)][0]
+
+    def _plain(self, value: Any, name: str) -> Any:
+        match value:
+            case Placeholder.TRACKED:
+                return self._referred(name)
+            case Reference():
+                return self._other(value.name)
+            case Supplied() | Link():
+                return None
+            case Leaf():
+                return self.plain(value.data, name)
+            case Generator():
+                return self.plain(value.state, name)
+            case Instance():
+                return self._instance(value, name)
+            case dict():
+                items = list(value.items())
+                value.clear()
+                for index, (key, item) in enumerate(items):
+                    key = index if isinstance(key, Instance | Reference | Leaf) else key
+                    value[key] = self.plain(item, f"{name}.{key}")
+                return value
+            case list() | deque():
+                items = [self.plain(item, f"{name}.{index}") for index, item in enumerate(value)]
+                value.clear()
+                value.extend(items)
+                return value
+            case tuple() if type(value).__module__ != "torch":
+                return tuple.__new__(type(value), self.plain(list(value), name))
+            case set():
+                return set(value)
+            case np.ndarray() if value.dtype.hasobject:
+                return self.plain(value.tolist(), name)
+        return sharded.fit(value)
+
+    def _instance(self, value: Instance, name: str) -> Any:
+        stored = {key: item for key, item in value.fields.items() if not isinstance(item, Supplied)}
+        fields, content = self.plain(stored, name), self.plain(value.content, name)
+        if value.tag == "dataclass":
+            return as_dataclass(value.class_name, fields)
+        if {"_parameters", "_buffers", "_modules"} <= fields.keys():
+            return _state_dict(fields)
+        if content is None:
+            return fields
+        return (
+            content
+            if not fields or (isinstance(content, dict) and fields.keys() <= content.keys())
+            else fields | {"items": content}
+        )
+
+
+def _state_dict(fields: dict[str, Any]) -> dict[str, Any]:
+    own = fields["_parameters"] | fields["_buffers"]
+    hidden = fields.get("_non_persistent_buffers_set", ())
+    found = {key: value for key, value in own.items() if value is not None and key not in hidden}
+    for name, child in fields["_modules"].items():
+        prefix = "" if name == "_orig_mod" else f"{name}."
+        found |= {prefix + key: value for key, value in (child or {}).items()}
+    return found

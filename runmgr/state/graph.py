@@ -1,0 +1,271 @@
+"""The part of encoding that knows identity: plain objects, references and sharing."""
+
+import dataclasses
+import io
+import random
+import types
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+
+from runmgr.state import plain, rng
+from runmgr.state.origins import Origin, Origins
+from runmgr.state.records import (
+    Generator,
+    Instance,
+    Leaf,
+    Link,
+    Members,
+    Placeholder,
+    Reference,
+    Supplied,
+)
+
+if TYPE_CHECKING:
+    from runmgr.state.codec import Encoder
+
+_SHAREABLE = (list, dict, set, deque, np.ndarray, io.BytesIO, Instance, Leaf, Generator)
+_RECORD_TAGS = {Supplied: "supplied", Leaf: "leaf", Generator: "generator", Link: "link"}
+RECORD_TYPES = {tag: kind for kind, tag in _RECORD_TAGS.items()} | {"reference": Reference}
+
+
+class Scope(NamedTuple):
+    """What surrounds the state that is being encoded."""
+
+    names: Mapping[int, str] = {}  # Of the tracked objects, by id.
+    parts: Mapping[str, Any] = {}  # By path: the name and value of each item tracked on its own.
+    owner_of: Callable[[torch.Tensor], Reference | None] = lambda tensor: None
+    origins: Origins | None = None
+    is_container: bool = False  # Else only what plain objects hold may refer to tracked objects.
+    keeps_sharing: bool = False
+    joins_containers: bool = False  # Its tensors may be items of containers encoded before it.
+    left_out: tuple[type, ...] = ()  # Further types that each attempt makes itself.
+
+
+class Shared:
+    """The nodes of each mutable thing in a file. Those of a thing met twice are given an id."""
+
+    def __init__(self) -> None:
+        self.nodes: dict[int, Any] = {}  # By id of the thing: its first node.
+        self.kept: list[Any] = []  # So that no other thing is given one of those ids.
+        self.in_containers: set[int] = set()
+        self._numbers: dict[int, int] = {}
+        self._marked: set[int] = set()
+
+    def number(self, key: int) -> int:
+        return self._numbers.setdefault(key, len(self._numbers))
+
+    def mark(self, key: int, node: Any) -> None:
+        if id(node) in self._marked:
+            return
+        self._marked.add(id(node))
+        if type(node) is list:
+            node.insert(0, {"$": "id", "id": self.number(key)})
+            return
+        if "$" not in node:
+            tagged = {"$": "dict", "keys": list(node), "values": list(node.values())}
+            node.clear()
+            node.update(tagged)
+        node["id"] = self.number(key)
+
+
+class Graph:
+    """One tracked object's state while it is encoded."""
+
+    def __init__(self, encoder: "Encoder", root: Any, scope: Scope, shared: Shared) -> None:
+        self._encoder = encoder
+        self._root = root
+        self._scope = scope
+        self._shared = shared
+        self._nodes: dict[int, Any] = {}
+        self._repeated: set[int] = set()
+        self._depth = 0  # Of objects within objects.
+        self._is_at_root = True
+        self.is_active = scope.keeps_sharing  # Else it is asked only about plain objects.
+        self.origins: dict[str, Origin] = {}  # By path.
+        self.has_joined = False
+        self.unstored: dict[str, str] = {}  # By path: the type of state that is left out.
+
+    def finish(self, tensors: Iterable[tuple[Any, torch.Tensor]]) -> None:
+        """`tensors`: each that was encoded, after its node."""
+        shared = self._shared
+        if self._scope.joins_containers and shared.in_containers:
+            joined = {id(each): node for node, each in tensors if id(each) in shared.in_containers}
+            self._nodes |= joined
+            self.has_joined = bool(joined)
+        if self._scope.is_container:
+            shared.in_containers |= self._nodes.keys()
+        for key in self._nodes.keys() & shared.nodes.keys():
+            self._encoder.format = 2
+            shared.mark(key, shared.nodes[key])
+            self._repeated.add(key)
+        for key in self._repeated:
+            shared.mark(key, self._nodes[key])
+        shared.nodes |= self._nodes
+
+    def encode(self, value: Any, path: str) -> Any:
+        is_root, self._is_at_root = self._is_at_root and value is self._root, False
+        key, scope = id(value), self._scope
+        if type(value) is tuple:
+            return self._encoder.by_type(value, path)
+        if not is_root and (reference := self._reference(value, path)):
+            return self.record(reference, path)
+        if scope.origins and (origin := scope.origins.of(value)):
+            self.origins[path] = origin
+        is_data = isinstance(value, torch.Tensor) and not self._is_leaf(value)
+        if key in self._nodes and not is_data:  # Tensors are tied by their names.
+            self._repeated.add(key)
+            self._encoder.format = 2
+            return {"$": "same", "id": self._shared.number(key)}
+        is_shareable = isinstance(value, (torch.Tensor, *_SHAREABLE, *rng.GENERATOR_TYPES))
+        if is_shareable or plain.is_plain(type(value)):
+            self._shared.kept.append(value)
+            self._nodes[key] = None
+            node = self._nodes[key] = self._first_time(value, path, is_root)
+            return node
+        return self._first_time(value, path, is_root)
+
+    def _reference(self, value: Any, path: str) -> Reference | None:
+        scope = self._scope
+        if not (scope.is_container or self._depth):
+            return None
+        if (part := scope.parts.get(path)) and part[1] is value:
+            return Reference(part[0], is_part=True)
+        if name := scope.names.get(id(value)):
+            return Reference(name)
+        return scope.owner_of(value) if isinstance(value, torch.Tensor) else None
+
+    def _is_leaf(self, tensor: torch.Tensor) -> bool:
+        if not (self._scope.is_container or self._depth) or torch.nn.parameter.is_lazy(tensor):
+            return False
+        is_parameter = bool(self._depth) and isinstance(tensor, torch.nn.Parameter)
+        return is_parameter or (tensor.requires_grad and tensor.is_leaf)
+
+    def _first_time(self, value: Any, path: str, is_root: bool) -> Any:
+        kind: type = type(value)
+        if kind in plain.CONTENT_TYPES or kind is Members:
+            return self._encoder.by_type(value, path)
+        if isinstance(value, torch.Tensor) and self._is_leaf(value):
+            is_parameter = isinstance(value, torch.nn.Parameter)
+            leaf = Leaf(value.detach(), is_parameter, value.requires_grad, value.grad)
+            return self.record(leaf, path)
+        if isinstance(value, rng.GENERATOR_TYPES) and not isinstance(value, random.SystemRandom):
+            return self.record(Generator(family_of(value), rng.generator_state(value)), path)
+        if self._depth:
+            if link := self._link(value):
+                return self.record(link, path)
+            if isinstance(value, self._scope.left_out) or _is_supplied(value):
+                return self._supplied(value, path)
+        if plain.is_plain(kind) and not self._is_only_items(value, is_root):
+            return self._instance(value, path)
+        return self._encoder.by_type(value, path)
+
+    def _is_only_items(self, value: Any, is_root: bool) -> bool:
+        """A mapping or deque that a resume finds in its place, and that has nothing else."""
+        if self._depth or not isinstance(value, Mapping | deque):
+            return False
+        if not isinstance(value, dict | deque):
+            return True
+        origins, extra = self._scope.origins, plain.attributes(value).keys()
+        is_in_place = is_root or origins is None or bool(origins.of(value))
+        return is_in_place and not (extra - value.keys() if isinstance(value, dict) else extra)
+
+    def _link(self, value: Any) -> Link | None:
+        if type(value) is weakref.ref and value() is not None:
+            target, method = value(), None
+        elif isinstance(value, types.MethodType):
+            target, method = value.__self__, value.__name__
+            if getattr(type(target), method, None) is not value.__func__:
+                return None
+        else:
+            return None
+        is_here = id(target) in self._nodes or id(target) in self._scope.names
+        return Link(target, method) if is_here else None
+
+    def _supplied(self, value: Any, path: str) -> Any:
+        origins = self._scope.origins
+        first_path = origins.supplied_paths.get(id(value)) if origins else None
+        return self.record(Supplied(plain.description(value), first_path), path)
+
+    def last_resort(self, value: Any, path: str) -> Any:
+        """A node for what has no type that the encoder knows; None if there can be none."""
+        if plain.is_plain(type(value)) and not self.is_active:
+            self.is_active, self._is_at_root = True, False
+            try:
+                return self.encode(value, path)
+            finally:
+                self.is_active = False
+        if not self._depth:
+            return None
+        self.unstored[path] = type(value).__name__
+        return self._supplied(value, path)
+
+    def _instance(self, value: Any, path: str) -> Any:
+        kind, fields = type(value), plain.attributes(value)
+        instance = Instance(plain.class_name(kind), fields=fields)
+        if base := plain.content_type(kind):
+            instance.content = _content(value, base)
+            instance.is_own_dict = plain.own_dict(value) is value
+        elif plain.is_dataclass_instance(value) and fields.keys() <= {
+            field.name for field in dataclasses.fields(value)
+        }:
+            instance.tag = "dataclass"
+        if origins := self._scope.origins:
+            instance.deleted = sorted(origins.first_attributes(value) - fields.keys())
+        return self.record(instance, path)
+
+    def record(self, record: Any, path: str) -> Any:
+        encoder = self._encoder
+        if isinstance(record, Reference) and (record.is_part or encoder.is_for_comparing):
+            return {"$": "tracked"} | ({} if encoder.is_for_comparing else {"name": record.name})
+        if not isinstance(record, Instance):
+            encoder.format = 2
+            tag = _RECORD_TAGS.get(type(record), "reference")
+            fields = vars(record).items()
+            return {"$": tag} | {
+                key: self._inside(item, path if key == "data" else f"{path}/{key}", key == "data")
+                for key, item in fields
+            }
+        node = {"$": record.tag, "class": record.class_name}
+        self._depth += 1
+        try:
+            node["fields"] = encoder.by_type(record.fields, path)
+            if record.content is not None:
+                node["content"] = encoder.by_type(record.content, path)
+        finally:
+            self._depth -= 1
+        if record.tag == "object" or record.deleted:
+            encoder.format = 2
+            return node | {"deleted": record.deleted, "is_own_dict": record.is_own_dict}
+        return node
+
+    def _inside(self, value: Any, path: str, is_values: bool) -> Any:
+        return (self._encoder.by_type if is_values else self._encoder.node)(value, path)
+
+
+def _is_supplied(value: Any) -> bool:
+    is_stored = isinstance(value, (io.BytesIO, Instance, Reference, *_RECORD_TAGS, Placeholder))
+    return not is_stored and plain.is_supplied(type(value))
+
+
+def family_of(generator: Any) -> str:
+    if isinstance(generator, torch.Generator):
+        return f"torch {generator.device.type}"
+    if isinstance(generator, np.random.Generator):
+        return "numpy"
+    return "legacy" if isinstance(generator, np.random.RandomState) else "python"
+
+
+def _content(value: Any, base: Any) -> Any:
+    if base is deque:
+        return deque(deque.__iter__(value), value.maxlen)
+    if not issubclass(base, dict):
+        return base(base.__iter__(value))
+    content = base(value.default_factory) if hasattr(base, "default_factory") else base()
+    for key, item in base.items(value):
+        content[key] = item
+    return content

@@ -1,0 +1,133 @@
+"""Which things inside the tracked containers a resume's own code makes again.
+
+Such a thing is loaded in place, as the code may hold it under other names. Anything else in a
+checkpoint was put there by a step. What lies in its place on a resume is then another thing, such
+as a constant or a slice of the dataset, and must not be written to.
+"""
+
+import itertools
+import weakref
+from collections import deque
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from runmgr.state import plain, rng
+from runmgr.state.records import SCALARS, children, key_name
+
+# Where the thing was first seen: the stretch of code that had just ended, and its path.
+Origin = tuple[str, str]
+AS_TRACKED = ""
+
+_WIDEST, _MOST = 256, 4096  # For the looks during training, which must stay cheap.
+_MUTABLE = (torch.Tensor, np.ndarray, Mapping, list, set, deque, *rng.GENERATOR_TYPES)
+WHOLE = (torch.nn.Module, torch.optim.Optimizer)  # Their insides count as one thing.
+
+
+class _Seen(NamedTuple):
+    address: int
+    get: Callable[[], Any]
+    is_view: bool
+    attributes: frozenset[str]
+
+
+def walk(
+    roots: Mapping[str, Any], apart: Container[int], widest: int | None = None
+) -> Iterator[tuple[str, Any]]:
+    """What the roots hold, the nearest first."""
+    pending, seen = deque(roots.items()), set(map(id, roots.values()))
+    while pending:
+        path, value = pending.popleft()
+        yield path, value
+        if isinstance(value, (deque, *WHOLE, *rng.GENERATOR_TYPES)):
+            continue
+        for index, (key, item) in enumerate(itertools.islice(children(value), widest)):
+            if type(item) not in SCALARS and id(item) not in seen and id(item) not in apart:
+                seen.add(id(item))
+                pending.append((f"{path}/{key_name(key, index)}", item))
+
+
+class Origins:
+    """The origin of each such thing, which is the same in every attempt."""
+
+    def __init__(self) -> None:
+        self._seen: dict[Origin, _Seen] = {}
+        self._origins: dict[int, Origin] = {}
+        self.supplied: dict[str, Any] = {}  # By path: code and resources, as they were tracked.
+        self.supplied_paths: dict[int, str] = {}
+
+    def of(self, value: Any) -> Origin | None:
+        origin = self._origins.get(id(value))
+        return origin if origin and self._seen[origin].get() is value else None
+
+    def find(self, origin: Origin) -> Any:
+        return seen.get() if (seen := self._seen.get(origin)) else None
+
+    def first_attributes(self, value: Any) -> frozenset[str]:
+        origin = self.of(value)
+        return self._seen[origin].attributes if origin else frozenset()
+
+    def give(self, origin: Origin, value: Any) -> None:
+        if self.of(value):
+            return
+        self._forget(origin)
+        is_array = isinstance(value, torch.Tensor | np.ndarray)
+        has_attributes = origin[0] == AS_TRACKED and plain.is_plain(type(value))
+        self._origins[id(value)] = origin
+        self._seen[origin] = _Seen(
+            id(value),
+            weakref.ref(value) if type(value).__weakrefoffset__ else lambda: value,
+            is_array and getattr(value, "_base", getattr(value, "base", None)) is not None,
+            frozenset(plain.attributes(value) if has_attributes else ()),
+        )
+
+    def _forget(self, origin: Origin) -> None:
+        if (seen := self._seen.pop(origin, None)) and self._origins.get(seen.address) == origin:
+            del self._origins[seen.address]
+
+    def begin(self, name: str, root: Any, apart: Container[int]) -> None:
+        for path, value in walk({name: root}, apart):
+            if _is_mutable(value):
+                self.give((AS_TRACKED, path), value)
+            elif plain.is_supplied(type(value)):
+                self.add_supplied(path, value)
+
+    def add_supplied(self, path: str, value: Any) -> None:
+        self.supplied_paths.pop(id(self.supplied.get(path)), None)
+        self.supplied[path], self.supplied_paths[id(value)] = value, path
+
+    def _look(self, roots: Mapping[str, Any], apart: Container[int]) -> list[tuple[str, Any]]:
+        found = itertools.islice(walk(roots, apart, _WIDEST), _MOST)
+        return [(path, value) for path, value in found if _is_mutable(value)]
+
+    def note(self, stretch: str, roots: Mapping[str, Any], apart: Container[int]) -> None:
+        present = set()
+        for path, value in self._look(roots, apart):
+            self.give((stretch, path), value)
+            present.add(self.of(value))
+        for origin in [each for each in self._seen if each[0] != AS_TRACKED]:
+            if origin not in present:
+                self._forget(origin)
+
+    def expect(self, stored: Iterable[Origin], name: str, root: Any, apart: Container[int]) -> None:
+        """What the code has made since the last look takes the origin that is stored for it."""
+        later = {origin[1]: origin for origin in stored if origin[0] != AS_TRACKED}
+        for path, value in self._look({name: root}, apart) if later else ():
+            if path in later:
+                self.give(later[path], value)
+
+    def has_lost_shared(self, present: Container[Origin], name: str) -> bool:
+        """Whether a tensor has left this container, although its memory is still in use."""
+        return any(
+            origin not in present
+            and origin[1].startswith(f"{name}/")
+            and (seen.is_view or isinstance(seen.get(), torch.Tensor | np.ndarray))
+            for origin, seen in self._seen.items()
+        )
+
+
+def _is_mutable(value: Any) -> bool:
+    kind: type = type(value)
+    return plain.is_plain(kind) or (isinstance(value, _MUTABLE) and not plain.is_supplied(kind))

@@ -1,0 +1,121 @@
+"""What stands for parts of a stored state that only the live objects can complete."""
+
+import enum
+from collections import deque
+from collections.abc import Iterable, Iterator, MutableMapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from runmgr.state import plain
+
+SCALARS = frozenset({int, float, str, bool, type(None)})
+
+
+class Placeholder(enum.Enum):
+    TRACKED = "tracked"  # A container's item that is stored under a name of its own.
+    LAZY = "lazy"  # A lazy module's tensor that has no shape yet.
+
+
+@dataclass(eq=False)
+class Instance:
+    """An object as its attributes."""
+
+    class_name: str
+    tag: str = "object"
+    fields: dict[str, Any] = field(default_factory=dict)
+    content: Any = None  # Its items, if its class extends a builtin container.
+    deleted: list[str] = field(default_factory=list)  # Attributes that it had when it was tracked.
+    is_own_dict: bool = False  # As after `self.__dict__ = self`.
+
+
+@dataclass(eq=False)
+class Reference:
+    """A tracked object, or a tracked module's tensor, in another object's state."""
+
+    name: str
+    is_part: bool = False  # It lies where it was found, and is named after that place.
+    is_detached: bool = False  # Another tensor on the same memory.
+
+
+@dataclass(eq=False)
+class Supplied:
+    """Code or a resource, which is not stored."""
+
+    description: str
+    path: str | None = None  # Where it was when it was tracked.
+
+
+@dataclass(eq=False)
+class Leaf:
+    """A tensor that is trained, or a Parameter."""
+
+    data: Any
+    is_parameter: bool
+    requires_grad: bool
+    grad: Any
+
+
+@dataclass(eq=False)
+class Generator:
+    """A random generator."""
+
+    family: str
+    state: Any
+
+
+@dataclass(eq=False)
+class Link:
+    """A weak reference to `target`, or else its bound method."""
+
+    target: Any
+    method: str | None
+
+
+class Members(set[Any]):
+    """A set, with what decides the order in which it is iterated."""
+
+    order: list[Any]
+    size: int
+
+
+RECORDS = (Instance, Reference, Supplied, Leaf, Generator, Link)
+
+
+def key_name(key: Any, index: int) -> Any:
+    """How a path names a mapping's item. The text of most objects differs between attempts."""
+    return key if type(key) in SCALARS or isinstance(key, enum.Enum) else f"#{index}"
+
+
+def children(value: Any) -> Iterable[tuple[Any, Any]]:
+    """The items and attributes of a live value, or of a stored one."""
+    kind: type = type(value)
+    if kind in SCALARS or isinstance(value, torch.Tensor):
+        return ()
+    if kind is dict:
+        return value.items()
+    if kind is list or isinstance(value, tuple):
+        return enumerate(value)
+    if kind is Instance:
+        return [*children(value.content), *value.fields.items()]
+    if not plain.is_plain(kind) or (
+        isinstance(value, MutableMapping) and not isinstance(value, dict)
+    ):
+        return _items(value)
+    return [*_items(value), *plain.attributes(value).items()]
+
+
+def _items(value: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, MutableMapping) and not plain.is_supplied(type(value)):
+        return value.items()
+    return enumerate(value) if isinstance(value, list | deque) else ()
+
+
+def everything_in(value: Any) -> Iterator[Any]:
+    pending, seen = [value], set()
+    while pending:
+        if id(value := pending.pop()) not in seen:
+            seen.add(id(value))
+            yield value
+            pending += [item for _, item in children(value) if type(item) not in SCALARS]
