@@ -18,6 +18,7 @@ from runmgr.state.records import (
     Placeholder,
     Reference,
     Supplied,
+    Window,
 )
 
 MISSING: Any = object()
@@ -82,6 +83,8 @@ class _Reading:
                 return self._other(value.name)
             case Supplied() | Link():
                 return None
+            case Window():
+                return value.onto(self.plain(value.base, name))
             case Leaf():
                 return self.plain(value.data, name)
             case Generator():

@@ -140,13 +140,20 @@ def _look(part: nn.Module) -> _Part:
     return _Part(type(part), _counts(part), _hooks(part), [*fixed], [*fixed.values()], mutable)
 
 
+def _is_pruned(part: nn.Module, name: str) -> bool:
+    """Further pruning goes by this tensor, which is as old as the last forward."""
+    return f"{name}_mask" in part._buffers and f"{name}_orig" in part._parameters
+
+
 def _is_derived(part: nn.Module, name: str, value: Any, first: _First | None) -> bool:
     """Whether it follows from the weights, or from where this attempt has put the module."""
     if isinstance(value, torch.device | torch.dtype):
         return True
     if not isinstance(value, torch.Tensor):
         return False
-    # Pruning and the older weight norms compute `weight` before each forward.
+    if _is_pruned(part, name):
+        return False
+    # The older weight norms compute `weight` before each forward.
     if any(f"{name}_{ending}" in part._parameters for ending in ("orig", "g")):
         return True
     return value.grad_fn is not None and not (first and first.is_data and first.copy is not None)
@@ -209,15 +216,17 @@ class Attributes:
             # A flag may stand for an object or a hook that training made, and a resume lacks.
             # A metric's sums stand for nothing else.
             has_new_hooks = _hooks(part) != self._hooks_at_loop.get(prefix, first.hooks)
-            if (others - early or has_new_hooks) and not hasattr(part, "add_state"):
-                found[prefix] = {"values": {}, "is_left": True}
-                continue
+            is_left = bool(others - early or has_new_hooks) and not hasattr(part, "add_state")
+            if is_left:
+                values = {name: value for name, value in values.items() if _is_pruned(part, name)}
             if not any(map(_is_constant, values.values())):
                 # Large tensors that appear alone are activations, which each step computes anew.
                 values = {
                     name: value
                     for name, value in values.items()
-                    if name in first.mutable or (sizes[name] or 0) <= _LARGEST_CACHE
+                    if name in first.mutable
+                    or _is_pruned(part, name)
+                    or (sizes[name] or 0) <= _LARGEST_CACHE
                 }
             kept = [
                 n for n, v in values.items() if n in first.mutable and first.mutable[n].get() is v
@@ -225,6 +234,7 @@ class Attributes:
             values = {n: v for n, v in values.items() if _as_data(v) is v or n in kept}
             found[prefix] = {
                 "values": {name: _as_data(value) for name, value in values.items()},
+                "is_left": is_left,
                 "kept": kept,  # The very objects that were tracked.
                 "buffers": [name for name in values if name in part._buffers],
                 "early": [name for name in values if name in early and _is_constant(values[name])],

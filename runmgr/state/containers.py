@@ -25,6 +25,7 @@ from runmgr.state.records import (
     Placeholder,
     Reference,
     Supplied,
+    Window,
     key_name,
 )
 
@@ -152,6 +153,8 @@ class Updater:
                 return self._referred(live, saved, path)
             case Supplied():
                 return self._supplied(live, saved, path)
+            case Window():
+                return self._made(saved, saved.onto(self._build(None, saved.base, path)))
             case Link():
                 return self._link(saved, path)
             case Placeholder.TRACKED:

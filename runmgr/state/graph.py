@@ -23,13 +23,20 @@ from runmgr.state.records import (
     Placeholder,
     Reference,
     Supplied,
+    Window,
 )
 
 if TYPE_CHECKING:
     from runmgr.state.codec import Encoder
 
-_SHAREABLE = (list, dict, set, deque, np.ndarray, io.BytesIO, Instance, Leaf, Generator)
-_RECORD_TAGS = {Supplied: "supplied", Leaf: "leaf", Generator: "generator", Link: "link"}
+_SHAREABLE = (list, dict, set, deque, np.ndarray, io.BytesIO, Instance, Leaf, Generator, Window)
+_RECORD_TAGS = {
+    Supplied: "supplied",
+    Leaf: "leaf",
+    Generator: "generator",
+    Link: "link",
+    Window: "window",
+}
 RECORD_TYPES = {tag: kind for kind, tag in _RECORD_TAGS.items()} | {"reference": Reference}
 
 
@@ -116,7 +123,8 @@ class Graph:
             return self.record(reference, path)
         if scope.origins and (origin := scope.origins.of(value)):
             self.origins[path] = origin
-        is_data = isinstance(value, torch.Tensor) and not self._is_leaf(value)
+        window = None if path in self.origins else self._window(value)
+        is_data = isinstance(value, torch.Tensor) and not (window or self._is_leaf(value))
         if key in self._nodes and not is_data:  # Tensors are tied by their names.
             self._repeated.add(key)
             self._encoder.format = 2
@@ -125,7 +133,8 @@ class Graph:
         if is_shareable or plain.is_plain(type(value)):
             self._shared.kept.append(value)
             self._nodes[key] = None
-            node = self._nodes[key] = self._first_time(value, path, is_root)
+            node = self.record(window, path) if window else self._first_time(value, path, is_root)
+            self._nodes[key] = node
             return node
         return self._first_time(value, path, is_root)
 
@@ -138,6 +147,29 @@ class Graph:
         if name := scope.names.get(id(value)):
             return Reference(name)
         return scope.owner_of(value) if isinstance(value, torch.Tensor) else None
+
+    def _window(self, value: Any) -> Window | None:
+        """For a view into something that is known to be stored."""
+        kind, scope = type(value), self._scope
+        base: Any = (
+            value._base if kind is torch.Tensor else value.base if kind is np.ndarray else None
+        )
+        if type(base) is not kind or not scope.is_container or self._encoder.is_for_comparing:
+            return None
+        is_stored = id(base) in self._nodes or id(base) in scope.names
+        if base.dtype != value.dtype or not (
+            is_stored or (scope.origins and scope.origins.of(base))
+        ):
+            return None
+        if kind is torch.Tensor:
+            if value.requires_grad or value.is_conj() or not base.is_contiguous():
+                return None
+            offset = value.storage_offset() - base.storage_offset()
+            return Window(base, offset, list(value.shape), list(value.stride()))
+        size, offset = value.itemsize, value.ctypes.data - base.ctypes.data
+        if base.dtype.kind not in "biufc" or not (base.flags.c_contiguous and value.size):
+            return None
+        return Window(base, offset // size, list(value.shape), [n // size for n in value.strides])
 
     def _is_leaf(self, tensor: torch.Tensor) -> bool:
         if not (self._scope.is_container or self._depth) or torch.nn.parameter.is_lazy(tensor):
@@ -206,6 +238,8 @@ class Graph:
 
     def _instance(self, value: Any, path: str) -> Any:
         kind, fields = type(value), plain.attributes(value)
+        if hasattr(fields.get("step"), "_wrapped_by_lr_sched"):
+            del fields["step"]  # A scheduler's wrapper, which serves only to warn.
         instance = Instance(plain.class_name(kind), fields=fields)
         if base := plain.content_type(kind):
             instance.content = _content(value, base)
@@ -215,7 +249,9 @@ class Graph:
         }:
             instance.tag = "dataclass"
         if origins := self._scope.origins:
-            instance.deleted = sorted(origins.first_attributes(value) - fields.keys())
+            instance.deleted = sorted(
+                origins.first_attributes(value) - plain.attributes(value).keys()
+            )
         return self.record(instance, path)
 
     def record(self, record: Any, path: str) -> Any:

@@ -158,6 +158,8 @@ def description(value: Any) -> str:
     """What tells one supplied thing from another in the next attempt."""
     if isinstance(value, types.MethodType):
         value = value.__func__
+    if isinstance(value, types.FunctionType) and by_name(class_name(value)) is not value:
+        return f"code {value.__module__}:{value.__code__.co_qualname}"  # A wrapper's true name.
     if is_named_code(value):
         return f"code {value.__module__}:{value.__qualname__}"
     return class_name(type(value))

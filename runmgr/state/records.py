@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from runmgr.state import plain
@@ -73,6 +74,23 @@ class Link:
     method: str | None
 
 
+@dataclass(eq=False)
+class Window:
+    """A view into a tensor or an array that is stored too. Its numbers count elements."""
+
+    base: Any
+    offset: int
+    shape: list[int]
+    strides: list[int]
+
+    def onto(self, base: Any) -> Any:
+        if isinstance(base, torch.Tensor):
+            offset = int(base.storage_offset()) + self.offset
+            return base.detach().as_strided(self.shape, self.strides, offset)
+        strides = [stride * base.itemsize for stride in self.strides]
+        return np.ndarray(self.shape, base.dtype, base, self.offset * base.itemsize, strides)
+
+
 class Members(set[Any]):
     """A set, with what decides the order in which it is iterated."""
 
@@ -80,7 +98,7 @@ class Members(set[Any]):
     size: int
 
 
-RECORDS = (Instance, Reference, Supplied, Leaf, Generator, Link)
+RECORDS = (Instance, Reference, Supplied, Leaf, Generator, Link, Window)
 
 
 def key_name(key: Any, index: int) -> Any:
@@ -97,6 +115,8 @@ def children(value: Any) -> Iterable[tuple[Any, Any]]:
         return value.items()
     if kind is list or isinstance(value, tuple):
         return enumerate(value)
+    if kind is Window:
+        return [("base", value.base)]
     if kind is Instance:
         return [*children(value.content), *value.fields.items()]
     if not plain.is_plain(kind) or (

@@ -1,4 +1,6 @@
+import importlib.util
 import signal
+import sys
 
 import pytest
 import torch
@@ -158,3 +160,59 @@ def test_leaving_out_a_retention_setting_does_not_prune():
     in_child(train, "run", stop_at=8, settings={"keep_last": "all"}, code=75)
     in_child(train, "run")
     assert len(Run("run").checkpoints()) == 6
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_longer_run_keeps_the_decay_that_followed_a_warm_up(by_hand):
+    def last_rate(steps):
+        with Run("run", {"steps": steps}, allow_changes=True) as run:
+            optimizer = torch.optim.SGD((model := nn.Linear(1, 1)).parameters(), 1.0)
+            decay = {} if by_hand else {"decay": lr_scheduler.StepLR(optimizer, 1, 0.5)}
+            warm_up = lr_scheduler.LambdaLR(optimizer, lambda n: min(1, n / 2))
+            run.restore(decay, model=model, optimizer=optimizer, warm_up=warm_up)
+            for step in run.steps(until=steps):
+                optimizer.step()
+                if step <= 2:
+                    warm_up.step()
+                elif by_hand:
+                    optimizer.param_groups[0]["lr"] /= 2
+                else:
+                    decay["decay"].step()
+        return optimizer.param_groups[0]["lr"]
+
+    assert (last_rate(4), last_rate(5)) == (0.25, 0.125)
+
+
+@pytest.fixture
+def timm_schedulers(monkeypatch):
+    """Without the rest of timm, which needs torchvision."""
+    if (spec := importlib.util.find_spec("timm")) is None:
+        pytest.skip("timm is not installed")
+    monkeypatch.setitem(sys.modules, "timm", importlib.util.module_from_spec(spec))
+    return importlib.import_module("timm.scheduler")
+
+
+@pytest.mark.parametrize("apart", [False, True], ids=["one-restore", "built-after-restore"])
+@pytest.mark.parametrize("in_epochs", [True, False], ids=["by-epoch", "by-step"])
+@pytest.mark.parametrize("change", [{"epochs": 6}, {"epochs": 6, "lr": 0.5}], ids=str)
+def test_a_longer_run_stretches_timms_schedule(timm_schedulers, in_epochs, change, apart):
+    def rates(path, **hparams):
+        with Run(path, {"epochs": 3, "lr": 1.0} | hparams, allow_changes=True) as run:
+            hp, seen = run.hparams, []
+            optimizer = torch.optim.SGD((model := nn.Linear(1, 1)).parameters(), hp.lr)
+            if apart:
+                run.restore(model=model, optimizer=optimizer)
+            length = hp.epochs * (1 if in_epochs else 2)
+            scheduler = timm_schedulers.CosineLRScheduler(
+                optimizer, length, warmup_t=1, t_in_epochs=in_epochs
+            )
+            run.restore(model=model, optimizer=optimizer, scheduler=scheduler)
+            for epoch in run.epochs(hp.epochs):
+                for _ in run.steps(range(2)):
+                    seen.append(optimizer.param_groups[0]["lr"])
+                    scheduler.step_update(run.step)
+                scheduler.step(epoch + 1)
+        return seen
+
+    rates("run")
+    assert rates("run", **change) == rates("fresh", **change)[6:]

@@ -1,0 +1,82 @@
+"""Comparing a training that is stopped after every step with the same code under plain loops."""
+
+import signal
+import warnings
+
+import pytest
+
+from runmgr import Run, RunWarning
+from runmgr.state.compare import fingerprint
+
+
+class PlainLoops:
+    """What `Run` stands for in a script that has no runmgr."""
+
+    step = epoch = 0
+
+    def restore(self, **objects):
+        pass
+
+    def epochs(self, n):
+        while self.epoch < n:
+            yield self.epoch
+            self.epoch += 1
+
+    def steps(self, data=None, until=None):
+        for item in range(self.step + 1, until + 1) if data is None else data:
+            self.step += 1
+            yield item
+
+
+def attempt(training, stop=None, path="run", **hparams):
+    """`training(run, tick)` is stopped by the `tick()` in step `stop`. None if it was."""
+
+    def tick():
+        if run.step == stop:
+            signal.raise_signal(signal.SIGTERM)
+
+    try:
+        with Run(path, hparams, allow_changes=True) as run:
+            return training(run, tick)
+    except SystemExit as stopped:
+        assert stopped.code == 75
+    return None
+
+
+def plainly(training):
+    from runmgr.state.rng import seed_all
+
+    seed_all(0)
+    return training(loops := PlainLoops(), lambda: None), loops.step
+
+
+def resumes_exactly(training):
+    """Returns the result. One run is stopped in every step, and others once each."""
+    expected, steps = plainly(training)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RunWarning)
+        for stop in range(1, steps):
+            assert attempt(training, stop) is None
+        results = {"at every step": attempt(training)}
+        for stop in (steps // 2, steps - 1):
+            attempt(training, stop, f"once{stop}")
+            results[f"at step {stop}"] = attempt(training, path=f"once{stop}")
+    for when, result in results.items():
+        assert fingerprint(result) == fingerprint(expected), f"{when}: {result} != {expected}"
+    return expected
+
+
+def each(*trainings):
+    return pytest.mark.parametrize("training", trainings, ids=lambda each: each.__name__)
+
+
+def save(**objects):
+    with Run("run") as run:
+        run.restore(**objects)
+        run.save()
+    return run.latest()
+
+
+def load(**objects):
+    with Run("run") as run:
+        return run.restore(**objects)
