@@ -29,6 +29,7 @@ from runmgr.state.tensorfile import DTYPE_NAMES, as_bytes
 __all__ = ["Decoder", "Document", "Encoder", "copied"]
 
 _TAGS = {kind: tag for tag, kind in (SEQUENCES | MAPPINGS).items()} | {Members: "set"}
+_TEXT = {str}
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _AS_TEXT = (("path", PurePath), ("dtype", torch.dtype), ("device", torch.device))
 _AS_TEXT_SINCE_FORMAT_2 = (
@@ -102,7 +103,9 @@ class Encoder:
             return value if math.isfinite(value) else {"$": "float", "text": repr(value)}
         if self.graph.is_active:
             return self.graph.encode(value, path)
-        return self._tensor(value, path) if kind is torch.Tensor else self.by_type(value, path)
+        if kind in _PLAIN_TENSORS:
+            return self._ordinary(value, path) or self._tensor(value, path)
+        return self._mapping(value, path) if kind is dict else self.by_type(value, path)
 
     def by_type(self, value: Any, path: str) -> Any:
         """The node of a value, whatever else may be or refer to the same thing."""
@@ -136,7 +139,7 @@ class Encoder:
 
     def _mapping(self, value: Mapping[Any, Any], path: str) -> Any:
         prefix = f"{path}/" if path else ""
-        if has_text_keys := all(type(key) is str for key in value):
+        if has_text_keys := set(map(type, value)) <= _TEXT:
             values = [self.node(item, prefix + key) for key, item in value.items()]
         else:
             # The keys first, as they are decoded first: one may be the first use of a shared thing.
@@ -245,6 +248,27 @@ class Encoder:
         flat = np.require(value, requirements=["C", "W"]).reshape(-1).view(np.uint8)
         name = self._add(torch.from_numpy(flat), path)
         return {"$": "array", "name": name, **described, "shape": list(value.shape)}
+
+    def _ordinary(self, tensor: torch.Tensor, path: str) -> Any:
+        """`_tensor` in few steps, for nearly all of them: training waits for each."""
+        if not (
+            (tensor.is_cpu or tensor.is_cuda)
+            and tensor.layout is torch.strided
+            and tensor.dtype in DTYPE_NAMES
+            and tensor.is_contiguous()
+            and (address := tensor.data_ptr())
+            and address not in self._tied
+            and path not in self._names
+            and path.isascii()
+        ):
+            return None
+        self._names.add(path)
+        self.tensors[path] = tensor
+        node = {"$": "tensor", "name": path}
+        if not tensor.is_cpu:
+            node["device"] = str(tensor.device)
+        self._tied[address] = node, tensor
+        return node
 
     def _tensor(self, tensor: Any, path: str) -> Any:
         if type(tensor) not in _PLAIN_TENSORS:

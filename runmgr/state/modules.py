@@ -82,12 +82,13 @@ class View:
         """The `_parameters` or `_buffers`, a tied one under its first name only."""
         if kind in self._tensors:
             return self._tensors[kind]
-        found: dict[int, tuple[str, Any]] = {}
+        found, seen = self._tensors.setdefault(kind, {}), {id(None)}
         for prefix, part in self.parts.items():
             for name, tensor in getattr(part, kind).items():
-                if tensor is not None and id(tensor) not in found:
-                    found[id(tensor)] = prefix + name, tensor
-        return self._tensors.setdefault(kind, dict(found.values()))
+                if id(tensor) not in seen:
+                    seen.add(id(tensor))
+                    found[prefix + name] = tensor
+        return found
 
     def kept_buffers(self) -> dict[str, Any]:
         """The persistent buffers, a tied one under each of its names."""

@@ -98,12 +98,8 @@ def has_own_dtypes(optimizer: Optimizer) -> bool:
         dtype = parameter.dtype
         for value in state.values():
             if type(value) is torch.Tensor:
-                if (
-                    is_own
-                    and value.dtype is not dtype
-                    and value.ndim
-                    and value.shape == parameter.shape
-                ):
+                is_other = is_own and value.dtype is not dtype and value.ndim
+                if is_other and value.shape == parameter.shape:
                     return True
             elif isinstance(value, list | tuple | dict) and any(
                 isinstance(each, torch.Tensor) and each.dtype is not dtype

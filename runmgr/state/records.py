@@ -86,7 +86,8 @@ class Window:
     def onto(self, base: Any) -> Any:
         if isinstance(base, torch.Tensor):
             offset = int(base.storage_offset()) + self.offset
-            return base.detach().as_strided(self.shape, self.strides, offset)
+            source = base.detach() if base.requires_grad else base
+            return source.as_strided(self.shape, self.strides, offset)
         strides = [stride * base.itemsize for stride in self.strides]
         return np.ndarray(self.shape, base.dtype, base, self.offset * base.itemsize, strides)
 
