@@ -265,7 +265,7 @@ class Encoder:
         self._names.add(path)
         self.tensors[path] = tensor
         node = {"$": "tensor", "name": path}
-        if not tensor.is_cpu:
+        if not (tensor.is_cpu or self.is_for_comparing):
             node["device"] = str(tensor.device)
         self._tied[address] = node, tensor
         return node
@@ -297,7 +297,7 @@ class Encoder:
 
     def _dense(self, tensor: torch.Tensor, path: str) -> Any:
         node: dict[str, Any] = {"$": "tensor"}
-        if not tensor.is_cpu:
+        if not (tensor.is_cpu or self.is_for_comparing):
             node["device"] = str(tensor.device)
         if not tensor.is_contiguous() and 0 not in tensor.stride():
             # Fused kernels need optimizer state laid out as its channels-last parameter is.

@@ -58,7 +58,7 @@ class Updater:
     """One load of any number of objects. What was one thing at the save is one thing again."""
 
     def __init__(
-        self, origins: Origins, find: Callable[[str], Any], is_tracked: Callable[[Any], bool]
+        self, origins: Origins, find: Callable[[str], Any], is_tracked: Callable[[Any, bool], bool]
     ) -> None:
         """`find` gives the tracked object or weight of a name, or None."""
         self._origins = origins
@@ -119,9 +119,7 @@ class Updater:
         if id(saved) in self._targets or not _can_take(live, saved):
             return
         # `{"best": model}` and `{"best": model.state_dict()}` start out as the model itself.
-        if self._is_tracked(live) and not (
-            is_by_place and not isinstance(live, (torch.Tensor, *WHOLE))
-        ):
+        if self._is_tracked(live, is_by_place):
             return
         identity: Any = id(live)
         if isinstance(live, torch.Tensor):
@@ -298,7 +296,9 @@ class Updater:
         """By name, but from no library through which a checkpoint could reach the system."""
         module = name.partition(":")[0]
         if module == "torch":
-            return getattr(torch._C._VariableFunctions, name.rpartition(".")[2], None)
+            operation = name.rpartition(".")[2]  # Such as `torch.tanh`.
+            is_operation = operation.isalpha() and hasattr(torch.Tensor, operation)
+            return vars(torch).get(operation) if is_operation else None
         file = getattr(sys.modules.get(module), "__file__", None) or ""
         is_users = module == "__main__" or (
             module.partition(".")[0] not in (*sys.stdlib_module_names, "runmgr")

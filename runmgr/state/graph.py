@@ -140,7 +140,7 @@ class Graph:
 
     def _reference(self, value: Any, path: str) -> Reference | None:
         scope = self._scope
-        if not (scope.is_container or self._depth):
+        if not (scope.is_container or self._depth or plain.is_plain(type(value))):
             return None
         if (part := scope.parts.get(path)) and part[1] is value:
             return Reference(part[0], is_part=True)

@@ -8,7 +8,7 @@ import torch
 
 from runmgr.state.containers import Updater, address_of
 from runmgr.state.modules import View
-from runmgr.state.origins import Origins
+from runmgr.state.origins import WHOLE, Origins
 from runmgr.state.records import Reference
 
 if TYPE_CHECKING:
@@ -90,9 +90,10 @@ class Others:
     def _find(self, name: str) -> Any:
         return self._objects[name].value if name in self._objects else self._weights.get(name)
 
-    def _is_tracked(self, value: Any) -> bool:
-        is_weight = isinstance(value, torch.Tensor) and address_of(value) in self._owners
-        return is_weight or id(value) in self.names
+    def _is_tracked(self, value: Any, only_models: bool) -> bool:
+        if isinstance(value, torch.Tensor) and address_of(value) in self._owners:
+            return True
+        return id(value) in self.names and (isinstance(value, WHOLE) or not only_models)
 
     def updater(self) -> Updater:
         if self._updater is None:

@@ -45,7 +45,7 @@ _PACKAGES_OF_RESOURCES = frozenset(
     "weakref wandb".split()
 )
 _MODULES_OF_RESOURCES = (
-    "torch._C._distributed",
+    "torch._C._distributed_c10d",
     "torch.distributed.device_mesh",
     "torch.distributed.distributed_c10d",
     "torch.cuda.streams",

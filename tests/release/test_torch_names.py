@@ -14,6 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.utils import prune
 from torch.optim import lr_scheduler
 
 from tests.support import REPOSITORY, in_child
@@ -64,17 +65,29 @@ def state_keys():
     return types.SimpleNamespace(**WithExtraState().state_dict())
 
 
+def pruned():
+    keys = prune.identity(module(), "weight").state_dict()
+    return types.SimpleNamespace(**{key.removeprefix("weight"): key for key in keys})
+
+
 # Each name, and a function that gives an object which must have it.
 OWNERS = {
+    "_C": lambda: torch,
     "__create_chunk_list__": dtensor,
+    "__tensor_flatten__": dtensor,
+    "__tensor_unflatten__": dtensor,
     "__torch_dispatch__": lambda: torch.Tensor,
+    "_base": lambda: torch.Tensor,
     "_buffers": module,
     "_build_params_for_reducer": ddp,
     "_checkpoint": lambda: wrappers() and torch.distributed.algorithms,
     "_checkpoint_wrapped_module": checkpointed,
+    "_distributed_c10d": lambda: torch._C,
     "_dynamo": lambda: torch,
     "_extra_state": state_keys,
     "_foreach_copy_": lambda: torch,
+    "_forward_hooks": module,
+    "_forward_pre_hooks": module,
     "_get_iterator": lambda: torch.utils.data.DataLoader,
     "_has_rebuilt_buckets": ddp,
     "_indices": lambda: torch.Tensor,
@@ -82,12 +95,16 @@ OWNERS = {
     "_load_from_state_dict": module,
     "_load_state_dict_post_hooks": module,
     "_load_state_dict_pre_hooks": module,
+    "_mask": pruned,
     "_metadata": lambda: module().state_dict(),
     "_modules": module,
+    "_nn": lambda: torch._C,
     "_non_persistent_buffers_set": module,
+    "_optimizer_load_state_dict_pre_hooks": optimizer,
     "_optimizer_state_dict_post_hooks": optimizer,
     "_optimizer_state_dict_pre_hooks": optimizer,
     "_optimizer_step_pre_hooks": optimizer,
+    "_orig": pruned,
     "_orig_mod": compiled,
     "_parameters": module,
     "_post_accumulate_grad_hooks": lambda: module().weight,
@@ -95,14 +112,20 @@ OWNERS = {
     "_schedulers": lambda: lr_scheduler.ChainedScheduler([scheduler()]),
     "_values": lambda: torch.Tensor,
     "_version": lambda: module().weight,
+    "_wrapped_by_lr_sched": lambda: scheduler().optimizer.step,
 }
 
 # Names that look private, but are not torch's.
 OTHERS = {
+    "__dataclass_fields__",
+    "__delete__",
+    "__func__",
     "__getitems__",
     "__main__",
     "__metadata__",
     "__pycache__",
+    "__self__",
+    "__set__",
     "_experiment_",
     "_at_fork_reinit",
 }

@@ -137,11 +137,11 @@ class WarmUp(lr_scheduler.LRScheduler):
             self.after.step()
 
 
-def has_a_scheduler_inside_a_scheduler(run, tick):
+def has_a_scheduler_inside_a_scheduler(run, tick, names_both=False):
     optimizer, rates = torch.optim.SGD((model := nn.Linear(1, 1)).parameters(), 1.0), []
     inner = lr_scheduler.LambdaLR(optimizer, lambda step: 0.5**step)
     run.restore(model=model, optimizer=optimizer, outer=(outer := WarmUp(optimizer, inner)))
-    run.restore(rates=rates)
+    run.restore(rates=rates, **({"inner": inner} if names_both else {}))
     for _ in run.steps(until=4):
         optimizer.step()
         outer.step()
@@ -150,6 +150,10 @@ def has_a_scheduler_inside_a_scheduler(run, tick):
     assert (rates, outer.after is inner) == ([1, 0.5, 0.25, 0.125], True)
 
 
-@each(grows_a_list_of_parameters, has_a_scheduler_inside_a_scheduler)
+def names_the_inner_scheduler_too(run, tick):
+    has_a_scheduler_inside_a_scheduler(run, tick, names_both=True)
+
+
+@each(grows_a_list_of_parameters, has_a_scheduler_inside_a_scheduler, names_the_inner_scheduler_too)
 def test_it_resumes_exactly(training):
     resumes_exactly(training)
