@@ -15,12 +15,12 @@ from runmgr.ranks.group import Ranks
 from runmgr.resume.changes import Retuner
 from runmgr.state import sharded
 from runmgr.state.compare import fingerprint
-from runmgr.state.containers import Misfit
 from runmgr.state.graph import Scope
 from runmgr.state.kinds.optimizer import TrackedOptimizer
 from runmgr.state.objects import KINDS, MODULE, OPTIMIZER
 from runmgr.state.others import Others
 from runmgr.state.reader import Saved, Sharing
+from runmgr.state.rebuilding import Misfit
 from runmgr.state.tracker import Stored, Tracker
 from runmgr.store.paths import shown
 

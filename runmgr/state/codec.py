@@ -101,6 +101,8 @@ class Encoder:
             return value
         if kind is float:
             return value if math.isfinite(value) else {"$": "float", "text": repr(value)}
+        if kind is tuple:
+            return {"$": "tuple", "items": self._items(value, path)}
         if self.graph.is_active:
             return self.graph.encode(value, path)
         if kind in _PLAIN_TENSORS:
@@ -112,6 +114,8 @@ class Encoder:
         kind = type(value)
         if kind is dict:
             return self._mapping(value, path)
+        if kind is np.ndarray:
+            return self._numpy(value, path)
         if isinstance(value, torch.Tensor):
             return self._tensor(value, path)
         if kind is list:
@@ -245,7 +249,9 @@ class Encoder:
             return {"$": "numpy", "dtype": np.asarray(value).dtype.str, "base64": data} | (
                 described if value.dtype.names else {}
             )
-        flat = np.require(value, requirements=["C", "W"]).reshape(-1).view(np.uint8)
+        is_usable = type(value) is np.ndarray and value.flags.carray
+        whole = value if is_usable else np.require(value, requirements=["C", "W"])
+        flat = whole.reshape(-1).view(np.uint8)
         name = self._add(torch.from_numpy(flat), path)
         return {"$": "array", "name": name, **described, "shape": list(value.shape)}
 

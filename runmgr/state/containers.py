@@ -1,8 +1,6 @@
 """Putting stored state back: into the live containers and objects where it came from them."""
 
 import itertools
-import random
-import sys
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
@@ -11,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from runmgr.errors import CheckpointError
-from runmgr.state import modules, plain, records, rng, sharded
+from runmgr.state import modules, plain, rebuilding, records, rng, sharded
 from runmgr.state.graph import family_of
 from runmgr.state.origins import WHOLE, Origin, Origins
+from runmgr.state.rebuilding import Misfit
 from runmgr.state.records import (
     SCALARS,
     Generator,
@@ -29,13 +27,7 @@ from runmgr.state.records import (
     key_name,
 )
 
-_SET_SLOT_BYTES = 16
-_BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 _ABSENT: Any = object()
-
-
-class Misfit(CheckpointError):
-    """The state cannot be loaded now, but code that has yet to run may change that."""
 
 
 def is_container(value: Any) -> bool:
@@ -142,7 +134,7 @@ class Updater:
             case Leaf():
                 return self._made(saved, _leaf(target, live, saved))
             case Generator():
-                return self._made(saved, _generator(target, saved))
+                return self._made(saved, rebuilding.generator(target, saved))
             case np.ndarray():
                 return self._array(target, saved, path)
             case Instance():
@@ -194,7 +186,7 @@ class Updater:
             for key, value in zip(keys, values, strict=True):
                 methods.__setitem__(result, key, value)
         elif isinstance(saved, Members):
-            _fill_in_order(result, self._items(None, saved.order, path), saved.size)
+            rebuilding.fill_in_order(result, self._items(None, saved.order, path), saved.size)
         else:
             items = self._items(live, saved, path)
             methods.clear(result)
@@ -242,25 +234,7 @@ class Updater:
             kind = type(live)
         elif (kind := self._classes.get(name)) is None:
             kind = self._classes[name] = plain.find_class(name)
-        if kind is None:
-            raise Misfit(
-                f"{path} is a {name}, a class that the program has not defined by now. Define or "
-                "import it before the loop."
-            )
-        if not plain.is_plain(kind) or hasattr(kind, "__del__"):
-            raise Misfit(
-                f"{path} is a {name}, which only its constructor can make. Build one in that "
-                "place before the loop."
-            )
-        base = plain.content_type(kind)
-        blank = (base or _builtin_base(kind)).__new__(kind)
-        if base is deque:
-            deque.__init__(blank, (), saved.content.maxlen)
-        elif base is defaultdict:
-            blank.default_factory = saved.content.default_factory
-        if saved.is_own_dict:
-            object.__setattr__(blank, "__dict__", blank)
-        return blank
+        return rebuilding.blank(kind, saved, path)
 
     def _referred(self, live: Any, saved: Reference, path: str) -> Any:
         if (found := self._find(saved.name)) is None:
@@ -284,34 +258,13 @@ class Updater:
         if is_optional:
             return live
         name = saved.description.removeprefix("code ")
-        if name != saved.description and (found := self._users_code(name)):
+        if name != saved.description and (found := rebuilding.users_code(name)):
             return found
         raise Misfit(
             f"{path} is {name}, which no checkpoint can hold and which the program has not put "
             "there by now. Put it there before the loop, or give the object that holds it "
             "state_dict() and load_state_dict()."
         )
-
-    def _users_code(self, name: str) -> Any:
-        """By name, but from no library through which a checkpoint could reach the system."""
-        module = name.partition(":")[0]
-        if module == "torch":
-            operation = name.rpartition(".")[2]  # Such as `torch.tanh`.
-            is_operation = operation.isalpha() and hasattr(torch.Tensor, operation)
-            return vars(torch).get(operation) if is_operation else None
-        file = getattr(sys.modules.get(module), "__file__", None) or ""
-        is_users = module == "__main__" or (
-            module.partition(".")[0] not in (*sys.stdlib_module_names, "runmgr")
-            and "-packages" not in file
-        )
-        is_layer = module.startswith(("torch.nn.functional", "torch.nn.modules.", "torch._C._nn"))
-        found = plain.by_name(name) if is_users or is_layer else None
-        is_that = plain.is_named_code(found) and plain.class_name(found) == name
-        return found if is_that else None
-
-
-def _builtin_base(kind: type) -> Any:
-    return next(base for base in kind.__mro__ if base.__module__ in ("builtins", "types"))
 
 
 def _counterparts(live: Any) -> dict[Any, Any]:
@@ -392,43 +345,3 @@ def _leaf(target: Any, live: Any, saved: Leaf) -> torch.Tensor:
     target.requires_grad = saved.requires_grad
     modules.set_grad(target, saved.grad)
     return target
-
-
-def _generator(target: Any, saved: Generator) -> Any:
-    if target is None:
-        library, _, device = saved.family.partition(" ")
-        if library == "torch":
-            target = torch.Generator(device)
-        elif library == "python":
-            target = random.Random(0)
-        elif (algorithm := saved.state["bit_generator"]) in _BIT_GENERATORS:
-            kind: Any = np.random.Generator if library == "numpy" else np.random.RandomState
-            target = kind(getattr(np.random, algorithm)(0))
-        else:
-            raise Misfit(f"NumPy has no generator {algorithm}. Build it before the loop.")
-    rng.set_generator_state(target, saved.state)
-    return target
-
-
-def _fill_in_order(live: set[Any], items: list[Any], size: int) -> None:
-    """A set's order depends on its history, so the likely histories are tried in turn."""
-    for item in live - set(items):
-        live.discard(item)
-    live.update(items)
-    if list(live) == items and set.__sizeof__(live) == size:
-        return
-    live.clear()
-    slots = min((size - set.__sizeof__(live)) // _SET_SLOT_BYTES, 1 << 24)
-    live.update(items)
-    if set.__sizeof__(live) < size:
-        # It was larger once. Grow its table with numbers that fall into unused slots.
-        live.clear()
-        homes, fillers = {hash(item) % max(slots, 1) for item in items}, []
-        for number in (slot for slot in range(slots) if slot not in homes):
-            if set.__sizeof__(live) >= size:
-                break
-            live.add(number)
-            fillers.append(number)
-        for number in fillers:
-            live.discard(number)
-        live.update(items)

@@ -29,7 +29,11 @@ from runmgr.state.records import (
 if TYPE_CHECKING:
     from runmgr.state.codec import Encoder
 
-_SHAREABLE = (list, dict, set, deque, np.ndarray, io.BytesIO, Instance, Leaf, Generator, Window)
+_SHAREABLE = (
+    *(np.ndarray, list, dict, torch.Tensor, set, deque, io.BytesIO, *rng.GENERATOR_TYPES),
+    *(Instance, Leaf, Generator, Window),
+)
+_BY_TYPE = frozenset({*plain.CONTENT_TYPES, Members, np.ndarray})
 _RECORD_TAGS = {
     Supplied: "supplied",
     Leaf: "leaf",
@@ -117,8 +121,6 @@ class Graph:
     def encode(self, value: Any, path: str) -> Any:
         is_root, self._is_at_root = self._is_at_root and value is self._root, False
         key, scope = id(value), self._scope
-        if type(value) is tuple:
-            return self._encoder.by_type(value, path)
         if not is_root and (reference := self._reference(value, path)):
             return self.record(reference, path)
         if scope.origins and (origin := scope.origins.of(value)):
@@ -129,7 +131,7 @@ class Graph:
             self._repeated.add(key)
             self._encoder.format = 2
             return {"$": "same", "id": self._shared.number(key)}
-        is_shareable = isinstance(value, (torch.Tensor, *_SHAREABLE, *rng.GENERATOR_TYPES))
+        is_shareable = isinstance(value, _SHAREABLE)
         if is_shareable or plain.is_plain(type(value)):
             self._shared.kept.append(value)
             self._nodes[key] = None
@@ -179,7 +181,7 @@ class Graph:
 
     def _first_time(self, value: Any, path: str, is_root: bool) -> Any:
         kind: type = type(value)
-        if kind in plain.CONTENT_TYPES or kind is Members:
+        if kind in _BY_TYPE:
             return self._encoder.by_type(value, path)
         if isinstance(value, torch.Tensor) and self._is_leaf(value):
             is_parameter = isinstance(value, torch.nn.Parameter)

@@ -18,8 +18,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from runmgr import CheckpointError, Run, RunWarning
-from runmgr.state.containers import Misfit
 from runmgr.state.decoder import Decoder
+from runmgr.state.rebuilding import Misfit
 from runmgr.state.tracker import Tracker
 from tests.state.resuming import attempt, each, load, resumes_exactly, save
 

@@ -11,10 +11,10 @@ from torch import nn
 from runmgr.errors import CheckpointError
 from runmgr.state import modules, retune, sharded
 from runmgr.state.attributes import Attributes
-from runmgr.state.containers import Misfit
 from runmgr.state.graph import Scope
 from runmgr.state.kinds.base import MODULE, Others, Stored, Tracked
 from runmgr.state.modules import View
+from runmgr.state.rebuilding import Misfit
 
 
 def _signature(state: Mapping[str, Any]) -> str:

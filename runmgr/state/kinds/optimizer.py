@@ -11,9 +11,9 @@ from torch.optim import Optimizer
 from runmgr.errors import CheckpointError
 from runmgr.messages import listed
 from runmgr.state import optimizers, snapshot
-from runmgr.state.containers import Misfit
 from runmgr.state.graph import Graph, Scope
 from runmgr.state.kinds.base import OPTIMIZER, Others, Stored, Tracked
+from runmgr.state.rebuilding import Misfit
 
 
 class TrackedOptimizer(Tracked):
