@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from runmgr.checkpoint import Checkpoint, list_checkpoints, rank_checkpoints
 from runmgr.config import experiment
 from runmgr.config.hparams import Hparams, Values, plain
-from runmgr.config.settings import read_settings
+from runmgr.config.settings import read_settings, with_nested_settings
 from runmgr.errors import ConfigError, RunError
 from runmgr.store import logs
 from runmgr.store.claim import Origin
@@ -63,14 +63,14 @@ class Run:
     def step(self) -> int:
         """Steps begun: 1 inside the first. Outside `with`, that of the latest checkpoint."""
         if self._attempt:
-            return self._attempt.position.step
+            return self._attempt.counts().step
         return latest.step if (latest := self.latest()) else 0
 
     @property
     def epoch(self) -> int:
         """Epochs completed: 0 inside the first. Outside `with`, that of the latest checkpoint."""
         if self._attempt:
-            return self._attempt.position.epoch
+            return self._attempt.counts().epoch
         return latest.epoch if (latest := self.latest()) else 0
 
     @property
@@ -239,7 +239,7 @@ def _values(hparams: Any) -> Values:
         raise ConfigError(
             "hparams must be a mapping, a dataclass, a Namespace or a YAML file's path."
         )
-    read_settings(values)
+    read_settings(values := with_nested_settings(values))
     return values
 
 

@@ -18,10 +18,11 @@ from runmgr.data.workers import Shield
 from runmgr.logs.logbook import Logbook
 from runmgr.logs.output import Output
 from runmgr.logs.progress import Progress
-from runmgr.messages import warn
 from runmgr.ranks.group import Ranks, local_device
 from runmgr.ranks.lead import Role
 from runmgr.resume.bookmarks import Generators
+from runmgr.resume.checks.checks import Checks
+from runmgr.resume.checks.findings import Findings
 from runmgr.resume.position import Position
 from runmgr.resume.replay import Replay
 from runmgr.resume.start import Start
@@ -58,14 +59,20 @@ class Attempt:
         cleanup.callback(generators.set_global_state, generators.global_state())
 
         self.start = start = Start(values, ranks, role, device, tracker, logbook)
-        feeds = Feeds(tracker, ranks, role, warn)
-        self.replay = replay = Replay(start, settings.seed, ranks, role, tracker, generators, feeds)
-        self._keeper = keeper = Keeper(
-            ranks, role, device, tracker, generators, start, replay, saver
+        step = start.checkpoint.step if start.checkpoint else 0
+        findings = Findings(ranks, role, step, is_fatal=settings.on_inexact == "stop")
+        feeds = Feeds(tracker, ranks, role, findings.report)
+        self.checks = checks = Checks(settings, role, device, tracker, feeds, start, findings)
+        self.replay = replay = Replay(
+            start, settings.seed, ranks, role, tracker, generators, feeds, checks
         )
-        every = settings.save_every
-        self.boundary = Boundary(every, ranks, role, signals, replay, keeper, saver, logbook)
-        self.loops = Loops(role, replay, self.boundary, keeper, logbook, observer)
+        self.keeper = keeper = Keeper(
+            ranks, role, device, tracker, generators, start, replay, saver, logbook, checks
+        )
+        self.boundary = Boundary(
+            settings.save_every, ranks, role, signals, replay, keeper, saver, logbook, checks
+        )
+        self.loops = Loops(role, replay, self.boundary, keeper, checks, observer)
 
         cleanup.enter_context(self.boundary.opened())
         observer.attempt = self
@@ -80,20 +87,28 @@ class Attempt:
     def position(self) -> Position:
         return self.replay.position
 
+    def counts(self) -> Position:
+        """For `run.step` and `run.epoch`."""
+        self.replay.limits.was_count_read = True
+        return self.replay.position
+
     def restore(self, named: Mapping[str, Any], per_rank: set[str]) -> Checkpoint | None:
         self._shield.extend()
-        self._keeper.restore(named, per_rank)
+        self.checks.before_call()
+        self.keeper.restore(named, per_rank, self.loops.is_inside)
         return self.start.checkpoint
 
     def epochs(self, n: int) -> Iterator[int]:
+        self.checks.before_call()
         return self.loops.epochs(n)
 
     def steps(self, data: Any, until: int | None, accumulate: int | None) -> Iterator[Any]:
         self._shield.extend()
+        self.checks.before_call()
         return self.loops.steps(data, until, accumulate)
 
     def log(self, values: Mapping[str, Any]) -> None:
-        self.logbook.log(self.replay.position.step, values)
+        self.keeper.log(values)
 
     @functools.cached_property
     def tensorboard(self) -> "SummaryWriter":
@@ -103,6 +118,7 @@ class Attempt:
         return RunSummaryWriter(folder, self.logbook.add_event, lambda: self.position.step)
 
     def save(self, metrics: dict[str, Any], wait: bool) -> None:
+        self.checks.before_call()
         self.is_saving = True
         try:
             self.loops.save(metrics, wait)

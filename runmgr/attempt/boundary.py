@@ -14,6 +14,7 @@ from runmgr.errors import Stopped
 from runmgr.logs.logbook import Logbook
 from runmgr.ranks.group import Ranks
 from runmgr.ranks.lead import Role
+from runmgr.resume.checks.checks import Checks
 from runmgr.resume.replay import Replay
 from runmgr.store.record import Cause, Ending
 
@@ -31,6 +32,7 @@ class Due(enum.IntFlag):
     FINISH = enum.auto()
     EXHAUSTED = enum.auto()  # A rank's data has run out.
     FAILED = enum.auto()  # A rank's background thread has an error to raise.
+    FINDING = enum.auto()  # A rank has found that the resume is not exact.
     STOP = SIGNAL | INTERRUPT | REQUEST
 
 
@@ -71,6 +73,7 @@ class Boundary:
         keeper: Keeper,
         saver: Saver,
         logbook: Logbook,
+        checks: Checks,
     ) -> None:
         self.is_dirty = False  # Whether there has been training since the last checkpoint.
         self.stop: Ending | None = None  # Set once a stop has been raised.
@@ -84,6 +87,7 @@ class Boundary:
         self._keeper = keeper
         self._saver = saver
         self._logbook = logbook
+        self._checks = checks
         self._due = NOTHING
         self._has_saved_for_stop = False
         self._last_save = time.monotonic()
@@ -129,6 +133,8 @@ class Boundary:
             due |= Due.INTERRUPT
         if saver.error or self._logbook.error:
             due |= Due.FAILED
+        if self._checks.has_findings():
+            due |= Due.FINDING
         return due
 
     def vote(self, place: Place, own: Due = NOTHING) -> Due:
@@ -141,6 +147,8 @@ class Boundary:
         if due & Due.FAILED:
             self._saver.wait()
             self._ranks.first(self._logbook.flush)
+        if due & Due.FINDING:
+            self._checks.findings.share()
         if due & Due.FINISH and not position.is_finished:
             self._replay.finish()
             self.is_dirty = True

@@ -43,6 +43,9 @@ class Evaluation:
         self._restorer = Restorer(saved, self._tracker, self.ranks, local_device(), [])
         rng.seed_all(read_settings(values).seed)
 
+    def counts(self) -> Position:
+        return self.position
+
     def restore(self, named: Mapping[str, Any], per_rank: set[str]) -> Checkpoint:
         self._restorer.load(self._tracker.track(named, per_rank, 0), loops=0)
         stored = self._checkpoint._modules()

@@ -11,6 +11,7 @@ from types import FrameType, TracebackType
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
+Hook = Callable[[], None]
 
 _BREAKS = {dis.opmap[name] for name in ("POP_TOP", "POP_ITER") if name in dis.opmap}
 
@@ -45,8 +46,9 @@ def _is_ours(frame: FrameType) -> bool:
 class Loop(Generic[T]):
     """One call of `run.epochs` or `run.steps`, as the user holds it."""
 
-    def __init__(self, items: Generator[T, None, None], on_pause: Callable[[], None]) -> None:
+    def __init__(self, items: Generator[T, None, None], on_iter: Hook, on_pause: Hook) -> None:
         """`on_pause` is called when a `for` lets go of this before its end."""
+        self._on_iter = on_iter
         self._items = items
         self._on_pause = on_pause
 
@@ -54,6 +56,10 @@ class Loop(Generic[T]):
         return next(self._items)
 
     def __iter__(self) -> Iterator[T]:
+        self._on_iter()
+        return self._follow()
+
+    def _follow(self) -> Iterator[T]:
         # A generator for each `for`: a `break` drops it at once, even if a variable holds the loop.
         try:
             yield from itertools.chain(self._items)  # Which does not pass `close` on.
@@ -69,9 +75,9 @@ class SizedLoop(Loop[Any]):
     """A loop whose length is known."""
 
     def __init__(
-        self, items: Generator[Any, None, None], on_pause: Callable[[], None], length: int
+        self, items: Generator[Any, None, None], on_iter: Hook, on_pause: Hook, length: int
     ) -> None:
-        super().__init__(items, on_pause)
+        super().__init__(items, on_iter, on_pause)
         self._length = length
 
     def __len__(self) -> int:

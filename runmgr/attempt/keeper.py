@@ -1,15 +1,20 @@
 """The user's objects in one attempt: tracked and loaded, then captured for each checkpoint."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from runmgr.attempt.saver import Saver
+from runmgr.logs.logbook import Logbook
+from runmgr.messages import listed
 from runmgr.ranks import ddp
 from runmgr.ranks.group import Ranks
 from runmgr.ranks.lead import Role
 from runmgr.resume.bookmarks import Generators
+from runmgr.resume.checks.checks import Checks
+from runmgr.resume.checks.early import weights
 from runmgr.resume.replay import Replay
 from runmgr.resume.start import Start
 from runmgr.state.objects import MODULE
@@ -29,6 +34,8 @@ class Keeper:
         start: Start,
         replay: Replay,
         saver: Saver,
+        logbook: Logbook,
+        checks: Checks,
     ) -> None:
         self._ranks = ranks
         self._role = role
@@ -38,11 +45,17 @@ class Keeper:
         self._start = start
         self._replay = replay
         self._saver = saver
+        self._logbook = logbook
+        self._checks = checks
         self._has_new_objects = False
         self._steps = 0
-        self._awaits_metrics = False
+        self._scored: dict[tuple[str, str], int] | None = (
+            None  # The weights at `run.save(metrics)`.
+        )
+        self._is_at_exit = self._is_torn = False
+        self._left: bool | None = None
 
-    def restore(self, named: Mapping[str, Any], per_rank: set[str]) -> None:
+    def restore(self, named: Mapping[str, Any], per_rank: set[str], is_in_loop: bool) -> None:
         before = self._generators.global_state()
         names = self._tracker.track(named, per_rank, self._replay.loops)
         # Asking an object for its state may draw random numbers, as a StatefulDataLoader does.
@@ -50,6 +63,22 @@ class Keeper:
         self._has_new_objects = True
         self._replay.begin()
         self._start.load(names, self._replay.loops)
+        if names:
+            self._checks.after_restore(named)
+        elif named and is_in_loop and not self._replay.is_replaying:
+            self._role.warn_once(
+                f"run.restore loads nothing here: it already tracks {listed(named)}, and loads "
+                "each object only once. To roll a model back, call run.latest().load_into(model); "
+                'for an optimizer, optimizer.load_state_dict(run.latest().load("optimizer")).'
+            )
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        step = self._replay.position.step
+        if "step" in values:  # As other loggers take it. A row's own `step` is the run's.
+            values = dict(values)
+            if (own := values.pop("step")) != step:
+                values["own_step"] = own
+        self._checks.on_log(step, self._logbook.log(step, values))
 
     def before_step(self) -> None:
         self._steps += 1
@@ -70,7 +99,8 @@ class Keeper:
         self._saver.release_optimizers()
         if self._replay.is_replaying:
             self._start.before_optimizer_step(optimizer)
-        if self._awaits_metrics:
+        if self._scored is not None:
+            self._scored = None
             self._role.warn_once(
                 "An optimizer stepped between run.save(metrics) and its checkpoint, so the metrics "
                 "describe other weights. Call run.save after optimizer.step()."
@@ -78,17 +108,46 @@ class Keeper:
 
     def expect_metrics(self) -> None:
         """The next checkpoint is to have metrics that describe the weights as they are now."""
-        self._awaits_metrics = True
+        self._scored = weights(self._tracker.of_kind(MODULE))
+
+    def rescored(self) -> list[str] | None:
+        """The modules whose weights have changed since `run.save(metrics)`, if that is pending."""
+        if self._scored is None:
+            return None
+        now = weights(self._tracker.of_kind(MODULE))
+        return sorted({key[0] for key, then in self._scored.items() if now.get(key, then) != then})
+
+    @contextmanager
+    def saving(
+        self, is_torn: bool = False, is_at_exit: bool = False, left: bool | None = None
+    ) -> Iterator[None]:
+        """Say what is unusual about a save. `left`: after a `break`, whether the user chose it."""
+        self._is_torn, self._is_at_exit, self._left = is_torn, is_at_exit, left
+        try:
+            yield
+        finally:
+            self._is_torn, self._is_at_exit, self._left = False, False, None
 
     def _capture(self) -> Capture:
         random_state = self._generators.global_state()
         self._start.carry_the_rest()
-        capture = self._tracker.capture(self._replay.to_records() | {"device": str(self._device)})
+        records = self._replay.to_records() | {"device": str(self._device), "left": self._left}
+        if self._replay.is_replaying:  # Nothing has trained, so all is as the checkpoint had it.
+            records |= {key: self._start.records.get(key) for key in ("checks", "left")}
+        else:
+            records["checks"] = self._checks.to_record(self._is_at_exit, self._is_torn)
+        capture = self._tracker.capture(records)
         self._generators.set_global_state(random_state)
         return capture
 
     def save(self, metrics: bool, wait: bool) -> None:
         if not self._tracker.objects and not self._tracker.carried:
             self._role.warn_once("The checkpoint holds no model: pass yours to run.restore first.")
-        self._awaits_metrics = False
+        if metrics and (names := self.rescored()):
+            self._role.warn_once(
+                f"The weights of {listed(names)} changed between run.save(metrics) and its "
+                "checkpoint, which is taken after the step or epoch, so the metrics describe other "
+                "weights. Call run.save last; to score an average, track it as a module of its own."
+            )
+        self._scored = None
         self._saver.save(self._capture, self._replay.position, metrics, wait)

@@ -120,15 +120,15 @@ def _complete(current: Attempt) -> Ending:
     current.replay.reach_exit()
     due = boundary.vote(Place.EXIT)
     was_left = loops.exit is Exit.BREAK and not position.has_loop_ended
-    # A handler of the user's may have turned the signal into a `break`.
-    is_cut_short = was_left and not position.is_finished and due & Due.STOP
+    # A handler of the user's may have turned a signal into that `break`.
+    is_cut_short = (
+        was_left
+        and not position.is_finished
+        and due & Due.STOP
+        and any(current.ranks.each(current.signals.is_taken_by_another))
+    )
     if boundary.is_dirty or due & Due.SAVE:
-        if was_left and not position.is_finished:
-            current.role.warn_once(
-                f"The loop was left at step {position.step}, which is saved now, without "
-                "metrics. To end early for good, call run.finish() instead of `break`."
-            )
-        boundary.save_if(Due.SAVE | Due.WAIT, metrics=not was_left)
+        _save_at_exit(current, was_left, bool(is_cut_short))
     current.logbook.close()
     if is_cut_short:
         return boundary.why_stopping()
@@ -136,6 +136,21 @@ def _complete(current: Attempt) -> Ending:
     if current.start.loss or (current.replay.is_replaying and not position.has_loop_ended):
         return Ending("stopped", cause, "ran no loop")
     return Ending("finished", cause)
+
+
+def _save_at_exit(current: Attempt, was_left: bool, is_cut_short: bool) -> None:
+    """The code after a `break` may have changed the weights, unless a glance shows otherwise."""
+    has_metrics = not was_left or current.keeper.rescored() == []
+    is_over = current.position.is_finished or current.position.step == current.loops.until
+    if was_left and not (is_over or is_cut_short):
+        saved = f"The loop was left at step {current.position.step}, which is saved now"
+        advice = "To end early for good, call run.finish() instead of `break`."
+        if has_metrics:
+            current.role.say(f"{saved}. {advice}")
+        else:
+            current.role.warn_once(f"{saved}, without metrics. {advice}")
+    with current.keeper.saving(is_at_exit=True, left=not is_cut_short if was_left else None):
+        current.boundary.save_if(Due.SAVE | Due.WAIT, metrics=has_metrics)
 
 
 def _after_caught_exception(current: Attempt) -> Ending:
@@ -156,6 +171,7 @@ def _abandon(current: Attempt, error: BaseException) -> Ending:
     """Nothing more is saved, as the state may be torn; but a save in flight is sound."""
     boundary, signals = current.boundary, current.signals
     current.loops.close()
+    current.checks.explain(error)
     if not signals.forced:
         try:
             current.saver.wait()

@@ -15,8 +15,9 @@ from runmgr.data import sources
 from runmgr.data.feeds import Feed
 from runmgr.data.passes import Pass
 from runmgr.errors import ConfigError, RunError
-from runmgr.logs.logbook import Logbook
 from runmgr.ranks.lead import Role
+from runmgr.resume.checks.checks import Checks
+from runmgr.resume.checks.wrappers import is_plain_for
 from runmgr.resume.replay import Replay
 
 if TYPE_CHECKING:
@@ -40,6 +41,8 @@ class _Call:
     items: Callable[[], Generator[Any, None, None] | None] = lambda: None  # A weak reference.
     slot: int = 0  # Its number within the epoch; 0 for an outermost loop.
     paused: Exit | None = None  # Set while no `for` is taking items from it.
+    is_plain: bool = False  # Whether that `for` has it directly, with no wrapper.
+    has_yielded: bool = False
 
 
 class Loops:
@@ -51,16 +54,17 @@ class Loops:
         replay: Replay,
         boundary: Boundary,
         keeper: Keeper,
-        logbook: Logbook,
+        checks: Checks,
         observer: Observer,
     ) -> None:
         self.exit: Exit | None = None  # Of the last outermost loop that ran.
+        self.until: int | None = None  # Its limit, if it was one of steps.
         self.total_steps: int | None = None
         self._role = role
         self._replay = replay
         self._boundary = boundary
         self._keeper = keeper
-        self._logbook = logbook
+        self._checks = checks
         self._observer = observer
         self._epochs: _Call | None = None  # The loops that are running.
         self._steps: _Call | None = None
@@ -86,15 +90,26 @@ class Loops:
     def _loop(
         self, call: _Call, items: Generator[Any, None, None], length: int | None
     ) -> Loop[Any]:
+        def on_iter() -> None:
+            call.is_plain = is_plain_for()
+
         def pause() -> None:
             if call is self._steps or call is self._epochs:
                 call.paused = Exit.BREAK if call.slot else how_it_is_left()
                 self._replay.pause_loop(call.slot)
 
-        call.items = weakref.ref(items)
-        return Loop(items, pause) if length is None else SizedLoop(items, pause, length)
+        call.items, parts = weakref.ref(items), (items, on_iter, pause)
+        return Loop(*parts) if length is None else SizedLoop(*parts, length)
 
-    def _take_up(self, call: _Call) -> None:
+    def _before_yield(self, call: _Call, name: str) -> None:
+        if not call.has_yielded:
+            self._checks.wrappers.first_item(name, call.is_plain)
+
+    def _after_yield(self, call: _Call) -> None:
+        is_first, call.has_yielded = not call.has_yielded, True
+        if is_first and call is self._steps:
+            self._checks.wrappers.asked_again()
+        self._checks.between_steps(is_first)
         if call.paused:
             call.paused = None
             self._replay.take_up_loop(call.slot)
@@ -118,6 +133,7 @@ class Loops:
                 self._epochs = None
 
     def _end_outermost(self, due: Due) -> None:
+        self._checks.wrappers.ended("steps" if self._steps else "epochs", is_outermost=True)
         self._replay.end_loop()
         self._boundary.answer(due | Due.SAVE if self._boundary.is_dirty else due)
 
@@ -130,24 +146,26 @@ class Loops:
         self._close_paused()
         if self.is_inside:
             raise RunError("run.epochs cannot be inside run.epochs or run.steps.")
+        n = replay.limit_of(n, "epoch", is_inner=False) or 0
         if not replay.enter_loop(n, "epoch"):
             return
-        self._epochs, self._last_epoch = call, n
+        self._epochs, self._last_epoch, self.until = call, n, None
         with self._running(call):
             due = NOTHING if position.epoch < n else boundary.vote(Place.LOOP_END)
             while position.epoch < n and not position.is_finished:
                 replay.begin_epoch()
                 self._has_inner_ended = False
+                self._before_yield(call, "epochs")
                 try:
                     yield position.epoch
                 except GeneratorExit:
                     if self._has_inner_ended and not replay.is_replaying:
                         self._end_epoch()
                     raise
-                self._take_up(call)
                 _close(self._steps)
                 boundary.raise_if_stopped()
                 self._end_epoch()
+                self._after_yield(call)
                 due = boundary.vote(Place.EPOCH_END)
                 if position.epoch < n and not position.is_finished:
                     boundary.answer(due)
@@ -155,6 +173,7 @@ class Loops:
 
     def _end_epoch(self) -> None:
         self._replay.end_epoch()
+        self._checks.wrappers.ended("steps", is_outermost=False)
         self._boundary.is_dirty = True
 
     def steps(self, data: Any, until: int | None, accumulate: int | None) -> Loop[Any]:
@@ -171,6 +190,7 @@ class Loops:
         self._close_paused()
         if self._steps:
             raise RunError("run.steps cannot be nested. Iterate over validation data directly.")
+        until = replay.limit_of(until, "step", is_inner=bool(self._epochs))
         runs = replay.enter_inner() if self._epochs else replay.enter_loop(until, "step")
         call.slot = replay.inner
         feed = replay.open_feed(call.slot, data)
@@ -179,6 +199,7 @@ class Loops:
                 feed.settle()
             return
         self._steps, self._has_inner_ended = call, False
+        self.until = None if call.slot else until
         with self._running(call):
             while not position.is_finished and (until is None or position.step < until):
                 current = replay.open_pass(data)
@@ -248,9 +269,10 @@ class Loops:
             replay.begin_step()
             boundary.step_begins()
             del batches
+            self._before_yield(call, "steps")
             yield batch
             del batch
-            self._take_up(call)
+            self._after_yield(call)
         return False
 
     def finish(self) -> None:
@@ -267,14 +289,15 @@ class Loops:
         if self.is_inside or is_torn or boundary.stop:
             # In a `finally` or an `except`, the state may be that of half a step. If the code
             # goes on all the same, it comes to a proper place for this checkpoint.
-            self._logbook.log(replay.position.step, metrics)
+            self._keeper.log(metrics)
             if not replay.is_replaying:
                 boundary.ask(due)
                 if metrics:
                     self._keeper.expect_metrics()
         elif replay.reach_save(metrics, ends_loop=self.exit is not Exit.EXCEPTION):
-            self._logbook.log(replay.position.step, metrics)
-            boundary.answer(boundary.vote(Place.OUTSIDE, due))
+            self._keeper.log(metrics)
+            with self._keeper.saving(is_torn=is_unwinding or self.exit is Exit.EXCEPTION):
+                boundary.answer(boundary.vote(Place.OUTSIDE, due))
 
 
 def _close(call: _Call | None) -> None:

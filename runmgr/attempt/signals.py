@@ -47,6 +47,10 @@ class Signals:
         if self in _listening and number not in self._previous:
             self._previous[number] = signal.signal(number, _handle)
 
+    def is_taken_by_another(self) -> bool:
+        """Whether a signal has come that the user's code can know of, through its own handler."""
+        return bool(self.received) and signal.getsignal(signal.SIGTERM) is not _handle
+
     def catch_up(self) -> None:
         """Learn of a SIGTERM that somebody else's handler has just taken."""
         if self._watch:

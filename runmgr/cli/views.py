@@ -12,7 +12,7 @@ from runmgr.cli.table import Column, render, styled, terminal_width
 from runmgr.commands.reports import Report, sort_value
 from runmgr.config import yaml_io
 from runmgr.config.hparams import ABSENT, Change, flatten, same, without_settings
-from runmgr.messages import duration, number, printable, size
+from runmgr.messages import duration, number, printable, printable_lines, size
 
 _STATUS_COLOURS = {
     "running": "cyan",
@@ -23,6 +23,7 @@ _STATUS_COLOURS = {
     "dead": "red",
     "unreadable": "red",
 }
+_VERDICT_COLOURS = {"exact": "green", "inexact": "red"}
 _MOST_COLUMNS = 12
 _MOST_TENSORS = 20
 
@@ -73,6 +74,9 @@ def runs_table(runs: list[Report], sort: str | None) -> str:
         Column("status", [run["status"] for run in runs], colours=_STATUS_COLOURS),
         Column("step", [_cell(run.get("step")) for run in runs], right=True),
     ]
+    if any(verdicts := [run.get("verdict") or "" for run in runs]):
+        is_optional = "inexact" not in verdicts
+        columns.append(Column("resumes", verdicts, optional=is_optional, colours=_VERDICT_COLOURS))
     if any(jobs := [run.get("slurm") for run in runs]):
         columns.append(
             Column("slurm", [f"{job['job']} {job['state']}" if job else "" for job in jobs])
@@ -151,6 +155,7 @@ def _attempts_table(run: Report) -> str:
             [f"{e} ({r})" if r else e for e, r in zip(endings, reasons, strict=True)],
             colours=_STATUS_COLOURS,
         ),
+        Column("resume", [each["verdict"] or "" for each in attempts], colours=_VERDICT_COLOURS),
         Column("host", places, optional=True),
         Column("job", [each["job"] or "" for each in attempts], optional=True),
         Column("commit", commits, optional=True),
@@ -179,6 +184,9 @@ def run_page(run: Report) -> str:
     lines += [_field(label, text, width) for label, text in fields if text]
     if run["attempts"]:
         lines += ["", _attempts_table(run)]
+    for each in run["attempts"]:
+        notes = [f"From step {each['first_step']}: {note}." for note in each["notes"]]
+        lines += [f"\n{printable_lines(text)}" for text in (*each["findings"], *notes)]
     for name, curve in run["curves"].items():
         odd = sum(not math.isfinite(value) for value in curve["values"])
         note = f"last {number(curve['values'][-1])}" + (f", {odd} not finite" if odd else "")

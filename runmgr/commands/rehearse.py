@@ -2,9 +2,11 @@
 
 import itertools
 import json
+import re
 import subprocess
 import sys
 import tempfile
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,16 +14,19 @@ from typing import Any, NamedTuple
 from runmgr.commands.entry import check_entry
 from runmgr.config import experiment as experiments
 from runmgr.config import yaml_io
-from runmgr.config.hparams import same
+from runmgr.config.hparams import SETTINGS_KEY, merge, same
 from runmgr.errors import EXIT_STOPPED, ConfigError, RunError
 from runmgr.messages import listed, notice
 from runmgr.store import logs
 from runmgr.store.paths import PathLike, RunFolder
+from runmgr.store.record import read_record
 
 _FEWEST_STEPS = 6
 
 
 class Verdict(NamedTuple):
+    """The result of a rehearsal."""
+
     outcome: str  # exact, nondeterministic or inexact.
     text: str
     step: int | None = None  # The first that differs,
@@ -29,9 +34,16 @@ class Verdict(NamedTuple):
 
 
 class _Trace(NamedTuple):
+    """What one run of a rehearsal has shown."""
+
     records: dict[int, dict[str, Any]]  # The state after each step, and the next batch.
     rows: dict[int, list[dict[str, Any]]]
     unseeded: list[str]
+    warnings: list[str]
+    findings: list[str]  # Of the checks that every resume has.
+    suspects: dict[str, str]  # The variables that those name, and their classes.
+    is_cut_short: bool  # Whether the experiment has more steps.
+    failure: str | None  # What a resumed process said as it failed.
 
 
 def rehearse(experiment: PathLike, overrides: Sequence[str] = (), *, steps: int = 18) -> Verdict:
@@ -41,11 +53,13 @@ def rehearse(experiment: PathLike, overrides: Sequence[str] = (), *, steps: int 
     """
     if steps < _FEWEST_STEPS:
         raise ConfigError(f"A rehearsal needs at least {_FEWEST_STEPS} steps.")
-    found = experiments.load(experiments.find(experiment), [*overrides, "runmgr.keep_last=1"])
+    found = experiments.load(experiments.find(experiment), overrides)
     check_entry(found.entry)
+    if SETTINGS_KEY in (values := found.values):  # Only then: the code may pass them all on.
+        values = merge(values, {SETTINGS_KEY: {"keep_last": 1, "on_inexact": "warn"}})
     job = {
         "entry": found.entry,
-        "hparams": yaml_io.dump(found.values),
+        "hparams": yaml_io.dump(values),
         "steps": steps,
         "longest_pass": steps // 3,
     }
@@ -60,27 +74,30 @@ def rehearse(experiment: PathLike, overrides: Sequence[str] = (), *, steps: int 
             cause = _why_nondeterministic(unbroken, again, step, culprit)
             headline = f"{experiment} is not deterministic even unbroken."
             return _failure("nondeterministic", headline, step, culprit, cause)
-        plan = " and ".join(f"step {step} ({place})" for step, place in stops.items())
+        *most, last = (f"step {step} ({place})" for step, place in stops.items())
+        plan = f"{', '.join(most)} and {last}" if most else last
         notice(f"running with stops after {plan}")
         resumed = _perform(job, Path(scratch, "resumed"), list(stops))
 
-    # A forgotten schedule may take more steps than these to show in the weights.
-    forgotten = _suspects(unbroken, resumed, steps, ("optimizer", "scheduler"))
-    difference = _first_difference(unbroken, resumed) or next(
-        ((at, name) for name, (at, _) in forgotten.items()), None
-    )
-    if difference is None:
-        done = f"{max(unbroken.records)} steps, stopped after {plan}"
-        return Verdict("exact", f"{experiment} resumes exactly: {done}.")
-    step, culprit = difference
-    cause = _why_inexact(unbroken, resumed, step, culprit)
     headline = f"{experiment} does not resume exactly, when stopped after {plan}."
-    return _failure("inexact", headline, step, culprit, cause)
+    if difference := _first_difference(unbroken, resumed):
+        step, culprit = difference
+        verdict = _failure("inexact", headline, step, culprit, _why_inexact(resumed, culprit))
+    elif resumed.findings:  # A forgotten schedule may take more steps than these to show.
+        culprit = listed(resumed.suspects) if resumed.suspects else "state that is not tracked"
+        cause = _why_inexact(resumed, culprit)
+        verdict = _failure("inexact", headline, min(stops), culprit, cause)
+    else:
+        done = f"{max(unbroken.records)} steps, stopped after {plan}"
+        lines = [f"{experiment} resumes exactly: {done}.", *_unseen(unbroken)]
+        verdict = Verdict("exact", "\n  Not seen: ".join(lines))
+    return verdict._replace(text=verdict.text + _what_was_said(unbroken, resumed))
 
 
 def _perform(job: dict[str, Any], folder: Path, stops: list[int]) -> _Trace:
     trace = folder.with_suffix(".jsonl")
     trace.touch()
+    failure = None
     command = [sys.executable, "-P", "-m", "runmgr.commands.rehearsal_probe"]
     for stop_at in [*stops, None]:
         request = json.dumps(job | {"folder": str(folder), "trace": str(trace), "stop_at": stop_at})
@@ -92,20 +109,32 @@ def _perform(job: dict[str, Any], folder: Path, stops: list[int]) -> _Trace:
             errors="replace",
         )
         if result.returncode != (EXIT_STOPPED if stop_at else 0):
-            when = "after a resume" if stops and stop_at != stops[0] else "before any stop"
-            ending = f"The experiment ended with status {result.returncode}, {when}"
-            raise RunError(f"{ending}:\n{result.stdout[-6000:]}")
+            failure = result.stdout[-6000:]
+            if not stops or stop_at == stops[0]:
+                ending = f"The experiment ended with status {result.returncode}, before any stop"
+                raise RunError(f"{ending}:\n{failure}")
+            break
     notes = [json.loads(line) for line in trace.read_bytes().splitlines()]
     rows = itertools.groupby(logs.read_rows(RunFolder(folder)), key=lambda row: row["step"])
+    findings = [text for each in read_record(RunFolder(folder)).attempts for text in each.findings]
+
+    def noted(key: str) -> list[Any]:
+        return [note[key] for note in notes if key in note]
+
     return _Trace(
-        {note["step"]: note for note in notes if "step" in note},
-        {step: list(group) for step, group in rows},
-        list(dict.fromkeys(note["unseeded"] for note in notes if "unseeded" in note)),
+        records={note["step"]: note for note in notes if "step" in note},
+        rows={step: list(group) for step, group in rows},
+        unseeded=list(dict.fromkeys(noted("unseeded"))),
+        warnings=list(dict.fromkeys(noted("warning"))),
+        findings=findings,
+        suspects={name: kind for each in noted("suspects") for name, kind in each.items()},
+        is_cut_short=any(noted("is_cut_short")),
+        failure=failure,
     )
 
 
 def _stops(trace: _Trace) -> dict[int, str]:
-    """After an epoch's last step, and in the middle of one; each with steps still to come."""
+    """After an epoch's last step, and after an odd and an even step in the middle of one."""
     records = trace.records
     usable = [step for step in records if {step - 1, step + 1} <= records.keys()]
     if not usable:
@@ -115,9 +144,10 @@ def _stops(trace: _Trace) -> dict[int, str]:
     ends = [step for step in usable if records[step]["epoch"] != records[step - 1]["epoch"]]
     middles = [step for step in usable if step not in ends]
     later = [step for step in middles if step > (ends[0] + 1 if ends else len(usable) // 2)]
-    stops = dict.fromkeys(ends[:1], "an epoch's end") | dict.fromkeys(
-        (later or middles)[:1], "mid-epoch"
-    )
+    stops = dict.fromkeys(ends[:1], "an epoch's end")
+    for parity in (0, 1):  # Code that acts on every second step is exact after only one of them.
+        fitting = [step for step in (*later, *middles) if step % 2 == parity]
+        stops |= dict.fromkeys(fitting[:1], "mid-epoch")
     return dict(sorted(stops.items()))
 
 
@@ -148,25 +178,22 @@ def _failure(outcome: str, headline: str, step: int, culprit: str, cause: str) -
     return Verdict(outcome, text, step, culprit)
 
 
-def _suspects(
-    a: _Trace, b: _Trace, until: int, kinds: Sequence[str] = ()
-) -> dict[str, tuple[int, str]]:
-    """Untracked objects that differ by that step: from when, and their class."""
-    found: dict[str, tuple[int, str]] = {}
-    for step in sorted(step for step in a.records.keys() & b.records.keys() if step <= until):
-        theirs = b.records[step]["untracked"]
-        for name, (kind, type_name, state) in a.records[step]["untracked"].items():
-            if name in theirs and theirs[name][2] != state and (kind in kinds or not kinds):
-                found.setdefault(name, (step, type_name))
-    return found
+def _unseeded_generators(a: _Trace, b: _Trace, until: int) -> dict[str, str]:
+    """Those that are not tracked and differ by that step, with their classes."""
+    return {
+        name: kind
+        for step in a.records.keys() & b.records.keys()
+        for name, (kind, state) in a.records[step]["generators"].items()
+        if step <= until and b.records[step]["generators"].get(name, [kind, state])[1] != state
+    }
 
 
-def _named(suspects: dict[str, tuple[int, str]]) -> str:
-    return listed(f"`{name}` ({type_name})" for name, (_, type_name) in suspects.items())
+def _named(suspects: dict[str, str]) -> str:
+    return listed(f"`{name}` ({kind})" for name, kind in suspects.items())
 
 
 def _why_nondeterministic(a: _Trace, b: _Trace, step: int, culprit: str) -> str:
-    generators = _suspects(a, b, step, ["generator"])
+    generators = _unseeded_generators(a, b, step)
     remedy = "Seed it, and pass it to run.restore."
     if a.unseeded:
         held = f", held in {_named(generators)}" if generators else ""
@@ -183,12 +210,46 @@ def _why_nondeterministic(a: _Trace, b: _Trace, step: int, culprit: str) -> str:
     )
 
 
-def _why_inexact(a: _Trace, b: _Trace, step: int, culprit: str) -> str:
-    if suspects := _suspects(a, b, step):
-        return f"{_named(suspects)} changes in training, but was never passed to run.restore."
+def _why_inexact(resumed: _Trace, culprit: str) -> str:
+    if resumed.suspects:
+        return f"{_named(resumed.suspects)} is not restored by run.restore. See below."
+    if resumed.warnings or resumed.failure:
+        return "see below."
     if culprit == "the batch":
         return "the data keeps a state of its own. Have it draw from the global generators."
     return (
-        "a plain variable (a counter, a running sum, a best score) carries over from step to "
-        "step. Keep it in a dict, and pass that to run.restore."
+        "state that no check can see, such as that of a C extension, a file or a library's "
+        "globals. Give it state_dict() and load_state_dict(), and pass it to run.restore."
     )
+
+
+def _what_was_said(unbroken: _Trace, resumed: _Trace) -> str:
+    """The warnings of the unbroken run, and what the first resume that found anything found."""
+    places = [re.search(r"resumed at step \d+, but (not exactly. )?", t) for t in resumed.warnings]
+    pairs = list(zip(resumed.warnings, places, strict=True))
+    first = next((place[0].partition(",")[0] + "," for place in places if place), "")
+    texts = [*unbroken.warnings, *(text for text, place in pairs if not place)]
+    for text, place in pairs:
+        if place and place[0].startswith(first) and text[place.end() :] not in texts:
+            texts.append(f"It {text[place.start() :]}")
+    texts += [f"A resume failed:\n{resumed.failure}"] if resumed.failure else []
+    return "".join(f"\n\n{textwrap.indent(text, '  ')}" for text in dict.fromkeys(texts))
+
+
+def _unseen(trace: _Trace) -> list[str]:
+    """What the steps have not put to the test."""
+    first, last = trace.records[min(trace.records)], trace.records[max(trace.records)]
+    steps = f"in these {last['step']} steps"
+    idle = [
+        name
+        for name, state in last["states"].items()
+        if name in last["kinds"]
+        and all(r["states"].get(name) == state for r in trace.records.values())
+    ]
+    gaps = [
+        (not last["updates"], f"no optimizer stepped {steps}."),
+        (last["epoch"] == first["epoch"], f"no epoch ended {steps}."),
+        (idle, f"{listed(idle)} did not change {steps}."),
+        (trace.is_cut_short, f"what the code does after step {last['step']}. --steps runs more."),
+    ]
+    return [text for is_missing, text in gaps if is_missing]

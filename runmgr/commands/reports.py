@@ -12,7 +12,7 @@ from runmgr.messages import listed, suggestion, warn
 from runmgr.store import catalog, logs, retention
 from runmgr.store.catalog import Entry
 from runmgr.store.paths import PathLike, RunFolder, all_runs, find_run
-from runmgr.store.record import RunRecord, read_record, status
+from runmgr.store.record import RunRecord, read_record, status, verdict_of
 from runmgr.store.snapshot import read_snapshot
 
 Report = dict[str, Any]
@@ -44,6 +44,7 @@ def _summary(name: str, folder: RunFolder, record: RunRecord, entries: list[Entr
         "path": str(folder.path),
         "status": state,
         "slurm": None,
+        "verdict": verdict_of(record),
         "step": step,
         "epoch": latest.epoch if latest else 0,
         "updated": max(times, default=None),

@@ -11,7 +11,7 @@ import xxhash
 from runmgr.config import overrides as overriding
 from runmgr.config import yaml_io
 from runmgr.config.hparams import SETTINGS_KEY, Values, merge, plain
-from runmgr.config.settings import read_settings
+from runmgr.config.settings import read_settings, with_nested_settings
 from runmgr.config.yaml_io import Places
 from runmgr.errors import ConfigError
 from runmgr.messages import listed, suggestion
@@ -80,7 +80,7 @@ def _layers(
     if len(seen) > MAX_BASE_FILES:
         raise ConfigError(f"{seen[0]} has more than the limit of {MAX_BASE_FILES} base files.")
     values, places = yaml_io.read_mapping(path)
-    values = plain(values)
+    values = with_nested_settings(plain(values))
     layers = []
     for base in read_settings(values, places).base:
         candidates = [path.parent / f"{base}{suffix}" for suffix in ("", *SUFFIXES)]

@@ -37,6 +37,13 @@ class Hparams(Mapping[Any, Any]):
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"Hyperparameters are read-only; override with {name}=VALUE.")
 
+    @property
+    def to_dict(self) -> Any:
+        """Call it for a copy as plain dicts and lists, without the settings."""
+        if "to_dict" in self._values:
+            return self["to_dict"]
+        return lambda: plain(without_settings(self._values))
+
     def __iter__(self) -> Iterator[Any]:
         return iter(self._values)
 
@@ -72,7 +79,11 @@ def plain(value: Any, key: Key = ()) -> Any:
         return plain(value.value, key)
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
-    if isinstance(value, str):
+    is_torchs_name = type(value).__module__ == "torch" and type(value).__name__ in (
+        "device",
+        "dtype",
+    )
+    if isinstance(value, str) or is_torchs_name:
         return str(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}

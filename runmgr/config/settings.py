@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from runmgr.config import yaml_io
-from runmgr.config.hparams import SETTINGS_KEY, Values, dotted
+from runmgr.config.hparams import SETTINGS_KEY, Values, dotted, merge
 from runmgr.config.yaml_io import Key, Places
 from runmgr.errors import ConfigError
 from runmgr.messages import suggestion
@@ -43,6 +43,8 @@ class Settings(NamedTuple):
     warm_start: str | None = None
     ignore_layers: tuple[str, ...] = ()
     skip_mismatched: bool = False
+    untracked: tuple[str, ...] = ()
+    on_inexact: str = "warn"
     slurm: SlurmSettings = SlurmSettings()
 
 
@@ -111,6 +113,8 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "warm_start": _text,
     "ignore_layers": _texts,
     "skip_mismatched": _flag,
+    "untracked": _texts,
+    "on_inexact": lambda value: _choice(value, "warn", "stop"),
 }
 _SLURM_READERS: dict[str, Callable[[Any], Any]] = {
     "setup": _texts,
@@ -130,6 +134,15 @@ def _sbatch_value(value: Any) -> str | None:
     if value is True:
         return None
     return ",".join(_texts(str(value) if isinstance(value, float) else value))
+
+
+def with_nested_settings(values: Values) -> Values:
+    """Messages name a setting as `runmgr.untracked`, and so it may be written like that too."""
+    keys = {f"{SETTINGS_KEY}.{name}": name for name in _READERS}
+    flat = {keys[key]: value for key, value in values.items() if key in keys}
+    rest = {key: value for key, value in values.items() if key not in keys}
+    is_mapping = isinstance(rest.get(SETTINGS_KEY), dict | None)  # Else reading it says so.
+    return merge(rest, {SETTINGS_KEY: flat}) if flat and is_mapping else values
 
 
 def read_settings(values: Values, places: Places | None = None) -> Settings:

@@ -42,6 +42,10 @@ class _InFlight:
         return self._host.item()
 
 
+def arrived(number: Any) -> Any:
+    return number.arrive() if isinstance(number, _InFlight) else number
+
+
 def to_number(name: str, value: Any) -> Any:
     """Taken now, so that neither a later change nor the graph behind a tensor is kept."""
     if isinstance(value, torch.Tensor):
@@ -77,16 +81,16 @@ class Logbook:
         self.latest: dict[str, float] = {}
         self.error: Exception | None = None
 
-    def log(self, step: int, values: Mapping[str, Any]) -> None:
+    def log(self, step: int, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the numbers, which may still be on their way from the accelerator."""
         if not self._names.issuperset(values):
-            if not all(
-                name != "step" and name.encode(errors="ignore").decode() == name for name in values
-            ):
-                raise ConfigError("A metric's name must be valid text, and cannot be `step`.")
+            if not all(name.encode(errors="ignore").decode() == name for name in values):
+                raise ConfigError("A metric's name must be valid text.")
             self._names.update(values)
         numbers = {name: to_number(name, value) for name, value in values.items()}
         if self._role.keeps_logs and numbers:
             self._queue.append((step, numbers, time.time()))
+        return numbers
 
     def add_event(self, event: Any) -> None:
         if self._role.keeps_logs:
@@ -145,7 +149,7 @@ class Logbook:
             item.metrics = dict(self._at_step) if item.step == self._step else {}
         elif isinstance(item, tuple):
             step, values, wall_time = item
-            values = {k: v.arrive() if isinstance(v, _InFlight) else v for k, v in values.items()}
+            values = {k: arrived(v) for k, v in values.items()}
             if step > self._step:
                 self._step, self._at_step = step, {}
             self._at_step.update(values)

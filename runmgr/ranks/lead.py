@@ -35,6 +35,9 @@ class Role:
     def warn_once(self, text: str) -> None:
         """Warn, unless this attempt has already given the same warning."""
 
+    def note(self, text: str) -> None:
+        """Print a notice, and keep it in `run.json`."""
+
     def record(self, **values: Any) -> None:
         """Change this attempt's entry in `run.json`."""
 
@@ -46,6 +49,9 @@ class Role:
 
     def last_logged_step(self) -> int:
         return 0
+
+    def rows_after(self, cut: LogLengths, most: int) -> list[logs.Row]:
+        return []
 
     def open_logs(self, cut: LogLengths | None, step: int, values: Values) -> LogWriter | None:
         """Cut the logs back, and start appending to them after `step`."""
@@ -80,6 +86,10 @@ class Lead(Role):
             self._warned.add(text)
             warn(text)
 
+    def note(self, text: str) -> None:
+        notice(text)
+        self.record(notes=[*self._claim.record.attempts[-1].notes, text])
+
     def record(self, **values: Any) -> None:
         self._claim.update_attempt(**values)
 
@@ -92,6 +102,9 @@ class Lead(Role):
 
     def last_logged_step(self) -> int:
         return max((row["step"] for row in logs.last_rows(self.folder)), default=0)
+
+    def rows_after(self, cut: LogLengths, most: int) -> list[logs.Row]:
+        return logs.rows_after(self.folder, cut, most)
 
     def open_logs(self, cut: LogLengths | None, step: int, values: Values) -> LogWriter:
         fence = self._claim.lease.check

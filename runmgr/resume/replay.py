@@ -6,7 +6,7 @@ checkpoint was taken. There it *goes live*: all state is loaded again, which und
 """
 
 import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from runmgr.data import sources
@@ -16,11 +16,15 @@ from runmgr.errors import CheckpointError
 from runmgr.ranks.group import Ranks
 from runmgr.ranks.lead import Role
 from runmgr.resume.bookmarks import Bookmarks, Generators
+from runmgr.resume.checks.checks import Checks
+from runmgr.resume.limits import Limits
 from runmgr.resume.position import Position
 from runmgr.resume.start import Start
 from runmgr.state import rng
 from runmgr.state.objects import GENERATOR
 from runmgr.state.tracker import Tracker
+
+Unit = Literal["step", "epoch"]
 
 
 class Phase(enum.Enum):
@@ -41,13 +45,15 @@ class Replay:
         tracker: Tracker,
         generators: Generators,
         feeds: Feeds,
+        checks: Checks,
     ) -> None:
         self.phase = Phase.NOT_BEGUN
         self.position = Position()
         self.loops = 0  # Outermost loops that this attempt's code has come to,
         self.inner = 0  # `steps` loops in its current epoch,
         self._saves = 0  # and calls of `run.save` since the last loop.
-        self.on_live: Callable[[], None] = lambda: None
+        self.limits = Limits(start, role)
+        self._checks = checks
         self._start = start
         self._seed = seed
         self._ranks = ranks
@@ -64,9 +70,11 @@ class Replay:
         record, rest = records["position"], records.get("bookmarks", ({}, {}))
         self.position = position = Position.from_record(record)
         position.is_finished &= not self._start.changes
+        # A `break` holds until the command has once run to its end. After that it carries on.
+        position.has_loop_ended |= bool(records.get("left")) and not self._start.was_finished
         self._between_loops.load(record.get("marks", {}), rest[0], position.loop)
         self._within_epoch.load(record.get("marks", {}), rest[1], position.inner)
-        if self._start.ranks == self._ranks.size:
+        if self._start.has_same_ranks:
             self._feeds.load(record.get("streams", {}), records.get("data", {}))
             return
         if current := position.current:
@@ -91,6 +99,7 @@ class Replay:
             "rng": state,
             "bookmarks": (outer[1], inner[1]),
             "data": notes,
+            "limits": self.limits.to_record(),
         }
 
     # The phases.
@@ -107,18 +116,31 @@ class Replay:
         if self._start.checkpoint and not self.is_replaying:
             # Saved before any loop: there is no place to come back to but this one.
             self._generators.set_global_state(self._start.records["rng"])
+            self._checks.on_resume(goes_on=None)
             self._start.open_logs()
 
-    def _go_live(self) -> None:
-        """The only way out of the replay."""
+    def _go_live(self, goes_on: bool | None) -> None:
+        """The only way out of the replay. `goes_on`: whether a step or an epoch follows."""
         if self.is_replaying:
             self._start.load_again(skip=self._feeds.holders())
             self._start.release()
             self._generators.set_global_state(self._start.records["rng"])
+            self._checks.on_resume(goes_on)
             self.phase = Phase.LIVE
             self._start.drop_replayed_logs()
             self._start.open_logs()
-            self.on_live()
+
+    def _go_live_elsewhere(self, goes_on: bool | None) -> None:
+        """The code has passed the checkpoint's loop without coming to its place."""
+        position, records = self.position, self._start.records
+        is_missed = not position.has_loop_ended or (goes_on and position.saves_after_loop)
+        # The first release did not say which checkpoints were taken after a `break`.
+        if self.is_replaying and is_missed and "checks" in records and "left" not in records:
+            self._checks.findings.report(
+                f"the code did not come back to where that was, in or after loop {position.loop}. "
+                "A condition on the way, such as one on run.step, came out differently."
+            )
+        self._go_live(goes_on)
 
     def _missed_place(self) -> CheckpointError:
         position = self.position
@@ -128,12 +150,27 @@ class Replay:
             "come to. It must run the same loops as before; to end them early, use run.finish()."
         )
 
+    def limit_of(self, limit: int | None, unit: Unit, is_inner: bool) -> int | None:
+        """The limit in force for the loop that is about to be entered."""
+        position, seen = self.position, getattr(self.position, unit)
+        if (
+            self.phase is Phase.LIVE
+            or not position.loop
+            or (not is_inner and self.loops >= position.loop)
+        ):
+            return self.limits.note(is_inner, limit, seen)
+        is_interrupted = (
+            self.inner + 1 == position.inner if is_inner else self.loops + 1 == position.loop
+        )
+        return self.limits.as_before(is_inner, limit, seen) if is_interrupted else limit
+
     # Outermost loops.
 
-    def enter_loop(self, limit: int | None, unit: Literal["step", "epoch"]) -> bool:
+    def enter_loop(self, limit: int | None, unit: Unit) -> bool:
         """Returns whether the loop is to run."""
         self._start.require_checkpoints()
         self.begin()
+        self._checks.before_loop()
         position = self.position
         if position.is_finished and self.loops >= position.loop:
             return False
@@ -146,10 +183,10 @@ class Replay:
             position.has_loop_ended, position.limit, position.saves_after_loop = False, limit, 0
             self._between_loops.erase(self.loops)
             if unit == "epoch" and not position.inner:
-                self._go_live()
+                self._go_live(goes_on=True)
             return True
         if self.loops == position.loop and not position.saves_after_loop:
-            self._go_live()
+            self._go_live(goes_on=False)
             return False
         is_raised = self._start.changes and (limit or 0) > getattr(position, unit)
         if self.loops < position.loop and is_raised:
@@ -165,9 +202,9 @@ class Replay:
         is_longer = limit is not None and (limit > (position.limit or 0) or self._start.changes)
         return not position.has_loop_ended or bool(is_longer and not position.is_finished)
 
-    def _begin_new_loop(self, limit: int | None, unit: str) -> None:
+    def _begin_new_loop(self, limit: int | None, unit: Unit) -> None:
         position = self.position
-        self._go_live()
+        self._go_live_elsewhere(goes_on=True)
         self._start.release()
         self._start.open_logs()
         self._between_loops.end_stretch(position.loop)
@@ -183,7 +220,7 @@ class Replay:
         self._feeds.clear()
 
     def end_loop(self) -> None:
-        self._go_live()
+        self._go_live(goes_on=False)
         self.position.has_loop_ended = True
         self._between_loops.place(self.loops)
 
@@ -195,6 +232,8 @@ class Replay:
         if not self.is_replaying:
             bookmarks, number = self._bookmarks(slot)
             bookmarks.pencil(number)
+            if not slot:
+                self._checks.on_break()
 
     def take_up_loop(self, slot: int) -> None:
         bookmarks, number = self._bookmarks(slot)
@@ -238,7 +277,7 @@ class Replay:
         return True
 
     def end_inner(self) -> None:
-        self._go_live()
+        self._go_live(goes_on=False)
         self._within_epoch.place(self.inner)
 
     # Passes and steps.
@@ -254,7 +293,7 @@ class Replay:
         """A new pass, or the interrupted one, with the state that its data met the first time."""
         position = self.position
         if position.current is None:
-            self._go_live()
+            self._go_live(goes_on=True)
             self._tracker.note_added_groups()
             opening = self._tracker.opening(sources.order_sources(data))
             workers = sources.workers_of(data)
@@ -271,7 +310,7 @@ class Replay:
 
     def reach_step(self) -> None:
         """The data has another batch, and this is the place before its step."""
-        self._go_live()
+        self._go_live(goes_on=True)
 
     def seed_ranks(self) -> None:
         """Before a step: give each rank its own random numbers, once, and after a new seed."""
@@ -303,7 +342,7 @@ class Replay:
                 return True
             here = self.loops, self._saves
             if position.has_loop_ended and here == (position.loop, position.saves_after_loop):
-                self._go_live()
+                self._go_live(goes_on=False)
             return False
         if self.loops:
             if ends_loop:
@@ -313,6 +352,7 @@ class Replay:
             self._start.load_again()
             self._generators.set_global_state(self._start.records["rng"])
             return False
+        self._checks.before_own_save()
         position.saves_before_loops = self._saves
         self._start.open_logs()
         return True
@@ -322,5 +362,5 @@ class Replay:
         if self.is_replaying and self.loops:
             if self.loops < self.position.loop:
                 raise self._missed_place()
-            self._go_live()
+            self._go_live_elsewhere(goes_on=None)
         self._start.open_logs(keep_additions=True)

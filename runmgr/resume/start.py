@@ -17,10 +17,11 @@ from runmgr.resume.restorer import Restorer
 from runmgr.resume.warm_start import warm_start
 from runmgr.state.objects import MODULE
 from runmgr.state.tracker import Tracker
+from runmgr.store.logs import Row
 from runmgr.store.manifest import LogLengths
 from runmgr.store.snapshot import checkpoint_hparams
 
-_RECORDS = ("position", "rng", "bookmarks", "data", "checks")
+_RECORDS = ("position", "rng", "bookmarks", "data", "checks", "limits", "left")
 
 
 class Start:
@@ -40,6 +41,8 @@ class Start:
         self.records: dict[str, Any] = {"rng": None}  # The checkpoint's `loop` section.
         self.changes: list[Change] = []  # How the hyperparameters differ from the checkpoint's.
         self.ranks = ranks.size  # How many saved it.
+        self.has_same_ranks = True
+        self.was_finished = False  # Whether the last attempt got to the end undisturbed.
         self.loss: str | None = None  # If the run has had checkpoints, and they are gone.
         self._settings = read_settings(values)
         self._group = ranks
@@ -58,7 +61,11 @@ class Start:
         self._restorer = Restorer(saved, tracker, ranks, device, self.changes)
         role.record(first_step=saved.manifest.step)
         role.say(f"resuming at step {saved.manifest.step} from {saved.path.name}")
-        if self.ranks != ranks.size:
+        previous = role.previous_attempt()
+        is_over = bool(previous and previous.ending == "finished" and not previous.cause)
+        self.was_finished = ranks.first(lambda: is_over)
+        self.has_same_ranks = self.ranks == ranks.size
+        if not self.has_same_ranks:
             role.say(
                 f"going from {self.ranks} to {ranks.size} ranks: weights, optimizer and the place "
                 "in the epoch carry over, but the result is no longer bit-identical"
@@ -116,6 +123,17 @@ class Start:
             return False
         is_new = bool(metrics.keys() - self.checkpoint.metrics.keys())
         return all(self._group.each(lambda: not is_new and restorer.is_unchanged()))
+
+    def rows_to_cut(self, most: int) -> list[Row]:
+        """What the last attempt logged after the checkpoint, if this one should log the same."""
+        previous = self._role.previous_attempt()
+        if not (self.checkpoint and previous) or previous.ranks != self.ranks:
+            return []
+        if previous.changes and not previous.has_saved:
+            return []
+        rows = self._role.rows_after(self.checkpoint._manifest.logs, most)
+        # A `finally` may have logged from the state of half a step.
+        return rows[:-1] if previous.ending in ("stopped", "failed") else rows
 
     def drop_replayed_logs(self) -> None:
         self._logbook.discard()

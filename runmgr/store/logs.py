@@ -1,5 +1,6 @@
 """`metrics.jsonl` and the TensorBoard event files: reading them, and cutting them back."""
 
+import itertools
 import json
 import os
 import re
@@ -65,6 +66,15 @@ def last_rows(folder: RunFolder) -> list[Row]:
     except FileNotFoundError:
         return []
     return [row for row in map(_row, lines[-3:]) if row]
+
+
+def rows_after(folder: RunFolder, lengths: LogLengths, most: int) -> list[Row]:
+    """The first of the rows that were logged after a checkpoint."""
+    if not folder.metrics.exists():
+        return []
+    with failing_to(f"read the metrics of {folder}"), open(folder.metrics, "rb") as file:
+        file.seek(lengths.metrics)
+        return [row for row in map(_row, itertools.islice(file, most)) if row]
 
 
 def _whole_lines(path: Path, limit: int) -> int:

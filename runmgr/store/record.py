@@ -24,6 +24,15 @@ class Cause(enum.StrEnum):
     ERROR = "error"
 
 
+class Verdict(enum.StrEnum):
+    """What the checks made of an attempt's resume."""
+
+    EXACT = "exact"  # None found a difference.
+    INEXACT = "inexact"
+    CHANGED = "changed"  # None found one, beyond other hyperparameters or ranks.
+    UNCHECKED = "unchecked"  # The checkpoint holds nothing to compare with.
+
+
 class Ending(NamedTuple):
     """How an attempt ended. Programs go by the state and the cause; the reason is for people."""
 
@@ -54,6 +63,9 @@ class AttemptRecord:
     seconds: float | None = None
     blocked: float | None = None
     changes: list[dict[str, Any]] = field(default_factory=list)
+    verdict: str | None = None  # None unless it resumed.
+    findings: list[str] = field(default_factory=list)  # Why it is inexact.
+    notes: list[str] = field(default_factory=list)  # What may have changed its rounding.
 
 
 @dataclass
@@ -113,6 +125,14 @@ def read_record(folder: RunFolder) -> RunRecord:
 
 def write_record(folder: RunFolder, record: RunRecord, fence: files.Fence) -> None:
     files.replace_json(folder.record, {"format": RECORD_FORMAT} | asdict(record), fence)
+
+
+def verdict_of(record: RunRecord) -> str | None:
+    """The worst verdict on any resume that the run's state has come through."""
+    attempts = record.attempts
+    found = {each.verdict for each in attempts if each.has_saved or each is attempts[-1]}
+    order = (Verdict.INEXACT, Verdict.UNCHECKED, Verdict.CHANGED, Verdict.EXACT)
+    return next((verdict.value for verdict in order if verdict in found), None)
 
 
 def status(folder: RunFolder, record: RunRecord) -> str:

@@ -73,11 +73,13 @@ def pruned():
 # Each name, and a function that gives an object which must have it.
 OWNERS = {
     "_C": lambda: torch,
+    "_BaseDataLoaderIter": lambda: torch.utils.data.dataloader,
     "__create_chunk_list__": dtensor,
     "__tensor_flatten__": dtensor,
     "__tensor_unflatten__": dtensor,
     "__torch_dispatch__": lambda: torch.Tensor,
     "_base": lambda: torch.Tensor,
+    "_backward_hooks": module,
     "_buffers": module,
     "_build_params_for_reducer": ddp,
     "_checkpoint": lambda: wrappers() and torch.distributed.algorithms,
@@ -101,6 +103,7 @@ OWNERS = {
     "_nn": lambda: torch._C,
     "_non_persistent_buffers_set": module,
     "_optimizer_load_state_dict_pre_hooks": optimizer,
+    "_num_yielded": lambda: iter(torch.utils.data.DataLoader([])),
     "_optimizer_state_dict_post_hooks": optimizer,
     "_optimizer_state_dict_pre_hooks": optimizer,
     "_optimizer_step_pre_hooks": optimizer,
@@ -126,6 +129,7 @@ OTHERS = {
     "__pycache__",
     "__self__",
     "__set__",
+    "_name_",
     "_experiment_",
     "_at_fork_reinit",
 }

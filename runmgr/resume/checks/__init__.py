@@ -1,0 +1,1 @@
+"""Finding out whether a resume is exact, and saying so early where it cannot be."""

@@ -1,0 +1,121 @@
+"""Values that are meant to differ, as they come from the clock or from the resume itself."""
+
+import ast
+import functools
+import re
+import time
+from collections.abc import Callable, Iterator, Set
+
+from runmgr.resume.checks.source import last_word
+
+_CLOCK_CALLS = re.compile(
+    r"(time|perf_counter|monotonic|process_time|thread_time)(_ns)?|default_timer|now|utcnow|"
+    r"strftime|elapsed_time|getpid|(max_)?memory_(allocated|reserved)|getrusage|memory_info"
+)
+_CLOCK_WORDS = re.compile(
+    r"(?<![a-z])(times?|timers?|timings?|runtime|walltime|clock|elapsed|duration|latency|eta|"
+    r"seconds?|secs?|ms|minutes|hours|speed|throughput|[fsitw]ps|mfu|t?flops|per_s|"
+    r"mem|memory|ram|vram|rss|util|utilization)(?![a-z])|/s$"
+)
+_LITERALS = (ast.Dict, ast.List, ast.Tuple, ast.Set)
+
+
+def sounds_like_a_clock(name: str) -> bool:
+    return bool(_CLOCK_WORDS.search(re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower()))
+
+
+def is_wall_clock(number: float) -> bool:
+    """Whether it is a date of the last months, in seconds, milliseconds or nanoseconds."""
+    now = time.time()
+    return any(now - 2e7 < number / unit < now + 1e5 for unit in (1, 1e3, 1e9))
+
+
+def _symbol(node: ast.AST) -> str:
+    """A variable's name; or, after a dot, that of an attribute or a key, whatever holds it."""
+    word = last_word(node)
+    return word if isinstance(node, ast.Name) or not word else f".{word}"
+
+
+def _pairs(target: ast.AST, value: ast.AST) -> Iterator[tuple[str, ast.AST]]:
+    if isinstance(target, ast.Tuple):
+        values = value.elts if isinstance(value, ast.Tuple) else [value] * len(target.elts)
+        for one, its_value in zip(target.elts, values, strict=False):
+            yield from _pairs(one, its_value)
+    elif symbol := _symbol(target):
+        yield symbol, value
+
+
+def _assignments(tree: ast.AST) -> Iterator[tuple[str, ast.AST]]:
+    """Also what is fed to a meter, and what is passed under a name, as to `run.log`."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Assign():
+                for target in node.targets:
+                    yield from _pairs(target, node.value)
+            case ast.AugAssign() | ast.AnnAssign() | ast.NamedExpr() if node.value:
+                yield from _pairs(node.target, node.value)
+            case ast.Expr(value=ast.Call(func=ast.Attribute(attr="update" | "append" | "add"))):
+                call: ast.Call = node.value  # type: ignore[assignment]
+                if call.args:
+                    yield from _pairs(call.func.value, call.args[0])  # type: ignore[attr-defined]
+            case ast.keyword(arg=str(name)):
+                yield f".{name}", node.value
+            case ast.Dict():
+                for key, value in zip(node.keys, node.values, strict=True):
+                    if isinstance(key, ast.Constant) and isinstance(key.value, str):
+                        yield f".{key.value}", value
+
+
+def _derived(
+    assignments: list[tuple[str, ast.AST]], is_source: Callable[[ast.AST], bool], only: bool
+) -> frozenset[str]:
+    """The symbols that are computed from a source. With `only`, not from anything else as well."""
+    found = set[str]()
+
+    def is_derived(value: ast.AST) -> bool:
+        # A record that has a time in it is not itself a time.
+        is_record = isinstance(value, _LITERALS) or getattr(value, "keywords", None)
+        return not (only and is_record) and any(
+            is_source(node) or _symbol(node) in found for node in ast.walk(value)
+        )
+
+    while more := {name for name, value in assignments if name not in found and is_derived(value)}:
+        found |= more
+    if only:
+        found -= {name for name, value in assignments if not is_derived(value) and _varies(value)}
+    return frozenset(found)
+
+
+def _varies(value: ast.AST) -> bool:
+    """Not so `0.0`, `None`, `[]` or `Meter("time")`, with which a variable starts."""
+    called = {id(node.func) for node in ast.walk(value) if isinstance(node, ast.Call)}
+    names = (node for node in ast.walk(value) if isinstance(node, ast.Name))
+    return any(id(node) not in called and not node.id[0].isupper() for node in names)
+
+
+@functools.lru_cache(64)
+def from_the_clock(tree: ast.AST) -> frozenset[str]:
+    def is_reading(node: ast.AST) -> bool:
+        return isinstance(node, ast.Call) and bool(_CLOCK_CALLS.fullmatch(last_word(node.func)))
+
+    return _derived(list(_assignments(tree)), is_reading, only=True)
+
+
+def from_the_resume(tree: ast.AST, runs: Set[str]) -> frozenset[str]:
+    """Such as `start = run.step`. `runs`: the variables that hold a `Run`."""
+
+    def asks_the_run(node: ast.AST) -> bool:
+        asked = ("step", "epoch", "restore", "latest", "best", "checkpoints", "metrics")
+        is_asking = isinstance(node, ast.Attribute) and node.attr in asked
+        return is_asking and last_word(node.value) in runs  # type: ignore[attr-defined]
+
+    loops = (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While))
+    in_loops = {value for loop in loops for _, value in _assignments(loop)}
+    set_up = [(name, value) for name, value in _assignments(tree) if value not in in_loops]
+    return _derived(set_up, asks_the_run, only=False)
+
+
+def from_hyperparameters(tree: ast.AST, keys: Set[str]) -> frozenset[str]:
+    return (
+        _derived(list(_assignments(tree)), lambda node: last_word(node) in keys, only=False) | keys
+    )

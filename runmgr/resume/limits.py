@@ -1,0 +1,35 @@
+"""Limits that count from where the run is, as in `run.steps(data, until=run.step + 100)`.
+
+A replay computes such a limit from the checkpoint's step, and so gets a later one than before.
+"""
+
+from runmgr.ranks.lead import Role
+from runmgr.resume.start import Start
+
+
+class Limits:
+    """For the current outer and inner loop: its limit, and how far off that was as it began."""
+
+    def __init__(self, start: Start, role: Role) -> None:
+        self.was_count_read = False  # Whether the code has asked for `run.step` or `run.epoch`.
+        self._start = start
+        self._role = role
+        self._spans: list[tuple[int, int] | None] = start.records.get("limits", [None, None])
+
+    def note(self, is_inner: bool, limit: int | None, count: int) -> int | None:
+        self._spans[is_inner] = None if limit is None else (limit, limit - count)
+        return limit
+
+    def as_before(self, is_inner: bool, limit: int | None, count: int) -> int | None:
+        """For the loop that the checkpoint lies in. A finished run may be asked for more."""
+        span, start = self._spans[is_inner], self._start
+        if span and limit == span[0]:
+            return limit
+        is_relative = span and self.was_count_read and limit == count + span[1]
+        if span and is_relative and not (start.changes or start.was_finished):
+            self._role.say(f"the loop keeps its limit of {span[0]}, as {limit} counts from here")
+            return span[0]
+        return self.note(is_inner, limit, count)
+
+    def to_record(self) -> list[tuple[int, int] | None]:
+        return list(self._spans)
