@@ -1,7 +1,7 @@
 """A saved checkpoint, and the ways to name one."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -32,6 +32,7 @@ class Checkpoint:
             with failing_to(f"read {path}"):
                 _manifest = read_manifest(self.path)
         self._manifest = _manifest
+        self._on_load: Callable[[], None] | None = None  # For the attempt that listed it.
 
     @property
     def step(self) -> int:
@@ -61,6 +62,8 @@ class Checkpoint:
         from runmgr.state import alone
         from runmgr.state.reader import Saved
 
+        if self._on_load:
+            self._on_load()
         name = self._default_name() if name is None else name
         with failing_to(f"read {shown(self.path)}"):
             state = alone.read(Saved(self.path, self._manifest), name)
@@ -84,6 +87,8 @@ class Checkpoint:
         """
         from runmgr.state.transfer import load_weights
 
+        if self._on_load:
+            self._on_load()
         source = shown(self.path)
         with failing_to(f"read {source}"):
             weights = self._read(self._module_name(name))
@@ -152,6 +157,9 @@ class Checkpoint:
 
     def _key(self) -> str:
         return os.path.abspath(self.path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Checkpoint, (self.path, self._manifest)
 
     def __fspath__(self) -> str:
         return str(self.path)

@@ -90,12 +90,15 @@ class Run:
 
     def checkpoints(self) -> list[Checkpoint]:
         """Oldest first."""
-        if self._attempt:
-            self._attempt.settle()
-        return list_checkpoints(self._folder)
+        return self._listed(as_latest=False)
 
     def latest(self) -> Checkpoint | None:
-        return next(reversed(self.checkpoints()), None)
+        return next(reversed(self._listed(as_latest=True)), None)
+
+    def _listed(self, as_latest: bool) -> list[Checkpoint]:
+        if self._attempt:
+            return self._attempt.checkpoints(as_latest)
+        return list_checkpoints(self._folder)
 
     def best(self, metric: str | None = None, mode: str | None = None) -> Checkpoint | None:
         """By `metric` (default: the setting `best_metric`), lowest unless `mode` is "max"."""

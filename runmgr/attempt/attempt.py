@@ -10,7 +10,7 @@ from runmgr.attempt.keeper import Keeper
 from runmgr.attempt.loops import Loops, Observer
 from runmgr.attempt.saver import Saver
 from runmgr.attempt.signals import Signals
-from runmgr.checkpoint import Checkpoint
+from runmgr.checkpoint import Checkpoint, list_checkpoints
 from runmgr.config.hparams import Values
 from runmgr.config.settings import read_settings
 from runmgr.data.feeds import Feeds
@@ -132,6 +132,12 @@ class Attempt:
         """Put on disk what has been saved and logged so far, for a read that follows."""
         self.saver.wait()
         self.logbook.flush()
+
+    def checkpoints(self, as_latest: bool) -> list[Checkpoint]:
+        self.settle()
+        found = list_checkpoints(self.role.folder)
+        self.keeper.watch_loading(found, as_latest and self.loops.is_inside)
+        return found
 
     def _has_unsaved_work(self) -> bool:
         return self.loops.is_inside or self.is_saving or self.boundary.is_dirty

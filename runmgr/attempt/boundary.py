@@ -16,6 +16,7 @@ from runmgr.ranks.group import Ranks
 from runmgr.ranks.lead import Role
 from runmgr.resume.checks.checks import Checks
 from runmgr.resume.replay import Replay
+from runmgr.store.manifest import Occasion
 from runmgr.store.record import Cause, Ending
 
 _TICK_SECONDS = 0.2
@@ -24,7 +25,9 @@ _TICK_SECONDS = 0.2
 class Due(enum.IntFlag):
     """What the ranks vote on."""
 
-    SAVE = enum.auto()
+    ASKED = enum.auto()  # A save, by the code.
+    COUNTED = enum.auto()  # A save, by the number of steps.
+    TIMED = enum.auto()  # A save, by the clock, or again after one was dropped.
     WAIT = enum.auto()
     SIGNAL = enum.auto()
     INTERRUPT = enum.auto()
@@ -33,6 +36,7 @@ class Due(enum.IntFlag):
     EXHAUSTED = enum.auto()  # A rank's data has run out.
     FAILED = enum.auto()  # A rank's background thread has an error to raise.
     FINDING = enum.auto()  # A rank has found that the resume is not exact.
+    SAVE = ASKED | COUNTED | TIMED
     STOP = SIGNAL | INTERRUPT | REQUEST
 
 
@@ -89,6 +93,7 @@ class Boundary:
         self._logbook = logbook
         self._checks = checks
         self._due = NOTHING
+        self._occasion = Occasion.CODE  # Of the last save.
         self._has_saved_for_stop = False
         self._last_save = time.monotonic()
         self._next_tick = 0.0
@@ -111,7 +116,7 @@ class Boundary:
     def step_begins(self) -> None:
         self.is_dirty = True
         if self._every.steps and self._replay.position.step % self._every.steps == 0:
-            self._due |= Due.SAVE
+            self._due |= Due.COUNTED
 
     def _own_vote(self) -> Due:
         now, saver, signals = time.monotonic(), self._saver, self._signals
@@ -126,7 +131,7 @@ class Boundary:
         if saver.must_retake or (
             is_time and self.is_dirty and not (self._ranks.rank or saver.is_busy)
         ):
-            due |= Due.SAVE
+            due |= Due.TIMED
         if signals.received:
             due |= Due.SIGNAL
         if signals.interrupted:
@@ -164,7 +169,10 @@ class Boundary:
             self._saver.wait()
             self._has_saved_for_stop = True
         if due & Due.SAVE or (is_stopping and (self.is_dirty or self._saver.must_retake)):
-            self._keeper.save(metrics, wait=bool(due & (Due.WAIT | Due.STOP)))
+            if not self._saver.must_retake or due & (Due.ASKED | Due.COUNTED):
+                counted = Occasion.COUNT if due & Due.COUNTED else Occasion.CHANCE
+                self._occasion = Occasion.CODE if due & Due.ASKED else counted
+            self._keeper.save(metrics, bool(due & (Due.WAIT | Due.STOP)), self._occasion)
             self._due &= Due.STOP
             self.is_dirty = False
             self._last_save = time.monotonic()

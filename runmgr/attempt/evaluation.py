@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from runmgr.checkpoint import Checkpoint
+from runmgr.checkpoint import Checkpoint, list_checkpoints
 from runmgr.config.hparams import Values
 from runmgr.config.settings import read_settings
 from runmgr.errors import CheckpointError, RunError
@@ -48,6 +48,7 @@ class Evaluation:
 
     def restore(self, named: Mapping[str, Any], per_rank: set[str]) -> Checkpoint:
         self._restorer.load(self._tracker.track(named, per_rank, 0), loops=0)
+        self._restorer.require_fit()
         stored = self._checkpoint._modules()
         if missing := [name for name in self._tracker.of_kind(MODULE) if name not in stored]:
             raise CheckpointError(
@@ -89,6 +90,9 @@ class Evaluation:
 
     def settle(self) -> None:
         """There is no writer to wait for."""
+
+    def checkpoints(self, as_latest: bool) -> list[Checkpoint]:
+        return list_checkpoints(self._folder)
 
     def close(self) -> None:
         self._tracker.close()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from runmgr.attempt.saver import Saver
+from runmgr.checkpoint import Checkpoint
 from runmgr.logs.logbook import Logbook
 from runmgr.messages import listed
 from runmgr.ranks import ddp
@@ -19,6 +20,7 @@ from runmgr.resume.replay import Replay
 from runmgr.resume.start import Start
 from runmgr.state.objects import MODULE
 from runmgr.state.tracker import Capture, Tracker
+from runmgr.store.manifest import Occasion
 
 
 class Keeper:
@@ -61,8 +63,7 @@ class Keeper:
         # Asking an object for its state may draw random numbers, as a StatefulDataLoader does.
         self._generators.set_global_state(before)
         self._has_new_objects = True
-        self._replay.begin()
-        self._start.load(names, self._replay.loops)
+        self._replay.on_tracked(names)
         if names:
             self._checks.after_restore(named)
         elif named and is_in_loop and not self._replay.is_replaying:
@@ -71,6 +72,22 @@ class Keeper:
                 "each object only once. To roll a model back, call run.latest().load_into(model); "
                 'for an optimizer, optimizer.load_state_dict(run.latest().load("optimizer")).'
             )
+
+    def watch_loading(self, checkpoints: list[Checkpoint], as_latest: bool) -> None:
+        """Training must not depend on a checkpoint that another attempt would not have taken."""
+
+        def on_load() -> None:
+            self._role.warn_once(
+                "The code loads a checkpoint that run.save did not ask for, so its result depends "
+                "on when the run was stopped or saved. Call run.save(metrics) and use run.best(), "
+                "or keep a copy of the weights in a tracked dict."
+            )
+
+        # A stop may come between two of those that `save_every` counts out.
+        unsure = (Occasion.CHANCE, Occasion.COUNT) if as_latest else (Occasion.CHANCE,)
+        for checkpoint in checkpoints if self._replay.loops else ():
+            if checkpoint._manifest.occasion in unsure:
+                checkpoint._on_load = on_load
 
     def log(self, values: Mapping[str, Any]) -> None:
         step = self._replay.position.step
@@ -140,7 +157,14 @@ class Keeper:
         self._generators.set_global_state(random_state)
         return capture
 
-    def save(self, metrics: bool, wait: bool) -> None:
+    def _check_shapes(self, in_steps: bool) -> None:
+        for changed in self._tracker.reshaped(in_steps):
+            self._role.warn_once(
+                f"A resume could not rebuild {changed}: these keys came or went inside a loop, in "
+                "code that does not run again. End the loop, change the model, and start another."
+            )
+
+    def save(self, metrics: bool, wait: bool, occasion: Occasion) -> None:
         if not self._tracker.objects and not self._tracker.carried:
             self._role.warn_once("The checkpoint holds no model: pass yours to run.restore first.")
         if metrics and (names := self.rescored()):
@@ -149,5 +173,8 @@ class Keeper:
                 "checkpoint, which is taken after the step or epoch, so the metrics describe other "
                 "weights. Call run.save last; to score an average, track it as a module of its own."
             )
+        position = self._replay.position
+        if position.loop and not (position.saves_after_loop or self._is_at_exit or self._is_torn):
+            self._check_shapes(in_steps=bool(position.inner))
         self._scored = None
-        self._saver.save(self._capture, self._replay.position, metrics, wait)
+        self._saver.save(self._capture, self._replay.position, metrics, wait, occasion)

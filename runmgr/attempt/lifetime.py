@@ -150,7 +150,7 @@ def _save_at_exit(current: Attempt, was_left: bool, is_cut_short: bool) -> None:
         else:
             current.role.warn_once(f"{saved}, without metrics. {advice}")
     with current.keeper.saving(is_at_exit=True, left=not is_cut_short if was_left else None):
-        current.boundary.save_if(Due.SAVE | Due.WAIT, metrics=has_metrics)
+        current.boundary.save_if(Due.ASKED | Due.WAIT, metrics=has_metrics)
 
 
 def _after_caught_exception(current: Attempt) -> Ending:

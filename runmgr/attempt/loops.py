@@ -135,7 +135,7 @@ class Loops:
     def _end_outermost(self, due: Due) -> None:
         self._checks.wrappers.ended("steps" if self._steps else "epochs", is_outermost=True)
         self._replay.end_loop()
-        self._boundary.answer(due | Due.SAVE if self._boundary.is_dirty else due)
+        self._boundary.answer(due | Due.ASKED if self._boundary.is_dirty else due)
 
     def epochs(self, n: int) -> Loop[int]:
         return self._loop(call := _Call(), self._run_epochs(call, n), n)
@@ -283,7 +283,7 @@ class Loops:
 
     def save(self, metrics: dict[str, Any], wait: bool) -> None:
         replay, boundary = self._replay, self._boundary
-        due = Due.SAVE | Due.WAIT if wait else Due.SAVE
+        due = Due.ASKED | Due.WAIT if wait else Due.ASKED
         is_unwinding = sys.exception() not in (None, self._outer_exception)
         is_torn = is_unwinding and replay.loops and not boundary.is_asked(Due.FINISH)
         if self.is_inside or is_torn or boundary.stop:

@@ -22,7 +22,7 @@ from runmgr.state.tracker import Capture
 from runmgr.store import commit, files
 from runmgr.store.commit import Files
 from runmgr.store.files import Digest
-from runmgr.store.manifest import Manifest
+from runmgr.store.manifest import Manifest, Occasion
 
 
 class Saver:
@@ -95,7 +95,12 @@ class Saver:
             raise error
 
     def save(
-        self, capture: Callable[[], Capture], position: Position, metrics: bool, wait: bool
+        self,
+        capture: Callable[[], Capture],
+        position: Position,
+        metrics: bool,
+        wait: bool,
+        occasion: Occasion,
     ) -> None:
         self.wait()
         started = time.monotonic()
@@ -121,6 +126,7 @@ class Saver:
             seconds=started - self.began,
             blocked=self.blocked,
             format=format,
+            occasion=occasion,
         )
         if self._settings.background_save:
             snapshot = Snapshot(

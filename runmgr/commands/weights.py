@@ -26,7 +26,7 @@ def export(
     module: str | None = None,
     root: PathLike | None = None,
 ) -> None:
-    """Write a module's weights, or a dict of tensors, as `.safetensors`, or as a plain `.pt` state dict."""
+    """Write a module's weights, or a dict of tensors, as `.safetensors` or as a plain `.pt`."""
     check_output(Path(output))
     source = find_checkpoint(checkpoint, root)
     write_weights(Path(output), source._weights(source._module_name(module)))

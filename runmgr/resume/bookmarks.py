@@ -39,8 +39,11 @@ class Generators:
     def set_global_state(self, state: dict[str, Any] | None) -> None:
         rng.apply(state or {}, *self._devices)
 
+    def tracked_states(self) -> dict[str, Any]:
+        return self._tracker.generator_states()
+
     def states(self) -> States:
-        return _flat({"rng": self.global_state(), "generators": self._tracker.generator_states()})
+        return _flat({"rng": self.global_state(), "generators": self.tracked_states()})
 
     def set_states(self, states: States) -> None:
         nested = _nested(states)
@@ -146,3 +149,28 @@ class Bookmarks:
         numbers = range(self._label == "loop", count + 1)
         self._whole = {n: _flat(whole[self._key(n)]) for n in numbers if self._key(n) in whole}
         self._idle, self._kept, self._seeds = (rest.get(k, {}) for k in ("idle", "kept", "seeds"))
+
+
+class FirstStates:
+    """Tracked generators as `restore` left them, where the code draws from them before a loop."""
+
+    def __init__(self, generators: Generators, kept: dict[tuple[int, str], Any]) -> None:
+        self.kept = kept  # By the number of loops before, and the name.
+        self._generators = generators
+        self._pending: dict[tuple[int, str], Any] = {}
+
+    def note(self, names: list[str], loops: int) -> None:
+        states = self._generators.tracked_states()
+        self._pending |= {(loops, name): states[name] for name in names if name in states}
+
+    def end_stretch(self) -> None:
+        states = self._generators.tracked_states() if self._pending else {}
+        for key, then in self._pending.items():
+            has_room = key in self.kept or len(self.kept) < _MOST_KEPT
+            if has_room and not rng.is_same(then, states.get(key[1], then)):
+                self.kept[key] = then
+        self._pending = {}
+
+    def rewind(self, names: list[str], loops: int) -> None:
+        known = (name for name in names if (loops, name) in self.kept)
+        self._generators.set_states({("generators", n): self.kept[loops, n] for n in known})

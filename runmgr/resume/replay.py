@@ -15,7 +15,7 @@ from runmgr.data.passes import Pass
 from runmgr.errors import CheckpointError
 from runmgr.ranks.group import Ranks
 from runmgr.ranks.lead import Role
-from runmgr.resume.bookmarks import Bookmarks, Generators
+from runmgr.resume.bookmarks import Bookmarks, FirstStates, Generators
 from runmgr.resume.checks.checks import Checks
 from runmgr.resume.limits import Limits
 from runmgr.resume.position import Position
@@ -63,6 +63,7 @@ class Replay:
         self._feeds = feeds
         self._between_loops = Bookmarks(generators, "loop")
         self._within_epoch = Bookmarks(generators, "inner")
+        self._first_states = FirstStates(generators, start.records.get("first_states", {}))
         if start.checkpoint:
             self._load(start.records)
 
@@ -83,6 +84,7 @@ class Replay:
         if self._ranks.rank:  # The stored generators may be rank 0's, which no other must repeat.
             self._between_loops.forget_tracked()
             self._within_epoch.forget_tracked()
+            self._first_states.kept.clear()
             if current:
                 own = self._start.names_of(GENERATOR)
                 current.opening = {k: v for k, v in current.opening.items() if k not in own}
@@ -98,6 +100,7 @@ class Replay:
             "position": position,
             "rng": state,
             "bookmarks": (outer[1], inner[1]),
+            "first_states": self._first_states.kept,
             "data": notes,
             "limits": self.limits.to_record(),
         }
@@ -118,6 +121,15 @@ class Replay:
             self._generators.set_global_state(self._start.records["rng"])
             self._checks.on_resume(goes_on=None)
             self._start.open_logs()
+
+    def on_tracked(self, names: list[str]) -> None:
+        """`restore` has new objects, which take the checkpoint's state."""
+        self.begin()
+        self._start.load(names, self.loops)
+        if self.is_replaying:
+            self._first_states.rewind(names, self.loops)
+        else:
+            self._first_states.note(names, self.loops)
 
     def _go_live(self, goes_on: bool | None) -> None:
         """The only way out of the replay. `goes_on`: whether a step or an epoch follows."""
@@ -175,7 +187,7 @@ class Replay:
         if position.is_finished and self.loops >= position.loop:
             return False
         self.loops, self.inner, self._saves = self.loops + 1, 0, 0
-        self._tracker.note_added_groups()
+        self._tracker.note_shapes(self.loops)
         if not self.is_replaying or self.loops > position.loop:
             self._begin_new_loop(limit, unit)
             return True
@@ -208,6 +220,7 @@ class Replay:
         self._start.release()
         self._start.open_logs()
         self._between_loops.end_stretch(position.loop)
+        self._first_states.end_stretch()
         if position.inner:  # The loop before was left in the middle of an epoch.
             self.end_epoch()
         if position.loop and limit is not None and 0 < limit <= getattr(position, unit):
@@ -268,6 +281,7 @@ class Replay:
         self.inner += 1
         if not self.is_replaying:
             self._within_epoch.end_stretch(self.inner - 1)
+            self._first_states.end_stretch()
             self.position.inner, self.position.current = self.inner, None
         elif self.inner < self.position.inner:
             self._within_epoch.rewind(self.inner)
@@ -294,7 +308,8 @@ class Replay:
         position = self.position
         if position.current is None:
             self._go_live(goes_on=True)
-            self._tracker.note_added_groups()
+            if self.inner:
+                self._tracker.note_shapes(self.loops, self.inner)
             opening = self._tracker.opening(sources.order_sources(data))
             workers = sources.workers_of(data)
             position.current = Pass(position.passes, self._seed, workers, opening=opening)
@@ -338,6 +353,7 @@ class Replay:
         if self.is_replaying:
             if not self.loops and self._saves > position.saves_before_loops:
                 # A save that the checkpoint's code never made, as from a notebook.
+                self._start.require_fit()
                 self._start.open_logs(keep_additions=True)
                 return True
             here = self.loops, self._saves
@@ -363,4 +379,5 @@ class Replay:
             if self.loops < self.position.loop:
                 raise self._missed_place()
             self._go_live_elsewhere(goes_on=None)
+        self._start.require_fit()
         self._start.open_logs(keep_additions=True)

@@ -21,7 +21,7 @@ from runmgr.store.logs import Row
 from runmgr.store.manifest import LogLengths
 from runmgr.store.snapshot import checkpoint_hparams
 
-_RECORDS = ("position", "rng", "bookmarks", "data", "checks", "limits", "left")
+_RECORDS = ("position", "rng", "bookmarks", "first_states", "data", "checks", "limits", "left")
 
 
 class Start:
@@ -111,6 +111,10 @@ class Start:
     def carry_the_rest(self) -> None:
         if self._restorer:
             self._restorer.carry_the_rest()
+
+    def require_fit(self) -> None:
+        if self._restorer:
+            self._restorer.require_fit()
 
     def release(self) -> None:
         if self._restorer:

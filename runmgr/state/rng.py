@@ -43,6 +43,8 @@ def seed_global(name: str, seed: int) -> None:
 
 def is_same(a: Any, b: Any) -> bool:
     """Whether two states of one generator are equal."""
+    if type(a) is not type(b):
+        return False
     if isinstance(a, dict):
         return a.keys() == b.keys() and all(is_same(a[key], b[key]) for key in a)
     if isinstance(a, list | tuple):

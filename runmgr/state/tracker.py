@@ -37,7 +37,6 @@ class Tracker:
         self._before_step = before_step or (lambda optimizer: None)
         self._names: dict[int, str] = {}  # By id.
         self._origins = Origins()
-        self._has_begun_loop = False
         self._reported: set[str] = set()
 
     def track(self, named: Mapping[str, Any], per_rank: set[str], loops: int) -> list[str]:
@@ -147,14 +146,9 @@ class Tracker:
         That is where outermost loop number `loop` begins, and with `inner`, where that loop's
         epoch begins its `run.steps` of this number.
         """
-        self._has_begun_loop = True
         self._origins.note(f"{loop}.{inner}", self._containers(), self._names)
         for tracked in self.objects.values():
             tracked.note(begins_loop=not inner)
-
-    def note_added_groups(self) -> None:
-        """`note_shapes`, for a caller that does not know its place in the loops."""
-        self.note_shapes(1, int(self._has_begun_loop))
 
     def reshaped(self, in_steps: bool = False) -> list[str]:
         """The modules that a resume from here could not rebuild, each with what has changed.

@@ -1,5 +1,6 @@
 """`checkpoint.json`: what a checkpoint holds, and the hashes that prove it."""
 
+import enum
 import json
 import os
 import re
@@ -28,6 +29,14 @@ class LogLengths(NamedTuple):
     events: int = 0
 
 
+class Occasion(enum.StrEnum):
+    """Why a checkpoint was taken."""
+
+    CODE = "code"  # `run.save`, or a loop's end.
+    COUNT = "count"  # `save_every`, in steps.
+    CHANCE = "chance"  # A stop, or `save_every` as a time.
+
+
 class Manifest(NamedTuple):
     name: str
     run: str
@@ -44,6 +53,7 @@ class Manifest(NamedTuple):
     seconds: float = 0.0  # Since the attempt began,
     blocked: float = 0.0  # and how many of them training waited for checkpoints.
     format: int = 1  # The oldest that can hold this checkpoint.
+    occasion: str = Occasion.CODE
 
     @property
     def size(self) -> int:
@@ -111,6 +121,7 @@ def _is_flipped_format(data: bytes, found: int) -> bool:
 
 
 def _from_fields(fields: dict[str, Any]) -> Manifest:
+    fields = {"occasion": Occasion.CODE} | fields  # The first release did not record it.
     known = {name: fields[name] for name in Manifest._fields}
     known["created"] = datetime.fromisoformat(known["created"]).astimezone(UTC)
     known["files"] = {name: Digest(**digest) for name, digest in known["files"].items()}

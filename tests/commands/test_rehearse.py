@@ -22,11 +22,12 @@ def main(run):
 """
 
 
-@pytest.mark.parametrize("name", ["digits", "charlm", "numerals"])
+@pytest.mark.parametrize("name", ["digits", "charlm", "numerals", "cartpole"])
 def test_each_example_resumes_exactly(name, tmp_path):
     result = cli("rehearse", REPOSITORY / f"experiments/{name}.yaml", "--steps=9")
     assert "resumes exactly" in result.out
-    assert "an epoch's end" in result.out
+    assert ("no epoch ended" if name == "cartpole" else "an epoch's end") in result.out
+    assert "resumed at step" not in result.out
     assert "mid-epoch" in result.out
     assert not list(tmp_path.iterdir())
 
@@ -51,3 +52,39 @@ def test_the_cause_is_named(chooser, tracked, verdict, cause):
     assert verdict in text
     assert "First difference" in text
     assert cause in text
+
+
+AGENT = """
+import dataclasses, torch
+
+@dataclasses.dataclass
+class Args:
+    learning_starts: int
+
+class Buffer:
+    def __init__(self):
+        self.items = []
+
+def main(run):
+    args, model, rb = Args(**run.hparams), torch.nn.Linear(1, 1), Buffer()
+    optimizer = torch.optim.Adam(model.parameters())
+    run.restore(model=model, optimizer=optimizer, {tracked})
+    for step in run.steps(until=1000):
+        rb.items.append(torch.randn(1))
+        if step > args.learning_starts:
+            model(torch.stack(rb.items)).mean().backward()
+            optimizer.step()
+"""
+
+
+def test_a_buffer_that_no_step_has_used_yet_is_named_and_the_advice_works():
+    write("experiments/agent.yaml", "learning_starts: 100")
+    write("experiments/agent.py", AGENT.format(tracked=""))
+    text = cli("rehearse", "agent", "--steps=6", code=1).out
+    assert "`rb` (Buffer)" in text
+    assert "run.restore(..., rb=rb)" in text
+
+    write("experiments/agent.py", AGENT.format(tracked="rb=rb"))
+    text = cli("rehearse", "agent", "--steps=6").out
+    assert "step 4 (mid-epoch) and step 5 (mid-epoch)" in text
+    assert "Not seen: no optimizer stepped in these 6 steps." in text

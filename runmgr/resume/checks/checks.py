@@ -1,16 +1,18 @@
 """When each check runs, and what it keeps in a checkpoint."""
 
 import ast
+import functools
 import itertools
 import re
 import weakref
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Concatenate, ParamSpec
 
 import torch
 
 from runmgr.config.settings import Settings
 from runmgr.data.feeds import Feeds
+from runmgr.errors import RunError
 from runmgr.logs.logbook import arrived
 from runmgr.messages import listed, number
 from runmgr.ranks.lead import Role
@@ -44,6 +46,30 @@ _TORN = (
 _trackers: weakref.WeakSet[Tracker] = weakref.WeakSet()  # Of every run that is entered.
 
 
+P = ParamSpec("P")
+
+
+def _guarded(
+    check: Callable[Concatenate["Checks", P], None],
+) -> Callable[Concatenate["Checks", P], None]:
+    """A fault in a check must not end the training."""
+
+    @functools.wraps(check)
+    def guarded(self: "Checks", /, *arguments: P.args, **options: P.kwargs) -> None:
+        try:
+            check(self, *arguments, **options)
+        except (RunError, Warning):
+            raise
+        except Exception as error:
+            self._is_blind = True
+            self._role.warn_once(
+                f"A check on resumes failed with a {type(error).__name__}, and is left out. "
+                "Training goes on. To stop looking at variables:  runmgr.untracked: all"
+            )
+
+    return guarded
+
+
 class Checks:
     """The checks of one attempt. `Keeper`, `Loops` and `Replay` tell it what the code is doing."""
 
@@ -72,11 +98,12 @@ class Checks:
         self._tolerance = _NOISE_ON_CPU if device.type == "cpu" else _NOISE_ELSEWHERE
         self._files: list[ast.Module] = []
         self._first_turn: Any = self._then.get("first_turn")
-        self._at_break: dict[str, bytes] | None = None
+        self._noted: dict[str, bytes] | None = None
         self._rows = 0
         self.wrappers = Wrappers(role, self.frames.is_users, self._pulse)
         self._done: set[Any] = set()  # What happens once in an attempt.
         self._is_second_look_due = False
+        self._is_blind = False
         _trackers.add(tracker)
 
     def _once(self, what: Any) -> bool:
@@ -111,6 +138,7 @@ class Checks:
 
     # What the code does.
 
+    @_guarded
     def before_call(self) -> None:
         """Of restore, save or a loop."""
         self.frames.note_caller()
@@ -118,27 +146,37 @@ class Checks:
             self.variables.note_given(survey := self._survey(_AT_LEISURE, with_entry=True))
             self._files = survey.files()  # Now, before the user edits them for another run.
 
+    @_guarded
     def after_restore(self, named: Mapping[str, Any]) -> None:
         self._early.note_bindings(self._survey(deepest=1), named)
 
+    @_guarded
     def before_loop(self) -> None:
         """An outermost one."""
         self.wrappers.clear()
-        self._at_break = None
+        self._noted = None
         if self._once("loop"):
             self.variables.note_first_loop(self._survey(_AT_LEISURE))
 
     def between_steps(self, is_first: bool) -> None:
         """At the end of a step or an epoch. `is_first`: of its loop, in this attempt."""
         if is_first and self._once(self._call_site()):
-            self._warn_early(self._survey(_AT_LEISURE))
+            self._look_early()
         if self._is_second_look_due:
             self._is_second_look_due = False
-            if text := self.variables.compare_again(self._survey(_AT_LEISURE)):
-                self.findings.report(text)
+            self._look_again()
+
+    @_guarded
+    def _look_again(self) -> None:
+        if text := self.variables.compare_again(self._survey(_AT_LEISURE)):
+            self.findings.report(text)
 
     def _call_site(self) -> Any:
         return tuple((frame.f_code, frame.f_lasti) for frame in self.frames.current())
+
+    @_guarded
+    def _look_early(self) -> None:
+        self._warn_early(self._survey(_AT_LEISURE))
 
     def _warn_early(self, survey: Survey) -> None:
         for text in self._early.warnings(survey, self.tracked(), self._feeds.managed()):
@@ -158,24 +196,30 @@ class Checks:
             weights(self._tracker.of_kind(MODULE)),
         )
 
+    @_guarded
     def on_break(self) -> None:
         """An outermost loop is left. If it is saved at the exit, its variables are gone by then."""
-        self._at_break = self.variables.to_record(self._survey())
+        self._noted = self.variables.to_record(self._survey())
 
     # Checkpoints.
 
+    @_guarded
+    def _note_variables(self) -> None:
+        self._noted = None
+        self._warn_early(survey := self._survey())
+        self._noted = self.variables.to_record(survey)
+
     def to_record(self, is_at_exit: bool, is_torn: bool) -> dict[str, Any]:
-        variables = self._at_break
         if not is_at_exit:
-            self._warn_early(survey := self._survey())
-            variables = self.variables.to_record(survey)
+            self._note_variables()
         return {
-            "variables": variables,
+            "variables": self._noted,
             "surroundings": surroundings.describe(self._device),
             "doubts": self.wrappers.doubts() + [_TORN] * is_torn,
             "first_turn": self._first_turn,
         }
 
+    @_guarded
     def before_own_save(self) -> None:
         """A `run.save` before any of our loops: it may be inside a loop of the user's own."""
         if not self._once("turn"):
@@ -202,21 +246,24 @@ class Checks:
         for text in self._then.get("doubts", ()):
             findings.report(text)
         if goes_on is not None and self._then.get("variables") and start.has_same_ranks:
-            survey = self._survey(_AT_LEISURE)
-            found = self.variables.compare(self._then["variables"], survey, goes_on)
-            self._is_second_look_due = goes_on
-            if found.printed:
-                self._role.say(
-                    f"{listed(found.printed)}: not restored, so what is printed may differ; "
-                    "training does not depend on it"
-                )
-            if found.text:
-                findings.report(found.text)
+            self._compare_variables(goes_on)
         findings.share()
         if is_same_setup and goes_on is not None:
             self._repeats = Repeats(start.rows_to_cut(MOST_ROWS), self._is_clock)
-        checked = Verdict.EXACT if self._then else Verdict.UNCHECKED
+        checked = Verdict.EXACT if self._then and not self._is_blind else Verdict.UNCHECKED
         findings.conclude(checked if is_same_setup else Verdict.CHANGED)
+
+    @_guarded
+    def _compare_variables(self, goes_on: bool) -> None:
+        found = self.variables.compare(self._then["variables"], self._survey(_AT_LEISURE), goes_on)
+        self._is_second_look_due = goes_on
+        if found.printed:
+            self._role.say(
+                f"{listed(found.printed)}: not restored, so what is printed may differ; "
+                "training does not depend on it"
+            )
+        if found.text:
+            self.findings.report(found.text)
 
     def _compare_surroundings(self, then: Mapping[str, str]) -> None:
         if changes := surroundings.changes(then, surroundings.describe(self._device)):
@@ -256,6 +303,7 @@ class Checks:
             f"runmgr.untracked: [{', '.join(each.name for each in found)}]"
         )
 
+    @_guarded
     def explain(self, error: BaseException) -> None:
         """A resumed attempt has failed. Say so if it missed what a skipped step had defined."""
         quoted = (

@@ -19,7 +19,7 @@ from runmgr.resume.checks import derived
 from runmgr.resume.checks.samples import hashed
 from runmgr.resume.checks.source import is_probed, sets_before_use, source_of
 from runmgr.resume.checks.survey import Survey
-from runmgr.resume.checks.walk import Leaf, Root, Sort
+from runmgr.resume.checks.walk import Leaf, Root, Sort, is_a
 
 _ENTRY = struct.Struct("<QQd??")
 _CACHE = re.compile(r"cache|memo(?!r)", re.IGNORECASE)
@@ -54,7 +54,7 @@ def is_exempt(patterns: Sequence[str], *names: str) -> bool:
 
 
 def _number(leaf: Leaf) -> float:
-    is_number = type(leaf.value) in (int, float) or isinstance(leaf.value, np.integer | np.floating)
+    is_number = type(leaf.value) in (int, float) or is_a(leaf.value, np.integer, np.floating)
     return (
         float(leaf.value)
         if leaf.sort is Sort.NUMBER and is_number and abs(leaf.value) < 1e300
@@ -67,6 +67,13 @@ def _words(leaf: Leaf) -> list[str]:
     return [leaf.root.name, *(part for part in parts if isinstance(part, str))]
 
 
+def _as_given(key: str, leaf: Leaf) -> tuple[str, int]:
+    """By its last name alone, under which it is usually passed on to other functions."""
+    last = leaf.path[-1] if leaf.path else leaf.root.name
+    name = last.lstrip(".") if isinstance(last, str) else last[0]
+    return name if isinstance(name, str) else key, leaf.digest
+
+
 class Variables:
     """What this attempt's variables started from, and what the checkpoint's were."""
 
@@ -75,7 +82,7 @@ class Variables:
         self._untracked = untracked
         self._changed_keys = frozenset(change.key.rpartition(".")[2] for change in changes)
         self._began = time.monotonic() - 3600  # The program's set-up came before.
-        self._given: dict[str, int] = {}
+        self._given: set[tuple[str, int]] = set()
         self._before_loops: dict[str, int] = {}
         self._then: dict[int, Then] = {}
         self._present: set[str] = set()  # At re-entry.
@@ -85,7 +92,7 @@ class Variables:
     def note_given(self, survey: Survey) -> None:
         """Plain values that are there before `restore`, and stay as they are, are arguments."""
         leaves = survey.leaves.items()
-        self._given = {key: leaf.digest for key, leaf in leaves if leaf.sort is not Sort.VALUES}
+        self._given = {_as_given(key, leaf) for key, leaf in leaves if leaf.sort is not Sort.VALUES}
 
     def note_first_loop(self, survey: Survey) -> None:
         self._before_loops = {key: leaf.digest for key, leaf in survey.leaves.items()}
@@ -96,7 +103,9 @@ class Variables:
         for key, leaf in survey.leaves.items():
             has_moved = self._before_loops.get(key) != leaf.digest
             # Text that the set-up makes, such as the name of a folder, is often new each time.
-            if self._given.get(key) != leaf.digest and (has_moved or leaf.sort is not Sort.TEXT):
+            if _as_given(key, leaf) not in self._given and (
+                has_moved or leaf.sort is not Sort.TEXT
+            ):
                 value = _number(leaf)
                 facts = leaf.digest, value, has_moved, self._is_recent(leaf.value)
                 entries.append(_ENTRY.pack(hashed(key), *facts))
@@ -125,7 +134,7 @@ class Variables:
         unset = {key for key, leaf in differing.items() if leaf.value is None}
         # With no step to come, nothing shows what is a cache. A module's attribute usually is.
         self._unset = (
-            unset if goes_on else {k for k in unset if isinstance(differing[k].owner, nn.Module)}
+            unset if goes_on else {k for k in unset if is_a(differing[k].owner, nn.Module)}
         )
         certain = {key: leaf for key, leaf in differing.items() if key not in self._unset}
         if certain and goes_on:  # One warning names them all.
@@ -209,6 +218,8 @@ class Variables:
             by_root.setdefault(leaf.root, []).append((leaf, self._then[hashed(key)]))
         if not by_root:
             return None
+        order = {root: index for index, root in enumerate(survey.variables())}
+        by_root = dict(sorted(by_root.items(), key=lambda item: order.get(item[0], len(order))))
         self.reported |= {root.name: type(root.value).__name__ for root in by_root}
         rows = [
             (root.name, f"({root.place})", _detail(survey, found, was_unset))
@@ -259,7 +270,7 @@ def _detail(survey: Survey, found: list[tuple[Leaf, Then]], was_unset: bool) -> 
     leaf = found[0][0]
     if was_unset or leaf.value is None:
         return f"{survey.shown(leaf)} had a value, and starts again without one"
-    if isinstance(leaf.value, nn.Module) and found[0][1].digest < 1000:
+    if is_a(leaf.value, nn.Module) and found[0][1].digest < 1000:
         return f"{survey.shown(leaf)} had {found[0][1].digest} hooks and has {leaf.digest}"
     if hasattr(type(leaf.value), "__next__"):
         return f"{survey.shown(leaf)} is an iterator that starts again"
@@ -294,7 +305,7 @@ def _files(survey: Survey, leaf: Leaf) -> set[Any]:
 def _is_cache(leaf: Leaf) -> bool:
     if any(map(_CACHE.search, _words(leaf))):
         return True
-    if leaf.value is None and isinstance(leaf.owner, Dataset):  # A file that is opened on demand.
+    if leaf.value is None and is_a(leaf.owner, Dataset):  # A file that is opened on demand.
         return True
     methods = _methods(leaf.owner, "forward", "__call__") if leaf.path else []
     return any(sets_before_use(method, _words(leaf)[-1]) for _, method in methods)

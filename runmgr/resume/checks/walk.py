@@ -88,6 +88,11 @@ Children = Iterable[tuple[Any, Any]]
 Seen = tuple[Sort, int, Children] | None
 
 
+def is_a(value: Any, *kinds: type) -> bool:
+    """`isinstance` would ask the value for its `__class__`."""
+    return issubclass(type(value), kinds)
+
+
 def attributes(value: Any) -> dict[str, Any]:
     """Past any property, `__getattr__` or `__getattribute__`."""
     found: dict[str, Any] = {}
@@ -349,7 +354,7 @@ def _running_generator(value: Any, is_tracked: bool) -> Seen:
 def _iterator(value: Any, is_tracked: bool) -> Seen:
     if type(value) is itertools.count:
         return Sort.NUMBER, hashed(repr(value)), ()
-    inner = [each for each in gc.get_referents(value) if not isinstance(each, type)]
+    inner = [each for each in gc.get_referents(value) if not is_a(each, type)]
     is_over_builtin = all(type(each).__module__ == "builtins" for each in inner)
     left = operator.length_hint(value) if is_over_builtin else 0
     # `zip` and `enumerate` keep the tuple that they last gave out.

@@ -1,0 +1,103 @@
+"""An unbroken run does what the same loop does without runmgr."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from runmgr import Run
+from tests.stops import attempt, digest
+
+
+class Plain:
+    """The same calls, as plain Python."""
+
+    step = 0
+
+    def restore(self, **objects):
+        pass
+
+    def save(self):
+        pass
+
+    def epochs(self, n):
+        return range(n)
+
+    def steps(self, data):
+        for batch in data:
+            self.step += 1
+            yield batch
+
+
+def draw():
+    return torch.randn(()).item() + random.gauss(0, 1) + np.random.randn()
+
+
+def in_phases(loops):
+    def training(run, tick):
+        model = nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 1))
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        own = np.random.default_rng(0)
+        run.restore(model=model, optimizer=optimizer, scheduler=scheduler, own=own)
+
+        def train_on(data, shift):
+            for x in run.steps(data):
+                (model(x + shift) - torch.rand(()) - own.random()).square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                tick()
+                if run.step % 5 == 0:
+                    break
+
+        for _ in run.epochs(2):
+            train_on(torch.randn(3, 4, 2), random.random())
+            scheduler.step()
+            run.save()
+        for _ in range(loops):
+            train_on(torch.randn(1, 4, 2), random.random() + own.random())
+        return model, optimizer.state_dict(), torch.rand(()).item()
+
+    return training
+
+
+@pytest.mark.parametrize("loops", [0, 40])
+def test_weights_optimizer_and_random_numbers_are_the_plain_loops(loops):
+    random.seed(0), np.random.seed(0), torch.manual_seed(0)
+    expected = digest(in_phases(loops)(Plain(), lambda: None))
+    assert attempt(in_phases(loops), save_every=2).result[0] == expected
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_global_generators_are_put_back_on_exit(fails):
+    random.seed(7), np.random.seed(7), torch.manual_seed(7)
+    expected = [draw(), draw()]
+    random.seed(7), np.random.seed(7), torch.manual_seed(7)
+    first = draw()
+    attempt(lambda run, tick: (draw(), 1 / (not fails)))
+    assert [first, draw()] == expected
+
+
+def test_a_pass_has_a_length():
+    with Run("run") as run:
+        lengths = len(run.steps("abcde")), len(run.steps("abcde", accumulate=2)), len(run.epochs(4))
+        assert (*lengths, len(run.steps(until=7))) == (5, 3, 4, 7)
+        with pytest.raises(TypeError):
+            len(run.steps(iter("ab")))
+
+
+def test_a_step_of_the_users_own_is_logged_beside_the_runs():
+    with Run("run") as run:
+        run.log({"loss": 1, "step": 0})
+        run.log({"loss": 2, "step": 7})
+    assert run.metrics() == [{"step": 0, "loss": 1}, {"step": 0, "loss": 2, "own_step": 7}]
+
+
+def test_hparams_take_a_device_and_come_back_as_a_plain_dict():
+    given = {"device": torch.device("cpu"), "type": torch.half, "model": {"sizes": [1]}}
+    values = Run("run", given | {"runmgr": {"keep_last": 1}}).hparams.to_dict()
+    assert values == {"device": "cpu", "type": "torch.float16", "model": {"sizes": [1]}}
+    assert type(values["model"]) is dict
+    assert Run("run", {"to_dict": 3}).hparams.to_dict == 3
