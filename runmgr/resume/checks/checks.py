@@ -20,11 +20,13 @@ from runmgr.resume.checks import derived, surroundings, turns
 from runmgr.resume.checks.early import Early, weights
 from runmgr.resume.checks.findings import Findings
 from runmgr.resume.checks.frames import Frames
+from runmgr.resume.checks.harmless import Harmless, is_exempt
+from runmgr.resume.checks.looks import Sort
 from runmgr.resume.checks.repeats import MOST_ROWS, Mismatch, Repeats
 from runmgr.resume.checks.source import source_of
 from runmgr.resume.checks.survey import Survey
-from runmgr.resume.checks.variables import Variables, is_exempt
-from runmgr.resume.checks.walk import DEEPEST, FEWEST_VALUES, SECONDS, Sort
+from runmgr.resume.checks.variables import Variables
+from runmgr.resume.checks.walk import DEEPEST, FEWEST_VALUES, SECONDS
 from runmgr.resume.checks.wrappers import Wrappers
 from runmgr.resume.start import Start
 from runmgr.state import rng
@@ -92,7 +94,7 @@ class Checks:
         self._feeds = feeds
         self._start = start
         self._then: dict[str, Any] = start.records.get("checks", {})
-        self.variables = Variables(settings.untracked, start.changes)
+        self.variables = Variables(Harmless(settings.untracked, start.changes))
         self._early = Early(settings.untracked)
         self._repeats = Repeats((), self._is_clock)
         self._tolerance = _NOISE_ON_CPU if device.type == "cpu" else _NOISE_ELSEWHERE
@@ -279,7 +281,7 @@ class Checks:
         sources = (source_of(frame.f_code) for frame in self.frames.current())
         files = {*self._files, *(found[0] for found in sources if found)}
         return (
-            derived.sounds_like_a_clock(name)
+            derived.sounds_like_a_measurement(name)
             or is_exempt(self._untracked, name)
             or any(f".{name}" in derived.from_the_clock(file) for file in files)
         )

@@ -12,16 +12,27 @@ _CLOCK_CALLS = re.compile(
     r"(time|perf_counter|monotonic|process_time|thread_time)(_ns)?|default_timer|now|utcnow|"
     r"strftime|elapsed_time|getpid|(max_)?memory_(allocated|reserved)|getrusage|memory_info"
 )
-_CLOCK_WORDS = re.compile(
-    r"(?<![a-z])(times?|timers?|timings?|runtime|walltime|clock|elapsed|duration|latency|eta|"
-    r"seconds?|secs?|ms|minutes|hours|speed|throughput|[fsitw]ps|mfu|t?flops|per_s|"
-    r"mem|memory|ram|vram|rss|util|utilization)(?![a-z])|/s$"
+_TIMER_WORDS = frozenset(
+    "time times timer timers timing timings runtime walltime clock elapsed duration latency "  # noqa: SIM905
+    "seconds secs minutes hours throughput fps sps wps mfu flops tflops".split()
+)
+# A metric of such a name is not repeatable, but a variable may well be a buffer or a step size.
+_MEASUREMENT_WORDS = _TIMER_WORDS | frozenset(
+    "s ms sec second eta speed ips tps mem memory ram vram rss util utilization".split()  # noqa: SIM905
 )
 _LITERALS = (ast.Dict, ast.List, ast.Tuple, ast.Set)
 
 
-def sounds_like_a_clock(name: str) -> bool:
-    return bool(_CLOCK_WORDS.search(re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower()))
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", name)]
+
+
+def sounds_like_a_timer(name: str) -> bool:
+    return not _TIMER_WORDS.isdisjoint(_words(name))
+
+
+def sounds_like_a_measurement(name: str) -> bool:
+    return not _MEASUREMENT_WORDS.isdisjoint(_words(name))
 
 
 def is_wall_clock(number: float) -> bool:

@@ -10,9 +10,10 @@ from torch.optim import Optimizer
 from torch.utils.data import dataloader
 
 from runmgr.resume.checks import samples
+from runmgr.resume.checks.harmless import is_exempt
+from runmgr.resume.checks.looks import Sort
 from runmgr.resume.checks.survey import Survey
-from runmgr.resume.checks.variables import is_exempt
-from runmgr.resume.checks.walk import Leaf, Sort
+from runmgr.resume.checks.walk import Leaf
 
 _MOST_WEIGHTS = 6
 

@@ -10,8 +10,9 @@ from torch import nn
 
 from runmgr.resume.checks import frames
 from runmgr.resume.checks.flow import flow_at
+from runmgr.resume.checks.looks import Sort, is_users_class
 from runmgr.resume.checks.source import source_of, spot_of, texts_in
-from runmgr.resume.checks.walk import DEEPEST, SECONDS, Leaf, Root, Sort, Walk, is_users_class
+from runmgr.resume.checks.walk import DEEPEST, SECONDS, Leaf, Root, Walk
 from runmgr.state.objects import has_state
 
 

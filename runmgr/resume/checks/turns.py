@@ -2,9 +2,9 @@
 
 import ast
 
+from runmgr.resume.checks.looks import Sort
 from runmgr.resume.checks.source import assigned_in, names_in, spot_of
 from runmgr.resume.checks.survey import Survey
-from runmgr.resume.checks.walk import Sort
 
 
 def turn(survey: Survey) -> tuple[list[str], list[int]]:
