@@ -1,52 +1,23 @@
-"""The data of each `run.steps`, and the state that it carries from one pass to the next."""
+"""The data of each `run.steps`, and what a checkpoint stores of it."""
 
-import copy
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from runmgr.data import sources
-from runmgr.data.passes import Pass
-from runmgr.data.readers import Reader, open_reader
+from runmgr.data import epochs, sources
+from runmgr.data.feed import Feed, Surroundings
+from runmgr.data.history import History
+from runmgr.data.holders import Holder
+from runmgr.data.passes import Plan, from_record
+from runmgr.data.seeding import RankSeeds
 from runmgr.data.sources import END
-from runmgr.messages import warn
 from runmgr.ranks.group import Ranks
 from runmgr.ranks.lead import Role
 from runmgr.state.tracker import Tracker
 
+__all__ = ["Feed", "Feeds"]
 
-class Feed:
-    """The data of one call of `run.steps`."""
-
-    def __init__(self, data: Any, rank: int) -> None:
-        self.data = data
-        self.holder = sources.state_holder(data)
-        self.workers = sources.workers_of(data)
-        self.is_rebuilt = False  # Whether each epoch gives this loop another object.
-        self.pending: Any = END  # Saved state that the holder has not been given yet.
-        self._rank = rank
-        self._remembered: Any = END
-
-    def read(self, current: Pass) -> Reader:
-        self.workers = current.workers
-        state, self.pending = self.pending, END
-        return open_reader(self.data, current, self._rank, state)
-
-    def settle(self) -> None:
-        """The loop is over. If it made no pass, its data still takes the saved state."""
-        if self.pending is not END:
-            self.holder.load_state_dict(self.pending)
-            self.pending = END
-
-    def remember(self) -> None:
-        """Called before a fetch: a checkpoint that follows it must not count that batch."""
-        self._remembered = copy.deepcopy(self.holder.state_dict())
-
-    def forget(self) -> None:
-        self._remembered = END
-
-    def to_record(self) -> dict[str, Any]:
-        state = self.holder.state_dict() if self._remembered is END else self._remembered
-        return {"state": state, "workers": self.workers, "rebuilt": self.is_rebuilt}
+_MOST_EARLIER = 8  # Kinds of data from earlier loops that a later one may be given again.
 
 
 class Feeds:
@@ -56,63 +27,152 @@ class Feeds:
         self, tracker: Tracker, ranks: Ranks, role: Role, report: Callable[[str], None]
     ) -> None:
         """`report` is told, in a sentence or two, of any way in which a resume is not exact."""
-        self._tracker = tracker
-        self._ranks = ranks
-        self._role = role
-        self._report = report
+        self._around = Surroundings(tracker, ranks, role, report, RankSeeds())
         self._feeds: dict[int, Feed] = {}
-        self._saved: dict[int, dict[str, Any]] = {}  # For slots that have no feed yet.
-        self._iterator: Any = None
+        self._latest: Feed | None = None
+        self._holders: list[Holder] = []
+        self._earlier: dict[int, History] = {}  # Of earlier loops, by kind.
+
+        # From the checkpoint, for data that has not been met since.
+        self._states: dict[int, dict[str, Any]] = {}
+        self._histories: dict[int, History] = {}
+        self._unmet: set[int] = set()  # Kinds among the earlier ones.
+        self._plan: Plan | None = None
 
     def clear(self) -> None:
-        self._feeds, self._saved = {}, {}
+        """Another outermost loop begins."""
+        self._note()
+        unchecked = {feed.history.kind for feed in self._feeds.values() if feed.is_unchecked}
+        self._unmet |= unchecked | {each.kind for each in self._histories.values()}
+        for history in self._all_histories().values():
+            self._earlier.pop(history.kind, None)
+            self._earlier[history.kind] = history
+        self._earlier = dict(list(self._earlier.items())[-_MOST_EARLIER:])
+        self._feeds, self._states, self._histories, self._plan = {}, {}, {}, None
 
     def open(self, slot: int, data: Any, is_mid_pass: bool) -> Feed:
         """All ranks call this. `is_mid_pass`: the checkpoint lies inside a pass of this loop."""
-        feed, before = Feed(data, self._ranks.rank), self._feeds.get(slot)
+        feed, before = Feed(data, slot, self._around), self._feeds.get(slot)
         self._feeds[slot] = feed
-        self._check(feed)
-        for name in self._tracker.names_of(sources.place_keepers(data)):
-            self._tracker.forget(name)
-        saved = self._saved.pop(slot, None)
-        if feed.holder is None:
-            return feed
-        if before and before.holder is not None:
-            feed.is_rebuilt = before.is_rebuilt or before.holder is not feed.holder
-        if saved and (is_mid_pass or (not saved["rebuilt"] and saved["workers"] == feed.workers)):
-            feed.pending = saved["state"]
+        tracker = self._around.tracker
+        for name in tracker.names_of(sources.place_keepers(feed.data)):
+            tracker.forget(name)
+        self._give_history(slot, feed, before)
+        if is_mid_pass:
+            feed.interrupted = self._plan or Plan(is_old=True)
+        self._give_holder(slot, feed, before)
+        self._check_iterators(feed, before)
+        self._latest = feed
         return feed
 
-    def _check(self, feed: Feed) -> None:
-        if self._ranks.size > 1 and sources.is_unsharded(feed.data):
-            self._role.warn_once(
-                "Every rank draws the same indices from this DataLoader. Unless each has a "
-                "dataset of its own, give it a DistributedSampler."
+    def _is_tracked(self, value: Any) -> bool:
+        return bool(self._around.tracker.names_of([value]))
+
+    def _give_history(self, slot: int, feed: Feed, before: Feed | None) -> None:
+        for part in feed.seeding.settable.values():
+            # A tracked one may have got its epoch from the checkpoint.
+            if not self._is_tracked(part):
+                epochs.note_earlier_call(part)
+        if before is not None:
+            if before.kind == feed.kind:
+                feed.history, feed.is_unchecked = before.history, before.is_unchecked
+        elif (saved := self._histories.pop(slot, None)) is not None:
+            feed.take_over(saved)
+            if saved.kind == feed.kind:
+                feed.history, feed.is_unchecked = saved, True
+        elif (earlier := self._earlier.get(feed.kind)) is not None:
+            feed.history = replace(earlier)
+            if feed.kind in self._unmet:
+                self._unmet.remove(feed.kind)
+                feed.take_over(earlier)
+                feed.is_unchecked = True
+
+    def _give_holder(self, slot: int, feed: Feed, before: Feed | None) -> None:
+        saved, value = self._states.pop(slot, None), sources.state_holder(feed.data)
+        if value is None:
+            return
+        known = [each for each in self._holders if each.value is value]
+        feed.holder = holder = known[0] if known else Holder(value, self._is_tracked)
+        in_use = [each.holder for each in self._feeds.values()]
+        for each in [h for h in self._holders if h not in in_use and h.pending is END]:
+            each.forget_place()  # Its dataset may live on in another loader.
+            self._holders.remove(each)
+        self._holders += [] if known else [holder]
+        if before and before.holder is not None:
+            feed.is_rebuilt = before.is_rebuilt or before.holder is not holder
+        if not saved or holder.has_been_read:
+            return
+        if feed.interrupted or (not saved["rebuilt"] and saved["workers"] == feed.workers):
+            holder.pending, holder.is_loaded = saved["state"], False
+            holder.was_left = feed.history.was_left
+
+    def _check_iterators(self, feed: Feed, before: Feed | None) -> None:
+        earlier = {
+            id(each) for other in (before, self._latest) if other for each in other.iterators
+        }
+        feed.reused = [each for each in feed.iterators if id(each) in earlier]
+        if id(feed.data) in earlier or feed.lasting_iterator(look_at_code=False) == "place":
+            self._around.role.warn_once(
+                "run.steps was given the same iterator again. A resume cannot find its place "
+                "in that: pass the DataLoader itself, or a new iterator for each loop."
             )
-        if hasattr(feed.data, "__next__") and feed.holder is None:
-            if feed.data is self._iterator:
-                warn(
-                    "run.steps was given the same iterator again. A resume cannot find its place "
-                    "in that: pass the DataLoader itself, or a new iterator for each loop."
-                )
-            self._iterator = feed.data
 
     def holders(self) -> list[Any]:
         """The objects whose state the feeds restore, so that nothing else may."""
-        return [feed.holder for feed in self._feeds.values() if feed.holder is not None]
+        return [feed.holder.value for feed in self._feeds.values() if feed.holder is not None]
 
     def managed(self) -> list[Any]:
         """The objects that a resume puts in place by itself, which need not be tracked."""
-        found = self.holders()
+        return [each for feed in self._feeds.values() for each in feed.managed()]
+
+    def _note(self) -> None:
+        is_between_passes = not any(feed.is_reading for feed in self._feeds.values())
         for feed in self._feeds.values():
-            found += sources.reseeded_generators(feed.data)
-            found += [feed.data] if hasattr(feed.data, "__next__") else []
-        return found
+            feed.note(is_between_passes)
+
+    def _all_histories(self) -> dict[int, History]:
+        return self._histories | {slot: feed.history for slot, feed in self._feeds.items()}
 
     def to_records(self) -> tuple[dict[int, Any], dict[str, Any]]:
         """The state of data that has its own, by slot; and what else a resume needs to know."""
-        own = {s: feed.to_record() for s, feed in self._feeds.items() if feed.holder is not None}
-        return self._saved | own, {}
+        self._note()
+        states = self._states | {
+            slot: {"state": f.holder.to_record(), "workers": f.workers, "rebuilt": f.is_rebuilt}
+            for slot, f in self._feeds.items()
+            if f.holder is not None
+        }
+        plan = (self._latest and self._latest.plan) or self._plan
+        return states, {
+            "plan": plan and dict(vars(plan)),
+            "histories": {slot: dict(vars(each)) for slot, each in self._all_histories().items()},
+            "earlier": [dict(vars(each)) for each in self._earlier.values()],
+            "rank_groups": self._around.seeds.of_globals,
+        }
 
-    def load(self, states: dict[int, Any], notes: dict[str, Any]) -> None:
-        self._saved = states
+    def load(
+        self,
+        states: dict[int, Any],
+        notes: dict[str, Any],
+        has_same_ranks: bool,
+        is_live: Callable[[], bool],
+    ) -> None:
+        """`is_live`: whether the code's replay is over."""
+        epochs.expect_replay(is_live)
+        self._states = states
+        self._plan = from_record(Plan, notes["plan"]) if notes.get("plan") else None
+        histories = notes.get("histories", {})
+        self._histories = {slot: from_record(History, each) for slot, each in histories.items()}
+        earlier = [from_record(History, each) for each in notes.get("earlier", ())]
+        self._earlier = {each.kind: each for each in earlier}
+        self._unmet = set(self._earlier)
+        self._around.seeds.of_globals = notes.get("rank_groups", {})
+        if not has_same_ranks:
+            self._keep_only_the_order()
+
+    def _keep_only_the_order(self) -> None:
+        """Each rank now has other batches, so nothing can be restored or compared."""
+        self._states, self._earlier = {}, {}
+        for slot, old in self._histories.items():
+            self._histories[slot] = History(old.kind, calls=old.calls, stages=old.stages)
+        if plan := self._plan:
+            self._plan = replace(plan, length=None, first=None, upcoming=None, states=[])

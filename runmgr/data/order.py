@@ -4,30 +4,18 @@ import copy
 import itertools
 import operator
 from collections import deque
-from collections.abc import Collection, Sized
+from collections.abc import Callable, Collection, Iterator, Sized
 from contextlib import suppress
 from typing import Any
 
-import torch
-
-from runmgr.data.passes import Pass
-from runmgr.data.sources import samplers
-from runmgr.messages import warn
+from runmgr.data.digests import Digest, digest
+from runmgr.data.passes import Pass, Plan
+from runmgr.data.seeding import Seeding
+from runmgr.data.sources import batch_size_of
 from runmgr.state import rng
 
 Request = tuple[int, Any]  # A batch's seed and its indices.
 _PIECE = 64  # Batches drawn at once, since a sampler may have no end.
-
-
-def seed_samplers(loader: Any, current: Pass) -> None:
-    if hasattr(loader, "set_epoch"):  # It would pass its own count on to them.
-        loader.set_epoch(current.number)
-    for index, sampler in enumerate(samplers(loader)):
-        if hasattr(sampler, "set_epoch"):
-            sampler.set_epoch(current.number)
-        for name, value in getattr(sampler, "__dict__", {}).items():
-            if isinstance(value, rng.GENERATOR_TYPES) and value is not torch.default_generator:
-                rng.reseed(value, rng.derive(current.seed, current.number, "sampler", index, name))
 
 
 def _sum(indices: Any) -> int:
@@ -37,45 +25,82 @@ def _sum(indices: Any) -> int:
     return 0
 
 
+class _Shortened:
+    """A sampler without its first few indices, so that a batch begins at the checkpoint's place."""
+
+    def __init__(self, sampler: Any, count: int) -> None:
+        self.left_out: list[Any] = []
+        self._sampler = sampler
+        self._count = count
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._rest(iter(self._sampler))
+
+    def _rest(self, indices: Iterator[Any]) -> Iterator[Any]:
+        self.left_out += itertools.islice(indices, self._count)
+        yield from indices
+
+
 class Order:
     """Iterates over the requests that are left. Workers take them long before a step does."""
 
-    def __init__(self, loader: Any, current: Pass, rank: int) -> None:
+    def __init__(self, loader: Any, current: Pass, plan: Plan, seeding: Seeding, rank: int) -> None:
         self._pass = current
         self._rank = rank
+        self._apart = lambda *parts: seeding.apart(
+            rng.derive(current.seed, current.number, *parts), plan
+        )
         self._is_batched = loader.batch_sampler is not None
         self._waiting: deque[Request] = deque()
         self._unused: deque[tuple[int, int]] = deque()  # Samples and their sum, of each batch.
         self._pieces = 0
         self._has_ended = False
-        with rng.Apart(rng.derive(current.seed, current.number, "begin")):
-            seed_samplers(loader, current)
-        with rng.Apart(rng.derive(current.seed, current.number, "order")):
-            self._draws = iter(loader.batch_sampler if self._is_batched else loader.sampler)
-        self._skip()
+        source = loader.batch_sampler if self._is_batched else loader.sampler
+        self._shortened = _Shortened(None, 0)
+        if (size := batch_size_of(loader)) and current.samples % size:
+            source = copy.copy(source)
+            source.sampler = self._shortened = _Shortened(source.sampler, current.samples % size)
+        with self._apart("begin"):
+            seeding.set_users_epochs(plan)
+            seeding.seed_samplers(current, plan)
+        with self._apart("order"):
+            self._draws = iter(source)
 
-    def _skip(self) -> None:
-        current, samples, total = self._pass, 0, 0
+    def first_request(self) -> Request | None:
+        return self._waiting[0] if self.has_more() else None
+
+    def beginning(self) -> Digest | None:
+        """A digest of the first indices, before any is taken."""
+        return digest([indices for _, indices in self._waiting]) if self.has_more() else None
+
+    def skip(self, load: Callable[[], object] | None = None) -> bool:
+        """Go to the pass's place; by way of `load`, if each batch before it is to be made.
+
+        Returns whether the samples on the way were those that had been trained on.
+        """
+        current = self._pass
+        self.has_more()
+        samples, total = len(self._shortened.left_out), _sum(self._shortened.left_out)
         # By samples, so that the place holds under another batch size.
         while self.has_more() and samples + self._unused[0][0] <= current.samples:
-            self._waiting.popleft()
+            (load or self._waiting.popleft)()
             size, part = self._unused.popleft()
             samples, total = samples + size, total + part
-        is_comparable = samples == current.samples or not self.has_more()
-        if is_comparable and current.index_sum not in (None, total):
-            warn(
-                "The sampler's order is not what it was before the stop, so this pass repeats "
-                "some samples and misses others. Either the dataset has changed, or the sampler "
-                "depends on state that run.restore was not given."
-            )
+        if samples < current.samples and self.has_more() and not load:
+            (seed, indices), used = self._waiting[0], current.samples - samples
+            rest = list(indices)[used:]
+            samples, total = current.samples, total + _sum(list(indices)[:used])
+            self._waiting[0], self._unused[0] = (seed, rest), (len(rest), _sum(rest))
+        is_same = current.index_sum in (None, total)
         current.samples, current.index_sum = samples, total
         # As far as the checkpoint had drawn, which is where a tracked sampler's state stands.
         while self._pieces < current.pieces and not self._has_ended:
             self._draw()
+        return is_same
 
     def _draw(self) -> None:
         current = self._pass
-        with rng.Apart(rng.derive(current.seed, current.number, "order", self._pieces)):
+        with self._apart("order", self._pieces):
             # Copied: some samplers refill one list.
             drawn = [copy.copy(indices) for indices in itertools.islice(self._draws, _PIECE)]
         for number, indices in enumerate(drawn, self._pieces * _PIECE):

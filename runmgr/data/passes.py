@@ -1,7 +1,10 @@
-"""How far a pass over the data has got."""
+"""How a pass over the data was begun, and how far it has got."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -17,3 +20,29 @@ class Pass:
     pieces: int = 0  # Drawn from the sampler.
     # By name: the tracked objects that decide the order, as a resume must show them to the data.
     opening: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Plan:
+    """How a pass was begun, so that a resume begins it alike and can check that it has."""
+
+    number: int = -1
+    is_old: bool = False  # Begun by the first release, whose rules hold until its end.
+    epochs: dict[str, int | None] = field(default_factory=dict)  # The user's, by part.
+    seeded: list[str] = field(default_factory=list)  # Parts that the user's call has just seeded.
+    stages: dict[str, int] = field(default_factory=dict)  # The epochs of a webdataset's stages.
+    # By generator: for each rank, the lowest rank that is to draw the same numbers from it.
+    groups: dict[str, list[int]] = field(default_factory=dict)
+    batch_size: int | None = None
+    length: int | None = None
+    first: list[int | None] | None = None  # The digest of its first batch,
+    upcoming: list[int | None] | None = None  # and of the one after the checkpoint.
+    # After a change of batch size: the batches of the old size, and the further samples, used.
+    place: tuple[int, int] | None = None
+    states: list[Any] = field(default_factory=list)  # The data's own state at the start, if known.
+
+
+def from_record(kind: type[T], record: Mapping[str, Any]) -> T:
+    """A later release may have stored more."""
+    names = {each.name for each in fields(kind)}  # type: ignore[arg-type]
+    return kind(**{name: value for name, value in record.items() if name in names})

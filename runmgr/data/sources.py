@@ -1,15 +1,22 @@
 """What kind of data `run.steps` was given, and so how a resume finds its place in it."""
 
+import inspect
 from contextlib import suppress
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from runmgr.data.libraries import is_bar
 from runmgr.state import rng
 from runmgr.state.objects import has_state
 
 END: Any = object()
+
+
+def unwrapped(data: Any) -> Any:
+    """The data itself, if it is inside a progress bar."""
+    return unwrapped(data.iterable) if is_bar(data) else data
 
 
 def samplers(loader: Any) -> list[Any]:
@@ -48,17 +55,27 @@ def place_keepers(data: Any) -> list[Any]:
 
 def order_sources(data: Any) -> list[Any]:
     """The samplers and what they hold. Not the dataset, whose state may be of any size."""
+    data = unwrapped(data)
     found = samplers(data) if is_indexed(data) else []
     found += [value for sampler in found for value in getattr(sampler, "__dict__", {}).values()]
     return [value for value in found if value is not data.dataset]
+
+
+def held_generators(loader: Any) -> dict[tuple[int, str], Any]:
+    """The samplers' own, by the sampler's number and the attribute."""
+    return {
+        (index, name): value
+        for index, sampler in enumerate(samplers(loader))
+        for name, value in getattr(sampler, "__dict__", {}).items()
+        if isinstance(value, rng.GENERATOR_TYPES) and value is not torch.default_generator
+    }
 
 
 def reseeded_generators(data: Any) -> list[Any]:
     """The generators of a loader and its samplers, which every pass seeds anew."""
     if not isinstance(data, DataLoader):
         return []
-    held = [value for each in samplers(data) for value in getattr(each, "__dict__", {}).values()]
-    return [value for value in (data.generator, *held) if isinstance(value, rng.GENERATOR_TYPES)]
+    return [each for each in (data.generator, *held_generators(data).values()) if each is not None]
 
 
 def state_holder(data: Any) -> Any:
@@ -73,17 +90,31 @@ def state_holder(data: Any) -> Any:
 
 
 def workers_of(data: Any) -> int:
+    data = unwrapped(data)
     return data.num_workers if isinstance(data, DataLoader) else 0
 
 
-def is_unsharded(data: Any) -> bool:
-    """Whether every rank would draw the same indices from it."""
-    kinds = (torch.utils.data.RandomSampler, torch.utils.data.SequentialSampler)
-    return is_indexed(data) and data.batch_size is not None and type(data.sampler) in kinds
+def batch_size_of(data: Any) -> int | None:
+    """None unless torch's own code makes the batches, so that we can have them made otherwise."""
+    if issubclass(type(data), DataLoader) and data.batch_sampler is not None:
+        is_torchs = type(data).__iter__.__module__.startswith(("torch.", "torchdata."))
+        if is_torchs and _is_torchs(data.batch_sampler):
+            return getattr(data.batch_sampler, "batch_size", None)
+    return None
 
 
 def length(data: Any) -> int | None:
+    """In batches."""
+    inner = unwrapped(data)
     # len() of a loader over an IterableDataset makes torch check it, and warn.
-    with suppress(TypeError):
-        return len(data) if is_indexed(data) or not isinstance(data, DataLoader) else None
-    return None
+    if is_indexed(inner) or not isinstance(inner, DataLoader):
+        with suppress(TypeError):
+            return len(inner)
+    return data.total if inner is not data and type(data.total) is int else None
+
+
+def describe(data: Any) -> str:
+    """For a message, such as "the DataLoader over Shards"."""
+    over = f" over {type(data.dataset).__name__}" if isinstance(data, DataLoader) else ""
+    kind = f"generator {data.__name__}" if inspect.isgenerator(data) else type(data).__name__
+    return f"the {kind}{over}"

@@ -2,7 +2,8 @@
 
 Slurm and terminals signal every process. A worker that dies makes torch raise in the training
 thread, in the middle of the last save. That goes for a validation loader too, so for the length of
-an attempt every DataLoader starts its workers with the stop signals blocked.
+an attempt every DataLoader's workers catch the stop signals and do nothing. They neither block nor
+ignore them, which the dataset's own child processes would inherit.
 
 Persistent workers start once in each process, so more often in a resumed run than in an unbroken
 one. Their start must therefore draw nothing from training's generators.
@@ -16,35 +17,109 @@ import os
 import signal
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from multiprocessing.connection import Connection
 from typing import Any, Self
 
 import torch
 import xxhash
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
+from runmgr.data import epochs
+from runmgr.data.parts import attributes, parts
 from runmgr.state import rng
 
 _SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP}
+_START = "runmgr_start"  # An attribute of an iterator with persistent workers.
 
 
-def _obey_only_parent(parent: int) -> None:
-    # Ignoring SIGTERM outright would hang the parent's exit, which ends workers with it.
-    while True:
-        info = signal.sigtimedwait(_SIGNALS, 1.0)
-        if info and info.si_signo == signal.SIGTERM and info.si_pid == parent:
-            os._exit(0)
+def _do_nothing(number: int, frame: object) -> None:
+    pass
+
+
+def _catch_signals() -> None:
+    for number in _SIGNALS:
+        signal.signal(number, _do_nothing)
+        signal.siginterrupt(number, False)
+    forking = threading.local()
+
+    def before_fork() -> None:
+        # Until the child has the usual handlers, a signal to it would be lost.
+        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+
+    def after_fork() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
+
+    def in_child() -> None:
+        for number in _SIGNALS:
+            if signal.getsignal(number) is _do_nothing:
+                is_interrupt = number == signal.SIGINT
+                signal.signal(
+                    number, signal.default_int_handler if is_interrupt else signal.SIG_DFL
+                )
+        after_fork()
+
+    os.register_at_fork(before=before_fork, after_in_parent=after_fork, after_in_child=in_child)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+
+
+def _obey_parent(parent: int, dismissal: Connection) -> None:
+    while not dismissal.poll(1.0):
         # torch misses a parent that died as the worker started, and no SIGTERM could end it.
         try:
             os.kill(parent, 0)
         except OSError:
             os._exit(1)
+    os._exit(0)
 
 
-def _start_worker(parent: int, users_init: Callable[[int], None] | None, worker: int) -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-    threading.Thread(target=_obey_only_parent, args=(parent,), daemon=True).start()
-    if users_init:
-        users_init(worker)
+def _dismiss(dismissal: Connection) -> None:
+    with suppress(OSError):
+        dismissal.send_bytes(b"")
+
+
+class _Start:
+    """What a worker runs first, and its `collate_fn` where that must see what it has drawn."""
+
+    def __init__(self, loader: Any, dismissal: Connection) -> None:
+        self.has_drawn: Any = multiprocessing.RawValue("b") if loader.persistent_workers else None
+        self._parent = os.getpid()
+        self._dismissal = dismissal
+        self._init, self._collate = loader.worker_init_fn, loader.collate_fn
+        self._states: list[Any] | None = None
+
+    def __call__(self, worker: int) -> None:
+        arguments = self._parent, self._dismissal
+        threading.Thread(target=_obey_parent, args=arguments, daemon=True).start()
+        _catch_signals()
+        if self._init:
+            self._init(worker)
+        if self.has_drawn is not None:
+            self._states = _random_states()
+
+    def collate(self, samples: Any) -> Any:
+        batch = self._collate(samples)
+        if self._states is not None:  # Once: data that draws at all does so for its first batch.
+            if not all(map(rng.is_same, self._states, _random_states())):
+                self.has_drawn.value = 1
+            self._states = None
+        return batch
+
+
+def _random_states() -> list[Any]:
+    info: Any = get_worker_info()
+    own = [each for each in parts(info.dataset) if issubclass(type(each), rng.GENERATOR_TYPES)]
+    states = [rng.capture(torch.device("cpu"), alone=False)]
+    with suppress(NotImplementedError):  # The system's generator has no state.
+        states += map(rng.generator_state, own)
+    return states
+
+
+def carries_random_state(value: Any) -> bool:
+    """Whether this loader or iterator has persistent workers whose generators have moved on."""
+    held = attributes(value)
+    start = held.get(_START) or attributes(held.get("_iterator")).get(_START)
+    return bool(start and start.has_drawn.value)
 
 
 def _shielded(start: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -59,35 +134,49 @@ def _shielded(start: Callable[[Any], Any]) -> Callable[[Any], Any]:
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
             multiprocessing.resource_tracker.ensure_running()
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        users_init, users_generator = loader.worker_init_fn, loader.generator
+        users = loader.worker_init_fn, loader.generator, loader.collate_fn
+        listening, dismissal = multiprocessing.Pipe(duplex=False)
+        loader.worker_init_fn = first = _Start(loader, listening)
         if loader.persistent_workers:
-            state = (users_generator or torch.default_generator).get_state()
+            state = (loader.generator or torch.default_generator).get_state()
             seed = rng.derive(xxhash.xxh3_64_intdigest(state.numpy().data), next(starts))
-            loader.generator = torch.Generator().manual_seed(seed)
-        loader.worker_init_fn = functools.partial(_start_worker, os.getpid(), users_init)
-        # Children inherit the mask, which covers their start-up and every thread that they make.
+            loader.generator, loader.collate_fn = torch.Generator().manual_seed(seed), first.collate
+        # Workers inherit the mask, which covers them until they have their handlers.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
         try:
-            return start(loader)
+            iterator = start(loader)
+        except BaseException:
+            _dismiss(dismissal)
+            raise
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            loader.worker_init_fn, loader.generator = users_init, users_generator
+            loader.worker_init_fn, loader.generator, loader.collate_fn = users
+        # torch, and Python at its exit, end a worker with SIGTERM and then wait for it.
+        for worker in getattr(iterator, "_workers", ()):
+            worker._popen.terminate = functools.partial(_dismiss, dismissal)
+        if first.has_drawn is not None:
+            setattr(iterator, _START, first)
+        return iterator
 
     return shielded_start
 
 
 class Shield:
+    """The changes to torch's data classes that last for one attempt."""
+
     def __init__(self) -> None:
         self._originals: dict[Any, Any] = {}
+        self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
+        self._cleanup.enter_context(epochs.watching())
         self.extend()
         return self
 
     def extend(self) -> None:
         """Cover the kinds of DataLoader that have been imported by now."""
         kinds: list[Any] = [DataLoader, *DataLoader.__subclasses__()]
-        for kind in kinds if hasattr(signal, "sigtimedwait") else ():
+        for kind in kinds:
             if "_get_iterator" in vars(kind) and kind not in self._originals:
                 self._originals[kind] = kind._get_iterator
                 kind._get_iterator = _shielded(kind._get_iterator)
@@ -95,3 +184,4 @@ class Shield:
     def __exit__(self, *exception: object) -> None:
         for kind, original in self._originals.items():
             kind._get_iterator = original
+        self._cleanup.close()

@@ -75,8 +75,10 @@ class Replay:
         position.has_loop_ended |= bool(records.get("left")) and not self._start.was_finished
         self._between_loops.load(record.get("marks", {}), rest[0], position.loop)
         self._within_epoch.load(record.get("marks", {}), rest[1], position.inner)
-        if self._start.has_same_ranks:
-            self._feeds.load(record.get("streams", {}), records.get("data", {}))
+        states, notes = record.get("streams", {}), records.get("data", {})
+        is_same = self._start.has_same_ranks
+        self._feeds.load(states, notes, is_same, lambda: self.phase is Phase.LIVE)
+        if is_same:
             return
         if current := position.current:
             current.samples = current.samples * self._start.ranks // self._ranks.size

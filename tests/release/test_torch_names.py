@@ -32,6 +32,10 @@ def scheduler():
     return lr_scheduler.StepLR(optimizer(), 1)
 
 
+def batches():
+    return iter(torch.utils.data.DataLoader([0], num_workers=1))
+
+
 def ddp():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     return nn.parallel.DistributedDataParallel(module())
@@ -72,8 +76,8 @@ def pruned():
 
 # Each name, and a function that gives an object which must have it.
 OWNERS = {
-    "_C": lambda: torch,
     "_BaseDataLoaderIter": lambda: torch.utils.data.dataloader,
+    "_C": lambda: torch._C.DisableTorchFunctionSubclass and torch,
     "__create_chunk_list__": dtensor,
     "__tensor_flatten__": dtensor,
     "__tensor_unflatten__": dtensor,
@@ -85,6 +89,7 @@ OWNERS = {
     "_checkpoint": lambda: wrappers() and torch.distributed.algorithms,
     "_checkpoint_wrapped_module": checkpointed,
     "_distributed_c10d": lambda: torch._C,
+    "_dataset": batches,
     "_dynamo": lambda: torch,
     "_extra_state": state_keys,
     "_foreach_copy_": lambda: torch,
@@ -93,6 +98,7 @@ OWNERS = {
     "_get_iterator": lambda: torch.utils.data.DataLoader,
     "_has_rebuilt_buckets": ddp,
     "_indices": lambda: torch.Tensor,
+    "_iterator": lambda: torch.utils.data.DataLoader([]),
     "_last_lr": scheduler,
     "_load_from_state_dict": module,
     "_load_state_dict_post_hooks": module,
@@ -110,12 +116,14 @@ OWNERS = {
     "_orig": pruned,
     "_orig_mod": compiled,
     "_parameters": module,
+    "_persistent_workers": batches,
     "_post_accumulate_grad_hooks": lambda: module().weight,
     "_rebuild_buckets": lambda: ddp().reducer,
     "_schedulers": lambda: lr_scheduler.ChainedScheduler([scheduler()]),
     "_values": lambda: torch.Tensor,
     "_version": lambda: module().weight,
     "_wrapped_by_lr_sched": lambda: scheduler().optimizer.step,
+    "_workers": batches,
 }
 
 # Names that look private, but are not torch's.
@@ -133,6 +141,7 @@ OTHERS = {
     "_experiment_",
     "_at_fork_reinit",
 }
+OTHERS |= {"_popen", "_shuffle", "_starting_state_dict"}  # multiprocessing, webdataset, datasets.
 # These name what old files hold, which no new torch can change.
 READERS_OF_FILES = "runmgr/state/unpickle.py", "runmgr/importers/"
 

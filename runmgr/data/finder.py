@@ -1,0 +1,187 @@
+"""Bringing a stream to a checkpoint's place: by its own state if that is borne out, else by replay.
+
+The digest of the next batch alone does not bear a state out. A shuffle buffer that the state lacks
+gives the right batch now and then, and loses its other samples all the same.
+"""
+
+import functools
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from runmgr.data.digests import Digest, is_same
+from runmgr.data.holders import Holder
+from runmgr.data.passes import Pass, Plan
+from runmgr.data.sources import END
+from runmgr.data.streams import Stream
+from runmgr.messages import notice
+
+_TRIAL = 8  # Batches that must come again after a state has been taken and loaded.
+_ADVICE = (
+    "Either it has changed, or it depends on state that run.restore was not given, on the clock, "
+    "or on an iterator or on persistent workers that go on from pass to pass."
+)
+
+
+def _are_same(a: list[Digest], b: list[Digest]) -> bool:
+    return len(a) == len(b) and all(map(is_same, a, b))
+
+
+class Finder:
+    """One search for the place. It leaves the stream there, with the next batch in `fetched`."""
+
+    def __init__(
+        self,
+        stream: Stream,
+        current: Pass,
+        plan: Plan,
+        reset: Callable[[], None],
+        report: Callable[[str], None],
+    ) -> None:
+        """`reset` puts the tracked generators as they were when the pass began."""
+        self.fetched: list[Any] = []
+        self._stream = stream
+        self._plan = plan
+        self._count = plan.place[0] if plan.place else current.batches
+        self._reset = reset
+        self._report = report
+
+    def _open(self, count: int = 0, load: Callable[[], object] = lambda: None) -> None:
+        self._reset()
+        self.fetched = []
+        self._stream.open(count, load)
+
+    def _is_next_right(self) -> bool:
+        if self._plan.upcoming is None:
+            return True
+        batch, found = self._stream.next_with_digest()
+        self.fetched = [batch]
+        return is_same(found, self._plan.upcoming)
+
+    def _skip(self) -> bool:
+        stream = self._stream
+        return all(stream.next() is not END for _ in range(stream.count, self._count))
+
+    def replay(self) -> None:
+        self._open()
+        if self._count:
+            notice(f"replaying {self._count:,} batches, as this data cannot skip ahead")
+        if not self._skip():
+            self._report(f"ended before the {self._count:,} batches already trained on. {_ADVICE}")
+        elif not self._is_next_right():
+            self._report_other_batch()
+
+    def _report_other_batch(self) -> None:
+        self._report(
+            f"gives another batch {self._count + 1:,} than before the stop, so this pass may "
+            f"repeat some samples and miss others. {_ADVICE}"
+        )
+
+    def restore(self, holder: Holder, state: Any) -> None:
+        """In mid-pass."""
+        is_trusted = not holder.can_start_over
+        with suppress(Exception):  # What is truly broken raises again below.
+            is_trusted = is_trusted or self._is_borne_out(holder, state)
+        if not is_trusted and self._replay_instead(holder):
+            return
+        self._open(self._count, lambda: holder.load(state))
+        if not self._is_next_right():
+            self._report_other_batch()
+        elif not is_trusted:
+            self._report(
+                "does not go on from its state_dict as it would have, and its pass cannot be "
+                "replayed. Put all that it depends on, such as a buffer, into its state_dict."
+            )
+
+    def _is_borne_out(self, holder: Holder, state: Any) -> bool:
+        stream = self._stream
+        if self._plan.place or holder.has_shuffle_buffer:
+            return False
+        self._open(self._count, lambda: holder.load(state))
+        first = stream.next_with_digest()[1]
+        if self._plan.upcoming and not is_same(first, self._plan.upcoming):
+            return False
+        if first and self._count and not holder.is_hugging_face and not stream.has_workers:
+            self._look_for_stickiness(holder, state, first)
+        verdict = self._survives_a_round_trip(holder) if first else None
+        if verdict is None:  # Too near the end to tell.
+            self._open(0, lambda: holder.rewind(holder.fresh))
+            verdict = stream.next() is END or self._survives_a_round_trip(holder)
+        return verdict is not False
+
+    def _look_for_stickiness(self, holder: Holder, state: Any, batch: Digest) -> None:
+        """Some data starts every later pass from the state that it was given, too."""
+        if self._stream.has_drawn:  # Under the next pass's seeds, the batch would look different.
+            self._open(self._count)
+            holder.is_sticky = is_same(batch, self._stream.next_with_digest()[1])
+            self._open(self._count, lambda: holder.load(state))
+            self._stream.next()
+        elif not is_same(batch, self._plan.first):
+            holder.resumed_with = batch
+
+    def _survives_a_round_trip(self, holder: Holder) -> bool | None:
+        count, state = self._stream.count, holder.state()
+        if not (ahead := self._stream.digests(_TRIAL)):
+            return None
+        self._open(count, lambda: holder.load(state))
+        return _are_same(ahead, self._stream.digests(_TRIAL))
+
+    def _replay_instead(self, holder: Holder) -> bool:
+        first = self._plan.first
+        if first is None and self._count and not holder.is_hugging_face:
+            return False  # Nothing would show whether the replay begins where the pass did.
+        # Some data tells, between two passes, of the end of the last and not the start of the next.
+        for states in [self._plan.states, holder.fresh] if self._plan.states else [holder.fresh]:
+            self._open(0, functools.partial(holder.rewind, states))
+            if first and self._count and not is_same(self._stream.next_with_digest()[1], first):
+                continue
+            notice(f"replaying {self._count:,} batches, as this data's state_dict falls short")
+            if self._skip() and self._is_next_right():
+                return True
+        return False
+
+    def _first(self, holder: Holder, load: Callable[[], object]) -> Digest | None:
+        def load_and_note() -> None:
+            load()
+            self._plan.states = holder.opening()
+
+        self._open(0, load_and_note)
+        batch, found = self._stream.next_with_digest()
+        self.fetched = [batch]
+        return found
+
+    def begin(self, holder: Holder) -> None:
+        """A new pass, from where the data stands."""
+        holder.forget_place()
+        suspect, holder.resumed_with = holder.resumed_with, None
+        if suspect is None:
+            self._stream.open(0, lambda: self._plan.states.extend(holder.opening()))
+        elif is_same(self._first(holder, lambda: None), suspect):
+            fresh = holder.fresh
+            self._first(holder, lambda: holder.rewind(fresh))
+
+    def begin_after(self, holder: Holder, state: Any, after_loading: Callable[[], None]) -> None:
+        """A new pass, from the state that the last one left. It is not to go on with that one."""
+
+        def load() -> None:
+            holder.load(state)
+            after_loading()
+
+        def rewind() -> None:
+            holder.rewind(holder.fresh)
+            after_loading()
+
+        first = functools.partial(self._first, holder)
+        if holder.is_hugging_face:
+            self._open(0, lambda: holder.rewind([]))
+        elif not holder.can_start_over:
+            self._open(0, load)
+        elif holder.was_left:
+            # Does a new `iter` go on from where the last one stood, or start over?
+            loaded, second, third = first(load), first(holder.restart), first(holder.restart)
+            if second is None:
+                first(rewind)
+            elif is_same(loaded, second) or not is_same(second, third):
+                first(load)
+        elif first(load) is None and first(holder.restart) is None:
+            first(rewind)

@@ -1,0 +1,98 @@
+"""What the passes of one `run.steps` have shown of its data, for the checks on a resume."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from runmgr.data.digests import Digest, digest, hashed, is_same
+from runmgr.data.parts import attributes, carried_attributes, named
+from runmgr.state import rng
+from runmgr.state.compare import fingerprint
+
+# Passes of one length, after which another length is taken for a fault.
+_ENOUGH_PASSES = 2
+_ENOUGH_RANDOM_PASSES = 6
+_CARRIED = (int, list, np.ndarray, *rng.GENERATOR_TYPES)
+
+
+@dataclass
+class History:
+    """Digests and counts only. `Feed` keeps it up to date, and a checkpoint stores it."""
+
+    kind: int = 0  # Of the data's classes, to know it again in a later loop.
+    passes: int = 0
+    first: Digest | None = None  # How the first pass began.
+    has_varied: bool = False  # Whether a later one began otherwise.
+    is_random: bool = False
+    sizes: int | None = None  # Of the data's numbers and lengths, as the last pass began.
+    length: int | None = None
+    steady: int = 0  # Passes that had that length and those sizes; -1 once one has not.
+    was_left: bool = False  # Whether the last pass has not come to its end.
+    initial: dict[str, int] = field(default_factory=dict)  # What it carries, before any pass.
+
+    # As at the checkpoint.
+    carried: dict[str, int] = field(default_factory=dict)
+    iterator: str | None = None  # One that goes on: "place" if it has one, else "unknown".
+    has_random_workers: bool = False
+    calls: dict[str, tuple[int | None, int | None, bool]] = field(default_factory=dict)
+    stages: dict[str, int] = field(default_factory=dict)
+
+    def begin(self, sizes: int, carried: dict[str, int]) -> None:
+        if not self.passes:
+            self.initial = carried
+        else:  # The user resets these, or makes the data anew.
+            self.initial = {k: v for k, v in self.initial.items() if carried.get(k, v) != v}
+        if self.sizes not in (None, sizes):
+            self.steady = -1
+        self.passes, self.sizes, self.was_left = self.passes + 1, sizes, True
+
+    def note_first(self, first: Digest | None) -> None:
+        if self.passes == 1:
+            self.first = first
+        elif not is_same(first, self.first):
+            self.has_varied = True
+
+    def lost(self, carried: dict[str, int]) -> list[str]:
+        """What earlier passes had moved on, and is now as it was before them."""
+        if self.passes > 1 and not self.has_varied:
+            return []  # It has made no difference.
+        return [
+            name
+            for name, value in self.initial.items()
+            if carried.get(name) == value != self.carried.get(name, value)
+        ]
+
+    def is_odd(self, length: int, has_changed: bool) -> bool:
+        """`has_changed`: the data's sizes are not what they were when this same pass began."""
+        enough = _ENOUGH_RANDOM_PASSES if self.is_random or self.has_varied else _ENOUGH_PASSES
+        return length != self.length and self.steady >= (1 if has_changed else enough)
+
+    def end(self, length: int) -> None:
+        is_steady = self.steady >= 0 and self.length in (None, length)
+        self.length, self.steady = length, self.steady + 1 if is_steady else -1
+        self.was_left = False
+
+
+def carried_state(found: Iterable[Any], without: Iterable[Any]) -> dict[str, int]:
+    """Digests of the counters, generators and shuffled lists that these parts build on."""
+    state, skipped = {}, set(map(id, without))
+    for label, part in named(each for each in found if attributes(each)).items():
+        if id(part) in skipped or type(part).__module__.startswith(("torch.", "torchdata.")):
+            continue
+        held = attributes(part)
+        if not any(type(value) in _CARRIED for value in held.values()):
+            continue
+        for name, is_shuffled in carried_attributes(type(part)).items():
+            value, key = held.get(name), f"{label.removesuffix(' 1')}.{name}"
+            if id(value) in skipped or value is torch.default_generator:
+                continue
+            if type(value) is int:
+                state[key] = hashed(value)
+            elif type(value) in (list, np.ndarray) and is_shuffled:
+                state[key] = hashed(digest(value))
+            elif type(value) in rng.GENERATOR_TYPES:
+                state[key] = hashed(fingerprint(rng.generator_state(value)))
+    return state

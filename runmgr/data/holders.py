@@ -1,0 +1,117 @@
+"""Data that has a `state_dict`: loading it, and undoing that where it proves wrong."""
+
+import copy
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from runmgr.data import libraries
+from runmgr.data.parts import parts
+from runmgr.data.sources import END
+from runmgr.state.objects import has_state
+
+
+class Holder:
+    """An object that knows its own place in the data, and the state that we have given it."""
+
+    def __init__(self, value: Any, is_tracked: Callable[[Any], bool]) -> None:
+        self.value = value
+        self._is_tracked = is_tracked
+        self.pending: Any = END  # The saved state that its next pass starts from.
+        self.is_loaded = False  # Whether it has been given that already.
+        self.was_left = False  # Whether that state is from a pass that was left before its end.
+        self.has_been_read = False
+        self.is_sticky = False  # Whether every pass would start from the state that it was given.
+        self.resumed_with: Any = None  # The digest of the batch that would show that.
+        self.is_spoilt = False  # Whether its workers, if they persist, have settings of ours.
+        self.fresh: list[Any] = []  # Its state before we loaded any, if it has one.
+        self._streams: list[tuple[Any, Any]] | None = None  # Hugging Face's, with their own states.
+        self._remembered: Any = END
+
+        is_loader = issubclass(type(value), DataLoader)
+        self._is_torchdata = is_loader and type(value).__iter__.__module__.startswith("torchdata.")
+        # Accelerate's loaders count each `iter`, and talk to the other ranks in it.
+        self.can_start_over = not hasattr(value, "use_stateful_dataloader")
+        self._dataset = value.dataset if self._is_torchdata else value
+        self.is_hugging_face = libraries.is_hugging_face(self._dataset)
+
+    @property
+    def has_shuffle_buffer(self) -> bool:
+        return libraries.has_shuffle_buffer(parts(self._dataset))
+
+    def owners(self) -> list[Any]:
+        """The objects that its state puts in place."""
+        return [self.value, *filter(has_state, [self._dataset])]
+
+    def state(self) -> Any:
+        return copy.deepcopy(self.value.state_dict())
+
+    def opening(self) -> list[Any]:
+        """The state that `rewind` needs to begin the coming pass again, if it needs one."""
+        # Workers change only their copies; and torchdata would start them to tell its own state.
+        is_copied = self._is_torchdata and self.value.num_workers
+        if self.can_start_over and has_state(self._dataset):
+            with suppress(Exception):  # Some have no state before their first pass.
+                if not (is_copied or self.is_hugging_face):
+                    return [copy.deepcopy(self._dataset.state_dict())]
+        return []
+
+    def _before_loading(self) -> None:
+        if self._streams is None:
+            streams = filter(libraries.is_hugging_face, parts(self.value))
+            # A state that the user gave it stays; one that run.restore gave it does not.
+            self._streams = [
+                (each, None if self._is_tracked(each) else libraries.given_state(each))
+                for each in streams
+            ]
+            self.fresh = self.opening()
+
+    def load(self, state: Any) -> None:
+        self._before_loading()
+        self.value.load_state_dict(copy.deepcopy(state))
+
+    def rewind(self, states: list[Any]) -> None:
+        self._before_loading()
+        self.restart()
+        for state in states:
+            self._dataset.load_state_dict(copy.deepcopy(state))
+
+    def restart(self) -> None:
+        """Drop a loaded place that it has no use for: its workers', or a Hugging Face stream's."""
+        if self._is_torchdata:
+            self.value.load_state_dict({})
+        for stream, state in self._streams or ():
+            stream.load_state_dict(state)
+
+    def forget_place(self) -> None:
+        """A pass follows the one that a loaded state was meant for."""
+        if self.is_hugging_face and self._is_tracked(self._dataset):
+            self._before_loading()
+        if self.is_sticky:
+            self.rewind(self.fresh)
+        elif self._streams or self.is_spoilt:
+            self.restart()
+        self.is_sticky, self._streams = False, None
+
+    def settle(self) -> None:
+        """Its loop is over, perhaps without a pass, and the code after it may read the data."""
+        if self.pending is END:
+            for stream, state in self._streams or ():
+                stream.load_state_dict(state)
+        elif not (self.is_loaded or self.is_hugging_face):
+            self.load(self.pending)
+            self.is_loaded = True
+
+    def remember(self) -> None:
+        """Called before a fetch: a checkpoint that follows it must not count that batch."""
+        self._remembered = self.state()
+
+    def forget(self) -> None:
+        self._remembered = END
+
+    def to_record(self) -> Any:
+        if self.pending is not END:
+            return self.pending
+        return self.value.state_dict() if self._remembered is END else self._remembered

@@ -1,0 +1,88 @@
+"""Reading a stream, in batches of the size that is asked for now."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from runmgr.data.digests import Digest, digest
+from runmgr.data.passes import Pass, Plan
+from runmgr.data.readers import Reader
+from runmgr.data.sources import END
+from runmgr.data.streams import Stream
+
+
+class Iterated(Reader):
+    """The batches of a stream that stands at its place."""
+
+    def __init__(self, stream: Stream, fetched: list[Any], current: Pass, plan: Plan) -> None:
+        """`fetched`: the next batch or END, if it has been taken from the stream already."""
+        super().__init__(current)
+        self.on_first: Callable[[Digest], None] = lambda first: None
+        self.on_end: Callable[[int], None] = lambda length: None
+        self._stream = stream
+        self._plan = plan
+        self._early = fetched
+        self._fetched: list[Any] = []
+        self._has_ended = False
+
+    def _from_stream(self) -> Any:
+        if self._early:
+            return self._early.pop()
+        return self._stream.next() if self._stream.count else self._stream.next_with_digest()[0]
+
+    def _next(self) -> Any:
+        batch = self._from_stream()
+        if batch is END:
+            if not self._has_ended:
+                self._has_ended = True
+                self.on_end(self._pass.batches + len(self._fetched))
+        elif not self._pass.batches and not self._fetched:
+            self._plan.first = first = digest(batch)
+            self.on_first(first)
+        return batch
+
+    def has_step(self, size: int) -> bool:
+        """Only a fetch shows it."""
+        while len(self._fetched) < size and (batch := self._next()) is not END:
+            self._fetched.append(batch)
+        return bool(self._fetched)
+
+    def _batches_of_step(self, size: int) -> list[Any]:
+        batches, self._fetched = self._fetched, []
+        return batches
+
+    def upcoming(self) -> Digest | None:
+        return digest(self._fetched[0]) if self._fetched else None
+
+
+class Rebatched(Iterated):
+    """The rest of a pass that began with another batch size: its samples, collated anew."""
+
+    def __init__(self, stream: Stream, fetched: list[Any], current: Pass, plan: Plan) -> None:
+        super().__init__(stream, fetched, current, plan)
+        self._count, self._used = plan.place = plan.place or (current.batches, 0)
+        self._samples: deque[tuple[Any, tuple[int, int]]] = deque()  # With the place after each.
+        self._place = plan.place  # After the batches that have been fetched.
+
+    def _next(self) -> Any:
+        loader = self._stream.data
+        size, drop_last = loader.batch_sampler.batch_size, loader.batch_sampler.drop_last
+        while len(self._samples) < size and (samples := self._from_stream()) is not END:
+            for index in range(self._used, len(samples)):
+                self._samples.append((samples[index], (self._count, index + 1)))
+            self._count, self._used = self._count + 1, 0
+        if len(self._samples) < (size if drop_last else 1):
+            self._has_ended = True
+            self.on_end(0)
+            return END
+        taken = [self._samples.popleft() for _ in range(min(size, len(self._samples)))]
+        self._place = taken[-1][1]
+        with self._stream.apart("collate", *self._place):
+            return loader.collate_fn([sample for sample, _ in taken])
+
+    def _batches_of_step(self, size: int) -> list[Any]:
+        self._plan.place = self._place
+        return super()._batches_of_step(size)
+
+    def upcoming(self) -> Digest | None:
+        return None

@@ -1,0 +1,61 @@
+"""What we know of tqdm, Hugging Face `datasets` and webdataset. None of them is imported here."""
+
+import random
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from runmgr.data.parts import attributes
+
+
+def _is(value: Any, module: str, name: str) -> bool:
+    return issubclass(type(value), getattr(sys.modules.get(module), name, ()))
+
+
+def is_bar(value: Any) -> bool:
+    return _is(value, "tqdm.std", "tqdm") and attributes(value).get("iterable") is not None
+
+
+def is_hugging_face(value: Any) -> bool:
+    """Such a stream starts over in each pass, but from a state that it was given, if any."""
+    return _is(value, "datasets.iterable_dataset", "IterableDataset")
+
+
+def given_state(stream: Any) -> Any:
+    return attributes(stream).get("_starting_state_dict")
+
+
+def has_shuffle_buffer(found: Iterable[Any]) -> bool:
+    """A Hugging Face stream's state lacks what is in that."""
+    return any(_is(x, "datasets.iterable_dataset", "BufferShuffledExamplesIterable") for x in found)
+
+
+def counts_epochs(value: Any) -> bool:
+    """Whether it is a stage of a webdataset whose only state is its count of passes."""
+    return _is(value, "webdataset.filters", "detshuffle") or _is(
+        value, "webdataset.shardlists", "ResampledShards"
+    )
+
+
+class _GlobalRandom:
+    """Python's global generator, in a form that can be sent to a worker."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(random, name)
+
+
+def _draw_seed() -> int:
+    return random.getrandbits(31)
+
+
+def replace_clock_seeds(found: Iterable[Any]) -> None:
+    """A webdataset that was given no seed shuffles by the clock, which no replay can repeat."""
+    for stage in found:
+        if _is(stage, "webdataset.filters", "FilterFunction"):
+            is_shuffle = getattr(stage.f, "__name__", "") == "_shuffle" and len(stage.args) < 3
+            if is_shuffle and stage.kw.get("rng") is None and stage.kw.get("seed") is None:
+                stage.kw["rng"] = _GlobalRandom()
+        elif _is(stage, "webdataset.shardlists", "ResampledShards") and not stage.deterministic:
+            stage.deterministic, stage.worker_seed = True, _draw_seed

@@ -1,0 +1,88 @@
+"""Attempts in this process, whose only result is the batches that they were given."""
+
+import signal
+import tempfile
+import warnings
+from contextlib import suppress
+
+from runmgr import Run, RunWarning, Stopped
+
+
+def plain(value):
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+class WithoutRunmgr:
+    """The plain loop, behind the same calls."""
+
+    def restore(self, **objects):
+        pass
+
+    def epochs(self, count):
+        return range(count)
+
+    def steps(self, data):
+        return data
+
+
+def plain_loop(loop):
+    return [plain(batch) for batch in loop(WithoutRunmgr())]
+
+
+def attempt(loop, path=None, stop_at=None, **options):
+    """`loop(run)` yields its batches. Returns them, and the warnings about the data."""
+    seen, settings = [], {"runmgr": {"background_save": False}}
+    with warnings.catch_warnings(record=True) as caught, suppress(Stopped):
+        warnings.simplefilter("always", RunWarning)
+        with Run(path or tempfile.mkdtemp(dir=".") + "/run", settings) as run:
+            run.restore(nothing={})
+            for batch in loop(run, **options):
+                seen.append(plain(batch))
+                if run.step == stop_at:
+                    signal.raise_signal(signal.SIGTERM)
+    said = [str(each.message) for each in caught if each.category is RunWarning]
+    return seen, [text for text in said if "variables" not in text]
+
+
+def resumed(loop, stop_at, **changes):
+    """The batches of two attempts, and the second one's warnings."""
+    path = tempfile.mkdtemp(dir=".") + "/run"
+    before, _ = attempt(loop, path, stop_at)
+    after, said = attempt(loop, path, **changes)
+    return before + after, said
+
+
+def assert_exact(loop, stops=None):
+    expected, said = attempt(loop)
+    assert expected
+    assert not said
+    for stop_at in stops or range(1, len(expected)):
+        assert resumed(loop, stop_at) == (expected, []), f"stopped at step {stop_at}"
+    return expected
+
+
+def assert_exact_or_reported(loop, match, stops=None):
+    """Returns the stops that were reported. There is no report where nothing differs."""
+    expected, reported = attempt(loop)[0], []
+    for stop_at in stops or range(1, len(expected)):
+        seen, said = resumed(loop, stop_at)
+        said = [text for text in said if text.startswith("The data of run.steps")]
+        assert bool(said) == (seen != expected), f"stopped at step {stop_at}: {said}"
+        assert all(match in text for text in said)
+        reported += [stop_at] if said else []
+    return reported
+
+
+def over(make, epochs=3):
+    """A loop over the data that `make` builds."""
+
+    def loop(run, **options):
+        data = make(**options)
+        for _ in run.epochs(epochs):
+            yield from run.steps(data)
+
+    return loop

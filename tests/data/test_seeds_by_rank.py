@@ -1,0 +1,78 @@
+"""Ranks draw alike, or differently, as they do in the plain loop."""
+
+import json
+import os
+import random
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, RandomSampler, WeightedRandomSampler
+
+from tests.data.attempts import attempt, over, plain_loop
+from tests.support import on_ranks
+
+SIZE = 40
+
+
+class Drawn:
+    def __init__(self, shuffle, part=slice(None)):
+        self.shuffle, self.part = shuffle, part
+
+    def __iter__(self):
+        self.shuffle(indices := list(range(SIZE)))
+        return iter(indices[self.part])
+
+
+def seeded(seed):
+    return torch.Generator().manual_seed(seed)
+
+
+def after(seeding, sampler):
+    return sampler
+
+
+SAMPLERS = {
+    "weighted": lambda rank: WeightedRandomSampler([1] * SIZE, SIZE, generator=seeded(rank)),
+    "random": lambda rank: RandomSampler(range(SIZE), generator=seeded(7 + rank)),
+    "by pairs": lambda rank: RandomSampler(range(SIZE), generator=seeded(rank // 2)),
+    "torch": lambda rank: after(torch.manual_seed(rank), WeightedRandomSampler([1] * SIZE, SIZE)),
+    "numpy": lambda rank: after(np.random.seed(rank), Drawn(np.random.shuffle)),
+    "python": lambda rank: after(random.seed(rank), Drawn(random.shuffle)),
+    "alike": lambda rank: WeightedRandomSampler([1] * SIZE, SIZE, generator=seeded(1)),
+    "another library": lambda rank: after(np.random.seed(rank), RandomSampler(range(SIZE))),
+    "sliced": lambda rank: Drawn(random.shuffle, slice(2 * rank, 36, 6)),
+    "sliced and seeded": lambda rank: after(random.seed(rank), SAMPLERS["sliced"](rank)),
+}
+
+
+def draw_all():
+    rank, found = int(os.environ["RANK"]), {}
+    for name, make in SAMPLERS.items():
+        size = 3 if "sliced" in name else SIZE // 2
+        loop = over(lambda: DataLoader(range(SIZE), size, sampler=make(rank)), 2)  # noqa: B023
+        batches, said = attempt(loop, f"{name}/unbroken")
+        stopped = [attempt(loop, f"{name}/stopped", stop_at)[0] for stop_at in (1, 2, 3, None)]
+        assert [batch for each in stopped for batch in each] == batches, name
+        torch.manual_seed(0), random.seed(0), np.random.seed(0)
+        found[name] = {"ours": batches, "plain": plain_loop(loop), "said": said}
+    print(json.dumps(found))
+
+
+def equals(values):
+    return [values.index(value) for value in values]
+
+
+def test_the_ranks_that_draw_alike_are_those_of_the_plain_loop():
+    ranks = [json.loads(result.out) for result in on_ranks(3, draw_all)]
+    for name in SAMPLERS:
+        for step in range(4):
+            ours, plain = ([each[name][key][step] for each in ranks] for key in ("ours", "plain"))
+            assert equals(ours) == equals(plain), (name, step)
+        if "sliced" in name:
+            for first in (0, 2):
+                drawn = [
+                    i for each in ranks for b in each[name]["ours"][first : first + 2] for i in b
+                ]
+                assert len(set(drawn)) == 18, name
+        is_warned = any("Every rank draws the same" in text for text in ranks[0][name]["said"])
+        assert is_warned == (name in ("alike", "another library")), name
