@@ -137,7 +137,8 @@ def _all_classes() -> Iterable[type]:
     found: dict[int, type] = {}
     pending: list[type] = [object]
     while pending:
-        for kind in type.__subclasses__(pending.pop()):
+        children: list[type] = type.__subclasses__(pending.pop())
+        for kind in children:
             if id(kind) not in found:
                 found[id(kind)] = kind
                 pending.append(kind)
@@ -153,7 +154,7 @@ def watching() -> Iterator[None]:
     try:
         _replace(DataLoader, "__init__", _meeting)
         for kind in _all_classes():
-            if "set_epoch" in type.__getattribute__(kind, "__dict__"):
+            if "set_epoch" in vars(kind):
                 _replace(kind, "set_epoch", _noting)
         yield
     finally:

@@ -85,7 +85,8 @@ def carried_state(found: Iterable[Any], without: Iterable[Any]) -> dict[str, int
         held = attributes(part)
         if not any(type(value) in _CARRIED for value in held.values()):
             continue
-        for name, is_shuffled in carried_attributes(type(part)).items():
+        kind: type = type(part)
+        for name, is_shuffled in carried_attributes(kind).items():
             value, key = held.get(name), f"{label.removesuffix(' 1')}.{name}"
             if id(value) in skipped or value is torch.default_generator:
                 continue

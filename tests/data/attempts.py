@@ -1,11 +1,14 @@
 """Attempts in this process, whose only result is the batches that they were given."""
 
+import re
 import signal
 import tempfile
 import warnings
 from contextlib import suppress
 
 from runmgr import Run, RunWarning, Stopped
+
+_ABOUT_DATA = re.compile("(The data of run.steps|run.steps was given the same|Every rank draws).*")
 
 
 def plain(value):
@@ -45,7 +48,7 @@ def attempt(loop, path=None, stop_at=None, **options):
                 if run.step == stop_at:
                     signal.raise_signal(signal.SIGTERM)
     said = [str(each.message) for each in caught if each.category is RunWarning]
-    return seen, [text for text in said if "variables" not in text]
+    return seen, [found[0] for text in said if (found := _ABOUT_DATA.search(text))]
 
 
 def resumed(loop, stop_at, **changes):
