@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any, Self
 
 from runmgr.messages import printable
-from runmgr.origins import is_users_file
+from runmgr.usercode import is_users_file
 
 PATIENCE = 3.0  # Seconds from a signal to the line that says what is being waited for.
 

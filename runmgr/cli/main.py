@@ -13,7 +13,7 @@ from runmgr.cli import training, reading, checkpoints, slurm  # noqa: F401  # is
 from runmgr.cli.app import app
 from runmgr.errors import ConfigError, RunError, RunWarning, Stopped
 from runmgr.messages import notice
-from runmgr.origins import is_users_file
+from runmgr.usercode import is_users_file
 from runmgr.version import __version__
 
 

@@ -16,7 +16,7 @@ from runmgr.attempt.loops import Observer
 from runmgr.commands.entry import call_entry
 from runmgr.config import yaml_io
 from runmgr.errors import CheckpointError, RunError, RunWarning
-from runmgr.origins import is_users_file
+from runmgr.usercode import is_users_file
 from runmgr.run import for_command
 from runmgr.state import objects
 from runmgr.state.compare import fingerprint

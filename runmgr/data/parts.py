@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from runmgr.origins import is_users_file
+from runmgr.usercode import is_users_file
 from runmgr.state import rng
 
 _MOST_PARTS = 200

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
-from runmgr.origins import is_our_file, is_users_file
+from runmgr.usercode import is_our_file, is_users_file
 from runmgr.resume.checks.source import spot_of
 
 _PASSING_ON = ("runmgr.attempt.", "runmgr.resume.", "runmgr.run.", "contextlib.")

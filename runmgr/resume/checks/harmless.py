@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from runmgr.config.hparams import Change
-from runmgr.origins import is_users_file
+from runmgr.usercode import is_users_file
 from runmgr.resume.checks import derived
 from runmgr.resume.checks.looks import Sort, is_a
 from runmgr.resume.checks.readings import Reading

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, dataloader
 
-from runmgr.origins import is_users_file
+from runmgr.usercode import is_users_file
 from runmgr.resume.checks import frames, samples
 from runmgr.resume.checks.samples import hashed
 from runmgr.state import rng

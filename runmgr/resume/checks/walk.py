@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from runmgr.origins import is_users_file
+from runmgr.usercode import is_users_file
 from runmgr.resume.checks import frames
 from runmgr.resume.checks.looks import SCALARS, Look, Seen, Sort, named, way_to_look_at
 from runmgr.resume.checks.samples import hashed

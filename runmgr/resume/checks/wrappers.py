@@ -12,7 +12,7 @@ from collections.abc import Callable
 from types import FrameType, GeneratorType
 from typing import Any
 
-from runmgr.origins import is_our_file
+from runmgr.usercode import is_our_file
 from runmgr.ranks.lead import Role
 from runmgr.resume.checks import derived, frames
 from runmgr.resume.checks.flow import flow_at
