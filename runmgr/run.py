@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from runmgr.attempt.loops import Observer
 
 _RESERVED = ("step", "strict", "wait", "per_rank")
+_entered: list["Run"] = []
 
 
 class Run:
@@ -122,6 +123,8 @@ class Run:
 
             arguments = self._folder, self._given, self._allow_changes, self._origin, signals
             self._attempt = stack.enter_context(attempt(*arguments, self._observer))
+            _entered.append(self)
+            stack.callback(_entered.remove, self)
             self._exit = stack.pop_all()
         self._ranks = self._attempt.ranks.rank, self._attempt.ranks.size
         return self
@@ -203,6 +206,11 @@ class Run:
     def finish(self) -> None:
         """End the loops at their next place for a checkpoint. They stay ended after a restart."""
         self._active("finish").finish()
+
+
+def entered_runs() -> list[Run]:
+    """The runs whose `with` block this process is in, the outermost first."""
+    return list(_entered)
 
 
 def for_command(

@@ -22,8 +22,8 @@ from runmgr.errors import RunError, Stopped
 from runmgr.logs.output import Output
 from runmgr.messages import failing_to, notice
 from runmgr.ranks.group import Ranks
-from runmgr.ranks.lead import Lead, Role
-from runmgr.store.claim import Origin, claimed
+from runmgr.ranks.lead import Role, leading
+from runmgr.store.claim import Origin
 from runmgr.store.paths import RunFolder
 from runmgr.store.record import Cause, Ending, now
 from runmgr.version import __version__
@@ -46,9 +46,8 @@ def attempt(
 
         def take() -> str:
             nonlocal role
-            role = Lead(claim := stack.enter_context(claimed(folder)))
-            values = claim.configure(given, allow_changes, origin)
-            claim.begin_attempt(origin, ranks.size, _versions())
+            arguments = folder, given, allow_changes, origin, ranks.size, _versions()
+            role, values = stack.enter_context(leading(*arguments))
             return yaml_io.dump(values)
 
         values = yaml_io.parse(ranks.first(take), str(folder.hparams))[0]
@@ -198,7 +197,9 @@ def _record(role: Role, current: Attempt | None, ending: Ending) -> None:
         "seconds": round(time.monotonic() - current.saver.began, 3),
         "blocked": round(current.saver.blocked, 3),
     }
-    role.record(ending=ending.state, cause=ending.cause, reason=ending.reason, **progress or {})
+    role.end(ending, progress or {})
+    if current:
+        current.logbook.end(ending)
 
 
 def _leave_together(ranks: Ranks) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from runmgr.cluster.frozen import read_frozen
 from runmgr.commands.entry import call_entry, check_entry
-from runmgr.commands.local_ranks import run_ranks
+from runmgr.commands.local_ranks import needs_children, run_ranks
 from runmgr.commands.plans import Plan, plan_launch, plan_resume
 from runmgr.config.experiment import entry_file
 from runmgr.errors import ConfigError, RunError, Stopped
@@ -92,7 +92,7 @@ def _carry_out(plan: Plan, nproc: int) -> Run:
         return run
     if "RUNMGR_STORE" not in os.environ:
         _say(f"{folder}: {'carrying on' if folder.exists() else 'new run'}")
-    if nproc > 1:
+    if needs_children(plan, nproc):
         with claimed(folder) as claim:
             claim.configure(plan.values, plan.allow_changes, plan.origin)
             claim.write()

@@ -9,6 +9,7 @@ import tempfile
 import time
 
 from runmgr.attempt.signals import Signals
+from runmgr.commands.plans import Plan
 from runmgr.errors import EXIT_STOPPED, RunError, Stopped
 from runmgr.store.paths import RunFolder
 
@@ -20,6 +21,10 @@ def _die_with_parent() -> None:
     # Orphaned ranks would train on, and hold the lease against the next launch.
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def needs_children(plan: Plan, count: int) -> bool:
+    return count > 1
 
 
 def run_ranks(folder: RunFolder, count: int, frozen: bool) -> None:

@@ -16,11 +16,11 @@ from runmgr.attempt.loops import Observer
 from runmgr.commands.entry import call_entry
 from runmgr.config import yaml_io
 from runmgr.errors import CheckpointError, RunError, RunWarning
-from runmgr.usercode import is_users_file
 from runmgr.run import for_command
 from runmgr.state import objects
 from runmgr.state.compare import fingerprint
 from runmgr.store.claim import Origin
+from runmgr.usercode import is_users_file
 
 
 class _Enough(BaseException):

@@ -45,6 +45,11 @@ class Settings(NamedTuple):
     skip_mismatched: bool = False
     untracked: tuple[str, ...] = ()
     on_inexact: str = "warn"
+    on_nan: str = "warn"
+    trackers: tuple[str, ...] = ()
+    mirror: str | None = None
+    hang_timeout: float | None = None  # In seconds.
+    retries: int = 0
     slurm: SlurmSettings = SlurmSettings()
 
 
@@ -94,9 +99,9 @@ def _entry(value: Any) -> str:
     return str(value)
 
 
-def _lead_time(value: Any) -> int:
+def _seconds(value: Any) -> float:
     interval = _interval(value, "seconds")
-    return interval.steps or round(interval.seconds)
+    return interval.steps or interval.seconds
 
 
 _READERS: dict[str, Callable[[Any], Any]] = {
@@ -115,11 +120,16 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "skip_mismatched": _flag,
     "untracked": _texts,
     "on_inexact": lambda value: _choice(value, "warn", "stop"),
+    "on_nan": lambda value: _choice(value, "warn", "stop"),
+    "trackers": lambda value: tuple(_choice(each, "wandb", "mlflow") for each in _texts(value)),
+    "mirror": _text,
+    "hang_timeout": _seconds,
+    "retries": lambda value: _whole(value, 0),
 }
 _SLURM_READERS: dict[str, Callable[[Any], Any]] = {
     "setup": _texts,
     "signal": lambda value: _choice(str(value).removeprefix("SIG"), "USR1", "USR2", "TERM"),
-    "lead_time": _lead_time,
+    "lead_time": lambda value: round(_seconds(value)),
     "max_stalls": lambda value: _whole(value, 1),
 }
 

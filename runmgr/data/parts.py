@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from runmgr.usercode import is_users_file
 from runmgr.state import rng
+from runmgr.usercode import is_users_file
 
 _MOST_PARTS = 200
 _MOST_ITEMS = 32  # Of one container.

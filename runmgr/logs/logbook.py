@@ -16,6 +16,7 @@ from runmgr.messages import failing_to
 from runmgr.ranks.lead import Role
 from runmgr.store.log_writer import LogWriter
 from runmgr.store.manifest import LogLengths
+from runmgr.store.record import Ending
 
 _FLUSH_SECONDS = 0.5
 
@@ -168,3 +169,6 @@ class Logbook:
                     self._writer.sync()
         finally:
             self._writer = None
+
+    def end(self, ending: Ending) -> None:
+        """The logs are closed, and the attempt's ending is recorded."""

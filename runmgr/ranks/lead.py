@@ -1,7 +1,8 @@
 """What only rank 0 does. Every rank makes the same calls; on the others they do nothing."""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,11 @@ from runmgr.config.hparams import Values
 from runmgr.config.settings import Settings
 from runmgr.messages import failing_to, notice, warn
 from runmgr.store import commit, files, logs
-from runmgr.store.claim import Claim
+from runmgr.store.claim import Claim, Origin, claimed
 from runmgr.store.log_writer import LogWriter
 from runmgr.store.manifest import LogLengths, Manifest
 from runmgr.store.paths import RunFolder
-from runmgr.store.record import AttemptRecord
+from runmgr.store.record import AttemptRecord, Ending
 
 
 class Role:
@@ -40,6 +41,9 @@ class Role:
 
     def record(self, **values: Any) -> None:
         """Change this attempt's entry in `run.json`."""
+
+    def end(self, ending: Ending, progress: dict[str, Any]) -> None:
+        """Record how the attempt ended. The other ranks wait for this."""
 
     def is_asked_to_stop(self) -> bool:
         return False
@@ -93,6 +97,9 @@ class Lead(Role):
     def record(self, **values: Any) -> None:
         self._claim.update_attempt(**values)
 
+    def end(self, ending: Ending, progress: dict[str, Any]) -> None:
+        self.record(ending=ending.state, cause=ending.cause, reason=ending.reason, **progress)
+
     def is_asked_to_stop(self) -> bool:
         # The request names its addressee, so one left behind cannot stop a later attempt.
         return os.path.exists(self.folder.stop_request(self._claim.lease.token))
@@ -125,3 +132,19 @@ class Lead(Role):
     def discard(self, staging: Path) -> None:
         with suppress(OSError):
             files.discard(staging)
+
+
+@contextmanager
+def leading(
+    folder: RunFolder,
+    given: Values | None,
+    allow_changes: bool,
+    origin: Origin,
+    ranks: int,
+    versions: dict[str, str],
+) -> Iterator[tuple[Lead, Values]]:
+    """Take the run and begin an attempt. Yields the hyperparameters that it is to have."""
+    with claimed(folder) as claim:
+        values = claim.configure(given, allow_changes, origin)
+        claim.begin_attempt(origin, ranks, versions)
+        yield Lead(claim), values

@@ -22,6 +22,8 @@ class Cause(enum.StrEnum):
     INTERRUPT = "interrupt"  # Ctrl-C.
     REQUEST = "request"  # `runmgr stop`.
     ERROR = "error"
+    HANG = "hang"  # `hang_timeout`.
+    NAN = "nan"  # `on_nan: stop`.
 
 
 class Verdict(enum.StrEnum):

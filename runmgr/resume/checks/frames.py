@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
-from runmgr.usercode import is_our_file, is_users_file
 from runmgr.resume.checks.source import spot_of
+from runmgr.usercode import is_our_file, is_users_file
 
 _PASSING_ON = ("runmgr.attempt.", "runmgr.resume.", "runmgr.run.", "contextlib.")
 

@@ -10,13 +10,13 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from runmgr.config.hparams import Change
-from runmgr.usercode import is_users_file
 from runmgr.resume.checks import derived
 from runmgr.resume.checks.looks import Sort, is_a
 from runmgr.resume.checks.readings import Reading
 from runmgr.resume.checks.source import Scope, sets_before_use, source_of
 from runmgr.resume.checks.survey import Survey
 from runmgr.resume.checks.walk import Leaf, Root
+from runmgr.usercode import is_users_file
 
 _CACHE = re.compile(r"cache|memo(?!r)", re.IGNORECASE)
 

@@ -17,11 +17,11 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, dataloader
 
-from runmgr.usercode import is_users_file
 from runmgr.resume.checks import frames, samples
 from runmgr.resume.checks.samples import hashed
 from runmgr.state import rng
 from runmgr.state.compare import fingerprint
+from runmgr.usercode import is_users_file
 
 _WIDEST = 32
 _MOST_ATTRIBUTES = 256

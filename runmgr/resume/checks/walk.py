@@ -11,10 +11,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from runmgr.usercode import is_users_file
 from runmgr.resume.checks import frames
 from runmgr.resume.checks.looks import SCALARS, Look, Seen, Sort, named, way_to_look_at
 from runmgr.resume.checks.samples import hashed
+from runmgr.usercode import is_users_file
 
 DEEPEST = 10
 FEWEST_VALUES = 200  # However long they take.

@@ -12,11 +12,11 @@ from collections.abc import Callable
 from types import FrameType, GeneratorType
 from typing import Any
 
-from runmgr.usercode import is_our_file
 from runmgr.ranks.lead import Role
 from runmgr.resume.checks import derived, frames
 from runmgr.resume.checks.flow import flow_at
 from runmgr.resume.checks.source import Spot, last_word, names_in, spot_of
+from runmgr.usercode import is_our_file
 
 _COUNTING = (zip, itertools.zip_longest, itertools.islice, enumerate, map)
 _PASSING = (*_COUNTING, filter, itertools.chain, itertools.takewhile, tuple)
