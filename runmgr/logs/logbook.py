@@ -12,6 +12,7 @@ import torch
 from runmgr import forks
 from runmgr.config.hparams import Values
 from runmgr.errors import ConfigError
+from runmgr.logs.trackers import Trackers
 from runmgr.messages import failing_to
 from runmgr.ranks.lead import Role
 from runmgr.store.log_writer import LogWriter
@@ -78,6 +79,7 @@ class Logbook:
         self._closing = threading.Event()
         self._names: set[str] = set()
         self._step, self._at_step = 0, dict[str, float]()
+        self.trackers = Trackers(role)
         self.is_open = False
         self.latest: dict[str, float] = {}
         self.error: Exception | None = None
@@ -88,6 +90,7 @@ class Logbook:
             if not all(name.encode(errors="ignore").decode() == name for name in values):
                 raise ConfigError("A metric's name must be valid text.")
             self._names.update(values)
+            self.trackers.note_environment()
         numbers = {name: to_number(name, value) for name, value in values.items()}
         if self._role.keeps_logs and numbers:
             self._queue.append((step, numbers, time.time()))
@@ -122,10 +125,12 @@ class Logbook:
 
     def _keep_flushing(self) -> None:
         while not self._closing.wait(_FLUSH_SECONDS):
+            step = self.trackers.step()
             try:
                 self.flush()
             except Exception:
                 return  # The loop raises `error`.
+            self.trackers.update(step)
 
     def flush(self) -> None:
         with forks.held_off(), self._lock:
@@ -172,3 +177,5 @@ class Logbook:
 
     def end(self, ending: Ending) -> None:
         """The logs are closed, and the attempt's ending is recorded."""
+        if self.is_open:  # Else the file may hold steps that a resume will cut away.
+            self.trackers.end(ending)
