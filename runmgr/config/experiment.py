@@ -98,6 +98,15 @@ def entry_file(entry: str) -> Path | None:
     return Path(target) if target.endswith(".py") else None
 
 
+def script_entry(target: str | Path) -> str:
+    """The entry of a file or a module that is run as a program, and opens its run itself."""
+    return f"{target}:__main__"
+
+
+def is_script_entry(entry: str | None) -> bool:
+    return (entry or "").endswith(script_entry(""))
+
+
 def with_entry_file(entry: str, file: str | Path) -> str:
     return f"{file}:{entry.rpartition(':')[2]}"
 
@@ -124,7 +133,11 @@ def _label(overrides: Sequence[str], skip_seed: bool) -> str:
         for key, value, _ in map(overriding.parse, overrides)
         if key.split(".")[0] != SETTINGS_KEY and not (skip_seed and key == "seed")
     }
-    label = "".join(f"_{key}={values[key]}" for key in sorted(values))
+    return safe_label("".join(f"_{key}={values[key]}" for key in sorted(values)))
+
+
+def safe_label(label: str) -> str:
+    """For a folder's name: what is long or unsafe is hashed."""
     safe = re.sub(r"[^A-Za-z0-9_.=+-]+", "-", label)
     if safe == label and len(label) <= _LONGEST_LABEL:
         return label

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, fields
 from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple
 
-from runmgr.config.experiment import entry_file, with_entry_file
+from runmgr.config.experiment import entry_file, is_script_entry, with_entry_file
 from runmgr.errors import RunError
 from runmgr.messages import failing_to
 from runmgr.store import files, lease
@@ -70,6 +70,19 @@ class AttemptRecord:
     notes: list[str] = field(default_factory=list)  # What may have changed its rounding.
 
 
+@dataclass(frozen=True)
+class ScriptRecord:
+    """How to start a script that has its own command line. The run's entry names its file."""
+
+    directory: str  # The working directory.
+    arguments: list[str]  # As it was launched.
+    added: list[str] = field(default_factory=list)  # By `resume`.
+    untried: list[str] | None = None  # The same, until an attempt has begun with them.
+    settings: dict[str, Any] = field(default_factory=dict)  # From runmgr's own command line.
+    has_returned: bool = False  # Whether the code after its `with` has run to the end too.
+    trains_in: str | None = None  # A folder that it has opened in place of this run's.
+
+
 @dataclass
 class RunRecord:
     id: str | None = None
@@ -77,12 +90,15 @@ class RunRecord:
     relative_entry: str | None = None  # From the run's folder, for when both have moved.
     command: list[str] | None = None  # The experiment and overrides that it was launched with,
     launched: str | None = None  # and the hyperparameters that they gave, as YAML.
+    script: ScriptRecord | None = None
     lineage: list[dict[str, Any]] = field(default_factory=list)
     pending_changes: list[dict[str, Any]] = field(default_factory=list)  # Made between attempts.
     attempts: list[AttemptRecord] = field(default_factory=list)
 
     def set_entry(self, entry: str | None, folder: RunFolder) -> None:
         self.entry, self.relative_entry = entry, None
+        if not is_script_entry(entry):
+            self.script = None
         if entry and (file := entry_file(entry)):
             self.relative_entry = with_entry_file(entry, os.path.relpath(file, folder.path))
 
@@ -117,12 +133,20 @@ def read_record(folder: RunFolder) -> RunRecord:
             raise newer_format(folder.path, values["format"], RECORD_FORMAT)
         record = RunRecord(**_known(RunRecord, values))
         record.attempts = [_attempt(each) for each in values["attempts"]]
+        if script := values.get("script"):
+            record.script = ScriptRecord(**_known(ScriptRecord, script))
     except (ValueError, TypeError, KeyError, RecursionError):
         raise RunError(
             f"{shown(folder.record)} is damaged. Mend it, or delete it and launch again: "
             "only the list of attempts is lost."
         ) from None
     return record
+
+
+def trained_in(folder: RunFolder) -> RunFolder:
+    """Where a launched run's attempts are: a script may have opened a path of its own."""
+    script = read_record(folder).script
+    return RunFolder(script.trains_in) if script and script.trains_in else folder
 
 
 def write_record(folder: RunFolder, record: RunRecord, fence: files.Fence) -> None:
