@@ -1,11 +1,26 @@
 import os
+import tempfile
 
 # Tests fork this process, which is safe only while it has started no thread pool and no GPU.
 # Those that need a GPU start a new process with the environment as it was.
 os.environ.setdefault("TEST_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
 os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
-for name in [name for name in os.environ if name.startswith(("SLURM_", "RUNMGR_ROOT"))]:
+_OUTSIDE = "SLURM_", "RUNMGR_ROOT", "RUNMGR_MIRROR", "WANDB_", "MLFLOW_"
+for name in [name for name in os.environ if name.startswith(_OUTSIDE)]:
     del os.environ[name]
+# The trackers' clients stay offline, report nothing, and read none of the user's settings or keys.
+_TRACKERS = tempfile.TemporaryDirectory()
+os.environ.update(
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    WANDB__DISABLE_STATS="true",
+    WANDB__DISABLE_MACHINE_INFO="true",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    DO_NOT_TRACK="true",
+    NETRC=f"{_TRACKERS.name}/netrc",
+    **{f"WANDB_{kind}_DIR": _TRACKERS.name for kind in ("CACHE", "CONFIG", "DATA")},
+)
 
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402

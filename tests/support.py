@@ -24,6 +24,7 @@ from runmgr.state.compare import fingerprint
 from tests.old_torch import let_fsdp_run_on_the_cpu
 
 REPOSITORY = Path(__file__).parents[1]
+IS_THOROUGH = bool(os.environ.get("RUNMGR_TEST_ALL"))  # Else long sweeps take a sample.
 _children = []
 let_fsdp_run_on_the_cpu()
 
@@ -118,9 +119,10 @@ def in_child(function, *arguments, code=0, **options):
 def on_ranks(count, function, *arguments, code=0, **options):
     with tempfile.TemporaryDirectory() as scratch:
         shared = {"WORLD_SIZE": str(count), "RUNMGR_STORE": f"{scratch}/store"}
+        shared["LOCAL_WORLD_SIZE"] = str(count)
         ranks = [
-            Child(function, *arguments, env=shared | {"RANK": str(rank)}, **options)
-            for rank in range(count)
+            Child(function, *arguments, env=shared | {"RANK": rank, "LOCAL_RANK": rank}, **options)
+            for rank in map(str, range(count))
         ]
         results = [rank.wait() for rank in ranks]
     if code is not None:

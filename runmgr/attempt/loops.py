@@ -246,7 +246,7 @@ class Loops:
             has_step = current.batches < most and reader.has_step(size)
             due = boundary.vote(Place.BEFORE_STEP, NOTHING if has_step else Due.EXHAUSTED)
             if due and due & Due.EXHAUSTED:
-                feed.forget()
+                feed.end_pass()
                 if has_step:
                     self._role.warn_once(
                         "Another rank ran out of data first; the pass ends for all."

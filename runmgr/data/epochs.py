@@ -110,6 +110,8 @@ def _meeting(init: Callable[..., None]) -> Callable[..., None]:
     def met(self: Any, *arguments: Any, **keywords: Any) -> None:
         init(self, *arguments, **keywords)
         held = attributes(self)
+        if not has_set_epoch(self):
+            calls_of(self).is_live = _watch.is_live()
         for value in (self, held.get("dataset"), held.get("sampler"), held.get("batch_sampler")):
             if has_set_epoch(value) and id(value) not in _watch.calls:
                 watch(parts(value))  # Its class may be younger than the attempt.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
-from runmgr.data import epochs, indexed, parts, sources
+from runmgr.data import epochs, indexed, libraries, parts, sources
 from runmgr.data.digests import Digest, hashed, is_same
 from runmgr.data.finder import Finder
 from runmgr.data.history import History, carried_state
@@ -17,6 +17,7 @@ from runmgr.data.indexed import Indexed
 from runmgr.data.iterated import Iterated, Rebatched
 from runmgr.data.order import Order
 from runmgr.data.passes import Pass, Plan
+from runmgr.data.prepared import Prepared
 from runmgr.data.readers import Reader
 from runmgr.data.seeding import RankSeeds, Seeding
 from runmgr.data.sources import END
@@ -46,11 +47,15 @@ class Feed:
         self._slot = slot
         self._around = around
         self.data = data = sources.unwrapped(given)
-        self.bar = None if given is data else given
+        self._given, loader = given, sources.without_bar(given)
+        self.bar = None if given is loader else given
+        is_prepared = libraries.is_prepared(loader)
+        self.prepared = Prepared(loader, loader is not data) if is_prepared else None
+        self.follows_first_release = False  # Whether the checkpoint is one of that release's.
         self.holder: Holder | None = None
         self.workers = sources.workers_of(data)
         self.is_rebuilt = False  # Whether each epoch gives this loop another object.
-        self.seeding = Seeding(data, around.ranks)
+        self.seeding = Seeding(data, around.ranks, loader if is_prepared else None)
         self.kind = hashed(sources.describe(data), sources.length(data), *self.seeding.settable)
         self.history = History(self.kind)
         self.is_unchecked = False  # Whether it has had no pass since the checkpoint.
@@ -85,17 +90,23 @@ class Feed:
         plan, self.interrupted = self.interrupted, None
         is_new, self.workers = plan is None, current.workers
         self.plan = plan = plan or self._new_plan(current)
-        if plan.is_old and self.bar is not None:  # The first release did not look into it.
-            reader = self._read_stream(self.bar, current, plan, is_new)
+        if plan.is_old and self._given is not self.data:  # The first release did not look into it.
+            if self.prepared:
+                self.prepared.loader.iteration = current.number
+            reader = self._read_stream(self._given, current, plan, is_new)
         else:
             reader = self._read(current, plan, is_new)
+            reader.prepared = self.prepared
             if (bar := self.bar) is not None:
                 reader.bar, bar.n, bar.last_print_n = bar, current.batches, current.batches
-        self.is_unchecked, self._reader = False, weakref.ref(reader)
+        self.is_unchecked = self.follows_first_release = False
+        self._reader = weakref.ref(reader)
         return reader
 
     def _new_plan(self, current: Pass) -> Plan:
         plan = Plan(current.number, batch_size=sources.batch_size_of(self.data))
+        if self.prepared and self.follows_first_release:  # Which stored no count of its own.
+            self.prepared.take_count(current.number)
         self.seeding.plan(plan)
         ranks, seeds, is_first = self._around.ranks, self._around.seeds, not current.number
         if ranks.size > 1 and ranks.agree(_BEGINNING_OF_A_PASS, is_first or self._has_sampler()):
@@ -274,6 +285,14 @@ class Feed:
             if name in self.seeding.settable:
                 epochs.make_up_for(self.seeding.settable[name], *calls)
         self.seeding.set_stage_epochs(history.stages)
+        if self.prepared and history.iteration is not None:
+            self.prepared.take_count(history.iteration)
+
+    def end_pass(self) -> None:
+        """The data has run out."""
+        self.forget()
+        if self.prepared and self.plan and self.plan.iteration is not None:
+            self.prepared.end_pass(self.plan.iteration)
 
     def settle(self) -> None:
         """The loop is over."""
@@ -306,6 +325,7 @@ class Feed:
         calls = self.seeding.users_calls().items()
         history.calls = {name: (each.first, each.latest, each.is_fresh) for name, each in calls}
         history.stages = self.seeding.stage_epochs()
+        history.iteration = self.prepared.loader.iteration if self.prepared else None
         if self.plan is None:
             return
         reader = self._reader()

@@ -38,6 +38,7 @@ class Feeds:
         self._histories: dict[int, History] = {}
         self._unmet: set[int] = set()  # Kinds among the earlier ones.
         self._plan: Plan | None = None
+        self._is_from_first_release = False
 
     def clear(self) -> None:
         """Another outermost loop begins."""
@@ -49,11 +50,13 @@ class Feeds:
             self._earlier[history.kind] = history
         self._earlier = dict(list(self._earlier.items())[-_MOST_EARLIER:])
         self._feeds, self._states, self._histories, self._plan = {}, {}, {}, None
+        self._is_from_first_release = False
 
     def open(self, slot: int, data: Any, is_mid_pass: bool) -> Feed:
         """All ranks call this. `is_mid_pass`: the checkpoint lies inside a pass of this loop."""
         feed, before = Feed(data, slot, self._around), self._feeds.get(slot)
         self._feeds[slot] = feed
+        feed.follows_first_release = self._is_from_first_release and before is None
         tracker = self._around.tracker
         for name in tracker.names_of(sources.place_keepers(feed.data)):
             tracker.forget(name)
@@ -158,7 +161,7 @@ class Feeds:
     ) -> None:
         """`is_live`: whether the code's replay is over."""
         epochs.expect_replay(is_live)
-        self._states = states
+        self._states, self._is_from_first_release = states, not notes
         self._plan = from_record(Plan, notes["plan"]) if notes.get("plan") else None
         histories = notes.get("histories", {})
         self._histories = {slot: from_record(History, each) for slot, each in histories.items()}
@@ -173,6 +176,8 @@ class Feeds:
         """Each rank now has other batches, so nothing can be restored or compared."""
         self._states, self._earlier = {}, {}
         for slot, old in self._histories.items():
-            self._histories[slot] = History(old.kind, calls=old.calls, stages=old.stages)
+            self._histories[slot] = History(
+                old.kind, calls=old.calls, stages=old.stages, iteration=old.iteration
+            )
         if plan := self._plan:
             self._plan = replace(plan, length=None, first=None, upcoming=None, states=[])

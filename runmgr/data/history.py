@@ -39,6 +39,7 @@ class History:
     has_random_workers: bool = False
     calls: dict[str, tuple[int | None, int | None, bool]] = field(default_factory=dict)
     stages: dict[str, int] = field(default_factory=dict)
+    iteration: int | None = None  # A prepared loader's own count of its passes.
 
     def begin(self, sizes: int, carried: dict[str, int]) -> None:
         if not self.passes:

@@ -1,4 +1,4 @@
-"""What we know of tqdm, Hugging Face `datasets` and webdataset. None of them is imported here."""
+"""What we know of tqdm, Accelerate, `datasets` and webdataset. None of them is imported here."""
 
 import random
 import sys
@@ -14,6 +14,16 @@ def _is(value: Any, module: str, name: str) -> bool:
 
 def is_bar(value: Any) -> bool:
     return _is(value, "tqdm.std", "tqdm") and attributes(value).get("iterable") is not None
+
+
+def is_prepared(value: Any) -> bool:
+    """Whether it is a loader from `accelerator.prepare`."""
+    return _is(value, "accelerate.data_loader", "DataLoaderAdapter")
+
+
+def only_passes_on(value: Any) -> bool:
+    """Whether it is a prepared loader that yields the very batches of the plain one inside."""
+    return _is(value, "accelerate.data_loader", "DataLoaderShard") and not value.skip_batches
 
 
 def is_hugging_face(value: Any) -> bool:

@@ -33,6 +33,7 @@ class Plan:
     stages: dict[str, int] = field(default_factory=dict)  # The epochs of a webdataset's stages.
     # By generator: for each rank, the lowest rank that is to draw the same numbers from it.
     groups: dict[str, list[int]] = field(default_factory=dict)
+    iteration: int | None = None  # A prepared loader's own count of its passes.
     batch_size: int | None = None
     length: int | None = None
     first: list[int | None] | None = None  # The digest of its first batch,

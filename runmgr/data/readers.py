@@ -4,6 +4,7 @@ from typing import Any
 
 from runmgr.data.digests import Digest
 from runmgr.data.passes import Pass
+from runmgr.data.prepared import Prepared
 
 
 class Reader:
@@ -11,6 +12,7 @@ class Reader:
 
     def __init__(self, current: Pass) -> None:
         self.bar: Any = None  # A progress bar to advance.
+        self.prepared: Prepared | None = None
         self._pass = current
 
     def has_step(self, size: int) -> bool:
@@ -22,6 +24,8 @@ class Reader:
         self._pass.batches += len(batches)
         if self.bar is not None:
             self.bar.update(len(batches))
+        if self.prepared is not None:
+            return self.prepared.hand_over(batches, lambda: self.has_step(size))
         return batches
 
     def _batches_of_step(self, size: int) -> list[Any]:

@@ -24,8 +24,10 @@ _LARGEST_USERS_SEED = 2**40  # Ours have 63 bits.
 class Seeding:
     """The parts of one piece of data that take an epoch or a seed."""
 
-    def __init__(self, data: Any, ranks: Ranks) -> None:
+    def __init__(self, data: Any, ranks: Ranks, prepared: Any = None) -> None:
+        """`prepared`: Accelerate's loader, which gives the other parts their epochs."""
         self._data = data
+        self._prepared = prepared
         self._ranks = ranks
         self._samplers = sources.samplers(data) if isinstance(data, DataLoader) else []
         found = parts(data, *self._samplers)
@@ -48,6 +50,8 @@ class Seeding:
     def plan(self, plan: Plan) -> None:
         """Note how things stand at the start of a new pass."""
         plan.stages = self.stage_epochs()
+        if self._prepared is not None:
+            plan.iteration = self._prepared.iteration
         for name, calls in self.users_calls().items():
             plan.epochs[name] = calls.latest
             plan.seeded += [name] if calls.is_fresh else []
@@ -61,10 +65,14 @@ class Seeding:
                 if calls.given != epoch or (again and calls.is_live):
                     epochs.give(part, epoch)
         self.set_stage_epochs(plan.stages)
+        if self._prepared is not None and plan.iteration is not None:
+            self._prepared.set_epoch(plan.iteration)
 
     def seed_samplers(self, current: Pass, plan: Plan) -> None:
         users = {id(self.settable.get(name)) for name in plan.epochs}
         seeded = {id(self.settable.get(name)) for name in plan.seeded}
+        if plan.iteration is not None:
+            users.add(id(self._data))
         is_ours = users.isdisjoint(map(id, (self._data, *self._samplers)))
         # It would pass its own count on to the samplers.
         if hasattr(self._data, "set_epoch") and id(self._data) not in users:

@@ -7,16 +7,22 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from runmgr.data.libraries import is_bar
+from runmgr.data.libraries import is_bar, only_passes_on
 from runmgr.state import rng
 from runmgr.state.objects import has_state
 
 END: Any = object()
 
 
+def without_bar(data: Any) -> Any:
+    return without_bar(data.iterable) if is_bar(data) else data
+
+
 def unwrapped(data: Any) -> Any:
-    """The data itself, if it is inside a progress bar."""
-    return unwrapped(data.iterable) if is_bar(data) else data
+    """The data itself, if it is inside a progress bar, or a loader that Accelerate has wrapped."""
+    data = without_bar(data)
+    is_wrapped = only_passes_on(data) and is_indexed(data.base_dataloader)
+    return data.base_dataloader if is_wrapped else data
 
 
 def samplers(loader: Any) -> list[Any]:
@@ -33,6 +39,10 @@ def _is_torchs(sampler: Any) -> bool:
     return type(sampler).__module__.startswith(("torch.", "torchdata."))
 
 
+def _has_only_a_place(sampler: Any) -> bool:
+    return _is_torchs(sampler) or type(sampler).__module__.startswith("accelerate.")
+
+
 def is_indexed(data: Any) -> bool:
     """Whether its batches are fully told by lists of indices."""
     if not isinstance(data, DataLoader) or isinstance(data.dataset, IterableDataset):
@@ -44,7 +54,7 @@ def is_indexed(data: Any) -> bool:
     return (
         type(data).__iter__.__module__.startswith("torchdata.")
         and not has_state(data.dataset)
-        and all(map(_is_torchs, samplers(data)))
+        and all(map(_has_only_a_place, samplers(data)))
     )
 
 
@@ -110,7 +120,7 @@ def length(data: Any) -> int | None:
     if is_indexed(inner) or not isinstance(inner, DataLoader):
         with suppress(TypeError):
             return len(inner)
-    return data.total if inner is not data and type(data.total) is int else None
+    return data.total if is_bar(data) and type(data.total) is int else None
 
 
 def describe(data: Any) -> str:

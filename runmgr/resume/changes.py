@@ -8,6 +8,7 @@ from runmgr.messages import listed, notice, number, warn
 from runmgr.state import optimizers, retune
 from runmgr.state.codec import copied
 from runmgr.state.graph import Scope
+from runmgr.state.kinds.accelerator import unwrapped
 from runmgr.state.objects import OPTIMIZER, SCHEDULER, STATEFUL
 from runmgr.state.others import Others
 from runmgr.state.records import RECORDS, everything_in
@@ -74,7 +75,7 @@ class Retuner:
 
     def _stretch(self, name: str, live: Tracked, stored: Stored) -> None:
         """A schedule that is not one of torch's: all that it is built with counts as a setting."""
-        old, key = copied(stored.state, name, _AS_STORED), id(live.value.optimizer)
+        old, key = copied(stored.state, name, _AS_STORED), id(unwrapped(live.value.optimizer))
         self._adopt(name, stored.first, live.first, stored.state, None)
         if name not in self._states or key not in self._rates:
             return
@@ -95,7 +96,8 @@ class Retuner:
         if stored.first is None:
             return
         if self._is_trusted:
-            self._siblings.setdefault(id(getattr(live.value, "optimizer", None)), {})[name] = stored
+            optimizer = unwrapped(getattr(live.value, "optimizer", None))
+            self._siblings.setdefault(id(optimizer), {})[name] = stored
             return
         if not same(stored.first["leaves"], live.first["leaves"]):
             _report_kept(name)

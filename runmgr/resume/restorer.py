@@ -17,7 +17,7 @@ from runmgr.state import sharded
 from runmgr.state.compare import fingerprint
 from runmgr.state.graph import Scope
 from runmgr.state.kinds.optimizer import TrackedOptimizer
-from runmgr.state.objects import KINDS, MODULE, OPTIMIZER
+from runmgr.state.objects import KINDS, MODULE, OPTIMIZER, SCHEDULER, STATEFUL
 from runmgr.state.others import Others
 from runmgr.state.reader import Saved, Sharing
 from runmgr.state.rebuilding import Misfit
@@ -73,6 +73,10 @@ class Restorer:
             lambda: saved.extras(name, self._place, shared=True),
             self._same_ranks,
         )
+        live = self._tracker.objects.get(name)
+        if kind.kind == STATEFUL and live and live.kind == SCHEDULER:
+            # The first release stored Accelerate's wrapper, with the same state, in its place.
+            return Stored(SCHEDULER, state, extras, None, origin.get("replaced_in"))
         return Stored(kind.kind, state, extras, origin.get("first"), origin.get("replaced_in"))
 
     def load(self, names: Iterable[str], loops: int) -> None:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from runmgr.state.kinds.accelerator import TrackedAccelerator
 from runmgr.state.kinds.base import (
     CONTAINER,
     GENERATOR,
@@ -28,6 +29,7 @@ __all__ = [
     "SCHEDULER",
     "STATEFUL",
     "TENSOR",
+    "class_of",
     "extras_of",
     "has_state",
     "kind_of",
@@ -46,13 +48,18 @@ KINDS: dict[str, type[Tracked]] = {
 }
 
 
-def kind_of(value: Any) -> str | None:
+def class_of(value: Any) -> type[Tracked] | None:
     """None for a plain object too, although one that is named is tracked as a container."""
-    return next((name for name, kind in KINDS.items() if kind.accepts(value)), None)
+    kinds: list[type[Tracked]] = [TrackedAccelerator, *KINDS.values()]
+    return next((kind for kind in kinds if kind.accepts(value)), None)
+
+
+def kind_of(value: Any) -> str | None:
+    return found.kind if (found := class_of(value)) else None
 
 
 def state_of(kind: str, value: Any) -> Any:
-    return KINDS[kind]("", value).state()
+    return (class_of(value) or KINDS[kind])("", value).state()
 
 
 def extras_of(kind: str, value: Any) -> dict[str, Any]:

@@ -3,11 +3,14 @@
 from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from torch import nn
+
 from runmgr.errors import CheckpointError, ConfigError
 from runmgr.messages import listed, warn
 from runmgr.state import objects, parts, plain, rng, sharded
 from runmgr.state.codec import Encoder, copied
 from runmgr.state.graph import Scope
+from runmgr.state.kinds.accelerator import TrackedAccelerator, unwrapped
 from runmgr.state.kinds.base import Stored, Tracked
 from runmgr.state.objects import CONTAINER, GENERATOR, KINDS, OPTIMIZER
 from runmgr.state.origins import Origins, walk
@@ -43,6 +46,23 @@ class Tracker:
         """Returns the names that now stand for new objects. Tracks none if any cannot be stored."""
         if unknown := per_rank - named.keys():
             raise ConfigError(f"per_rank names {listed(unknown)}, which this call does not track.")
+        names = self._track({k: unwrapped(v) for k, v in named.items()}, per_rank, loops)
+        return names + (self._track(more, set(), loops) if (more := self._prepared(named)) else [])
+
+    def _prepared(self, names: Iterable[str]) -> dict[str, Any]:
+        """What an Accelerator among these has prepared, unless it is tracked in another way."""
+        found = {}
+        for each in map(self.objects.get, names):
+            for name, value in each.prepared() if isinstance(each, TrackedAccelerator) else ():
+                if isinstance(value, nn.Module) and (own := set(map(id, value.parameters()))):
+                    is_held = own <= set(map(id, self.parameters().values()))
+                else:
+                    is_held = self.holds(value) or self.holds(unwrapped(value))
+                if not is_held:
+                    found[name] = unwrapped(value)
+        return found
+
+    def _track(self, named: Mapping[str, Any], per_rank: set[str], loops: int) -> list[str]:
         new, found = {}, {}
         known = self._names.keys() | set(map(id, named.values()))
         for name, value in named.items():
@@ -237,13 +257,13 @@ def _names_by_id(tracked: Mapping[str, Tracked]) -> dict[int, str]:
 def _tracked(name: str, value: Any, per_rank: bool) -> Tracked:
     if name in (TRAINER_STATE, "") or len(state_file(name).encode()) > 200:
         raise ConfigError(f"{name!r} cannot name a tracked object. Choose another name.")
-    kind = objects.kind_of(value) or (CONTAINER if plain.is_plain(type(value)) else None)
+    kind = objects.class_of(value) or (KINDS[CONTAINER] if plain.is_plain(type(value)) else None)
     if kind is None:
         raise CheckpointError(
             f"Cannot track {name}: a {type(value).__name__} cannot be restored in place. Put it in "
             "a dict, or give its class state_dict() and load_state_dict()."
         )
-    tracked = KINDS[kind](name, value, per_rank)
+    tracked = kind(name, value, per_rank)
     if refusal := tracked.refusal():
         raise CheckpointError(f"Cannot track {name}: a {type(value).__name__} {refusal}")
     return tracked

@@ -124,6 +124,8 @@ def way_to_look_at(kind: type) -> Look:
     is_ours = kind.__module__ == "runmgr.solver"
     if f"{kind.__module__}.".startswith(_UNRELATED) and not is_ours:
         return _nothing
+    if kind.__module__.startswith("accelerate.") and not issubclass(kind, nn.Module):
+        return _of_accelerate
     for kinds, way in ways:
         if issubclass(kind, kinds):
             return way
@@ -249,6 +251,15 @@ def _loader(loader: Any, is_tracked: bool) -> Seen:
 
 def _loader_iterator(value: Any, is_tracked: bool) -> Seen:
     return _holder(value, attributes(value).get("_num_yielded", 0), ())
+
+
+def _of_accelerate(value: Any, is_tracked: bool) -> Seen:
+    """What it wraps, and an Accelerator's count. The rest is made anew in each pass or step."""
+    found = attributes(value)
+    wrapped = "base_dataloader", "batch_sampler", "sampler", "dataset", "optimizer", "scheduler"
+    return _holder(
+        value, 0, named({k: found[k] for k in (*wrapped, "step", "scaler") if k in found})
+    )
 
 
 def _module(module: nn.Module, is_tracked: bool) -> Seen:
