@@ -10,6 +10,7 @@ from runmgr.attempt.keeper import Keeper
 from runmgr.attempt.loops import Loops, Observer
 from runmgr.attempt.saver import Saver
 from runmgr.attempt.signals import Signals
+from runmgr.attempt.unaware import Unaware
 from runmgr.checkpoint import Checkpoint, list_checkpoints
 from runmgr.config.hparams import Values
 from runmgr.config.settings import read_settings
@@ -59,6 +60,7 @@ class Attempt:
         cleanup.callback(generators.set_global_state, generators.global_state())
 
         self.start = start = Start(values, ranks, role, device, tracker, logbook)
+        saver.needs = start.checkpoint._manifest.needs if start.checkpoint else ()
         step = start.checkpoint.step if start.checkpoint else 0
         findings = Findings(ranks, role, step, is_fatal=settings.on_inexact == "stop")
         feeds = Feeds(tracker, ranks, role, findings.report)
@@ -75,12 +77,20 @@ class Attempt:
         self.loops = Loops(role, replay, self.boundary, keeper, checks, observer)
 
         cleanup.enter_context(self.boundary.opened())
+        self._unaware = Unaware(role)
+        cleanup.callback(self._unaware.close)
         observer.attempt = self
         self.is_saving = False
         self.boundary.is_in_loop = lambda: self.loops.is_inside
         if role.keeps_logs:
             self.boundary.on_tick = functools.partial(self._show_progress, Progress(output))
         signals.has_unsaved_work, signals.awaited = self._has_unsaved_work, self._awaited
+        logbook.trackers.enable(
+            settings.trackers if type(observer) is Observer else (),  # A rehearsal sends nothing.
+            step=lambda: self.position.step,
+            is_signalled=lambda: bool(signals.received or signals.interrupted),
+        )
+        cleanup.callback(logbook.trackers.close)
         rng.seed_all(settings.seed)
 
     @property
@@ -99,10 +109,12 @@ class Attempt:
         return self.start.checkpoint
 
     def epochs(self, n: int) -> Iterator[int]:
+        self._unaware.close()
         self.checks.before_call()
         return self.loops.epochs(n)
 
     def steps(self, data: Any, until: int | None, accumulate: int | None) -> Iterator[Any]:
+        self._unaware.close()
         self._shield.extend()
         self.checks.before_call()
         return self.loops.steps(data, until, accumulate)

@@ -4,12 +4,13 @@ import threading
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
+from typing import Any
 
 import torch
 
 from runmgr import forks
 from runmgr.config import yaml_io
-from runmgr.config.hparams import Values
+from runmgr.config.hparams import SETTINGS_KEY, Values
 from runmgr.config.settings import read_settings
 from runmgr.logs.logbook import CheckpointEntry, Logbook
 from runmgr.messages import failing_to, warn
@@ -40,6 +41,7 @@ class Saver:
         self._role = role
         self._ranks = ranks.for_writer()
         self._settings = read_settings(values)
+        self._named = values.get(SETTINGS_KEY) or {}
         self._hparams = yaml_io.dump(values)
         self._logbook = logbook
         self._buffers = Buffers(device)
@@ -50,6 +52,12 @@ class Saver:
         self.error: BaseException | None = None
         self.began = time.monotonic()
         self.blocked = 0.0  # Seconds that training has waited for checkpoints.
+        self.needs: tuple[int, ...] = ()  # Steps whose checkpoints the code wants kept.
+
+    def default_to(self, **settings: Any) -> None:
+        """A framework's own choices, which hold where the run's settings are silent."""
+        unnamed = {name: value for name, value in settings.items() if self._named.get(name) is None}
+        self._settings = self._settings._replace(**unnamed)
 
     @property
     def is_busy(self) -> bool:
@@ -125,8 +133,9 @@ class Saver:
             ranks=self._ranks.size,
             seconds=started - self.began,
             blocked=self.blocked,
-            format=format,
+            format=max(format, 2) if self.needs else format,  # The first release would prune them.
             occasion=occasion,
+            needs=self.needs,
         )
         if self._settings.background_save:
             snapshot = Snapshot(

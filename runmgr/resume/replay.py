@@ -133,6 +133,11 @@ class Replay:
         else:
             self._first_states.note(names, self.loops)
 
+    def start_at(self, step: int, epoch: int) -> None:
+        """Before the first loop of a new run: its state is that of a framework's own checkpoint."""
+        self.position.step, self.position.epoch = step, epoch
+        self.position.epoch_of_step = self.position.passes = epoch
+
     def _go_live(self, goes_on: bool | None) -> None:
         """The only way out of the replay. `goes_on`: whether a step or an epoch follows."""
         if self.is_replaying:

@@ -54,6 +54,7 @@ class Manifest(NamedTuple):
     blocked: float = 0.0  # and how many of them training waited for checkpoints.
     format: int = 1  # The oldest that can hold this checkpoint.
     occasion: str = Occasion.CODE
+    needs: tuple[int, ...] = ()  # Steps whose checkpoints stay while this one is the newest.
 
     @property
     def size(self) -> int:
@@ -121,13 +122,14 @@ def _is_flipped_format(data: bytes, found: int) -> bool:
 
 
 def _from_fields(fields: dict[str, Any]) -> Manifest:
-    fields = {"occasion": Occasion.CODE} | fields  # The first release did not record it.
+    fields = {"occasion": Occasion.CODE, "needs": ()} | fields  # The first release had neither.
     known = {name: fields[name] for name in Manifest._fields}
     known["created"] = datetime.fromisoformat(known["created"]).astimezone(UTC)
     known["files"] = {name: Digest(**digest) for name, digest in known["files"].items()}
     known["logs"] = LogLengths(**known["logs"])
+    known["needs"] = tuple(known["needs"])
     found = Manifest(**known)
-    counts = [found.step, found.epoch, found.attempt, found.ranks - 1, *found.logs]
+    counts = [found.step, found.epoch, found.attempt, found.ranks - 1, *found.logs, *found.needs]
     counts += [digest.size for digest in found.files.values()]
     numbers = [found.seconds, found.blocked, *found.metrics.values()]
     texts = [found.name, found.run, found.hparams, *found.objects.values()]

@@ -41,7 +41,9 @@ def survivors(manifests: Sequence[Manifest], settings: Settings) -> set[int]:
     kept.update(ranked(manifests, settings)[: settings.keep_best])
     if settings.keep_every:
         kept.update(_milestones(manifests, settings.keep_every))
-    return kept
+    newest_at = {manifest.step: index for index, manifest in enumerate(manifests)}
+    needs = manifests[-1].needs if manifests else ()
+    return kept | {newest_at[step] for step in needs if step in newest_at}
 
 
 def _milestones(manifests: Sequence[Manifest], every: Interval) -> list[int]:

@@ -87,6 +87,7 @@ class Checks:
     ) -> None:
         self.findings = findings
         self.frames = Frames()
+        self.called: list[Any] = []  # Classes and functions that a framework's loop calls.
         self._untracked = settings.untracked
         self._role = role
         self._device = device
@@ -125,9 +126,8 @@ class Checks:
             each.value for t in _trackers if t is not self._tracker for each in t.objects.values()
         ]
         running = self.frames.current(with_entry)
-        return Survey(
-            running, self.tracked(), [*others, *self._feeds.managed()], seconds, deepest=deepest
-        )
+        skipped = [*others, *self._feeds.managed()]
+        return Survey(running, self.tracked(), skipped, seconds, self.called, deepest)
 
     def untracked_generators(self) -> dict[str, tuple[str, int]]:
         """The class and digest of each, by name. For a rehearsal, which looks for unseeded ones."""
