@@ -124,13 +124,10 @@ def way_to_look_at(kind: type) -> Look:
     is_ours = kind.__module__ == "runmgr.solver"
     if f"{kind.__module__}.".startswith(_UNRELATED) and not is_ours:
         return _nothing
-<<<<<<< HEAD
     if kind.__module__.startswith("accelerate.") and not issubclass(kind, nn.Module):
         return _of_accelerate
-=======
     if any(base.__module__.startswith("runmgr.integrations.") for base in kind.__mro__):
         return _nothing  # The user's subclass of a Trainer, whose state that sees to.
->>>>>>> 49155cb (Give a framework's Trainer what it needs from an attempt)
     for kinds, way in ways:
         if issubclass(kind, kinds):
             return way
