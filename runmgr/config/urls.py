@@ -1,0 +1,53 @@
+"""URLs of object stores, taken apart so that their credentials go no further."""
+
+import re
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from runmgr.errors import ConfigError
+
+# One slash is what `Path` leaves of two. A secret may hold a slash or an @ that is not escaped.
+_URL = re.compile(
+    r"(?P<scheme>[A-Za-z][A-Za-z0-9+]*(?=://)|s3|gs|az|file):(?://|(?=/))"
+    r"(?:/?(?P<login>[^/@:]*:[^@]*(?:@[^/@]*)*|[^/]+)@)?(?P<path>[^?]*)(?:\?(?P<query>.*))?",
+    re.DOTALL,
+)
+
+
+class Url(NamedTuple):
+    """The parts of a URL. As text, it leaves out the credentials."""
+
+    scheme: str
+    path: str
+    user: str = ""
+    password: str = ""
+    query: str = ""
+
+    def __repr__(self) -> str:
+        return f"{self.scheme}://{self.path}"
+
+    @property
+    def has_credentials(self) -> bool:
+        return bool(self.user or self.password or self.query)
+
+
+def parse(text: str) -> Url | None:
+    """None for what is no URL, such as a name or a path."""
+    if not (match := _URL.fullmatch(text)):
+        return None
+    if (scheme := match["scheme"].lower()) == "file":
+        return Url(scheme, "/" + text.partition(":")[2].lstrip("/"))
+    user, _, password = (match["login"] or "").partition(":")
+    query = match["query"] or ""
+    return Url(scheme, match["path"].strip("/"), unquote(user), unquote(password), query)
+
+
+def without_credentials(text: str) -> str:
+    """For a setting, which is stored. The refusal does not repeat what it refuses."""
+    if (url := parse(text)) and url.has_credentials:
+        raise ConfigError(
+            f"The URL {url} was given with credentials, and settings are stored with the run. "
+            "Leave them out, and set them in the environment (for S3: AWS_ACCESS_KEY_ID and "
+            "AWS_SECRET_ACCESS_KEY). The URL in RUNMGR_MIRROR may hold them, as it is not stored."
+        )
+    return text
