@@ -32,6 +32,11 @@ def sequence(name: str) -> int:
     return int(name.partition("_")[0])
 
 
+def is_name(name: str) -> bool:
+    """Whether a checkpoint that is in use may be called this."""
+    return bool((match := _NAME.fullmatch(name)) and not match[2])
+
+
 def _names(folder: RunFolder) -> list[str]:
     try:
         names = os.listdir(folder.checkpoints)
@@ -82,10 +87,13 @@ def _read(folder: RunFolder, names: list[str], run_id: str | None) -> tuple[Cata
     return catalog, vanished
 
 
-def set_aside(path: Path) -> Path:
-    """Take a damaged checkpoint out of the list, keeping every byte of it."""
-    target = path.with_name(f"{path.name}.damaged")
-    if not target.exists():
+def set_aside(path: Path, why: str = "damaged") -> Path:
+    """Take a checkpoint out of the list, keeping every byte of it."""
+    target, count = path.with_name(f"{path.name}.{why}"), 1
+    if path.exists():
+        while target.exists():  # A mirror has brought it back since it was last set aside.
+            count += 1
+            target = path.with_name(f"{path.name}.{why}.{count}")
         os.rename(path, target)
         files.sync(path.parent)
     return target

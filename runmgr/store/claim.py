@@ -15,7 +15,7 @@ from runmgr.messages import failing_to
 from runmgr.store import catalog, files, logs, provenance, snapshot
 from runmgr.store.lease import Lease
 from runmgr.store.paths import RunFolder
-from runmgr.store.record import AttemptRecord, now, read_record, write_record
+from runmgr.store.record import AttemptRecord, ScriptRecord, now, read_record, write_record
 
 
 class Origin(NamedTuple):
@@ -25,6 +25,7 @@ class Origin(NamedTuple):
     command: list[str] | None = None
     launched: Values | None = None
     version: tuple[str | None, bool | None] | None = None  # Of a frozen copy.
+    script: ScriptRecord | None = None
 
 
 class Claim:
@@ -34,8 +35,11 @@ class Claim:
         self.folder = folder
         self.lease = lease
         self._lock = threading.RLock()  # The threads that save and log have news to record too.
-        self.record = read_record(folder)
-        self.entries = catalog.scan(folder, self.record.id).entries
+        self.reload()
+
+    def reload(self) -> None:
+        self.record = read_record(self.folder)
+        self.entries = catalog.scan(self.folder, self.record.id).entries
         # A lost run.json must not disown the checkpoints.
         inherited = self.entries[-1].manifest.run if self.entries else None
         self.id = self.record.id = self.record.id or inherited or os.urandom(8).hex()
@@ -49,6 +53,7 @@ class Claim:
         self.record.pending_changes += [change.as_json() | {"step": step} for change in changes]
         if origin.entry:
             self.record.set_entry(origin.entry, self.folder)
+        self.record.script = origin.script or self.record.script
         if origin.command:
             self.record.command = origin.command
             self.record.launched = yaml_io.dump(origin.launched)
@@ -103,5 +108,6 @@ def claimed(folder: RunFolder) -> Iterator[Claim]:
             lease = stack.enter_context(Lease(folder.lease, str(folder)))
             for path in (folder.checkpoints, folder.tensorboard, folder.path):
                 files.clear_leftovers(path, lease.check)
+            folder.keep_name()
             claim = Claim(folder, lease)
         yield claim

@@ -1,10 +1,12 @@
 """Every path in a run's folder, and how names lead to folders."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from runmgr.errors import ConfigError
 from runmgr.messages import listed, suggestion
+from runmgr.store import files
 
 FORMAT = 2  # The newest checkpoint that this release reads.
 RECORD_FORMAT = 1  # Of `run.json`.
@@ -15,12 +17,42 @@ PathLike = str | os.PathLike[str]
 
 
 class RunFolder:
-    def __init__(self, path: PathLike) -> None:
+    """The paths of one run."""
+
+    def __init__(self, path: PathLike, name: str | None = None) -> None:
         # Absolute, so that a later chdir in the user's code changes nothing.
         self.path = Path(os.path.abspath(path))
+        self._name = name
 
     def __str__(self) -> str:
         return shown(self.path)
+
+    @property
+    def name(self) -> str:
+        """With its groups, if the root is known; else the folder's own."""
+        if self._name:
+            return self._name
+        with suppress(OSError):
+            noted = os.fsdecode(self._name_note.read_bytes())
+            if str(self.path).endswith(f"/{noted}"):  # Else it has been moved or copied.
+                return noted
+        root = Path(os.path.abspath(runs_root(None)))
+        return str(self.path.relative_to(root)) if root in self.path.parents else self.path.name
+
+    @property
+    def _name_note(self) -> Path:
+        return self.path / ".name"
+
+    def keep_name(self) -> None:
+        """Note a name that the path does not tell: a job or a rank is given only the path."""
+        is_new = "/" in self.name and not self._name_note.exists()
+        if is_new or self.name != RunFolder(self.path).name:
+            files.make_folder(self.path)
+            files.replace_text(self._name_note, self.name)
+
+    @property
+    def began_offline(self) -> Path:
+        return self.path / ".began-offline"
 
     @property
     def hparams(self) -> Path:
@@ -117,7 +149,7 @@ def named_run(name: str, root: PathLike | None) -> RunFolder:
         )
     if any(len(os.fsencode(part)) > 200 for part in parts):
         raise ConfigError(f"The name {name[:30]}... is over the limit of 200 bytes.")
-    return RunFolder(runs_root(root) / name)
+    return RunFolder(runs_root(root) / name, name)
 
 
 def all_runs(root: PathLike | None) -> dict[str, RunFolder]:
