@@ -8,11 +8,12 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from runmgr.checkpoint import Checkpoint, list_checkpoints, rank_checkpoints
-from runmgr.config import experiment
+from runmgr.config import experiment, hydra
 from runmgr.config.hparams import Hparams, Values, plain
 from runmgr.config.settings import read_settings, with_nested_settings
 from runmgr.errors import ConfigError, RunError
-from runmgr.store import logs
+from runmgr.messages import warn
+from runmgr.store import launcher, logs
 from runmgr.store.claim import Origin
 from runmgr.store.paths import PathLike, RunFolder
 from runmgr.store.snapshot import read_snapshot
@@ -32,13 +33,26 @@ _entered: list["Run"] = []
 class Run:
     """A handle on a run's folder. It writes nothing and takes no lock until it is entered.
 
-    `hparams` is a mapping, a dataclass, a Namespace or the path of a YAML file. If they differ
-    from those that the run was started with, entering it is refused, unless `allow_changes`.
+    `hparams` is a mapping, a dataclass, a Namespace, Hydra's config or the path of a YAML file. If
+    they differ from those that the run was started with, entering it is refused, unless
+    `allow_changes`.
+
+    With no `path`, it is the run that the launcher named. Under plain `python`, it is named by the
+    script and its arguments, under `./runs`.
     """
 
-    def __init__(self, path: PathLike, hparams: Any = None, *, allow_changes: bool = False) -> None:
-        self._folder = RunFolder(Path(path).expanduser())
+    def __init__(
+        self, path: PathLike | None = None, hparams: Any = None, *, allow_changes: bool = False
+    ) -> None:
         self._given = None if hparams is None else _values(hparams)
+        self._launch = launcher.announced()
+        if path is None and _entered and not self._launch:  # Inside an experiment's `main`.
+            path = _entered[0].path
+        elif path is None:
+            name = read_settings(self._given or {}).name
+            self._launch = launcher.for_this_process(name, allow_changes)
+            path = self._launch.path
+        self._folder = RunFolder(Path(path).expanduser())
         self._allow_changes = allow_changes
         self._origin = Origin()
         self._observer: Observer | None = None
@@ -121,13 +135,22 @@ class Run:
             signals = stack.enter_context(Signals())
             from runmgr.attempt.lifetime import attempt
 
-            arguments = self._folder, self._given, self._allow_changes, self._origin, signals
-            self._attempt = stack.enter_context(attempt(*arguments, self._observer))
+            stack.enter_context(_host.around(self))
+            arguments = self._folder, *self._terms(), signals, self._observer
+            self._attempt = stack.enter_context(attempt(*arguments))
             _entered.append(self)
             stack.callback(_entered.remove, self)
+            stack.enter_context(_host.inside(self))
             self._exit = stack.pop_all()
         self._ranks = self._attempt.ranks.rank, self._attempt.ranks.size
         return self
+
+    def _terms(self) -> tuple[Values | None, bool, Origin]:
+        """The hyperparameters, whether they may change, and what is known of the code."""
+        if not (launch := self._launch):
+            return self._given, self._allow_changes, self._origin
+        allow_changes = self._allow_changes or launch.allows_changes
+        return launch.values(self._given, self._folder), allow_changes, launch.origin
 
     def __exit__(
         self,
@@ -208,6 +231,41 @@ class Run:
         self._active("finish").finish()
 
 
+class Host:
+    """Whoever runs a script in this process, and so has a say in the runs that it enters."""
+
+    @contextmanager
+    def around(self, run: Run) -> Iterator[None]:
+        """From before the run's folder is touched, until the attempt has ended."""
+        if run._launch and run._launch.is_rehearsal:
+            raise ConfigError("A rehearsal has one process, and this script has started more.")
+        job = hydra.current_job()
+        if job and job.dated_output and run.path.is_relative_to(job.dated_output):
+            warn(
+                f"{run.path} lies in Hydra's output folder, which is a new one at every start, so "
+                "the same command will not resume it. Leave the path out: Run(hparams=cfg)."
+            )
+        yield
+
+    @contextmanager
+    def inside(self, run: Run) -> Iterator[None]:
+        """Around the body of the `with`."""
+        yield
+
+
+_host = Host()
+
+
+@contextmanager
+def hosting(host: Host) -> Iterator[None]:
+    global _host
+    before, _host = _host, host
+    try:
+        yield
+    finally:
+        _host = before
+
+
 def entered_runs() -> list[Run]:
     """The runs whose `with` block this process is in, the outermost first."""
     return list(_entered)
@@ -222,7 +280,7 @@ def for_command(
 ) -> Run:
     """A run for a command to enter, which knows where the code comes from and may watch it."""
     run = Run(path, values, allow_changes=allow_changes)
-    run._origin, run._observer = origin, observer
+    run._launch, run._origin, run._observer = None, origin, observer
     return run
 
 
@@ -248,7 +306,7 @@ def _values(hparams: Any) -> Values:
     values = plain(hparams) if not isinstance(hparams, list | tuple) else None
     if not isinstance(values, dict):
         raise ConfigError(
-            "hparams must be a mapping, a dataclass, a Namespace or a YAML file's path."
+            "hparams must be a mapping, a dataclass, a Namespace, a DictConfig or a YAML file's path."
         )
     read_settings(values := with_nested_settings(values))
     return values

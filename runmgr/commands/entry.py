@@ -11,23 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from runmgr.cluster.frozen import read_frozen
-from runmgr.config.experiment import absolute_entry, entry_file, with_entry_file
+from runmgr.config.experiment import entry_file, with_entry_file
 from runmgr.config.hparams import plain
 from runmgr.config.settings import read_settings
 from runmgr.errors import ConfigError
 from runmgr.messages import failing_to, suggestion
 from runmgr.run import Run
 from runmgr.store.paths import RunFolder, shown
-from runmgr.store.record import RunRecord
-
-
-def recorded_entry(folder: RunFolder, record: RunRecord) -> str | None:
-    """Beside the run as before, if it is there: the two may have been moved or copied together."""
-    if record.relative_entry:
-        entry = absolute_entry(record.relative_entry, folder.path)
-        if os.path.isfile(entry_file(entry) or ""):
-            return entry
-    return record.entry
 
 
 def check_entry(entry: str) -> None:

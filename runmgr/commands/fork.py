@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from runmgr.checkpoint import find_checkpoint
-from runmgr.commands.entry import recorded_entry
 from runmgr.config import overrides as overriding
 from runmgr.config import yaml_io
 from runmgr.config.experiment import absolute_entry
@@ -17,7 +16,7 @@ from runmgr.store import catalog, commit, files, logs
 from runmgr.store.creation import creating
 from runmgr.store.manifest import Manifest, check_digest
 from runmgr.store.paths import PathLike, RunFolder, named_run
-from runmgr.store.record import RunRecord, now, read_record
+from runmgr.store.record import RunRecord, now, read_record, recorded_entry
 from runmgr.store.snapshot import checkpoint_hparams, read_snapshot, write_snapshot
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from runmgr.checkpoint import Checkpoint
-from runmgr.commands.entry import recorded_entry
 from runmgr.config import experiment as experiments
 from runmgr.config import overrides as overriding
 from runmgr.config import yaml_io
@@ -17,7 +16,7 @@ from runmgr.messages import notice, warn
 from runmgr.store import catalog, provenance, snapshot
 from runmgr.store.claim import Origin
 from runmgr.store.paths import PathLike, RunFolder, all_runs, find_run, named_run
-from runmgr.store.record import read_record, status
+from runmgr.store.record import read_record, recorded_entry, status
 
 
 class Plan(NamedTuple):

@@ -2,12 +2,13 @@
 
 import dataclasses
 import enum
+import io
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from runmgr.config import yaml_io
+from runmgr.config import hydra, yaml_io
 from runmgr.config.yaml_io import Key
 from runmgr.errors import ConfigError
 from runmgr.messages import suggestion
@@ -85,7 +86,16 @@ def plain(value: Any, key: Key = ()) -> Any:
     )
     if isinstance(value, str) or is_torchs_name:
         return str(value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+    if isinstance(value, io.IOBase) and hasattr(value, "name"):  # From argparse.FileType.
+        return plain(value.name, key)
+    # Such as a subcommand's function, or `--activation` mapped to a class. A lambda has no name.
+    if isinstance(value, type | FunctionType) and "<" not in value.__qualname__:
+        return value.__qualname__
+    if isinstance(value, set | frozenset):
+        return sorted((plain(item, key) for item in value), key=repr)
+    if hydra.is_config(value):
+        value = hydra.values_of(value, SETTINGS_KEY)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     elif isinstance(value, SimpleNamespace) or type(value).__name__ == "Namespace":
         value = vars(value)

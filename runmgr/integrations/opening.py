@@ -1,20 +1,39 @@
 """Which run a framework's Trainer works in."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from runmgr.run import Run, entered_runs
+from runmgr.store import launcher
 from runmgr.store.paths import PathLike
+
+_replaced: dict[str, str] = {}  # For the launcher's run, the Trainer's folder that it stands for.
+
+
+def chosen(run: Run | None, folder: PathLike, hparams: Any = None) -> Run:
+    """The given run; else the one that the code is inside, the launcher's, or that at `folder`."""
+    if run or entered_runs():
+        return run or entered_runs()[-1]
+    launch, own = launcher.announced(), os.path.abspath(folder)
+    # A second Trainer with another folder, such as one that fine-tunes, is another run.
+    is_launchers = launch and _replaced.setdefault(launch.path, own) == own
+    return Run(None if is_launchers else folder, hparams)
 
 
 @contextmanager
 def entered(run: Run | None, folder: PathLike, hparams: Any = None) -> Iterator[Run]:
-    """The given run; else the one that the code is inside; else the one at `folder`."""
-    inside = entered_runs()
-    run = run or (inside[-1] if inside else Run(folder, hparams))
-    if run in inside:
+    """The chosen run, entered unless it already is."""
+    run = chosen(run, folder, hparams)
+    if run in entered_runs():
         yield run
     else:
         with run:
             yield run
+
+
+def is_rehearsal() -> bool:
+    """If so, a Trainer should write nothing outside the run's folder."""
+    launch = launcher.announced()
+    return bool(launch and launch.is_rehearsal)

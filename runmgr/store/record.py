@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, fields
 from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple
 
-from runmgr.config.experiment import entry_file, is_script_entry, with_entry_file
+from runmgr.config.experiment import absolute_entry, entry_file, is_script_entry, with_entry_file
 from runmgr.errors import RunError
 from runmgr.messages import failing_to
 from runmgr.store import files, lease
@@ -141,6 +141,15 @@ def read_record(folder: RunFolder) -> RunRecord:
             "only the list of attempts is lost."
         ) from None
     return record
+
+
+def recorded_entry(folder: RunFolder, record: RunRecord) -> str | None:
+    """Beside the run as before, if it is there: the two may have been moved or copied together."""
+    if record.relative_entry:
+        entry = absolute_entry(record.relative_entry, folder.path)
+        if os.path.isfile(entry_file(entry) or ""):
+            return entry
+    return record.entry
 
 
 def trained_in(folder: RunFolder) -> RunFolder:

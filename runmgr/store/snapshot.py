@@ -40,14 +40,17 @@ def settle(
         snapshot = checkpoint_hparams(entries[-1].manifest)
     if snapshot is None or given is None:
         return snapshot or given or {}, []
+    if record.script and not (record.attempts or record.lineage):
+        return _with_retention_of(snapshot, given), []  # Planned, so only the settings were known.
     changes = diff(snapshot, given)
-    if provenance.is_restart() and not allow_changes:
+    # A script goes by its own values, whichever the run keeps.
+    if provenance.is_restart() and not allow_changes and not record.script:
         if changes:
             warn(
                 f"{_differences(folder, changes)}\nThe job was restarted, so it keeps the old ones."
             )
         return snapshot, []
-    if changes and not allow_changes and not _is_unstarted(folder, record):
+    if changes and not allow_changes and not is_unstarted(folder, record):
         raise ConfigError(_refusal(folder, record, changes))
     return _with_retention_of(snapshot, given), changes
 
@@ -60,7 +63,7 @@ def _with_retention_of(snapshot: Values, values: Values) -> Values:
     return values | {SETTINGS_KEY: settings} if settings else values
 
 
-def _is_unstarted(folder: RunFolder, record: RunRecord) -> bool:
+def is_unstarted(folder: RunFolder, record: RunRecord) -> bool:
     """Whether there is no training for other values to clash with."""
     if not record.attempts:
         if record.lineage:
@@ -75,6 +78,13 @@ def _differences(folder: RunFolder, changes: list[Change]) -> str:
 
 
 def _refusal(folder: RunFolder, record: RunRecord, changes: list[Change]) -> str:
+    if record.script:
+        return (
+            f"{_differences(folder, changes)}\n"
+            "Carry on with the new values:  Run(hparams=..., allow_changes=True)\n"
+            "Or start another run:          runmgr launch SCRIPT --name NAME -- ARGUMENTS\n"
+            "A value that is new at every start, such as the time, must be left out of hparams."
+        )
     if not record.command:
         return (
             f"{_differences(folder, changes)}\n"

@@ -1,0 +1,138 @@
+"""Which run a script opens: the one that its launcher named, or one named by its command line."""
+
+import json
+import os
+import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from typing import NamedTuple
+
+from runmgr.config import arguments as words
+from runmgr.config import hydra
+from runmgr.config.experiment import entry_file, script_entry
+from runmgr.config.hparams import SETTINGS_KEY, Values, merge
+from runmgr.errors import ConfigError
+from runmgr.store import snapshot
+from runmgr.store.claim import Origin, claimed
+from runmgr.store.paths import RunFolder, named_run, runs_root, shown
+from runmgr.store.record import RunRecord, ScriptRecord, read_record, recorded_entry
+
+# In the environment, so that it reaches the ranks that a script starts by itself.
+_VARIABLE = "RUNMGR_LAUNCH"
+
+
+class Launch(NamedTuple):
+    """A script's run, and how the script was started."""
+
+    path: str
+    entry: str | None  # None for a program that is neither a .py file nor a module.
+    script: ScriptRecord
+    version: tuple[str | None, bool | None] | None = None  # Of a frozen copy.
+    is_rehearsal: bool = False
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.path)
+
+    @property
+    def allows_changes(self) -> bool:
+        return self.script.untried is not None
+
+    @property
+    def origin(self) -> Origin:
+        """What an attempt records as it begins."""
+        added = words.extended(self.script.added, self.script.untried or [])
+        script = replace(self.script, added=added, untried=None, has_returned=False, trains_in=None)
+        return Origin(self.entry, version=self.version, script=script)
+
+    def values(self, given: Values | None, folder: RunFolder) -> Values:
+        """The script's hyperparameters, under the settings from the launcher's command line."""
+        values = (snapshot.read_snapshot(folder) or {}) if given is None else given
+        settings = self.script.settings
+        return merge(values, {SETTINGS_KEY: settings}) if settings else values
+
+    def point_to(self, folder: RunFolder) -> None:
+        """A batch script knows only the planned run, and has to find the attempts from there."""
+        if folder.path != self.folder.path and self.folder.exists():
+            assert self.origin.script
+            with claimed(self.folder) as claim:
+                claim.record.script = replace(self.origin.script, trains_in=str(folder.path))
+                claim.write()
+
+
+@contextmanager
+def announcing(launch: Launch) -> Iterator[None]:
+    before = os.environ.get(_VARIABLE)
+    os.environ[_VARIABLE] = json.dumps(launch._asdict() | {"script": asdict(launch.script)})
+    try:
+        yield
+    finally:
+        os.environ.pop(_VARIABLE, None)
+        os.environ.update({_VARIABLE: before} if before else {})
+
+
+def announced() -> Launch | None:
+    """Set while `launch`, `resume`, `submit` or `rehearse` is running a script."""
+    if not (text := os.environ.get(_VARIABLE)):
+        return None
+    fields = json.loads(text)
+    return Launch(**fields | {"script": ScriptRecord(**fields["script"])})
+
+
+def for_this_process(name: str | None, allow_changes: bool) -> Launch:
+    """What `Run()` opens. Under plain `python`, it is the run that `launch` would have named."""
+    job = hydra.current_job()
+    if launch := announced():
+        if job and job.is_one_of_many:
+            raise ConfigError(
+                "Hydra's --multirun would train all its jobs in one run. Leave the sweep to "
+                "runmgr:  --sweep lr=1e-3,3e-4 -- lr={lr}"
+            )
+        return launch
+    main = sys.modules["__main__"]
+    if not os.path.isfile(file := getattr(main, "__file__", None) or ""):
+        raise ConfigError(
+            "Run() takes its name from the script, and here there is none. Give it a folder: "
+            'Run("runs/NAME", hparams).'
+        )
+    directory, arguments = job.directory if job else os.getcwd(), sys.argv[1:]
+    if job and job.is_one_of_many:
+        options = [word for word in arguments if word not in ("-m", "--multirun")]
+        arguments = [*words.without_overrides(options), *job.overrides]
+    file = os.path.abspath(os.path.join(directory, file))
+    module = main.__spec__ and main.__spec__.name.removesuffix(".__main__")
+    entry = script_entry(module or file) if file.endswith(".py") else None
+    stem = module.rpartition(".")[2] if module else file
+    folder = named_run(name or words.script_name(stem, arguments), directory / runs_root(None))
+    if not allow_changes:
+        require_same_command(folder, read_record(folder), None if name else entry, arguments)
+    return Launch(str(folder.path), entry, ScriptRecord(directory, arguments))
+
+
+def arguments_of(script: ScriptRecord) -> list[str]:
+    return words.extended(words.extended(script.arguments, script.added), script.untried or [])
+
+
+def require_same_command(
+    folder: RunFolder, record: RunRecord, entry: str | None, arguments: list[str]
+) -> None:
+    """The hyperparameters may not show all that a script's arguments, or another script, do."""
+    if not (script := record.script) or snapshot.is_unstarted(folder, record):
+        return
+    old, new = (entry_file(each or "") for each in (recorded_entry(folder, record), entry))
+    if old and new and old.exists() and not old.samefile(new):
+        raise ConfigError(
+            f"{folder} belongs to another script, {shown(old)}. Give this run a name of its own:  "
+            f"runmgr launch {shlex.quote(shown(new))} --name NAME\n"
+            f"Or carry that run on with this script:  --name {folder.argument()}"
+        )
+    known = script.arguments, words.extended(script.arguments, script.added)
+    if words.essence(arguments) not in map(words.essence, known):
+        raise ConfigError(
+            f"{folder} was started with other arguments:\n"
+            f"  then:  {shlex.join(known[1])}\n  now:   {shlex.join(arguments)}\n"
+            f"Carry it on, with more arguments if you like:  runmgr resume {folder.argument()} -- "
+            "ARGUMENTS\nOr start another run, with another --name."
+        )
