@@ -136,13 +136,14 @@ class Run:
             from runmgr.attempt.lifetime import attempt
 
             stack.enter_context(_host.around(self))
+            stack.callback(setattr, self, "_attempt", None)
             arguments = self._folder, *self._terms(), signals, self._observer
             self._attempt = stack.enter_context(attempt(*arguments))
             _entered.append(self)
             stack.callback(_entered.remove, self)
+            self._ranks = self._attempt.ranks.rank, self._attempt.ranks.size
             stack.enter_context(_host.inside(self))
             self._exit = stack.pop_all()
-        self._ranks = self._attempt.ranks.rank, self._attempt.ranks.size
         return self
 
     def _terms(self) -> tuple[Values | None, bool, Origin]:
@@ -158,10 +159,7 @@ class Run:
         error: BaseException | None,
         trace: TracebackType | None,
     ) -> None:
-        try:
-            self._exit.__exit__(kind, error, trace)
-        finally:
-            self._attempt = None
+        self._exit.__exit__(kind, error, trace)
 
     def _active(self, what: str) -> "Attempt | Evaluation":
         if self._attempt is None:
@@ -250,6 +248,8 @@ class Host:
     @contextmanager
     def inside(self, run: Run) -> Iterator[None]:
         """Around the body of the `with`."""
+        if run._launch and run.rank == 0:
+            run._launch.point_to(run._folder)
         yield
 
 
@@ -306,7 +306,7 @@ def _values(hparams: Any) -> Values:
     values = plain(hparams) if not isinstance(hparams, list | tuple) else None
     if not isinstance(values, dict):
         raise ConfigError(
-            "hparams must be a mapping, a dataclass, a Namespace, a DictConfig or a YAML file's path."
+            "hparams must be a mapping, a dataclass, a Namespace or a YAML file's path."
         )
     read_settings(values := with_nested_settings(values))
     return values

@@ -26,7 +26,7 @@ def complete_runs(incomplete: str) -> list[str]:
 
 _EXPERIMENT = typer.Argument(
     metavar="NAME",
-    help="An experiment in ./experiments, or a YAML file.",
+    help="An experiment in ./experiments, a YAML file, or a script (FILE.py).",
     autocompletion=_experiments,
 )
 
@@ -43,7 +43,11 @@ CheckpointName = Annotated[
     ),
 ]
 Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="+KEY=VALUE adds a key.")
+    list[str] | None,
+    typer.Argument(
+        metavar="[KEY=VALUE]...",
+        help="+KEY=VALUE adds a key. For a script: runmgr.KEY=VALUE, then -- and its own arguments.",
+    ),
 ]
 Root = Annotated[
     Path | None, typer.Option(help="The folder of runs, in place of $RUNMGR_ROOT or ./runs.")

@@ -49,7 +49,8 @@ def _plain_warnings() -> None:
 def _users_line(error: BaseException) -> str | None:
     """The last line of the experiment's code that the error passed through, if any."""
     frames = traceback.extract_tb(error.__traceback__)
-    entry = next((i for i, frame in enumerate(frames) if frame.name == "call_entry"), len(frames))
+    calls = ("call_entry", "call_script")
+    entry = next((i for i, frame in enumerate(frames) if frame.name in calls), len(frames))
     own = [frame for frame in frames[entry:] if is_users_file(frame.filename)]
     return f"{own[-1].filename}:{own[-1].lineno}" if own else None
 

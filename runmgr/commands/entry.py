@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from runmgr.cluster.frozen import read_frozen
-from runmgr.config.experiment import entry_file, with_entry_file
+from runmgr.config.experiment import entry_file, is_script_entry, with_entry_file
 from runmgr.config.hparams import plain
 from runmgr.config.settings import read_settings
 from runmgr.errors import ConfigError
@@ -31,6 +31,8 @@ def check_entry(entry: str) -> None:
         ):
             raise ConfigError(f"runmgr.entry: there is no module {top}.")
         return
+    if not file.is_file() and is_script_entry(entry):
+        raise ConfigError(f"There is no script {shown(file)}.")
     if not file.is_file():
         raise ConfigError(
             f"The experiment's code, {shown(file)}, does not exist. Write it, or set runmgr.entry."
@@ -41,7 +43,7 @@ def check_entry(entry: str) -> None:
         names = symtable.symtable(source, str(file), "exec").get_identifiers()  # type: ignore[arg-type]
     except SyntaxError as error:
         raise ConfigError(f"{shown(file)}:{error.lineno}: {error.msg}.") from None
-    if name not in names and b"import *" not in source:
+    if name not in names and b"import *" not in source and not is_script_entry(entry):
         raise _undefined(shown(file), name, names)
 
 
@@ -65,7 +67,7 @@ def _import_file(file: Path) -> Any:
 
 
 @contextmanager
-def _search_path(folder: RunFolder, entry: str, frozen: bool) -> Iterator[str]:
+def search_path(folder: RunFolder, entry: str, frozen: bool) -> Iterator[str]:
     """Put the code's folder and the working directory on the path. Yields the entry to load."""
     file, before = entry_file(entry), list(sys.path)
     paths = [str(file.parent)] if file else []
@@ -88,7 +90,7 @@ def call_entry(run: Run, entry: str, frozen: bool = False, testing: bool = False
     from runmgr.solver import Solver
     from runmgr.state import rng
 
-    with _search_path(RunFolder(run.path), entry, frozen) as entry:
+    with search_path(RunFolder(run.path), entry, frozen) as entry:
         target, _, name = entry.rpartition(":")
         file = entry_file(entry)
         try:

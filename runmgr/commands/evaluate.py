@@ -26,6 +26,8 @@ def evaluate(
 ) -> dict[str, float]:
     """What a Solver logs in test mode, on the run's best checkpoint or on the one named."""
     (plan,) = plan_launch(experiment, overrides, name, (), root)
+    if plan.origin.script:
+        raise ConfigError(f"--test needs an entry that is a Solver, and {experiment} is a script.")
     check_entry(plan.entry)
     if checkpoint is None:
         found = list_checkpoints(plan.folder)

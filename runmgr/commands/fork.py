@@ -2,9 +2,11 @@
 
 import shutil
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from runmgr.checkpoint import find_checkpoint
+from runmgr.commands.plans import continued
 from runmgr.config import overrides as overriding
 from runmgr.config import yaml_io
 from runmgr.config.experiment import absolute_entry
@@ -14,9 +16,10 @@ from runmgr.messages import notice
 from runmgr.run import Run
 from runmgr.store import catalog, commit, files, logs
 from runmgr.store.creation import creating
+from runmgr.store.launcher import with_settings
 from runmgr.store.manifest import Manifest, check_digest
 from runmgr.store.paths import PathLike, RunFolder, named_run
-from runmgr.store.record import RunRecord, now, read_record, recorded_entry
+from runmgr.store.record import RunRecord, now, read_record, recorded_entry, recorded_script
 from runmgr.store.snapshot import checkpoint_hparams, read_snapshot, write_snapshot
 
 
@@ -31,7 +34,10 @@ def fork(
     saved = checkpoint_hparams(manifest)
     present = (is_in_parent and read_snapshot(parent)) or saved
     before = _inherited(parent, parent_record, manifest, present) if is_in_parent else saved
-    values = overriding.apply(before, overrides)
+    # A script's hyperparameters come from its arguments, so the overrides are more of those.
+    script = recorded_script(parent, parent_record) if is_in_parent else None
+    script = script and continued(replace(script, untried=None, has_returned=False), overrides)
+    values = with_settings(before, script) if script else overriding.apply(before, overrides)
     entry = read_settings(values).entry
 
     with creating(folder) as (draft, record):
@@ -48,6 +54,7 @@ def fork(
                 shutil.copytree(parent.code, draft.code, symlinks=True)
             record.lineage = parent_record.lineage
             record.set_entry(recorded_entry(parent, parent_record), folder)
+            record.script = script
         if entry and entry != read_settings(before).entry:
             record.set_entry(absolute_entry(entry, Path()), folder)
         record.pending_changes = [

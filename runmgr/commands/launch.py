@@ -8,6 +8,7 @@ from runmgr.cluster.frozen import read_frozen
 from runmgr.commands.entry import call_entry, check_entry
 from runmgr.commands.local_ranks import needs_children, run_ranks
 from runmgr.commands.plans import Plan, plan_launch, plan_resume
+from runmgr.commands.scripts import run_script
 from runmgr.config.experiment import entry_file
 from runmgr.errors import ConfigError, RunError, Stopped
 from runmgr.messages import listed, notice, printable
@@ -28,18 +29,27 @@ def launch(
     nproc: int = 1,
     root: PathLike | None = None,
 ) -> list[Run]:
-    """Start the experiment's run, or carry it on; with `sweep`, each of its runs in turn."""
+    """Start the experiment's run, or carry it on; with `sweep`, each of its runs in turn.
+
+    `experiment` may be a script. Then `overrides` are its arguments, but for `runmgr.KEY=VALUE`.
+    """
     plans = plan_launch(experiment, overrides, name, sweep, root)
     for plan in plans:
         check_entry(plan.entry)
     if len(plans) == 1:
         return [_carry_out(plans[0], nproc)]
+    is_script = bool(plans[0].origin.script)
+    if is_script and provenance.launched_ranks()[1] > 1:
+        raise ConfigError(
+            "A script's sweep cannot run under torchrun or srun. Use --nproc, or runmgr submit."
+        )
     for plan in plans:
         plan.settled()
     runs, failed = [], []
     for plan in plans:
         try:
-            runs.append(_carry_out(plan, nproc))
+            # What a script leaves behind in its modules must not reach the next run.
+            runs.append(_carry_out(plan, nproc, in_child=is_script))
         except Exception as error:
             if provenance.launched_ranks()[1] > 1:  # The other ranks may not have failed with it.
                 raise
@@ -66,7 +76,9 @@ def resume(
     if copy and (frozen or (file and not file.exists())):
         # As recorded: the copy is found by the path that it was made from.
         entry = read_record(plan.folder).entry
-        plan = plan._replace(origin=Origin(entry, version=(copy.commit, copy.dirty)))
+        plan = plan._replace(
+            origin=plan.origin._replace(entry=entry, version=(copy.commit, copy.dirty))
+        )
     else:
         check_entry(plan.entry)
     return _carry_out(plan, nproc)
@@ -77,7 +89,7 @@ def _say(text: str) -> None:
         print(printable(text), flush=True)
 
 
-def _carry_out(plan: Plan, nproc: int) -> Run:
+def _carry_out(plan: Plan, nproc: int, in_child: bool = False) -> Run:
     folder, frozen = plan.folder, plan.origin.version is not None
     run = for_command(folder.path, plan.values, plan.origin, plan.allow_changes)
     if plan.is_finished():
@@ -92,15 +104,21 @@ def _carry_out(plan: Plan, nproc: int) -> Run:
         return run
     if "RUNMGR_STORE" not in os.environ:
         _say(f"{folder}: {'carrying on' if folder.exists() else 'new run'}")
-    if needs_children(plan, nproc):
+    if in_child or needs_children(plan, nproc):
         with claimed(folder) as claim:
             claim.configure(plan.values, plan.allow_changes, plan.origin)
             claim.write()
         run_ranks(folder, nproc, frozen)
         return run
-    with run:
-        call_entry(run, plan.entry, frozen)
-    if provenance.launched_ranks()[0] == 0:
+    is_lead = provenance.launched_ranks()[0] == 0
+    if not plan.origin.script:
+        with run:
+            call_entry(run, plan.entry, frozen)
+    elif trained := run_script(plan):
+        run = Run(trained.path)
+    else:
+        return run
+    if is_lead:
         _report_ending(run)
     return run
 

@@ -1,22 +1,32 @@
 """From a command line to the runs that it means. Nothing here writes."""
 
 import os
+import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from runmgr.checkpoint import Checkpoint
+from runmgr.config import arguments, yaml_io
 from runmgr.config import experiment as experiments
 from runmgr.config import overrides as overriding
-from runmgr.config import yaml_io
-from runmgr.config.hparams import SETTINGS_KEY, Values, diff, without_settings
+from runmgr.config.hparams import SETTINGS_KEY, Values, diff, merge, without_settings
 from runmgr.config.settings import read_settings
 from runmgr.errors import ConfigError, DamagedCheckpointError, RunError
 from runmgr.messages import notice, warn
-from runmgr.store import catalog, provenance, snapshot
+from runmgr.store import catalog, launcher, provenance, snapshot
 from runmgr.store.claim import Origin
+from runmgr.store.launcher import arguments_of
 from runmgr.store.paths import PathLike, RunFolder, all_runs, find_run, named_run
-from runmgr.store.record import read_record, recorded_entry, status
+from runmgr.store.record import (
+    ScriptRecord,
+    read_record,
+    recorded_entry,
+    recorded_script,
+    status,
+    trained_in,
+)
 
 
 class Plan(NamedTuple):
@@ -38,17 +48,38 @@ class Plan(NamedTuple):
 
     def is_finished(self) -> bool:
         """Unless something has changed, or its last checkpoint has been damaged or removed."""
-        record = read_record(self.folder)
-        if self.settled()[1] or status(self.folder, record) != "finished":
-            return False
-        found = catalog.scan(self.folder, record.id)
-        if not found.entries:
-            return not found.broken
-        try:
-            (latest := Checkpoint(*found.entries[-1])).verify()
-        except DamagedCheckpointError:
-            return False
-        return latest.step >= (record.attempts[-1].last_step or 0)
+        if script := self.origin.script:
+            last = read_record(self.folder).script
+            if not (last and last.has_returned) or arguments_of(last) != arguments_of(script):
+                return False
+        return not self.settled()[1] and _is_finished(trained_in(self.folder))
+
+    def with_settings(self, settings: Values) -> "Plan":
+        values = self.settled()[0] if self.values is None else self.values
+        values, origin = (
+            merge(values, {SETTINGS_KEY: settings}) if settings else values,
+            self.origin,
+        )
+        read_settings(values)
+        if script := origin.script:
+            origin = origin._replace(
+                script=replace(script, settings=merge(script.settings, settings))
+            )
+        return self._replace(values=values, origin=origin)
+
+
+def _is_finished(folder: RunFolder) -> bool:
+    record = read_record(folder)
+    if status(folder, record) != "finished":
+        return False
+    found = catalog.scan(folder, record.id)
+    if not found.entries:
+        return not found.broken
+    try:
+        (latest := Checkpoint(*found.entries[-1])).verify()
+    except DamagedCheckpointError:
+        return False
+    return latest.step >= (record.attempts[-1].last_step or 0)
 
 
 def plan_launch(
@@ -59,6 +90,14 @@ def plan_launch(
     root: PathLike | None,
 ) -> list[Plan]:
     plans: dict[Path, Plan] = {}
+    if experiments.is_script(experiment):
+        for pairs, filled in arguments.swept(overrides, sweep):
+            plan = _launched_script(experiment, filled, pairs, name, root)
+            if plans.setdefault(plan.folder.path, plan).origin != plan.origin:
+                raise ConfigError(
+                    f"Two runs of this sweep would share {plan.folder}. Give a --name."
+                )
+        return list(plans.values())
     for combination in overriding.combinations(sweep):
         command = [os.fspath(experiment), *overrides, *combination]
         plan = _restarted(command, name, root) or _launched(command, combination, name, root)
@@ -80,6 +119,55 @@ def _launched(
         notice(f"{folder} keeps what `resume` changed: {'; '.join(map(str, changes))}")
         values = without_settings(current) | {k: v for k, v in values.items() if k == SETTINGS_KEY}
     return Plan(folder, values, Origin(experiment.entry, command, experiment.values))
+
+
+def _launched_script(
+    file: PathLike, words: list[str], pairs: list[str], name: str | None, root: PathLike | None
+) -> Plan:
+    entry, script = new_script(file, words)
+    given = script.arguments
+    name = read_settings({SETTINGS_KEY: script.settings}).name if name is None else name
+    own = arguments.script_name(file, given) if name is None else name + arguments.label(pairs)
+    folder = named_run(own, root)
+    record = read_record(folder)
+    launcher.require_same_command(folder, record, entry if name is None else None, given)
+    if (last := record.script) and last.added and not snapshot.is_unstarted(folder, record):
+        is_as_launched = arguments.essence(given) == arguments.essence(last.arguments)
+        script = replace(script, arguments=given if is_as_launched else last.arguments)
+        script = replace(script, added=last.added)
+        if is_as_launched:
+            notice(f"{folder} keeps what `resume` added: {shlex.join(last.added)}")
+    return _script_plan(folder, entry, script)
+
+
+def new_script(file: PathLike, words: Sequence[str]) -> tuple[str, ScriptRecord]:
+    """The entry, and the command that runs it here."""
+    settings, given = arguments.split_settings(words)
+    script = ScriptRecord(os.getcwd(), given, settings=_script_settings({}, settings))
+    return experiments.script_entry(os.path.abspath(file)), script
+
+
+def continued(script: ScriptRecord, words: Sequence[str]) -> ScriptRecord:
+    """With more settings and arguments. Those that the script has never accepted are replaced."""
+    settings, more = arguments.split_settings(words)
+    script = replace(script, settings=_script_settings(script.settings, settings))
+    if not more:
+        return script
+    return replace(script, untried=None if script.added[-len(more) :] == more else more)
+
+
+def _script_settings(before: Values, overrides: Sequence[str]) -> Values:
+    values = overriding.apply({SETTINGS_KEY: before}, overrides)
+    settings = read_settings(values)
+    if settings.entry or settings.base:
+        raise ConfigError("runmgr.entry and runmgr.base are for experiments, and not for scripts.")
+    return values[SETTINGS_KEY]
+
+
+def _script_plan(folder: RunFolder, entry: str, script: ScriptRecord) -> Plan:
+    """Its hyperparameters are known only once it runs, so here they stay as they are."""
+    values = launcher.with_settings(launcher.stored_values(folder), script)
+    return Plan(folder, values, Origin(entry, script=script))
 
 
 def _restarted(command: list[str], name: str | None, root: PathLike | None) -> Plan | None:
@@ -104,9 +192,11 @@ def _restarted(command: list[str], name: str | None, root: PathLike | None) -> P
 def plan_resume(run: PathLike, overrides: Sequence[str], root: PathLike | None) -> Plan:
     folder = find_run(run, root)
     record = read_record(folder)
+    entry = recorded_entry(folder, record)
+    if entry and (script := recorded_script(folder, record)):
+        return _script_plan(folder, entry, continued(script, overrides))
     before, _ = snapshot.settle(folder, record, None, False)
     values = overriding.apply(before, overrides)
-    entry = recorded_entry(folder, record)
     if (named := read_settings(values).entry) and (
         named != read_settings(before).entry or not entry
     ):

@@ -4,7 +4,8 @@ import json
 import signal
 import sys
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,17 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from runmgr.attempt.loops import Observer
 from runmgr.commands.entry import call_entry
+from runmgr.commands.scripts import call_script, no_run_opened
 from runmgr.config import yaml_io
+from runmgr.config.hparams import SETTINGS_KEY, Values, merge
 from runmgr.errors import CheckpointError, RunError, RunWarning
-from runmgr.run import for_command
+from runmgr.run import Host, Run, for_command
 from runmgr.state import objects
 from runmgr.state.compare import fingerprint
 from runmgr.store.claim import Origin
+from runmgr.store.launcher import Launch
+from runmgr.store.paths import RunFolder
+from runmgr.store.record import ScriptRecord
 from runmgr.usercode import is_users_file
 
 
@@ -103,19 +109,78 @@ class _Probe(Observer):
         register_optimizer_step_post_hook(on_update)
         warnings.showwarning, np.random.default_rng = on_warning, on_generator
 
+    @contextmanager
+    def to_the_end(self) -> Iterator[None]:
+        """Around the code that trains."""
+        try:
+            yield
+        except SystemExit as error:
+            if not error.code:
+                self.record(None)
+            raise
+        else:
+            self.record(None)
+        finally:
+            self.note(suspects=self.attempt.checks.variables.reported)
+
+
+class _Stage(Host):
+    """Sends the runs of a script to the scratch folder, and has the probe watch the first."""
+
+    def __init__(self, probe: _Probe, folder: RunFolder) -> None:
+        self.scratch: dict[Path, RunFolder] = {}  # By the path that the script has asked for.
+        self._probe = probe
+        self._folder = folder
+
+    @contextmanager
+    def around(self, run: Run) -> Iterator[None]:
+        if run._launch:  # Else it has been here before.
+            values = _for_rehearsal(run._launch.values(run._given, run._folder))
+            if not self.scratch and not run.path.is_relative_to(self._folder.path):
+                self._probe.note(own_path=str(run.path))
+            folder = RunFolder(f"{self._folder.path}{len(self.scratch) or ''}")
+            run._origin, run._launch = run._launch.origin, None
+            run._given, run._folder = values, self.scratch.setdefault(run.path, folder)
+        is_watched = run.path == self._folder.path
+        run._observer = self._probe if is_watched else None
+        yield
+        if is_watched and self._probe.attempt.position.step:
+            raise _Enough  # The code that follows may write the real run's results.
+
+    @contextmanager
+    def inside(self, run: Run) -> Iterator[None]:
+        with self._probe.to_the_end() if run._observer is self._probe else nullcontext():
+            yield
+
+
+def _for_rehearsal(values: Values) -> Values:
+    if SETTINGS_KEY not in values:  # The code may pass them all on, and expect no more.
+        return values
+    unset = dict.fromkeys(("mirror", "trackers", "retries", "hang_timeout"))
+    return merge(values, {SETTINGS_KEY: unset | {"keep_last": 1, "on_inexact": "warn"}})
+
+
+def _rehearse(job: dict[str, Any], probe: _Probe) -> None:
+    if "script" in job:
+        script, stage = ScriptRecord(**job["script"]), _Stage(probe, RunFolder(job["folder"]))
+        call_script(Launch(job["folder"], job["entry"], script, is_rehearsal=True), stage)
+        if not stage.scratch:
+            raise no_run_opened(job["entry"])
+    else:
+        values = _for_rehearsal(yaml_io.parse(job["hparams"], "hparams")[0])
+        with (
+            for_command(job["folder"], values, Origin(), observer=probe) as run,
+            probe.to_the_end(),
+        ):
+            call_entry(run, job["entry"])
+
 
 def main() -> None:
     job = json.load(sys.stdin)
     probe = _Probe(Path(job["trace"]), job["steps"], job["stop_at"], job["longest_pass"])
     probe.watch()
-    values = yaml_io.parse(job["hparams"], "hparams")[0]
     try:
-        with for_command(job["folder"], values, Origin(), observer=probe) as run:
-            try:
-                call_entry(run, job["entry"])
-                probe.record(None)
-            finally:
-                probe.note(suspects=probe.attempt.checks.variables.reported)
+        _rehearse(job, probe)
     except _Enough:
         pass
     except RunError as error:

@@ -2,24 +2,28 @@
 
 import itertools
 import json
+import os
 import re
 import subprocess
 import sys
 import tempfile
 import textwrap
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from runmgr.commands.entry import check_entry
+from runmgr.commands.plans import new_script
 from runmgr.config import experiment as experiments
 from runmgr.config import yaml_io
-from runmgr.config.hparams import SETTINGS_KEY, merge, same
+from runmgr.config.hparams import Values, diff, same
 from runmgr.errors import EXIT_STOPPED, ConfigError, RunError
 from runmgr.messages import listed, notice
 from runmgr.store import logs
 from runmgr.store.paths import PathLike, RunFolder
 from runmgr.store.record import read_record
+from runmgr.store.snapshot import read_snapshot
 
 _FEWEST_STEPS = 6
 
@@ -44,31 +48,36 @@ class _Trace(NamedTuple):
     suspects: dict[str, str]  # The variables that those name, and their classes.
     is_cut_short: bool  # Whether the experiment has more steps.
     failure: str | None  # What a resumed process said as it failed.
+    own_path: str | None  # Where a script would have kept its run, if not where it was told to.
+    hparams: Values
+    is_script: bool
 
 
 def rehearse(experiment: PathLike, overrides: Sequence[str] = (), *, steps: int = 18) -> Verdict:
     """Run `steps` steps unbroken, twice, and then with interruptions, and compare them all.
 
-    Passes over the data are cut to a third of `steps`, so that epochs end.
+    Passes over the data are cut to a third of `steps`, so that epochs end. `experiment` may be a
+    script, as for `launch`.
     """
     if steps < _FEWEST_STEPS:
         raise ConfigError(f"A rehearsal needs at least {_FEWEST_STEPS} steps.")
-    found = experiments.load(experiments.find(experiment), overrides)
-    check_entry(found.entry)
-    if SETTINGS_KEY in (values := found.values):  # Only then: the code may pass them all on.
-        values = merge(values, {SETTINGS_KEY: {"keep_last": 1, "on_inexact": "warn"}})
-    job = {
-        "entry": found.entry,
-        "hparams": yaml_io.dump(values),
-        "steps": steps,
-        "longest_pass": steps // 3,
-    }
+    job: dict[str, Any] = {"steps": steps, "longest_pass": steps // 3}
+    if experiments.is_script(experiment):
+        entry, script = new_script(experiment, overrides)
+        job |= {"entry": entry, "script": asdict(script)}
+    else:
+        found = experiments.load(experiments.find(experiment), overrides)
+        job |= {"entry": found.entry, "hparams": yaml_io.dump(found.values)}
+    check_entry(job["entry"])
     with tempfile.TemporaryDirectory(prefix="runmgr-rehearsal-") as scratch:
         notice("running unbroken")
         unbroken = _perform(job, Path(scratch, "first"), [])
         stops = _stops(unbroken)
         notice("running unbroken again")
         again = _perform(job, Path(scratch, "second"), [])
+        if cause := _other_start(unbroken, again):
+            headline = f"{experiment} would not find its run again."
+            return _failure("inexact", headline, 0, *cause)
         if difference := _first_difference(unbroken, again):
             step, culprit = difference
             cause = _why_nondeterministic(unbroken, again, step, culprit)
@@ -104,6 +113,7 @@ def _perform(job: dict[str, Any], folder: Path, stops: list[int]) -> _Trace:
         result = subprocess.run(
             command,
             input=request,
+            env={name: text for name, text in os.environ.items() if name != "RUNMGR_MIRROR"},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             errors="replace",
@@ -130,6 +140,9 @@ def _perform(job: dict[str, Any], folder: Path, stops: list[int]) -> _Trace:
         suspects={name: kind for each in noted("suspects") for name, kind in each.items()},
         is_cut_short=any(noted("is_cut_short")),
         failure=failure,
+        own_path=next(iter(noted("own_path")), None),
+        hparams=read_snapshot(RunFolder(folder)) or {},
+        is_script="script" in job,
     )
 
 
@@ -149,6 +162,19 @@ def _stops(trace: _Trace) -> dict[int, str]:
         fitting = [step for step in (*later, *middles) if step % 2 == parity]
         stops |= dict.fromkeys(fitting[:1], "mid-epoch")
     return dict(sorted(stops.items()))
+
+
+def _other_start(a: _Trace, b: _Trace) -> tuple[str, str] | None:
+    """What a script makes anew at each start, although it has to stay; and what to do."""
+    if a.own_path != b.own_path:
+        found = f"it opened {a.own_path}, and then {b.own_path}"
+        return "the run's folder", f"{found}. Leave the path out: Run(hparams=args)."
+    if changes := diff(a.hparams, b.hparams):
+        return f"the hyperparameter {listed(change.key for change in changes)}", (
+            f"it is new at every start ({changes[0]}). Give it a fixed value, or leave it out of "
+            "hparams."
+        )
+    return None
 
 
 def _first_difference(a: _Trace, b: _Trace) -> tuple[int, str] | None:
@@ -204,6 +230,11 @@ def _why_nondeterministic(a: _Trace, b: _Trace, step: int, culprit: str) -> str:
         return f"{culprit} is unseeded."
     if culprit.startswith("the metric"):
         return "it depends on the clock. Send timings to run.tensorboard instead."
+    if a.is_script and not step:
+        return (
+            f"{culprit} is built from generators that are not seeded. Entering the run seeds them, "
+            "so build it inside the `with`, or call torch.manual_seed first."
+        )
     return (
         "the clock, an unseeded generator, the order of a set or a folder, or a kernel that is "
         "not deterministic (see torch.use_deterministic_algorithms)."

@@ -12,7 +12,7 @@ from runmgr.cluster.script import Script, compose
 from runmgr.commands.entry import check_entry
 from runmgr.commands.plans import Plan, plan_launch, plan_resume
 from runmgr.config import experiment as experiments
-from runmgr.config.hparams import SETTINGS_KEY, merge, plain
+from runmgr.config.hparams import plain
 from runmgr.config.settings import SlurmSettings, read_settings
 from runmgr.errors import ConfigError, RunBusyError
 from runmgr.messages import failing_to, notice
@@ -42,14 +42,15 @@ def submit(
     dry_run: bool = False,
     root: PathLike | None = None,
 ) -> list[Submission]:
-    """Queue each run that is neither finished nor in the queue. `experiment` may also be a run.
+    """Queue each run that is neither finished nor in the queue. `experiment` may also be a run,
+    or a script, as for `launch`.
 
     `slurm` goes on top of the setting of that name.
     """
     if refresh_code and not freeze:
         raise ConfigError("--refresh-code and --no-freeze contradict each other.")
     plans = [
-        _with_options(plan, slurm or {})
+        plan.with_settings({"slurm": plain(slurm)} if slurm else {})
         for plan in _plans(experiment, overrides, name, sweep, root)
     ]
     with ExitStack() as stack:
@@ -85,20 +86,14 @@ def _plans(
     sweep: Sequence[str],
     root: PathLike | None,
 ) -> list[Plan]:
-    try:
-        experiments.find(target)
-    except ConfigError:
-        if name or sweep or not existing_run(target, root):
-            raise
-        return [plan_resume(target, overrides, root)]
+    if not experiments.is_script(target) or existing_run(target, root):
+        try:
+            experiments.find(target)
+        except ConfigError:
+            if name or sweep or not existing_run(target, root):
+                raise
+            return [plan_resume(target, overrides, root)]
     return plan_launch(target, overrides, name, sweep, root)
-
-
-def _with_options(plan: Plan, options: Mapping[str, Any]) -> Plan:
-    values = plan.settled()[0] if plan.values is None else plan.values
-    values = merge(values, {SETTINGS_KEY: {"slurm": plain(options)}}) if options else values
-    read_settings(values)
-    return plan._replace(values=values)
 
 
 @contextmanager

@@ -33,6 +33,11 @@ def available() -> dict[str, Path]:
     return {str(path.relative_to(FOLDER).with_suffix("")): path for path in paths}
 
 
+def is_script(name: str | os.PathLike[str]) -> bool:
+    """Whether a command's NAME is a script that has its own command line."""
+    return os.fspath(name).endswith(".py") and os.fspath(name) not in available()
+
+
 def find(name: str | os.PathLike[str]) -> Path:
     for stem in (FOLDER / name, Path(name)):
         for path in (Path(f"{stem}{suffix}") for suffix in ("", *SUFFIXES)):

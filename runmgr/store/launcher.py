@@ -12,7 +12,7 @@ from typing import NamedTuple
 from runmgr.config import arguments as words
 from runmgr.config import hydra
 from runmgr.config.experiment import entry_file, script_entry
-from runmgr.config.hparams import SETTINGS_KEY, Values, merge
+from runmgr.config.hparams import SETTINGS_KEY, Values, merge, without_settings
 from runmgr.errors import ConfigError
 from runmgr.store import snapshot
 from runmgr.store.claim import Origin, claimed
@@ -49,17 +49,29 @@ class Launch(NamedTuple):
 
     def values(self, given: Values | None, folder: RunFolder) -> Values:
         """The script's hyperparameters, under the settings from the launcher's command line."""
-        values = (snapshot.read_snapshot(folder) or {}) if given is None else given
-        settings = self.script.settings
-        return merge(values, {SETTINGS_KEY: settings}) if settings else values
+        return with_settings(stored_values(folder) if given is None else given, self.script)
 
     def point_to(self, folder: RunFolder) -> None:
         """A batch script knows only the planned run, and has to find the attempts from there."""
-        if folder.path != self.folder.path and self.folder.exists():
+        is_only_planned = self.folder.exists() and not read_record(self.folder).attempts
+        if is_only_planned and folder.path != self.folder.path:
             assert self.origin.script
             with claimed(self.folder) as claim:
                 claim.record.script = replace(self.origin.script, trains_in=str(folder.path))
                 claim.write()
+
+
+def stored_values(folder: RunFolder) -> Values:
+    """A run's hyperparameters, less the settings that came from the last command line."""
+    record = read_record(folder)
+    values = snapshot.settle(folder, record, None, False)[0]
+    last = record.script.settings if record.script else {}
+    own = {key: each for key, each in (values.get(SETTINGS_KEY) or {}).items() if key not in last}
+    return without_settings(values) | ({SETTINGS_KEY: own} if own else {})
+
+
+def with_settings(values: Values, script: ScriptRecord) -> Values:
+    return merge(values, {SETTINGS_KEY: script.settings}) if script.settings else values
 
 
 @contextmanager

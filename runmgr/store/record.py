@@ -3,7 +3,7 @@
 import enum
 import json
 import os
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple
 
@@ -150,6 +150,15 @@ def recorded_entry(folder: RunFolder, record: RunRecord) -> str | None:
         if os.path.isfile(entry_file(entry) or ""):
             return entry
     return record.entry
+
+
+def recorded_script(folder: RunFolder, record: RunRecord) -> ScriptRecord | None:
+    """If its file has moved with the run, so has its working directory."""
+    old, new = (entry_file(each or "") for each in (record.entry, recorded_entry(folder, record)))
+    if (script := record.script) and old and new and old != new:
+        moved = os.path.abspath(new.parent / os.path.relpath(script.directory, old.parent))
+        return replace(script, directory=moved) if os.path.isdir(moved) else script
+    return script
 
 
 def trained_in(folder: RunFolder) -> RunFolder:

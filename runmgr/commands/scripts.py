@@ -1,0 +1,99 @@
+"""Running a script that has its own command line, as `python SCRIPT ARGUMENTS` would."""
+
+import contextlib
+import importlib.util
+import os
+import re
+import runpy
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from runmgr.commands.entry import search_path
+from runmgr.commands.plans import Plan
+from runmgr.config import hydra
+from runmgr.config.experiment import entry_file
+from runmgr.errors import ConfigError, RunBusyError
+from runmgr.messages import failing_to
+from runmgr.run import Host, Run, hosting
+from runmgr.store import launcher, provenance
+from runmgr.store.claim import claimed
+from runmgr.store.launcher import Launch
+from runmgr.store.paths import RunFolder, shown
+from runmgr.store.record import read_record, trained_in
+
+_IMPORTS_HYDRA = re.compile(rb"^\s*(import|from) hydra\b", re.MULTILINE)
+
+
+class _Launcher(Host):
+    """The last run that the script has entered in this process."""
+
+    last: RunFolder | None = None
+
+    @contextlib.contextmanager
+    def inside(self, run: Run) -> Iterator[None]:
+        self.last = RunFolder(run.path)
+        with super().inside(run):
+            yield
+
+
+def call_script(launch: Launch, host: Host) -> None:
+    """In this process, so that signals, ranks and exit statuses need no go-between."""
+    assert launch.entry
+    with contextlib.ExitStack() as stack:
+        with failing_to(f"enter the working directory of {launch.folder}"):
+            stack.enter_context(contextlib.chdir(launch.script.directory))
+        is_frozen = launch.version is not None
+        entry = stack.enter_context(search_path(launch.folder, launch.entry, is_frozen))
+        stack.enter_context(launcher.announcing(launch))
+        stack.enter_context(hosting(host))
+        stack.callback(setattr, sys, "argv", sys.argv)
+        target, file = entry.rpartition(":")[0], entry_file(entry)
+        sys.argv = [target, *launcher.arguments_of(launch.script)]
+        if file and _IMPORTS_HYDRA.search(file.read_bytes()) and importlib.util.find_spec("hydra"):
+            hydra.default_output_to(launch.folder.path / "hydra")
+        try:
+            if file:
+                runpy.run_path(target, run_name="__main__")
+            else:
+                runpy.run_module(target, run_name="__main__", alter_sys=True)
+        except SystemExit as error:
+            if error.code:
+                raise
+
+
+def run_script(plan: Plan) -> RunFolder | None:
+    """Returns the folder that it trained in; None if it was only asked for its help."""
+    assert plan.origin.script
+    launch = Launch(str(plan.folder.path), plan.entry, plan.origin.script, plan.origin.version)
+    attempts, host = len(read_record(trained_in(plan.folder)).attempts), _Launcher()
+    is_lead = provenance.launched_ranks()[0] == 0  # Before the script can change that.
+    call_script(launch, host)
+    folder = host.last or trained_in(plan.folder)
+    record = read_record(folder)
+    # Its own children may have entered the run, as those of torch.multiprocessing.spawn do.
+    if is_lead and not host.last and len(record.attempts) == attempts:
+        if {"-h", "--help"} & {*launch.script.arguments}:
+            return None
+        raise no_run_opened(plan.entry)
+    if is_lead and record.attempts[-1].ending == "finished":
+        for path in {folder.path, plan.folder.path}:
+            _note_return(RunFolder(path))
+    return folder
+
+
+def _note_return(folder: RunFolder) -> None:
+    if folder.exists():
+        with contextlib.suppress(RunBusyError), claimed(folder) as claim:
+            if script := claim.record.script:
+                claim.record.script = replace(script, has_returned=True)
+                claim.write()
+
+
+def no_run_opened(entry: str) -> ConfigError:
+    file = entry_file(entry) or Path(entry.rpartition(":")[0])
+    advice = "Put its training inside `with runmgr.Run(hparams=args) as run:`."
+    if os.path.isfile(yaml := file.with_suffix(".yaml")):
+        advice += f" If it is an experiment's code, name the experiment instead: {shown(yaml)}."
+    return ConfigError(f"{shown(file)} ended without opening a run. {advice}")
