@@ -46,7 +46,7 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[KEY=VALUE]...",
-        help="+KEY=VALUE adds a key. For a script: runmgr.KEY=VALUE, then -- and its own arguments.",
+        help="+KEY=VALUE adds a key. For a script: runmgr.KEY=VALUE, then -- and its arguments.",
     ),
 ]
 Root = Annotated[

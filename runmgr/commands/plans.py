@@ -56,16 +56,11 @@ class Plan(NamedTuple):
 
     def with_settings(self, settings: Values) -> "Plan":
         values = self.settled()[0] if self.values is None else self.values
-        values, origin = (
-            merge(values, {SETTINGS_KEY: settings}) if settings else values,
-            self.origin,
-        )
+        values = merge(values, {SETTINGS_KEY: settings}) if settings else values
         read_settings(values)
-        if script := origin.script:
-            origin = origin._replace(
-                script=replace(script, settings=merge(script.settings, settings))
-            )
-        return self._replace(values=values, origin=origin)
+        if script := self.origin.script:
+            script = replace(script, settings=merge(script.settings, settings))
+        return self._replace(values=values, origin=self.origin._replace(script=script))
 
 
 def _is_finished(folder: RunFolder) -> bool:

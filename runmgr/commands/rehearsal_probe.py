@@ -19,7 +19,7 @@ from runmgr.commands.scripts import call_script, no_run_opened
 from runmgr.config import yaml_io
 from runmgr.config.hparams import SETTINGS_KEY, Values, merge
 from runmgr.errors import CheckpointError, RunError, RunWarning
-from runmgr.run import Host, Run, for_command
+from runmgr.run import Host, Run, entered_runs, for_command
 from runmgr.state import objects
 from runmgr.state.compare import fingerprint
 from runmgr.store.claim import Origin
@@ -142,6 +142,8 @@ class _Stage(Host):
             run._origin, run._launch = run._launch.origin, None
             run._given, run._folder = values, self.scratch.setdefault(run.path, folder)
         is_watched = run.path == self._folder.path
+        if not is_watched and not entered_runs():  # It would train to its end.
+            raise ConfigError("A rehearsal follows a script's first run, and that took no steps.")
         run._observer = self._probe if is_watched else None
         yield
         if is_watched and self._probe.attempt.position.step:
