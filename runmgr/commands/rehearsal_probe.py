@@ -18,7 +18,7 @@ from runmgr.commands.entry import call_entry
 from runmgr.commands.scripts import call_script, no_run_opened
 from runmgr.config import yaml_io
 from runmgr.config.hparams import SETTINGS_KEY, Values, merge
-from runmgr.errors import CheckpointError, RunError, RunWarning
+from runmgr.errors import CheckpointError, ConfigError, RunError, RunWarning
 from runmgr.run import Host, Run, entered_runs, for_command
 from runmgr.state import objects
 from runmgr.state.compare import fingerprint

@@ -40,8 +40,10 @@ def default_output_to(folder: Path) -> None:
     from hydra.conf import HydraConf
     from hydra.core.config_store import ConfigStore
 
+    if "${" in str(folder):  # Hydra would resolve it in the end, however it is escaped.
+        return
     store, config = ConfigStore.instance(), HydraConf()
-    node = {"run": {"dir": _escaped(str(folder))}}
+    node = {"run": {"dir": str(folder)}}
     store.store(group="hydra/runmgr", name="output", node=node, package="hydra")
     config.defaults.insert(config.defaults.index({"output": "default"}) + 1, {"runmgr": "output"})
     store.store(group="hydra", name="config", node=config, provider="hydra")

@@ -38,7 +38,8 @@ def record(name):
 
 
 def change(file, old, new):
-    assert old in (text := Path(file).read_text())
+    text = Path(file).read_text()
+    assert old in text
     Path(file).write_text(text.replace(old, new))
 
 
@@ -71,9 +72,7 @@ def test_every_way_of_starting_means_one_run_and_it_ends_like_the_unbroken(kind)
 def test_it_trains_as_it_did_without_runmgr(kind):
     write_script(kind)
     write("plain.py", source(kind, is_plain=True))
-    words = (
-        ["--no-shuffle", "--dropout=0"] if kind == "argparse" else ["shuffle=false", "dropout=0"]
-    )
+    words = ["--no-shuffle" if kind == "argparse" else "shuffle=false", *arguments(kind, dropout=0)]
     python("plain.py", *words, *arguments(kind, out=Path("plain.pt").absolute()))
     words += arguments(kind, out=Path("ours.pt").absolute())
     launch("--", *words, stop=7)
@@ -258,9 +257,11 @@ def test_arguments_stay_text():
 
 def test_hydras_output_goes_to_the_run_unless_it_is_set():
     write_script("hydra")
-    launch("--name", "a ${b}")
-    assert Path("runs/a ${b}/hydra/final.pt").exists()
+    launch("--name", "a, b: c")
+    assert Path("runs/a, b: c/hydra/final.pt").exists()
     assert not Path("outputs").exists()
+    launch("--name", "${b}")
+    assert len(list(Path("outputs").rglob("final.pt"))) == 1
     write("conf/config.yaml", CONFIG + "  run: {dir: set}")
     launch()
     assert Path("set/final.pt").exists()
@@ -301,7 +302,7 @@ def test_a_trainer_takes_the_launchers_run_and_else_its_own_folder():
         ("rehearse none.py", "There is no script none.py"),
         ("launch idle.py", "ended without opening a run"),
         ("launch train.py --sweep lr=1,2 -- --lr {rl}", "--lr {lr}"),
-        ("launch train.py runmgr.retry=2", "Did you mean retries?"),
+        ("launch train.py runmgr.retriez=2", "Did you mean retries?"),
         ("launch train.py runmgr.entry=a.py:b", "not for scripts"),
         ("launch train.py --test", "is a script"),
         ("launch train.py -- --lr fast", "invalid float value"),
