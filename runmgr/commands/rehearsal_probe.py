@@ -158,7 +158,7 @@ class _Stage(Host):
 def _for_rehearsal(values: Values) -> Values:
     if SETTINGS_KEY not in values:  # The code may pass them all on, and expect no more.
         return values
-    unset = dict.fromkeys(("mirror", "trackers", "retries", "hang_timeout"))
+    unset = dict.fromkeys(("mirror", "trackers", "hang_timeout"))
     return merge(values, {SETTINGS_KEY: unset | {"keep_last": 1, "on_inexact": "warn"}})
 
 

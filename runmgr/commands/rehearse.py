@@ -113,7 +113,7 @@ def _perform(job: dict[str, Any], folder: Path, stops: list[int]) -> _Trace:
         result = subprocess.run(
             command,
             input=request,
-            env={name: text for name, text in os.environ.items() if name != "RUNMGR_MIRROR"},
+            env=os.environ | {"RUNMGR_MIRROR": "off"},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             errors="replace",

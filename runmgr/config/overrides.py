@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from runmgr.config import yaml_io
 from runmgr.config.hparams import SETTINGS_KEY, Values, flatten, plain
 from runmgr.config.scalars import typed
+from runmgr.config.settings import Settings
 from runmgr.errors import ConfigError
 from runmgr.messages import suggestion
 
@@ -90,6 +91,8 @@ def _child(holder: Any, parts: list[str]) -> tuple[Any, list[str]]:
 
 def _unknown(values: Values, key: str, holder: Any) -> ConfigError:
     keys = [*flatten(values), "seed"]
+    if key.partition(".")[0] in Settings._fields and key.partition(".")[0] not in values:
+        keys.append(f"{SETTINGS_KEY}.{key}")
     nested = [known for known in keys if known.endswith(f".{key}")]
     hint = f" Did you mean {nested[0]}?" if nested else suggestion(key, keys)
     if isinstance(holder, dict) or holder is None:

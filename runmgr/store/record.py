@@ -64,6 +64,7 @@ class AttemptRecord:
     has_saved: bool = False
     seconds: float | None = None
     blocked: float | None = None
+    stalled_since: str | None = None  # While a step takes far longer than any before.
     changes: list[dict[str, Any]] = field(default_factory=list)
     verdict: str | None = None  # None unless it resumed.
     findings: list[str] = field(default_factory=list)  # Why it is inexact.
