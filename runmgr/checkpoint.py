@@ -1,5 +1,6 @@
 """A saved checkpoint, and the ways to name one."""
 
+import json
 import os
 from collections.abc import Callable, Iterable
 from datetime import datetime
@@ -12,7 +13,16 @@ from runmgr.errors import CheckpointError, ConfigError
 from runmgr.messages import failing_to, listed, suggestion, warn
 from runmgr.store import catalog, retention
 from runmgr.store.manifest import Manifest, read_manifest, verify_file
-from runmgr.store.paths import MANIFEST, PathLike, RunFolder, existing_run, find_run, shown
+from runmgr.store.paths import (
+    MANIFEST,
+    TRAINER_STATE,
+    PathLike,
+    RunFolder,
+    existing_run,
+    find_run,
+    shown,
+    state_file,
+)
 from runmgr.store.snapshot import checkpoint_hparams, read_snapshot
 
 if TYPE_CHECKING:
@@ -148,6 +158,16 @@ class Checkpoint:
         if not (found := {key[1:]: tensor for key, tensor in tensors_in(state, "") if key}):
             raise CheckpointError(f"{shown(self.path)}: {name} is no module or dict of tensors.")
         return found
+
+    def _description(self, name: str) -> dict[str, Any]:
+        """What `state/published.py` recorded of a module, or what `import` found beside it."""
+        from runmgr.state.reader import Saved
+
+        with failing_to(f"read {shown(self.path)}"):
+            saved = Saved(self.path, self._manifest)
+            tree = saved._read(state_file(TRAINER_STATE), wanted=lambda tensor: False).tree
+        own = tree.get("extras", {}).get(name, {}).get("published")
+        return json.loads(own or saved.get("loop", "published", {}).get(name) or "{}")
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Checkpoint) and self._key() == other._key()

@@ -82,7 +82,7 @@ def average(
 def export(
     checkpoint: CheckpointName, output: Output, module: Module = None, root: Root = None
 ) -> None:
-    """Write a checkpoint's weights as one file that needs no runmgr."""
+    """Write a checkpoint's weights as a file, or as a folder for from_pretrained or peft."""
     from runmgr.commands.weights import export
 
     export(checkpoint, output, module=module, root=root)

@@ -20,8 +20,8 @@ def import_run(source: PathLike, *, name: str, root: PathLike | None = None) -> 
     if RunFolder(source).exists():
         raise ConfigError(f"{source} is a run already. To branch off from it, use `runmgr fork`.")
     with creating(folder) as (draft, record):
-        values, format = write_history(Path(source), draft, record.id or "")
+        values, format, left_out = write_history(Path(source), draft, record.id or "")
         write_snapshot(draft, values)
         origin = {"kind": "import", "source": os.path.abspath(source), "format": format}
-        record.lineage.append(origin | {"time": now()})
+        record.lineage.append(origin | {"left_out": left_out, "time": now()})
     return Run(folder.path)

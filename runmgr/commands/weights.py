@@ -1,7 +1,8 @@
 """`export` and `average`: weights that need no runmgr."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,17 @@ from runmgr.checkpoint import (
     names_checkpoint,
     rank_checkpoints,
 )
-from runmgr.errors import ConfigError
+from runmgr.errors import CheckpointError, ConfigError
 from runmgr.messages import listed, notice
 from runmgr.state.average import Average
-from runmgr.state.weights import check_output, write_weights
-from runmgr.store.paths import PathLike, find_run, shown
+from runmgr.state.exporting import lightning_content, write_folder
+from runmgr.state.published import within
+from runmgr.state.weights import write_torch_file, write_weights
+from runmgr.store.paths import MANIFEST, PathLike, find_run, shown
+
+_WEIGHTS_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
+_SUFFIX = r"\.[A-Za-z][A-Za-z0-9]*"
+_LIGHTNINGS_STATE = "lightning"  # As our Trainer for Lightning tracks it.
 
 
 def export(
@@ -26,10 +33,58 @@ def export(
     module: str | None = None,
     root: PathLike | None = None,
 ) -> None:
-    """Write a module's weights, or a dict of tensors, as `.safetensors` or as a plain `.pt`."""
-    check_output(Path(output))
+    """Write a module's weights, or a dict of tensors, in the form that `output` is named for.
+
+    That is `.safetensors`, a plain `.pt`, Lightning's `.ckpt`, or else a Hugging Face folder.
+    """
+    _check_output(Path(output))
     source = find_checkpoint(checkpoint, root)
-    write_weights(Path(output), source._weights(source._module_name(module)))
+    name, prefix = _place(source, module)
+    _write(Path(output), source._weights(name), source, name, prefix)
+
+
+def _check_output(path: Path) -> None:
+    is_file = path.suffix in (*_WEIGHTS_SUFFIXES, ".ckpt")
+    # A folder may well be called qwen2.5-tuned; model.onnx is meant as a file.
+    if not (is_file or path.is_dir()) and (path.exists() or re.fullmatch(_SUFFIX, path.suffix)):
+        raise ConfigError(
+            f"{path} must end in .safetensors, in .pt for a torch state dict or in .ckpt for "
+            "Lightning, or else be a folder for Transformers or peft."
+        )
+    if any(os.path.exists(each / MANIFEST) for each in (path, path.parent)):
+        raise ConfigError(f"{path} is inside a checkpoint, which must not change.")
+
+
+def _place(source: Checkpoint, module: str | None) -> tuple[str, str]:
+    """The tracked name, and for a layer such as `model.encoder`, the prefix of its keys."""
+    if module and module not in source._manifest.objects:
+        for name in sorted(source._modules(), key=len, reverse=True):
+            if module.startswith(f"{name}."):
+                return name, f"{module[len(name) + 1 :]}."
+    return source._module_name(module), ""
+
+
+def _write(
+    path: Path, weights: Mapping[str, Any], source: Checkpoint, name: str, prefix: str
+) -> None:
+    if prefix:
+        layers = listed(dict.fromkeys(key.partition(".")[0] for key in weights))
+        if not (weights := within(weights, prefix)):
+            raise CheckpointError(f"{name} has no weights under {prefix[:-1]}. It has: {layers}.")
+    if path.suffix in _WEIGHTS_SUFFIXES:
+        write_weights(path, weights)
+        return
+    described = source._description(name)
+    if path.suffix != ".ckpt":
+        folders = within(described.get("folders", {}), prefix)
+        write_folder(path, weights, folders, f"{name}.{prefix}"[:-1])
+        return
+    content = {"epoch": source.epoch, "global_step": source.step}
+    if name == "model" and not prefix and _LIGHTNINGS_STATE in source._manifest.objects:
+        # It has what `on_save_checkpoint` added, which `on_load_checkpoint` will ask for.
+        content |= {k: v for k, v in source.load(_LIGHTNINGS_STATE).items() if k != "weights"}
+    fields = None if prefix else described.get("lightning")
+    write_torch_file(path, content | lightning_content(weights, fields))
 
 
 def average(
@@ -46,16 +101,17 @@ def average(
     Integer and bool buffers are those of the checkpoint with the highest step.
     """
     if output is not None:
-        check_output(Path(output))
+        _check_output(Path(output))
     named = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
     chosen = sorted(_chosen(named, last, best, root), key=lambda each: each.step)
     notice(f"averaging steps {listed((each.step for each in chosen), 20)}")
     total = Average()
     for checkpoint in chosen:
-        total.add(checkpoint.load(checkpoint._module_name(module)), shown(checkpoint.path))
+        name = checkpoint._module_name(module)
+        total.add(checkpoint.load(name), shown(checkpoint.path))
     weights = total.result()
     if output is not None:
-        write_weights(Path(output), weights)
+        _write(Path(output), weights, chosen[-1], name, "")
     return weights
 
 

@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from runmgr.importers.foreign import Foreign, as_hparams, count, require
 from runmgr.state.weights import find_weights
 
@@ -21,7 +19,6 @@ def read(fields: dict[Any, Any], path: Path) -> Foreign:
     step_key = "optim_step" if fields.keys() & {"epoch", "optim_step"} else "step"
     require(fields, path, "ae-wavenet", "model_state_dict", step_key)
     weights = find_weights(fields, path)
-    random_state = fields.get("rand_state")
     foreign = Foreign(
         "ae-wavenet",
         {
@@ -32,15 +29,10 @@ def read(fields: dict[Any, Any], path: Path) -> Foreign:
         step=count(fields[step_key]),
         epochs_done=count(fields.get("epoch")) or 0,
         hparams=as_hparams(fields.get("hps")),
-        torch_rng=random_state if _is_generator_state(random_state) else None,
     )
     foreign.add_optimizer("optimizer", fields.get("optim"))
+    taken = ["model_state_dict", "optim", "hps", "epoch", "step", "optim_step"]
+    if foreign.add_random_state("torch", fields.get("rand_state")):
+        taken.append("rand_state")
+    foreign.add_rest(fields, *taken)
     return foreign
-
-
-def _is_generator_state(value: Any) -> bool:
-    try:
-        torch.Generator().set_state(value)
-    except (RuntimeError, TypeError):
-        return False
-    return True

@@ -43,4 +43,5 @@ def read(path: Path) -> Foreign:
             step: numbers(fields_of(row)) for step, row in log.items() if type(step) is int
         }
         foreign.metrics = foreign.log.get(foreign.step or 0, {})
+    foreign.left_out += [name for name in FILES[1:] if (path.parent / name).is_file()]
     return foreign

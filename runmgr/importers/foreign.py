@@ -1,5 +1,7 @@
 """One checkpoint of another project, in our terms, and what every format needs to get there."""
 
+import random
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,29 +12,82 @@ import torch
 
 from runmgr.errors import CheckpointError
 from runmgr.messages import listed
-from runmgr.state import objects
+from runmgr.state import objects, rng
 from runmgr.state.unpickle import Name, StandIn, fields_of, resolved
-from runmgr.state.weights import is_module
+from runmgr.state.weights import as_weights, is_module, without_prefix
+from runmgr.store.paths import TRAINER_STATE
 
 _MOST_VALUES = 2_000_000
 _DEEPEST = 30
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,99}")
+_GENERATORS: dict[str, Any] = {
+    "python": random.Random,
+    "numpy": np.random.RandomState,
+    "torch": torch.Generator,
+}
 
 
 @dataclass
 class Foreign:
+    """What a checkpoint holds that a run can use, and the names of what it cannot."""
+
     format: str
-    weights: dict[str, torch.Tensor]
+    weights: dict[str, torch.Tensor]  # Empty if no module is the main one.
     step: int | None = None
     epochs_done: int = 0
     metrics: dict[str, float] = field(default_factory=dict)
     hparams: dict[Any, Any] = field(default_factory=dict)
     states: dict[str, tuple[str, Any]] = field(default_factory=dict)  # By name: kind and state.
     log: dict[int, dict[str, float]] = field(default_factory=dict)
-    torch_rng: torch.Tensor | None = None
+    is_mid_epoch: bool = False
+    rng: dict[str, Any] = field(default_factory=dict)  # As `rng.capture` has it.
+    trained: dict[str, list[str]] = field(default_factory=dict)  # By optimizer: its weights' keys.
+    published: dict[str, str | None] = field(default_factory=dict)  # As `published.describe`.
+    left_out: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # What the user should know before training on.
+
+    def keep(self, name: str, kind: str, state: Any) -> None:
+        """A name becomes a file's, and the user has to write it as a keyword."""
+        is_taken = name in (*self.states, TRAINER_STATE) or (name == "model" and self.weights)
+        if is_taken or not _NAME.fullmatch(name):
+            self.left_out.append(name)
+        else:
+            self.states[name] = kind, state
 
     def add(self, name: str, kind: str, state: Any) -> None:
-        if state := as_data(state):
-            self.states[name] = kind, state
+        if not _is_empty(state := as_data(state)):
+            self.keep(name, kind, state)
+
+    def add_rest(self, fields: dict[Any, Any], *taken: Any, prefix: str = "") -> None:
+        """Keep what can be told by its shape under a name like its key, and name all else."""
+        for key, value in fields.items():
+            if key in taken:
+                continue
+            name, inner = _own_name(key), fields_of(value)
+            if weights := as_weights(value):
+                self.keep(name, objects.MODULE, without_prefix(weights))
+            elif "param_groups" in inner:
+                self.add_optimizer(name, value)
+            elif "last_epoch" in inner:
+                self.add_scheduler(name, value)
+            elif inner.keys() >= {"scale", "growth_factor"}:
+                self.add(name, objects.STATEFUL, value)
+            else:
+                self.leave_out({key: value}, prefix=prefix)
+
+    def leave_out(self, fields: dict[Any, Any], *taken: Any, prefix: str = "") -> None:
+        rest = [key for key, value in fields.items() if key not in taken and not _is_empty(value)]
+        self.left_out += [f"{prefix}{key}" for key in rest]
+
+    def add_random_state(self, name: str, state: Any) -> bool:
+        """Returns whether it is a state that this global generator takes."""
+        generator = _GENERATORS[name]()
+        try:
+            (generator.setstate if name == "python" else generator.set_state)(as_data(state))
+        except (RuntimeError, TypeError, ValueError, LookupError, OverflowError):
+            return False
+        self.rng[name] = rng.generator_state(generator)
+        return True
 
     def add_optimizer(self, name: str, saved: Any) -> None:
         """From a state dict or a whole optimizer, bare or inside a wrapper."""
@@ -45,8 +100,11 @@ class Foreign:
             self.add_scheduler("scheduler", fields.get("scheduler"))
             fields = fields_of(fields["optimizer"])
         if "param_groups" not in fields:
+            self.leave_out({name: saved})
             return
-        # State may be keyed by number, by address or by tensor; only the position carries over.
+        public = {key: value for key, value in fields.items() if not str(key).startswith("_")}
+        self.leave_out(public, "state", "param_groups", "defaults", prefix=f"{name}.")
+        # State may be keyed by number, by address or by tensor; the position carries over.
         positions: dict[Any, int] = {}
         groups = [
             group
@@ -63,16 +121,29 @@ class Foreign:
         )
         state = {position: values for position, values in found if position is not None}
         self.add(name, objects.OPTIMIZER, {"state": state, "param_groups": groups})
+        if positions and all(isinstance(key, str) for key in positions):  # As DCP and FSDP have it.
+            self.trained[name] = list(without_prefix(positions))
 
     def add_scheduler(self, name: str, saved: Any) -> None:
         # What could not be rebuilt, such as a function, stays as the new scheduler has it.
         state = {k: v for k, v in fields_of(saved).items() if not isinstance(v, StandIn | Name)}
         self.add(name, objects.SCHEDULER, state)
+        if not state:
+            self.leave_out({name: saved})
 
     def optimizer_steps(self) -> int | None:
         _, optimizer = self.states.get("optimizer", (None, {"state": {}}))
         counts = [count(fields_of(state).get("step")) for state in optimizer["state"].values()]
         return max((each for each in counts if each is not None), default=None)
+
+
+def _is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, dict | list | tuple | str) and not value)
+
+
+def _own_name(key: Any) -> str:
+    name = re.sub(r"^state_dict_|_state_dict$", "", str(key))
+    return "ema" if name in ("model_ema", "ema_model") else name
 
 
 def _identity(key: Any) -> Any:
@@ -112,7 +183,9 @@ def as_data(value: Any, for_yaml: bool = False) -> Any:
         nonlocal budget
         if (budget := budget - 1) < 0 or depth > _DEEPEST:
             raise CheckpointError("The file's state contains itself, or is far too large.")
-        item = resolved(item)
+        item = _without_omegaconf(resolved(item))
+        if for_yaml and (chosen := _enum_value(item)) is not None:
+            return chosen
         if isinstance(item, Name):
             return f"<{item.name}>"
         if isinstance(item, StandIn) and (is_module(item) or not item.fields or depth > 4):
@@ -132,10 +205,25 @@ def as_data(value: Any, for_yaml: bool = False) -> Any:
     return convert(value, 0)
 
 
+def _without_omegaconf(item: Any) -> Any:
+    """Each of its nodes also refers to its parent, which would be followed for ever."""
+    fields = item.fields if isinstance(item, StandIn) else {}
+    if {"_metadata", "_parent"} <= fields.keys():
+        return fields.get("_content", fields.get("_val"))
+    return item
+
+
+def _enum_value(item: Any) -> str | None:
+    is_call = isinstance(item, StandIn) and not item.fields and type(item.arguments) is tuple
+    if is_call and len(item.arguments) == 1 and type(item.arguments[0]) is str:
+        return item.arguments[0]
+    return None
+
+
 def _name(key: Any, for_yaml: bool) -> Any:
     is_plain = type(key) in (str, int, float, bool) or (type(key) is bytes and not for_yaml)
     return key if is_plain else str(key)
 
 
 def as_hparams(value: Any) -> dict[Any, Any]:
-    return as_data(fields_of(value), for_yaml=True)
+    return as_data(fields_of(_without_omegaconf(value)), for_yaml=True)

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
+from typing import NamedTuple
 
 from runmgr.config import yaml_io
 from runmgr.config.hparams import SETTINGS_KEY, Values, plain
 from runmgr.errors import CheckpointError
 from runmgr.importers import sources
 from runmgr.importers.foreign import Foreign
-from runmgr.messages import warn
+from runmgr.messages import listed, notice, warn
 from runmgr.resume.position import Position
 from runmgr.state import snapshot
 from runmgr.state.compare import fingerprint
@@ -33,6 +34,17 @@ class _Found:
     metrics: dict[str, float]
     weights: str  # Their fingerprint.
     states: int
+    keys: int  # A hash of the weights' keys.
+    has_step: bool
+    left_out: list[str]
+
+
+class Imported(NamedTuple):
+    """The newest checkpoint's hyperparameters and format, and what any of them left out."""
+
+    values: Values
+    format: str
+    left_out: list[str]
 
 
 def _survey(source: Path) -> list[_Found]:
@@ -43,16 +55,22 @@ def _survey(source: Path) -> list[_Found]:
         except CheckpointError as error:
             failures.append(str(error))
             continue
+        step = foreign.optimizer_steps() if foreign.step is None else foreign.step
+        modules = [state for kind, state in foreign.states.values() if kind == MODULE]
+        weights = [foreign.weights] if foreign.weights else modules
         found.append(
             _Found(
                 path,
                 foreign.format,
-                (foreign.optimizer_steps() or 0) if foreign.step is None else foreign.step,
+                step or 0,
                 foreign.epochs_done,
                 sources.saved_at(path),
                 foreign.metrics,
-                fingerprint(foreign.weights),
+                fingerprint(weights),
                 len(foreign.states),
+                hash(frozenset(key for each in weights for key in each)),
+                step is not None,
+                foreign.left_out,
             )
         )
     if not found:
@@ -88,9 +106,39 @@ def _hparams(foreign: Foreign) -> Values:
     return values
 
 
-def write_history(source: Path, folder: RunFolder, run_id: str) -> tuple[Values, str]:
-    """Returns the newest checkpoint's hyperparameters, and its format."""
-    history = _in_order(_survey(source))
+def _report(history: list[_Found], latest: Foreign, left_out: list[str]) -> None:
+    """Say all that would otherwise come as a surprise."""
+    newest = history[-1]
+    if others := [each.path for each in history if each.keys != newest.keys]:
+        warn(
+            f"These hold other keys than {newest.path}, which is now the run's latest checkpoint: "
+            f"{listed(others)}. If they are different models, import each by itself."
+        )
+    if left_out:
+        notice(f"Left out: {listed(left_out, 100)}")
+    if not newest.has_step and (latest.states or len(history) > 1):
+        notice(f"{newest.path} does not say how many steps were trained, so it counts as step 0.")
+    if latest.is_mid_epoch:
+        notice(
+            f"Step {newest.step} is in the middle of epoch {newest.epochs_done}, counting from 0. "
+            "Training goes on from the start of that epoch's data."
+        )
+    for note in latest.notes:
+        notice(note)
+
+
+def _stored(foreign: Foreign) -> dict[str, Stored]:
+    states = ({"model": (MODULE, foreign.weights)} if foreign.weights else {}) | foreign.states
+    stored = {name: Stored(kind, state, {}, None, None) for name, (kind, state) in states.items()}
+    for name, keys in foreign.trained.items():
+        if name in stored and all(key in foreign.weights for key in keys):
+            stored[name].extras["names"] = "\0".join(f"model/{key}" for key in keys)
+    return stored
+
+
+def write_history(source: Path, folder: RunFolder, run_id: str) -> Imported:
+    surveyed = _survey(source)
+    history = _in_order(surveyed)
     values = _hparams(sources.read(history[-1].path))
     writer, logged = LogWriter(folder, 0, values, files.unfenced), -1
     for found in history:
@@ -101,14 +149,11 @@ def write_history(source: Path, folder: RunFolder, run_id: str) -> tuple[Values,
         logged = max(logged, step)
 
         tracker = Tracker()
-        states = {"model": (MODULE, foreign.weights)} | foreign.states
-        tracker.carried = {
-            name: Stored(kind, state, {}, None, None) for name, (kind, state) in states.items()
-        }
+        tracker.carried = _stored(foreign)
         done = found.epochs_done
         position = Position(step=step, epoch=done, epoch_of_step=max(0, done - 1), passes=done)
-        rng = None if foreign.torch_rng is None else {"torch": foreign.torch_rng}
-        capture = tracker.capture({"position": position.to_record(), "rng": rng, "imported": True})
+        loop = {"position": position.to_record(), "rng": foreign.rng or None, "imported": True}
+        capture = tracker.capture(loop | {"published": foreign.published})
         staging = folder.checkpoints / files.scratch_name()
         manifest = Manifest(
             name="",
@@ -121,8 +166,11 @@ def write_history(source: Path, folder: RunFolder, run_id: str) -> tuple[Values,
             files=commit.stage(staging, snapshot.stream_files(capture.documents)),
             hparams=yaml_io.dump(_hparams(foreign)),
             logs=writer.lengths(),
+            format=capture.format,
         )
         commit.commit(folder, staging, manifest, files.unfenced)
     writer.flush()
     writer.sync()
-    return values, history[-1].format
+    left_out = list(dict.fromkeys(name for each in surveyed for name in each.left_out))
+    _report(history, foreign, left_out)
+    return Imported(values, history[-1].format, left_out)

@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from runmgr.importers.foreign import Foreign, count, numbers, require
+from runmgr.importers.foreign import Foreign, count, numbers
 from runmgr.state.weights import find_weights
 
 
 def recognises(fields: dict[Any, Any]) -> bool:
-    return "global_step" in fields and not fields.keys() & {
+    return fields.keys() >= {"global_step", "model"} and not fields.keys() & {
         "state_dict",
         "model_state_dict",
         "epoch",
@@ -16,9 +16,9 @@ def recognises(fields: dict[Any, Any]) -> bool:
 
 
 def read(fields: dict[Any, Any], path: Path) -> Foreign:
-    require(fields, path, "ppg-vc's solver", "model")
     metrics = numbers(fields)
     step = count(metrics.pop("global_step", None))
     foreign = Foreign("solver", find_weights(fields, path), step=step, metrics=metrics)
     foreign.add_optimizer("optimizer", fields.get("optimizer"))
+    foreign.add_rest(fields, "model", "optimizer", "global_step", *metrics)
     return foreign

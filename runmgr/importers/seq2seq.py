@@ -32,6 +32,7 @@ def read(folder: Path) -> Foreign:
         epochs_done=count(fields["epoch"]) or 0,
     )
     foreign.add_optimizer("optimizer", fields.get("opt") or fields.get("optimizer"))
+    foreign.add_rest(fields, "epoch", "step", "opt", "optimizer")
     for name in ("input_vocab", "output_vocab"):
         if (path := folder / f"{name}.pt").is_file():
             foreign.add(name, objects.CONTAINER, unpickle.fields_of(unpickle.load(path)))

@@ -27,4 +27,6 @@ def read(fields: dict[Any, Any], path: Path) -> Foreign:
     foreign.add_optimizer("optimizer", fields.get("optimizer"))
     foreign.add_scheduler("scheduler", fields.get("scheduler"))
     foreign.add("scaler", objects.STATEFUL, fields.get("grad_scaler"))
+    taken = "state_dict", "epoch", "global_batch_idx_train", "optimizer", "scheduler", "grad_scaler"
+    foreign.add_rest(fields, *taken, *foreign.metrics, *_HPARAMS)
     return foreign

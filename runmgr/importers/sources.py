@@ -3,15 +3,32 @@
 import os
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
 from runmgr.errors import CheckpointError
-from runmgr.importers import ae_wavenet, blocks, lightning, plain, ppg_vc, seq2seq, snowfall
+from runmgr.importers import (
+    ae_wavenet,
+    blocks,
+    distributed,
+    fairseq,
+    huggingface,
+    lightning,
+    mmengine,
+    plain,
+    ppg_vc,
+    sb3,
+    seq2seq,
+    snowfall,
+    timm,
+)
 from runmgr.importers.foreign import Foreign
+from runmgr.messages import notice
+from runmgr.state import model_folder
 from runmgr.state.unpickle import fields_of
-from runmgr.state.weights import is_safetensors, read_content
+from runmgr.state.weights import is_agent, read_content
 
 _SUFFIXES = (".pt", ".pth", ".ckpt", ".npz", ".safetensors", ".tar", ".model", ".bin")
 
@@ -27,18 +44,44 @@ def find(source: Path) -> list[Path]:
     return sorted(_walk(source), key=_natural)
 
 
+def _folder_format(folder: Path) -> Callable[[Path], Foreign] | None:
+    if seq2seq.recognises(folder):
+        return seq2seq.read
+    if model_folder.is_dcp(folder):
+        return distributed.read
+    return huggingface.read if huggingface.recognises(folder) else None
+
+
 def _walk(top: Path) -> Iterator[Path]:
     for name, folders, names in os.walk(top):
+        folder = Path(name)
         folders[:] = [each for each in folders if not each.startswith(".")]
-        if seq2seq.recognises(folder := Path(name)):
-            yield folder
-        else:
-            paths = (
-                folder / each
-                for each in names
-                if each not in blocks.FILES and not each.startswith(".")
+        if not (format := _folder_format(folder)):
+            yield from _files(folder, names)
+        elif format is huggingface.read and (
+            inner := [each for each in folders if huggingface.is_from_training(folder / each)]
+        ):
+            # It may be the best of them and not the last, and it has no optimizer.
+            notice(
+                f"Left out: the final model in {folder}, in favour of the checkpoints there. "
+                f"To have it, import {model_folder.weights_in(folder)}"
             )
-            yield from filter(_may_be_checkpoint, paths)
+            folders[:] = inner
+        else:
+            yield folder
+            if format is not seq2seq.read:
+                folders.clear()
+
+
+def _files(folder: Path, names: list[str]) -> Iterator[Path]:
+    """A model's shards count once: as their index, or else as the first of them."""
+    paths = [folder / each for each in sorted(names) if each not in blocks.FILES and each[0] != "."]
+    seen: set[Path] = set()
+    for path in sorted(paths, key=lambda path: not model_folder.is_index(path)):
+        if path not in seen and (model_folder.is_index(path) or _may_be_checkpoint(path)):
+            yield path
+            with suppress(CheckpointError):  # Reading it says what is wrong.
+                seen.update(model_folder.parts_of(path))
 
 
 def _may_be_checkpoint(path: Path) -> bool:
@@ -48,7 +91,9 @@ def _may_be_checkpoint(path: Path) -> bool:
         return True
     with open(path, "rb") as file:
         head = file.read(16)
-    return head.startswith((b"PK\x03\x04", b"\x80\x02\x8a\x0a")) or is_safetensors(head)
+    return head.startswith((b"PK\x03\x04", b"\x80\x02\x8a\x0a")) or model_folder.is_safetensors(
+        head
+    )
 
 
 def _natural(path: Path) -> list[tuple[int, str]]:
@@ -66,13 +111,15 @@ def saved_at(path: Path) -> datetime:
 
 def read(path: Path) -> Foreign:
     try:
-        if path.is_dir():
-            return seq2seq.read(path)
+        if path.is_dir() and (read_folder := _folder_format(path)):
+            return read_folder(path)
+        if is_agent(path):
+            return sb3.read(read_content(path), path)
         if blocks.recognises(path):
             return blocks.read(path)
         content = read_content(path)
         fields = fields_of(content)
-        for format in (lightning, ae_wavenet, snowfall, ppg_vc):
+        for format in (lightning, fairseq, mmengine, timm, ae_wavenet, snowfall, ppg_vc):
             if format.recognises(fields):
                 return format.read(fields, path)
         return plain.read(content, path)

@@ -9,16 +9,17 @@ from runmgr.checkpoint import Checkpoint, find_checkpoint, main_module
 from runmgr.config.settings import Settings
 from runmgr.errors import ConfigError
 from runmgr.messages import listed, notice, suggestion
+from runmgr.state import model_folder
 from runmgr.store.paths import MANIFEST, RunFolder, all_runs, runs_root, shown
 
 if TYPE_CHECKING:
     from torch import nn
 
-_WEIGHTS_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
+_WEIGHTS_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".zip")
 
 
 def find_source(folder: RunFolder, reference: str) -> Path | Checkpoint:
-    """The weights file or the checkpoint that `runmgr.warm_start` means for the run in `folder`.
+    """The weights or the checkpoint that `runmgr.warm_start` means for the run in `folder`.
 
     It takes no `--root`, because a job or a script knows only the run's folder.
     """
@@ -34,6 +35,14 @@ def find_source(folder: RunFolder, reference: str) -> Path | Checkpoint:
             found = RunFolder(place / run)
             if found.exists() and found.path != folder.path:
                 return find_checkpoint(f"{found.path}{suffix}")
+    if os.path.isdir(reference) and not RunFolder(reference).exists():
+        if weights := model_folder.weights_in(Path(reference)):
+            model_folder.require_all(weights)
+            return weights
+        raise ConfigError(
+            f"runmgr.warm_start: No run or model is in the folder {reference}: it has no "
+            f"{model_folder.WEIGHTS} or the like, only {listed(sorted(os.listdir(reference)))}."
+        )
     if Path(reference).suffix in _WEIGHTS_SUFFIXES:
         raise ConfigError(f"runmgr.warm_start: there is no file {reference}.")
     name = name or reference

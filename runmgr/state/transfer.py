@@ -1,23 +1,28 @@
 """Weights from one place into a module that may differ: inference, and warm starts."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from runmgr.errors import CheckpointError
 from runmgr.messages import listed, warn
-from runmgr.state import modules
+from runmgr.state import keys as key_names
+from runmgr.state import modules, sharded
+from runmgr.state.compare import difference
+from runmgr.state.records import SCALARS, Placeholder
 
 
 class LoadReport(NamedTuple):
     """The keys that were loaded, and those that were not."""
 
     loaded: list[str]
-    ignored: list[str]  # Matched by `ignore_layers`.
+    ignored: list[str]  # Matched by `ignore_layers`, or known to be of no use to the module.
     missing: list[str]  # In the module only.
-    unexpected: list[str]  # In the source only.
+    unexpected: list[str]  # In the source only, or offered to the module and not taken.
     mismatched: list[str]  # Of another shape.
 
     def __str__(self) -> str:
@@ -41,6 +46,7 @@ def load_weights(
     """Changes nothing unless it succeeds."""
     view = modules.View(module)
     live = view.state()
+    weights, dropped, excused = key_names.match(view, live, weights)
     keys = list({**live, **weights})
     patterns = [ignore_layers] if isinstance(ignore_layers, str) else list(ignore_layers)
     ignored = {key for key in keys if any(_matches(key, pattern) for pattern in patterns)}
@@ -55,10 +61,10 @@ def load_weights(
     offered = {key: value for key, value in weights.items() if key not in ignored}
     shapes = view.other_shapes(live, offered)
     loaded = {key: value for key, value in offered.items() if key in live and key not in shapes}
-    filled = {id(live[key]) for key in loaded}
+    filled = {id(live[key]) for key in (*loaded, *excused) if key in live}
     report = LoadReport(
         loaded=list(loaded),
-        ignored=[key for key in keys if key in ignored],
+        ignored=[key for key in keys if key in ignored] + dropped,
         missing=[
             k for k in live if k not in offered and k not in ignored and id(live[k]) not in filled
         ],
@@ -75,7 +81,63 @@ def load_weights(
             f"Nothing in {source} matches the module.\n"
             f"  stored: {listed(weights)}\n  here:   {listed(live)}"
         )
-    if strict and (report.missing or report.unexpected):
-        raise CheckpointError(f"{source} does not fit the module; it would have {report}")
-    view.load(loaded)
-    return report
+    if empty := [key for key in loaded if getattr(live[key], "is_meta", False)]:
+        raise CheckpointError(
+            f"The module has no memory for {listed(empty)} of {source}: they are on the meta "
+            "device. Build it on a real device, or call its to_empty(device=...) first."
+        )
+    if not (strict and (report.missing or report.unexpected)):
+        doubtful = _doubtful(view, live, loaded)
+        before = {key: _copy(live[key]) for key in loaded} if strict and doubtful else {}
+        view.load(loaded)
+        now = view.state() if doubtful else live
+        for key in doubtful:
+            if not _holds(now.get(key), loaded[key]):
+                report.loaded.remove(key)
+                report.unexpected.append(key)
+        if not (strict and report.unexpected):
+            return report
+        view.load(before)
+    raise CheckpointError(f"{source} does not fit the module; it would have {report}")
+
+
+def _doubtful(view: modules.View, live: Mapping[str, Any], loaded: Mapping[str, Any]) -> list[str]:
+    """The keys that the module may write and yet not read, or that are tied to another's value."""
+    own = [*view.tensors("_parameters").values(), *view.tensors("_buffers").values()]
+    copied_by_torch = set(map(id, own))
+    picky = tuple(prefix for prefix, part in view.parts.items() if _has_own_loader(part))
+    last = {id(live[key]): value for key, value in loaded.items()}
+
+    def is_sure(key: str) -> bool:
+        owner, _, name = key.rpartition(".")
+        if name == "_extra_state" and (part := view.parts.get(owner and f"{owner}.")) is not None:
+            return type(part).set_extra_state is not nn.Module.set_extra_state
+        is_plain = id(live[key]) in copied_by_torch and not key.startswith(picky)
+        return is_plain and last[id(live[key])] is loaded[key]
+
+    return [key for key in loaded if not is_sure(key)]
+
+
+def _has_own_loader(part: nn.Module) -> bool:
+    methods = type(part)._load_from_state_dict, type(part).load_state_dict
+    is_torchs = all(getattr(each, "__module__", "").startswith("torch.") for each in methods)
+    return not is_torchs or bool(part._load_state_dict_pre_hooks)
+
+
+def _copy(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return copy.deepcopy(value)
+    if torch.nn.parameter.is_lazy(value):
+        return Placeholder.LAZY
+    return value.detach().clone() if sharded.is_sharded(value) else value.detach().cpu().clone()
+
+
+def _holds(live: Any, offered: Any) -> bool:
+    """What cannot be compared, such as a shard or a quantized tensor, is taken on trust."""
+    if type(offered) in SCALARS:
+        return type(live) in SCALARS and (live == offered or live != live)
+    if type(offered) is not torch.Tensor or offered.layout is not torch.strided:
+        return True
+    if type(live) not in (torch.Tensor, nn.Parameter):
+        return live is not None
+    return difference(live.detach().cpu(), offered.to(live.dtype)) is None

@@ -286,16 +286,20 @@ def _storage_dtype(kind: Name) -> torch.dtype:
     return _STORAGES[kind.name.removesuffix("Storage")]
 
 
-def _load_zip(path: Path) -> Any:
-    with zipfile.ZipFile(path) as archive:
+def check_archive(archive: zipfile.ZipFile, size: int, path: object) -> None:
+    if sum(info.file_size for info in archive.infolist()) > 100 * size + 2**28:
+        raise CheckpointError(f"{path} unpacks to over a hundred times its size.")
+    if any(info.header_offset < 0 for info in archive.infolist()):  # Bytes have been lost.
+        raise zipfile.BadZipFile
+
+
+def _load_zip(file: IO[bytes], size: int, path: str) -> Any:
+    with zipfile.ZipFile(file) as archive:
         names = archive.namelist()
         top = names[0].partition("/")[0]
         if f"{top}/data.pkl" not in names or f"{top}/constants.pkl" in names:
             raise CheckpointError(f"{path} is a zip archive, but not one that torch.save wrote.")
-        if sum(info.file_size for info in archive.infolist()) > 100 * path.stat().st_size + 2**28:
-            raise CheckpointError(f"{path} unpacks to over a hundred times its size.")
-        if any(info.header_offset < 0 for info in archive.infolist()):  # Bytes have been lost.
-            raise EOFError
+        check_archive(archive, size, path)
         loaded: dict[str, torch.Tensor] = {}
 
         def storage(reference: Any) -> _Storage:
@@ -358,12 +362,21 @@ def check_content(path: Path) -> bytes:
 
 def load(path: Path) -> Any:
     head = check_content(path)
+    with failing_to(f"read {path}"), open(path, "rb") as file:
+        return _load(file, path.stat().st_size, head, str(path))
+
+
+def loads(data: bytes, source: str) -> Any:
+    """For a torch file inside another file."""
+    return _load(io.BytesIO(data), len(data), data[:2] or b"PK", source)
+
+
+def _load(file: IO[bytes], size: int, head: bytes, path: str) -> Any:
     cut_off = CheckpointError(f"{path} is cut off or damaged. Copy or download it again.")
     try:
-        with failing_to(f"read {path}"), open(path, "rb") as file:
-            if head.startswith(b"PK"):
-                return _load_zip(path)
-            return resolved(_load_flat(file, path.stat().st_size))
+        if head.startswith(b"PK"):
+            return _load_zip(file, size, path)
+        return resolved(_load_flat(file, size))
     except (EOFError, zipfile.BadZipFile, zlib.error):
         raise cut_off from None
     except (

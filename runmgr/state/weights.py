@@ -1,28 +1,75 @@
 """Files that hold only weights: reading other people's, and writing ones that need no runmgr."""
 
 import json
+import re
+import zipfile
+import zlib
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from runmgr.errors import CheckpointError, ConfigError
+from runmgr.errors import CheckpointError
 from runmgr.messages import failing_to, listed, warn
-from runmgr.state import tensorfile, unpickle
-from runmgr.state.unpickle import StandIn, fields_of
+from runmgr.state import dcp, model_folder, tensorfile, unpickle
+from runmgr.state.model_folder import is_safetensors
+from runmgr.state.records import everything_in
+from runmgr.state.unpickle import Name, StandIn, fields_of
 from runmgr.store import files
 
-_WEIGHT_KEYS = ("state_dict", "model_state_dict", "model")
+WEIGHT_KEYS = ("state_dict", "model_state_dict", "model")
 _MOST_MODULES = 1_000_000
-
-
-def is_safetensors(head: bytes) -> bool:
-    return head[8:9] == b"{" and head[4:8] == bytes(4)
+# No layer of a user's has one of these names.
+_WRAPPED = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+_POLICY = "policy.pth"
 
 
 def read_content(path: Path) -> Any:
-    """What a safetensors, torch or pickle file holds, told apart by content."""
+    """What a file or a DCP folder holds. An index or a shard stands for its whole model."""
+    if path.is_dir():
+        return dcp.read(path)
+    if (parts := model_folder.require_all(path)) == [path]:
+        return _read_file(path)
+    whole: dict[Any, Any] = {}
+    for part in parts:
+        content = fields_of(_read_file(part))
+        if twice := whole.keys() & content.keys():
+            raise CheckpointError(f"{part} repeats {listed(sorted(twice))} of another shard.")
+        whole |= content
+    listed_keys = model_folder.weight_map(path) if model_folder.is_index(path) else ()
+    if missing := [key for key in listed_keys if key not in whole]:
+        raise CheckpointError(f"{path} lists {listed(missing)}, which none of its shards holds.")
+    return whole
+
+
+def is_agent(path: Path) -> bool:
+    """Whether it is a zip of Stable-Baselines3."""
+    with suppress(zipfile.BadZipFile, OSError), zipfile.ZipFile(path) as archive:
+        return _POLICY in archive.namelist()
+    return False
+
+
+def _read_agent(path: Path) -> dict[str, Any]:
+    """Each torch file in it, under its name without the suffix; and `data`, as JSON has it."""
+    try:
+        with failing_to(f"read {path}"), zipfile.ZipFile(path) as archive:
+            unpickle.check_archive(archive, path.stat().st_size, path)
+            names = archive.namelist()
+            return {"data": json.loads(archive.read("data")) if "data" in names else {}} | {
+                name.removesuffix(".pth"): unpickle.loads(archive.read(name), f"{name} in {path}")
+                for name in names
+                if name.endswith(".pth")
+            }
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RecursionError):
+        raise CheckpointError(f"{path} is cut off or damaged. Copy or download it again.") from None
+
+
+def _read_file(path: Path) -> Any:
+    """Safetensors, a torch file, a pickle or an agent, told apart by content."""
+    if is_agent(path):
+        return _read_agent(path)
     if not is_safetensors(unpickle.check_content(path)):
         return unpickle.load(path)
     try:
@@ -79,56 +126,89 @@ def as_weights(value: Any) -> dict[str, torch.Tensor] | None:
     rest = [key for key in fields if key not in weights and not str(key).endswith("_extra_state")]
     if not weights or rest or not all(isinstance(key, str) for key in weights):
         return None
-    return weights
+    return {key: item for key, item in fields.items() if key in weights or _is_data(item)}
 
 
-def without_prefix(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def _is_data(value: Any) -> bool:
+    return not any(isinstance(each, StandIn | Name) for each in everything_in(value))
+
+
+def without_prefix(weights: dict[str, Any]) -> dict[str, Any]:
     """A foreign file does not say what was wrapped, so here the keys' text has to."""
-    for prefix in ("_orig_mod.", "module.", "_orig_mod."):
-        if all(key.startswith(prefix) for key in weights):
-            weights = {key.removeprefix(prefix): value for key, value in weights.items()}
+    weights = {_WRAPPED.sub("", key): value for key, value in weights.items()}
+    if all(key.startswith("module.") for key in weights):
+        weights = {key.removeprefix("module."): value for key, value in weights.items()}
     return weights
+
+
+def unwrapped(content: Any) -> Any:
+    """Without the one key, such as DCP's usual `app`, under which the whole checkpoint lies."""
+    if len(fields := fields_of(content)) == 1:
+        inner = fields_of(next(iter(fields.values())))
+        if any(as_weights(inner.get(key)) for key in WEIGHT_KEYS):
+            return inner
+    return content
+
+
+def state_dicts_in(content: Any) -> dict[Any, dict[str, torch.Tensor]]:
+    found = {key: as_weights(value) for key, value in fields_of(content).items()}
+    return {key: weights for key, weights in found.items() if weights}
+
+
+def weights_key(content: Any) -> Any:
+    """The key of the model's weights in a checkpoint's dict: a usual one, or the only choice."""
+    found = {} if as_weights(content) else state_dicts_in(content)
+    usual = [key for key in (*WEIGHT_KEYS, "policy") if key in found]
+    return usual[0] if usual else next(iter(found)) if len(found) == 1 else None
 
 
 def find_weights(content: Any, path: Path) -> dict[str, torch.Tensor]:
-    fields = fields_of(content)
-    for candidate in (*(fields.get(key) for key in _WEIGHT_KEYS), content):
-        if weights := as_weights(candidate):
-            return without_prefix(weights)
+    fields = fields_of(content := unwrapped(content))
+    key = weights_key(content)
+    if weights := as_weights(content if key is None else fields[key]):
+        return without_prefix(weights)
+    if several := state_dicts_in(content):
+        raise CheckpointError(
+            f"{path} holds several modules: {listed(several)}. Make a run of it with "
+            "`runmgr import`, which keeps each under its name, and name that run instead."
+        )
     raise CheckpointError(
-        f"{path} holds no weights: none of the keys {listed(_WEIGHT_KEYS)} is a state dict. "
+        f"{path} holds no weights: none of the keys {listed(WEIGHT_KEYS)} is a state dict. "
         f"It has: {listed(fields, 12)}."
     )
 
 
 def read_weights(path: Path) -> dict[str, torch.Tensor]:
-    return find_weights(read_content(path), path)
+    content = dcp.read(path, only=WEIGHT_KEYS) if path.is_dir() else read_content(path)
+    return find_weights(content, path)
 
 
-def check_output(path: Path) -> None:
-    if path.suffix not in (".safetensors", ".pt", ".pth", ".bin"):
-        raise ConfigError(f"{path} must end in .safetensors, or in .pt for a torch state dict.")
-    if (path.parent / "checkpoint.json").exists():
-        raise ConfigError(f"{path} is inside a checkpoint, which must not change.")
+@contextmanager
+def _writing(path: Path) -> Iterator[Path]:
+    with failing_to(f"write {path}"):
+        files.make_folder(path.absolute().parent)
+        with files.replacing(path.absolute()) as scratch:
+            yield scratch
+
+
+def write_torch_file(path: Path, content: Any) -> None:
+    with _writing(path) as scratch:
+        with open(scratch, "wb") as file:
+            torch.save(content, file)
+        files.sync(scratch)
 
 
 def write_weights(path: Path, weights: Mapping[str, Any]) -> None:
     """With every key, tied ones too, so that a strict `load_state_dict` takes it."""
-    with failing_to(f"write {path}"):
-        files.make_folder(path.absolute().parent)
-        with files.replacing(path.absolute()) as scratch:
-            if path.suffix != ".safetensors":
-                with open(scratch, "wb") as file:
-                    torch.save(dict(weights), file)
-                files.sync(scratch)
-                return
-            tensors = {
-                key: value.to_dense()
-                for key, value in weights.items()
-                if isinstance(value, torch.Tensor) and value.dtype in tensorfile.DTYPE_NAMES
-            }
-            if others := weights.keys() - tensors.keys():
-                warn(
-                    f"Safetensors cannot hold {listed(sorted(others))}; export to .pt to keep them."
-                )
-            files.write_file(scratch, tensorfile.stream(tensors, {}))
+    if path.suffix != ".safetensors":
+        write_torch_file(path, dict(weights))
+        return
+    tensors = {
+        key: value.to_dense()
+        for key, value in weights.items()
+        if isinstance(value, torch.Tensor) and value.dtype in tensorfile.DTYPE_NAMES
+    }
+    if others := weights.keys() - tensors.keys():
+        warn(f"Safetensors cannot hold {listed(sorted(others))}; export to .pt to keep them.")
+    with _writing(path) as scratch:
+        files.write_file(scratch, tensorfile.stream(tensors, {}))

@@ -1,0 +1,185 @@
+"""Hugging Face's folders: a Trainer's `checkpoint-N`, Accelerate's `save_state`, and a model's."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+from runmgr.errors import CheckpointError
+from runmgr.importers.foreign import Foreign, as_hparams, count, number, numbers
+from runmgr.messages import listed
+from runmgr.state import model_folder, objects
+from runmgr.state.model_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, GENERATION, WEIGHTS
+from runmgr.state.unpickle import fields_of
+from runmgr.state.weights import read_content, read_weights
+
+_TRAINER_STATE = "trainer_state.json"
+_RANDOM_STATES = ("rng_state.pth", "rng_state_0.pth", "random_states_0.pkl")
+_PIPELINE = "model_index.json"
+# Accelerate numbers all but the first of a kind. With FSDP, each is a DCP folder.
+_PART = re.compile(
+    r"(?:pytorch_)?(model|optimizer|scheduler|scaler|custom_checkpoint)(?:_fsdp)?(?:_([0-9]+))?"
+    r"(?:\.(?:safetensors|bin|pt|pkl))?"
+)
+
+
+def _has(folder: Path, *names: str) -> bool:
+    return any((folder / name).is_file() for name in names)
+
+
+def is_from_training(folder: Path) -> bool:
+    return _has(folder, _TRAINER_STATE, *_RANDOM_STATES) and bool(_models(folder))
+
+
+def recognises(folder: Path) -> bool:
+    signs = CONFIG, ADAPTER_CONFIG, "optimizer.pt", "optimizer.bin", "training_args.bin"
+    if _has(folder, *signs) and model_folder.weights_in(folder):
+        return True
+    return is_from_training(folder) or (_has(folder, _PIPELINE) and bool(_models(folder)))
+
+
+def _models(folder: Path) -> dict[str, Path]:
+    """The main model; or else what diffusers keeps in a folder or a file for each."""
+    if weights := model_folder.weights_in(folder):
+        return {"model": weights}
+    found = {path.stem: path for path in sorted(folder.glob("*.safetensors"))}
+    for inner in sorted(folder.iterdir()):
+        is_model = inner.is_dir() and not _has(inner, _TRAINER_STATE, *_RANDOM_STATES)
+        if is_model and (weights := model_folder.weights_in(inner)):
+            found[inner.name] = weights
+    return {"model": found.popitem()[1]} if len(found) == 1 else found
+
+
+class _Files:
+    """A folder's entries, and which of them have yet to be read."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.unread = sorted(each.name for each in folder.iterdir() if each.name[0] != ".")
+
+    def take(self, *names: str) -> Path | None:
+        """The first of these that is there."""
+        for name in names:
+            if name in self.unread:
+                self.unread.remove(name)
+                return self.folder / name
+        return None
+
+    def weights(self, path: Path) -> Any:
+        for part in (path, *model_folder.parts_of(path)):
+            self.take(part.relative_to(self.folder).parts[0])
+        return read_weights(path)
+
+
+def read(folder: Path) -> Foreign:
+    files, models = _Files(folder), _models(folder)
+    is_trainers = _has(folder, _TRAINER_STATE, "optimizer.pt")
+    is_accelerates = _has(folder, "optimizer.bin", "random_states_0.pkl")
+    foreign = Foreign(
+        "Transformers Trainer"
+        if is_trainers
+        else "Accelerate"
+        if is_accelerates
+        else "model folder",
+        files.weights(models["model"]) if "model" in models else {},
+    )
+    for name, path in models.items():
+        if name != "model":
+            foreign.keep(name, objects.MODULE, files.weights(path))
+        foreign.published[name] = _description(files, path)
+    _read_parts(files, foreign)
+    if path := files.take(*_RANDOM_STATES):
+        _read_random_states(fields_of(read_content(path)), foreign, path.name)
+    if path := files.take("training_args.bin"):
+        foreign.hparams = _arguments(fields_of(read_content(path)))
+    if path := files.take(_TRAINER_STATE):
+        _read_trainer_state(path, foreign)
+    # Accelerate stores no counts. Its own examples, and those of diffusers, put them in the name.
+    elif named := re.fullmatch(
+        r"(?:step_|checkpoint-)([0-9]+)|epoch_([0-9]+)", folder.resolve().name
+    ):
+        foreign.step = count(int(named[1])) if named[1] else None
+        foreign.epochs_done = count(int(named[2]) + 1) or 0 if named[2] else 0
+    foreign.left_out += files.unread
+    return foreign
+
+
+def _description(files: _Files, weights: Path) -> str | None:
+    """So that `export` can write such a folder again."""
+    is_adapter = weights.name.startswith("adapter_model")
+    names = [ADAPTER_CONFIG] if is_adapter else [CONFIG, GENERATION]
+    if not _has(weights.parent, names[0]):
+        return None
+    texts = {}
+    for name in names:
+        if _has(weights.parent, name):
+            texts[name] = json.dumps(model_folder.read_json(weights.parent / name), indent=2)
+            if weights.parent == files.folder:
+                files.take(name)
+    is_diffusers = weights.name.startswith("diffusion_pytorch_")
+    file = ADAPTER_WEIGHTS if is_adapter else "diffusion_pytorch_" * is_diffusers + WEIGHTS
+    return json.dumps({"folders": {"": {"texts": texts, "tensors": {file: None}}}})
+
+
+def _read_parts(files: _Files, foreign: Foreign) -> None:
+    for match in filter(None, map(_PART.fullmatch, list(files.unread))):
+        kind, index, path = match[1], int(match[2] or 0), files.folder / match[0]
+        name = kind.removesuffix("_checkpoint") + str(index or "")
+        if (
+            name == "model"
+            or name in foreign.states
+            or (path.is_dir() and not model_folder.is_dcp(path))
+        ):
+            continue
+        if kind == "model":
+            foreign.keep(name, objects.MODULE, read_weights(path))
+        elif kind == "optimizer":
+            content = read_content(path)
+            foreign.add_optimizer(name, content.get("optimizer") if path.is_dir() else content)
+        elif kind == "scheduler":
+            foreign.add_scheduler(name, read_content(path))
+        else:
+            foreign.add(name, objects.STATEFUL, read_content(path))
+        if name in foreign.states:
+            files.take(path.name)
+
+
+def _read_random_states(fields: dict[Any, Any], foreign: Foreign, file: str) -> None:
+    keys = {
+        "python": ("python", "random_state"),
+        "numpy": ("numpy", "numpy_random_seed"),
+        "torch": ("cpu", "torch_manual_seed"),
+    }
+    taken = ["step"]  # Accelerate's count of batches towards the next accumulated step.
+    for generator, names in keys.items():
+        taken += [key for key in names if foreign.add_random_state(generator, fields.get(key))]
+    foreign.leave_out(fields, *taken, prefix=f"{file}: ")
+
+
+def _arguments(fields: dict[Any, Any]) -> dict[Any, Any]:
+    """Without what describes the machine, and without the Hub's token, which is a secret."""
+    return as_hparams(
+        {
+            key: value
+            for key, value in fields.items()
+            if not str(key).startswith(("_", "distributed_state", "deepspeed_plugin", "hf_deep"))
+            and not str(key).endswith("hub_token")
+        }
+    )
+
+
+def _read_trainer_state(path: Path, foreign: Foreign) -> None:
+    state = model_folder.read_json(path)
+    if (step := count(state.get("global_step"))) is None:
+        raise CheckpointError(f"{path} has no global_step. It has: {listed(state, 12)}.")
+    epochs = round(number(state.get("epoch")) or 0, 9)
+    foreign.step, foreign.epochs_done = step, count(epochs) or 0
+    foreign.is_mid_epoch = not math.isclose(epochs, foreign.epochs_done, rel_tol=0, abs_tol=1e-9)
+    for row in map(fields_of, state.get("log_history") or ()):
+        if (at := count(row.get("step"))) is not None:
+            values = {key: value for key, value in numbers(row).items() if key != "epoch"}
+            foreign.log[at] = foreign.log.get(at, {}) | values
+    foreign.metrics = foreign.log.get(step, {})
+    rest = {key: state.get(key) for key in ("best_metric", "stateful_callbacks")}
+    foreign.leave_out(rest, prefix=f"{path.name}: ")

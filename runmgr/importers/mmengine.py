@@ -1,0 +1,48 @@
+"""mmengine's `Runner`, and mmcv's before it: `epoch_N.pth` and `iter_N.pth`."""
+
+from pathlib import Path
+from typing import Any
+
+from runmgr.importers.foreign import Foreign, count, numbers
+from runmgr.state import objects
+from runmgr.state.unpickle import fields_of
+from runmgr.state.weights import as_weights, find_weights
+
+
+def recognises(fields: dict[Any, Any]) -> bool:
+    return "state_dict" in fields and bool(fields_of(fields.get("meta")).keys() & {"epoch", "iter"})
+
+
+def read(fields: dict[Any, Any], path: Path) -> Foreign:
+    meta = fields_of(fields["meta"])
+    foreign = Foreign(
+        "mmengine",
+        find_weights(fields, path),
+        step=count(meta.get("iter")),
+        epochs_done=count(meta.get("epoch")) or 0,
+        hparams=numbers(meta, "seed"),
+    )
+    foreign.leave_out(meta, "epoch", "iter", "seed", prefix="meta.")
+    taken = ["state_dict", "meta", "optimizer"]
+    if ema := as_weights(fields.get("ema_state_dict")):
+        # Its hook saves the two swapped, so that `state_dict` is what one would deploy.
+        for key in foreign.weights.keys() & {key.removeprefix("module.") for key in ema}:
+            if (other := f"module.{key}") in ema:
+                foreign.weights[key], ema[other] = ema[other], foreign.weights[key]
+        foreign.states["ema"] = objects.MODULE, ema
+        taken.append("ema_state_dict")
+
+    saved = fields_of(fields.get("optimizer"))
+    named = {"optimizer": saved} if "param_groups" in saved else {}
+    for name, state in (named or {f"{key}_optimizer": each for key, each in saved.items()}).items():
+        state = dict(fields_of(state))
+        scaler = state.pop("loss_scaler", None)
+        foreign.add(name.removesuffix("optimizer") + "scaler", objects.STATEFUL, scaler)
+        foreign.add_optimizer(name, state)
+    if isinstance(schedulers := fields.get("param_schedulers"), list):
+        # Not as `scheduler`: one of torch's would take this state, and make nothing of it.
+        for index, state in enumerate(schedulers):
+            foreign.add_scheduler(f"param_scheduler{index or ''}", state)
+        taken.append("param_schedulers")
+    foreign.add_rest(fields, *taken)
+    return foreign
