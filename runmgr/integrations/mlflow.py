@@ -3,14 +3,18 @@
 import os
 import re
 import time
+from contextlib import suppress
+from pathlib import Path
 
-from mlflow import MlflowClient
+from mlflow import MlflowClient, get_tracking_uri
 from mlflow.entities import Metric, Param, Run, RunTag
+from mlflow.exceptions import MlflowException
 
 from runmgr.config import yaml_io
 from runmgr.config.hparams import flatten
 from runmgr.integrations.sending import Step, Subject
 from runmgr.messages import printable
+from runmgr.store import files
 
 _ID_TAG = "runmgr.id"
 _NOW_TAG = "runmgr.now."  # A parameter cannot be changed, so its present value is a tag.
@@ -60,8 +64,14 @@ class _Client:
         if chosen := os.environ.get("MLFLOW_EXPERIMENT_ID"):
             return chosen
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "runmgr"
-        found = self._client.get_experiment_by_name(name)
-        return str(found.experiment_id if found else self._client.create_experiment(name))
+        if found := self._client.get_experiment_by_name(name):
+            return str(found.experiment_id)
+        try:
+            return str(self._client.create_experiment(name))
+        except MlflowException:
+            if found := self._client.get_experiment_by_name(name):  # Another run was quicker.
+                return str(found.experiment_id)
+            raise
 
     def _send_hparams(self, subject: Subject, run: Run) -> None:
         keys, params, tags = _Keys(), [], []
@@ -90,7 +100,23 @@ class _Client:
         self._client.set_terminated(self._id, _STATUS[ending])
 
 
+def _create_database(uri: str) -> None:
+    """MLflow builds a new one in many steps. A kill, or a second run, would leave it broken."""
+    match = re.fullmatch(r"sqlite:///([^?%]+)", uri)
+    if not match or (path := Path(match[1])).exists():
+        return
+    files.make_folder(path.parent)
+    scratch = path.with_name(files.scratch_name())
+    try:
+        MlflowClient(f"sqlite:///{scratch}").search_experiments()
+        with suppress(OSError):  # Another run was quicker, or the disk has no links.
+            os.link(scratch, path)
+    finally:
+        files.discard(scratch)
+
+
 def connect(subject: Subject) -> _Client:
     # A request whose answer was lost may have been carried out. Before we repeat it, we ask.
     os.environ["MLFLOW_HTTP_REQUEST_MAX_RETRIES"] = "0"
+    _create_database(get_tracking_uri())
     return _Client(subject)

@@ -1,9 +1,11 @@
 """W&B, as the setting `trackers` uses it. This runs in the process of `sending.py`."""
 
+import io
 import json
 import os
+import shlex
 import shutil
-import threading
+import sys
 from pathlib import Path
 
 import wandb
@@ -18,18 +20,27 @@ _RESERVED = ("_step", "_runtime", "_timestamp", "_wandb")
 _OF_ANOTHER_RUN = ("SERVICE", "RUN_ID", "RESUME", "RESUME_FROM", "FORK_FROM", "SWEEP_ID", "LAUNCH")
 
 
+class _Stderr(io.TextIOWrapper):
+    """What the client prints. Only there does it tell that it has given up on the server."""
+
+    has_given_up = False
+
+    def write(self, text: str) -> int:
+        count = super().write(text)
+        self.has_given_up |= "Fatal error while uploading" in text
+        return count
+
+
 class _Client:
     """The W&B run that has our run's id, with our steps as its steps."""
 
     def __init__(self, subject: Subject) -> None:
-        given = wandb.setup().settings
+        self._stderr = sys.stderr = _Stderr(sys.stderr.buffer, "utf-8", line_buffering=True)
+        given = wandb.setup(wandb.Settings(silent=False, show_warnings=True)).settings
+        config = json.loads(json.dumps(subject.hparams))
         self._is_offline = given.mode in ("offline", "dryrun")
-        self._has_given_up = threading.Event()
         root = Path(os.environ.get("WANDB_DIR") or subject.folder.path)
-        # A sync of two offline folders overwrites the one with the other. So each holds the run
-        # from its first step, and replaces those before it.
-        for earlier in root.glob(f"wandb/*run-*-{subject.id}*"):
-            shutil.rmtree(earlier, ignore_errors=True)
+        earlier = list(root.glob(f"wandb/*run-*-{subject.id}*"))
         self._run = wandb.init(
             id=subject.id,
             resume=None if self._is_offline else "allow",
@@ -37,9 +48,8 @@ class _Client:
             project=given.project or "runmgr",
             name=given.run_name or printable(subject.folder.path.name),
             dir=root,
+            config=config,
             settings=wandb.Settings(
-                stop_on_fatal_error=True,
-                stop_fn=self._has_given_up.set,
                 # All of these would describe this process, and not the training.
                 console="off",
                 disable_git=True,
@@ -50,18 +60,24 @@ class _Client:
                 x_save_requirements=False,
             ),
         )
-        self._run.config.update(json.loads(json.dumps(subject.hparams)), allow_val_change=True)
+        self._run.config.update(config, allow_val_change=True)  # A resume brings the old one back.
         self.last_step = self._run.step - 1
         if given.mode == "disabled":
             self.place = "disabled, so nothing is sent"
-        elif self._is_offline:
-            self.place = f"offline; upload with `wandb sync {self._run.settings.sync_dir}`"
+            return
+        # A sync of two offline folders overwrites the one with the other. So each holds the run
+        # from its first step, and replaces those before it.
+        for folder in earlier:
+            shutil.rmtree(folder, ignore_errors=True)
+        if self._is_offline:
+            self.place = (
+                f"offline. To upload:  wandb sync {shlex.quote(self._run.settings.sync_dir)}"
+            )
         else:
             self.place = f"sending to {self._run.url}"
 
     def send(self, steps: list[Step]) -> int:
-        if self._has_given_up.is_set():
-            raise RuntimeError("the client has stopped uploading")
+        self._require_uploading()
         new = [step for step in steps if step.number > self.last_step and step.values]
         for step in new:
             self._run.log(_renamed(step), step=step.number, commit=True)
@@ -76,6 +92,13 @@ class _Client:
         if ending == "stopped":
             self._run.mark_preempting()
         self._run.finish(_EXIT_CODES[ending])
+        self._require_uploading()
+
+    def _require_uploading(self) -> None:
+        if self._stderr.has_given_up:
+            raise ConnectionError(
+                "the server refused the metrics, or was out of reach for too long"
+            )
 
 
 def _renamed(step: Step) -> dict[str, float]:

@@ -153,8 +153,7 @@ class Trackers:
             return
         self.step, self._is_signalled, self._workdir = step, is_signalled, Path.cwd()
         for name in dict.fromkeys(names):
-            # The folder `wandb`, which the client leaves where it runs, is found as a package too.
-            if (spec := importlib.util.find_spec(name)) and spec.origin:
+            if _is_installed(name):
                 self._senders.append(_Sender(name, self._role))
             else:
                 self._role.warn_once(
@@ -235,6 +234,13 @@ class Trackers:
             with self._lock:
                 while self._senders:
                     self._senders.pop().close()
+
+
+def _is_installed(name: str) -> bool:
+    with suppress(ImportError, ValueError):
+        # The folder `wandb`, which the client leaves where it runs, is a package with no origin.
+        return bool((spec := importlib.util.find_spec(name)) and spec.origin)
+    return False
 
 
 def _has_own_run(name: str) -> bool:

@@ -77,7 +77,7 @@ class Wandb(Remote):
             "WANDB_MODE": "online",
             "WANDB_BASE_URL": self.url,
             "WANDB_API_KEY": "0" * 40,
-            "WANDB__FILE_STREAM_TRANSMIT_INTERVAL": "0.2",
+            "WANDB__FILE_STREAM_TRANSMIT_INTERVAL": "1",
         }
 
     def run(self, id):
@@ -112,7 +112,7 @@ def _wandb_stand_in(folder):
         (scratch := folder / os.urandom(8).hex()).write_text(json.dumps(run))
         scratch.replace(folder / f"{id}.json")
 
-    def graphql(query, given):
+    def graphql(query, given, host):
         project = {"id": "1", "name": given.get("project"), "entity": {"id": "1", "name": "team"}}
         if "upsertBucket" in query:
             id = given.get("name") or given["id"]
@@ -124,6 +124,9 @@ def _wandb_stand_in(folder):
             bucket = {"id": id, "name": id, "displayName": run.get("displayName")}
             bucket |= {"project": project, "historyLineCount": len(run["history"])}
             return {"upsertBucket": {"bucket": bucket}}
+        if "createRunFiles" in query:
+            uploads = [{"name": name, "uploadUrl": f"{host}upload"} for name in given["files"]]
+            return {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": uploads}}
         if "RunResumeStatus" in query:
             id = given["name"]
             run = remote.run(id)
@@ -154,11 +157,15 @@ def _wandb_stand_in(folder):
 
     @Request.application
     def app(request):
+        if request.path == "/upload":
+            return Response()
         is_packed = request.content_encoding == "gzip"
         body = json.loads(gzip.decompress(request.data) if is_packed else request.data)
         with lock:
             if request.path == "/graphql":
-                answer = {"data": graphql(body["query"], body.get("variables") or {})}
+                answer = {
+                    "data": graphql(body["query"], body.get("variables") or {}, request.host_url)
+                }
             else:
                 answer = stream(request.path.split("/")[-2], body)
         return Response(json.dumps(answer), content_type="application/json")

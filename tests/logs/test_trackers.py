@@ -11,9 +11,12 @@ from pathlib import Path
 import pytest
 
 from runmgr import Run
+from runmgr.attempt.loops import Observer
 from runmgr.commands.fork import fork
 from runmgr.logs import trackers
+from runmgr.run import for_command
 from runmgr.store import files
+from runmgr.store.claim import Origin
 from runmgr.store.paths import RunFolder
 from runmgr.store.record import read_record, write_record
 from tests import trainings
@@ -115,11 +118,10 @@ def test_stops_kills_and_another_disk_give_one_run_with_each_step_once(both, mon
     killed_in = last_of_epoch + 4
     monkeypatch.setattr(trackers, "HURRIED_PATIENCE", 60)
 
-    # The validation at this step is logged by the next attempt.
     stop = stop_once(have(both, last_of_epoch - 1), signal.SIGTERM)
     in_child(train, both, {last_of_epoch: stop}, workers=2, code=75)
     assert [server.ending(id_of()) for server in both] == ["stopped", "stopped"]
-    assert json.loads(both[0].run(id_of())["summary"])["loss"] == logged()[-1][2]
+    assert json.loads(both[0].run(id_of())["summary"])["val"] == logged()[-1][2]
     assert both[1].points(id_of()) == logged()
     shutil.copytree("run", "mirrored", ignore=shutil.ignore_patterns("wandb", "logs"))
 
@@ -229,21 +231,22 @@ def test_a_misconfigured_tracker_is_named_and_training_finishes(both):
     assert Run("run").latest().epoch == 2
 
 
-def test_odd_names_and_values_arrive_and_a_failure_is_shown(both):
+def test_odd_names_and_values_arrive_and_a_resume_adds_to_the_last_step(both):
     wandb, mlflow = both
     odd = {"acc@1": 1, "acc#1": True, "../up": float("nan"), "_step": 7.0, "a//b": 10**30}
 
-    def log():
+    def log(fails):
         hparams = {"a b?": "x" * 7000, 3: None, "runmgr": {"trackers": ["wandb", "mlflow"]}}
         with Run("run", hparams) as run:
-            for _ in run.steps(range(2000)):
+            for _ in run.steps(range(1500)):
                 run.log(loss=0.0)
                 run.log(loss=run.step)
                 if run.step == 1:
                     run.log(**odd)
-                assert run.step < 1500
+            assert not fails
+            run.log(test=0.5)
 
-    result = in_child(log, code=1)
+    result = in_child(log, True, code=1)
     assert result.err.count("step 1 has more than one value of loss") == 2
     for server, last in ((wandb, 1499), (mlflow, 1500)):
         losses = [(step, value) for step, name, value in server.points(id_of()) if name == "loss"]
@@ -253,6 +256,14 @@ def test_odd_names_and_values_arrive_and_a_failure_is_shown(both):
     assert first[0] == {"acc@1": 1, "acc#1": 1, "../up": "nan", "_step_": 7, "a//b": 1e30}
     assert first[1] == {"acc_1": 1, "acc_1_": 1, "_/up": "nan", "_step": 7, "a/_/b": 1e30}
     assert mlflow.hparams(id_of()) == {"a b_": "x" * 6000, "3": "null"}
+
+    in_child(log, False)
+    for server in both:
+        assert server.points(id_of())[-3:] == [
+            (1499, "loss", 1499),
+            (1500, "loss", 1500),
+            (1500, "test", 0.5),
+        ]
 
 
 def offline_points():
@@ -336,6 +347,8 @@ def test_the_sender_of_an_attempt_that_was_taken_over_stands_back(both):
 
 def test_a_missing_client_is_said_at_the_start():
     def without():
+        with Run("so_that_all_else_is_imported") as run:
+            list(run.steps(until=1))
         sys.path[:] = [".", *(each for each in sys.path if "site-packages" not in each)]
         sys.modules.pop("wandb", None)
         os.mkdir("wandb")
@@ -348,6 +361,49 @@ def test_a_missing_client_is_said_at_the_start():
     assert "pip install 'runmgr[wandb]'" in before and "wandb" not in after
 
 
+def test_an_attempt_that_is_observed_as_in_a_rehearsal_sends_nothing():
+    def observed():
+        probe = type("Probe", (Observer,), {})()
+        with for_command("run", {"runmgr": {"trackers": "wandb"}}, Origin(), observer=probe) as run:
+            run.log(loss=1)
+
+    assert "wandb" not in in_child(observed).err
+    assert not os.path.exists("run/logs/wandb.log")
+
+
+def test_wandb_can_be_disabled():
+    assert "nothing is sent" in in_child(train, ["wandb"], env={"WANDB_MODE": "disabled"}).err
+    assert not list(Path().glob("**/*.wandb"))
+
+
+@thorough
+def test_a_sender_or_its_helper_that_is_killed_is_replaced(both):
+    def kill(step, victims):
+        def act():
+            wait_until(have(both, step - 1), pause=0.2)
+            for pid in victims():
+                os.kill(pid, signal.SIGKILL)
+
+        return act
+
+    def helpers():
+        lists = [Path(f"/proc/{pid}/task/{pid}/children").read_text() for pid in senders()]
+        assert (found := [int(pid) for each in lists for pid in each.split()])
+        return found
+
+    in_child(train, both, {3: kill(3, senders), 6: kill(6, helpers), 9: kill(9, list)})
+    assert_complete(both)
+
+
+@thorough
+def test_runs_that_start_together_share_a_new_local_store():
+    for child in [Child(train, ["mlflow"], path=path) for path in "abc"]:
+        expect(child.wait())
+    for path in "abc":
+        assert_complete([remotes.Mlflow(".")], path)
+
+
+@thorough
 def test_a_rehearsal_sends_nothing(both):
     trainings.experiment(settings="{trackers: mlflow}")
     count = both[1].query("select count(*) from runs")
