@@ -70,9 +70,8 @@ class _Client:
         for folder in earlier:
             shutil.rmtree(folder, ignore_errors=True)
         if self._is_offline:
-            self.place = (
-                f"offline. To upload:  wandb sync {shlex.quote(self._run.settings.sync_dir)}"
-            )
+            written = shlex.quote(self._run.settings.sync_dir)
+            self.place = f"offline. To upload:  wandb sync {written}"
         else:
             self.place = f"sending to {self._run.url}"
 

@@ -18,15 +18,6 @@ from pathlib import Path
 from werkzeug import Request, Response
 from werkzeug.serving import make_server
 
-QUIET = {
-    "WANDB_MODE": "offline",
-    "WANDB_ERROR_REPORTING": "false",
-    "WANDB__DISABLE_STATS": "true",
-    "WANDB__DISABLE_MACHINE_INFO": "true",
-    "MLFLOW_DISABLE_TELEMETRY": "true",
-    "DO_NOT_TRACK": "true",
-}
-
 
 class Remote:
     """What a test sees of a tracker. A point is (step, name, value)."""
@@ -211,9 +202,7 @@ def serving(kind, folder):
     command = [sys.executable, "-P", __file__, kind.name, folder]
     with (
         open(folder / "server.log", "w") as log,
-        subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=log, text=True, env=os.environ | QUIET
-        ) as server,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as server,
     ):
         try:
             yield kind(folder, f"http://127.0.0.1:{int(server.stdout.readline())}")

@@ -36,11 +36,7 @@ thorough = pytest.mark.skipif(not os.environ.get("RUNMGR_TEST_ALL"), reason="RUN
 
 
 @pytest.fixture(autouse=True)
-def quiet_and_patient(monkeypatch, tmp_path):
-    for name, value in remotes.QUIET.items():
-        monkeypatch.setenv(name, value)
-    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR", "NETRC"):
-        monkeypatch.setenv(name, str(tmp_path / name))
+def patient(monkeypatch):
     # Longer than any test waits for a child, so a wait that should not be fails the test.
     monkeypatch.setattr(trackers, "PATIENCE", 1000)
     monkeypatch.setattr(trackers, "FIRST_RETRY", 0.5)
@@ -56,7 +52,7 @@ def servers(tmp_path_factory):
 
 
 @pytest.fixture
-def both(servers, quiet_and_patient, monkeypatch):
+def both(servers, monkeypatch):
     for server in servers:
         server.misbehave("")
         (server.folder / "hanging").unlink(missing_ok=True)
@@ -96,6 +92,9 @@ def train(servers, at=None, path="run", workers=0, **hparams):
 def stop_once(condition, how):
     def stop():
         wait_until(condition, pause=0.2)
+        if how == signal.SIGTERM:  # As Slurm does, to every process of the job.
+            for pid in senders():
+                os.kill(pid, how)
         signal_own_group(how)
 
     return stop
@@ -388,8 +387,8 @@ def test_a_sender_or_its_helper_that_is_killed_is_replaced(both):
 
     def helpers():
         lists = [Path(f"/proc/{pid}/task/{pid}/children").read_text() for pid in senders()]
-        assert (found := [int(pid) for each in lists for pid in each.split()])
-        return found
+        assert any(lists)
+        return [int(pid) for each in lists for pid in each.split()]
 
     in_child(train, both, {3: kill(3, senders), 6: kill(6, helpers), 9: kill(9, list)})
     assert_complete(both)
