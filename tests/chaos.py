@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import os
 import random
+import re
 import shutil
 import signal
 import sys
@@ -19,17 +20,27 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 from experiments import digits
-from runmgr import DamagedCheckpointError, Run, RunBusyError
+from runmgr import DamagedCheckpointError, Run, RunBusyError, RunError
+from runmgr.commands.pull import pull
+from runmgr.mirror import bucket, view
 from runmgr.store import lease
-from tests.support import Child, curve, end_children, flip_bit, outcome, wait_until
+from tests import s3
+from tests.support import Child, curve, end_children, flip_bit, in_child, outcome, wait_until
 
 FAULTS = ("SIGKILL", "SIGTERM", "damage", "rival")
+DISK_FAULTS = ("SIGKILL and wipe", "SIGTERM and wipe", "far rival")  # With any mirror.
+SERVER_FAULTS = ("cut-off", "cut-off", "killed server")  # A restart is slow, so it is rarer.
 REFUSED = 3
 JOURNAL = Path("journal")  # A line for each step that rank 0 has taken: its pid, and the step.
 
 
-def train(path, splits, workers, epochs):
+def train(path, splits, workers, epochs, is_impatient):
     lease.HEARTBEAT = 0.05  # So that a rival is refused before the holder is done.
+    if is_impatient:  # So that a short outage outlasts every limit.
+        bucket.HEAD_TIMEOUT = bucket.PIECE_TIMEOUT = view.PATIENCE = 0.1
+        bucket.RETRIES = {"max_retries": 0}
+    else:  # And a loaded machine does not.
+        view.PATIENCE = 300
     try:
         with Run(path, {"runmgr": {"save_every": 3, "keep_last": 3}}) as run:
             data = digits.Augmented(*splits[0])
@@ -54,6 +65,10 @@ def train(path, splits, workers, epochs):
                 run.save(val_loss=digits.evaluate(model, splits[1], "cpu")[0])
     except RunBusyError:
         sys.exit(REFUSED)
+    except RunError as error:
+        if not (is_impatient and re.search("is further on|Cannot read the mirror", str(error))):
+            raise
+        sys.exit(REFUSED)
 
 
 def journal():
@@ -61,8 +76,9 @@ def journal():
 
 
 class Job:
-    def __init__(self, ranks, *arguments):
+    def __init__(self, ranks, mirror, *arguments):
         shared = {"WORLD_SIZE": str(ranks), "RUNMGR_STORE": f"{tempfile.mkdtemp(dir='.')}/store"}
+        shared["RUNMGR_MIRROR"] = mirror or "off"
         self.ranks = [
             Child(train, *arguments, env=shared | {"RANK": str(rank)}) for rank in range(ranks)
         ]
@@ -75,16 +91,22 @@ class Job:
     def steps(self):
         return [step for pid, step in journal() if pid == self.ranks[0].pid]
 
+    def signal(self, number):
+        for rank in self.ranks:
+            rank.signal(number)
+
+    def await_steps(self, count=1):
+        wait_until(lambda: len(self.steps) >= count or not self.is_alive, 300, pause=0.01)
+
     def hit(self, number, chance):
         """Every process, as a scheduler would; or one rank, without its workers."""
         if chance.random() < 0.5:
-            for rank in self.ranks:
-                rank.signal(number)
+            self.signal(number)
         elif (rank := chance.choice(self.ranks)).is_alive:
             os.kill(rank.pid, number)
 
     def wait(self):
-        wait_until(lambda: not self.is_alive, 120, pause=0.005)
+        wait_until(lambda: not self.is_alive, 300, pause=0.005)
         if not self.steps and any(rank.code in (-9, -15) for rank in self.ranks):
             # The others may wait for it to join. Ending them is a launcher's job.
             for rank in self.ranks:
@@ -120,52 +142,164 @@ def damage(chance):
     return True
 
 
-def torment(start, chance, kinds, done, most):
-    """One run, from nothing to its end, adding to `done` the faults that it meets."""
-    JOURNAL.write_text("")
-    while True:
-        job, kind = start("run"), chance.choice(kinds) if done.total() < most else None
-        if kind is None:
-            assert job.wait() == {0}
-            return
-        if kind == "rival" or chance.random() < 0.8:  # Or else while it is starting.
-            wait_until(lambda job=job: job.steps or not job.is_alive, pause=0.005)
-        time.sleep(chance.uniform(0, 0.15))
-        jobs, was_alive = [job], job.is_alive
-        if kind == "rival" and was_alive:
-            jobs.append(rival := start("run"))
-            wait_until(lambda rival=rival: len(rival.steps) > 3 or not rival.is_alive)
-        number = signal.SIGTERM if kind == "SIGTERM" else signal.SIGKILL
+def wipe(path):
+    shutil.rmtree(path, ignore_errors=True)
+
+
+class Torment:
+    """One run, from nothing to its end. Each fault returns the exit codes of the jobs it hit."""
+
+    def __init__(self, start, chance, mirror, server):
+        self.start, self.chance, self.mirror, self.server = start, chance, mirror, server
+        self.was_hit = False  # Whether the last fault met a job that was still at work.
+        self.safe_step = 0  # The mirror has had it, so no job that can reach it trains it again.
+        JOURNAL.write_text("")
+
+    def begin(self, must_train=False, is_impatient=False):
+        job = self.start("run", is_impatient)
+        if must_train or self.chance.random() < 0.8:  # Or else while it is starting.
+            job.await_steps()
+        time.sleep(self.chance.uniform(0, 0.15))
+        self.was_hit = job.is_alive
+        return job
+
+    def await_end(self, job):
+        codes = job.wait()
+        assert all(step > self.safe_step for step in job.steps[:1]), "the mirror lost a step"
+        return codes
+
+    def terminate(self, job):
         had_begun = bool(job.steps)
+        job.hit(signal.SIGTERM, self.chance)
+        codes = self.await_end(job)
+        if had_begun and self.mirror:
+            self.safe_step = job.steps[-1]
+        return codes, had_begun
+
+    def sigterm(self):
+        codes, had_begun = self.terminate(job := self.begin())
+        assert not had_begun or Run("run").step == job.steps[-1], "SIGTERM lost a step"
+        return [codes]
+
+    def sigkill(self):
+        (job := self.begin()).hit(signal.SIGKILL, self.chance)
+        return [self.await_end(job)]
+
+    def rival(self):
+        JOURNAL.write_text("")
+        jobs = [self.begin(must_train=True)]
+        if self.was_hit:
+            jobs.append(self.start("run"))
+            jobs[1].await_steps(4)
         for each in jobs:
-            each.hit(number, chance)
-        codes = [each.wait() for each in jobs]
-        if kind == "SIGTERM" and had_begun:
-            assert Run("run").step == job.steps[-1], "SIGTERM lost a step"
-        writers = [pid for pid, _ in itertools.groupby(pid for pid, _ in journal()[-500:])]
+            each.hit(signal.SIGKILL, self.chance)
+        codes = [self.await_end(each) for each in jobs]
+        writers = [pid for pid, _ in itertools.groupby(pid for pid, _ in journal())]
         assert len(writers) == len(set(writers)), "two jobs trained at once"
+        return codes
+
+    def far_rival(self):
+        """One with a disk of its own, while the first trains on, or is frozen and wakes later."""
+        job, chance = self.begin(must_train=True), self.chance
+        if not job.is_alive:
+            return [self.await_end(job)]
+        if is_frozen := chance.random() < 0.6:
+            job.signal(signal.SIGSTOP)
+        if chance.random() < 0.5:
+            wipe("far/run")
+        (rival := self.start("far/run")).await_steps(chance.randint(1, 8))
+        if not is_frozen:
+            self.await_end(job)
+        safe_step, (codes, _) = self.safe_step, self.terminate(rival)
+        job.signal(signal.SIGCONT)
+        assert job.wait() <= {0, REFUSED} and all(step > safe_step for step in job.steps[:1])
+        found = s3.contents(f"{self.mirror}/run")
+        is_rivals = codes <= {0, 75} and found["pid"] == rival.ranks[0].pid and not found["lost"]
+        assert is_rivals, "a writer that was replaced changed the mirror"
+        if chance.random() < 0.5:  # The run goes on on either disk.
+            for old, new in (("run", "swap"), ("far/run", "run"), ("swap", "far/run")):
+                os.rename(old, new)
+        return []
+
+    def outage(self, away):
+        """Under a running job, or from before its start. It may end the job, or outlast it."""
+        chance, job = self.chance, None
+        if chance.random() < 0.6:
+            job = self.begin(is_impatient=True)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(away())
+            job = job or self.begin(must_train=True, is_impatient=True)
+            time.sleep(chance.uniform(0, 0.3))
+            if chance.random() < 0.5:
+                stack.close()
+                time.sleep(chance.uniform(0, 0.3))
+            job.hit(chance.choice([signal.SIGTERM, signal.SIGKILL]), chance)
+            job.wait()
+        return []
+
+    def meet(self, kind):
+        """Returns the fault that it came to, if any, and whether the run is over."""
+        faults = {
+            "SIGTERM": self.sigterm,
+            "SIGTERM and wipe": self.sigterm,
+            "rival": self.rival,
+            "far rival": self.far_rival,
+            "cut-off": lambda: self.outage(self.server.cut_off),
+            "killed server": lambda: self.outage(self.server.killed),
+        }
+        codes = faults.get(kind, self.sigkill)()
         end_children()
         if {0} in codes:
-            return
-        if was_alive:
-            done["SIGKILL" if kind == "damage" and not damage(chance) else kind] += 1
+            return None, True
+        if kind.endswith("wipe"):
+            wipe("run")
+        if kind == "damage" and not damage(self.chance):
+            kind = "SIGKILL"
+        return kind if self.was_hit else None, False
+
+    def to_the_end(self, kinds, done, most):
+        """Adds to `done` the faults that it meets."""
+        while done.total() < most:
+            met, is_over = self.meet(self.chance.choice(kinds))
+            done.update([met] if met else [])
+            if is_over:
+                return
+        assert self.await_end(self.start("run")) == {0}
 
 
-def chaos(faults, ranks, seed, kinds=FAULTS, epochs=10):
+def check(path):
+    assert outcome(path) == outcome("unbroken"), f"{path} ended differently"
+    assert curve(path, "loss") == curve("unbroken", "loss"), f"the curve of {path} differs"
+    assert not list(Path(path).rglob(".runmgr-*")), "leftovers remain"
+
+
+def check_mirror(url):
+    in_child(pull, url, root="pulled")
+    check("pulled/run")
+    found, names = s3.contents(url), [each.path.name for each in Run("run").checkpoints()]
+    assert found["checkpoints"] == names, "the mirror keeps other checkpoints"
+    assert found["ending"] == "finished" and not found["leftovers"], "the mirror is not tidy"
+
+
+def chaos(faults, ranks, seed, kinds=FAULTS, epochs=10, mirror=None, server=None):
     """Runs in the working directory. Returns the faults met, and how many runs met them."""
     chance, splits, done, runs = random.Random(seed), digits.load_splits(), Counter(), 0
+    own_mirror = None
 
-    def start(path):
-        return Job(ranks, path, splits, chance.choice([0, 1, 2]), epochs)
+    def start(path, is_impatient=False):
+        arguments = path, splits, chance.choice([0, 1, 2]), epochs, is_impatient
+        return Job(ranks, own_mirror, *arguments)
 
     JOURNAL.touch()
     assert start("unbroken").wait() == {0}
     while done.total() < faults:
-        torment(start, chance, kinds, done, faults)
-        assert outcome("run") == outcome("unbroken"), "the run ended differently"
-        assert curve("run", "loss") == curve("unbroken", "loss"), "its curve differs"
-        assert not list(Path("run").rglob(".runmgr-*")), "leftovers remain"
-        shutil.rmtree("run")
+        own_mirror = mirror and f"{mirror}/{runs}"
+        Torment(start, chance, own_mirror, server).to_the_end(kinds, done, faults)
+        check("run")
+        if mirror:
+            check_mirror(f"{own_mirror}/run")
+        for disk in ("run", "far", "pulled"):
+            wipe(disk)
         runs += 1
     return done, runs
 
@@ -175,15 +309,26 @@ def main():
     parser.add_argument("--faults", type=int, default=100, help="in all")
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--mirror", choices=["s3", "folder", "off"], default="s3")
     options = parser.parse_args()
+    if options.mirror == "s3" and not s3.is_installed():
+        parser.error(f"--mirror s3 {s3.NEEDS}. Or choose --mirror folder.")
+    mirror, kinds = {
+        "s3": ("s3://runs", 2 * (FAULTS + DISK_FAULTS) + SERVER_FAULTS),
+        "folder": ("mirror", FAULTS + DISK_FAULTS),
+        "off": (None, FAULTS),
+    }[options.mirror]
     for ranks in options.ranks:
         os.chdir(folder := tempfile.mkdtemp(prefix="runmgr-chaos-"))
         print(f"ranks={ranks}, in {folder}, which is kept if anything goes wrong", flush=True)
-        try:
-            done, runs = chaos(options.faults // len(options.ranks), ranks, options.seed)
-        finally:
-            end_children()
-        print(f"{done.total()} faults {dict(done)}: all {runs} runs ended bit-identical")
+        with contextlib.ExitStack() as stack:
+            server = stack.enter_context(s3.serving("s3")) if options.mirror == "s3" else None
+            stack.callback(end_children)
+            faults = options.faults // len(options.ranks)
+            done, runs = chaos(faults, ranks, options.seed, kinds, mirror=mirror, server=server)
+        print(
+            f"{done.total()} faults {dict(done)}: all {runs} runs ended bit-identical", flush=True
+        )
         shutil.rmtree(folder)
 
 

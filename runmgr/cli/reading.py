@@ -10,6 +10,7 @@ import typer
 from runmgr.cli import views
 from runmgr.cli.app import CheckpointName, Json, Root, RunName, app, complete_runs
 from runmgr.commands import reports
+from runmgr.config import urls
 from runmgr.messages import printable
 from runmgr.store.paths import runs_root
 
@@ -21,16 +22,24 @@ def _finish_with(text: str) -> None:
     gc.freeze()  # Or a tenth of the command's time goes to collecting garbage as Python exits.
 
 
+def _shown(place: object) -> str:
+    return str(urls.parse(str(place)) or place)
+
+
 @app.command(rich_help_panel=PANEL)
 def ls(
+    url: Annotated[
+        str | None, typer.Argument(metavar="[URL]", help="List a mirror, not this disk.")
+    ] = None,
     sort: Annotated[str | None, typer.Option(metavar="METRIC", help="Best first.")] = None,
     reverse: Annotated[bool, typer.Option("--reverse", help="Turn the order round.")] = False,
     json: Json = False,
     root: Root = None,
 ) -> None:
     """List the runs, with the hyperparameters in which they differ."""
-    runs = reports.ls(sort=sort, reverse=reverse, root=root)
-    empty = printable(f"No runs under {runs_root(root)}. Start one: runmgr launch NAME")
+    runs = reports.ls(url, sort=sort, reverse=reverse, root=root)
+    where = _shown(url or runs_root(root))
+    empty = printable(f"No runs under {where}. Start one: runmgr launch NAME")
     _finish_with(views.as_json(runs) if json else views.runs_table(runs, sort) if runs else empty)
 
 
@@ -38,7 +47,7 @@ def ls(
 def history(run: RunName, json: Json = False, root: Root = None) -> None:
     """List a run's checkpoints."""
     found = reports.history(run, root=root)
-    empty = printable(f"{run} has no checkpoint yet.")
+    empty = printable(f"{_shown(run)} has no checkpoint yet.")
     _finish_with(views.as_json(found) if json else views.history_table(found) if found else empty)
 
 

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from runmgr.config.hparams import Values
 from runmgr.config.settings import read_settings
@@ -11,9 +11,12 @@ from runmgr.errors import ConfigError, RunError
 from runmgr.messages import listed, suggestion, warn
 from runmgr.store import catalog, logs, retention
 from runmgr.store.catalog import Entry
-from runmgr.store.paths import PathLike, RunFolder, all_runs, find_run
+from runmgr.store.paths import PathLike, RunFolder, all_runs, existing_run, find_run
 from runmgr.store.record import RunRecord, read_record, status, verdict_of
 from runmgr.store.snapshot import read_snapshot
+
+if TYPE_CHECKING:
+    from runmgr.mirror.view import View
 
 Report = dict[str, Any]
 
@@ -25,9 +28,11 @@ def _entries(folder: RunFolder, record: RunRecord) -> list[Entry]:
     return found.entries
 
 
-def _summary(name: str, folder: RunFolder, record: RunRecord, entries: list[Entry]) -> Report:
+def _summary(
+    name: str, folder: RunFolder, record: RunRecord, entries: list[Entry], state: str | None = None
+) -> Report:
     values: Values = read_snapshot(folder) or {}
-    settings, state = read_settings(values), status(folder, record)
+    settings, state = read_settings(values), state or status(folder, record)
     latest = entries[-1].manifest if entries else None
     step, metrics = latest.step if latest else 0, dict[str, float]()
     for entry in entries:
@@ -103,10 +108,12 @@ def sort_value(run: Report, metric: str) -> float | None:
     return value if value == value else None
 
 
-def ls(
-    *, sort: str | None = None, reverse: bool = False, root: PathLike | None = None
-) -> list[Report]:
-    """Every run, by name; or by the metric `sort`, best first."""
+def _unreadable(name: str, path: object, error: Exception) -> Report:
+    warn(str(error))
+    return {"name": name, "path": str(path), "status": "unreadable"}
+
+
+def _on_disk(root: PathLike | None) -> list[Report]:
     reports, readable = [], []
     for name, folder in all_runs(root).items():
         try:
@@ -114,9 +121,46 @@ def ls(
             reports.append(_summary(name, folder, record, _entries(folder, record)))
             readable.append((reports[-1], folder, record))
         except (RunError, OSError) as error:
-            warn(str(error))
-            reports.append({"name": name, "path": str(folder.path), "status": "unreadable"})
+            reports.append(_unreadable(name, folder.path, error))
     _add_jobs(readable)
+    return reports
+
+
+def _mirrored_entries(found: "View") -> list[Entry]:
+    for cause in found.damage.values():
+        warn(cause)
+    return found.entries
+
+
+def _in_mirror(url: PathLike) -> list[Report]:
+    # Imported late, so that listing a disk stays quick.
+    from runmgr.mirror import address, stores, view
+
+    def summary(name: str) -> Report:
+        def read(found: view.View) -> Report:
+            found.fetch_last_rows()
+            state = "running" if found.is_live else None
+            report = _summary(name, found, found.known, _mirrored_entries(found), state)
+            return report | {"path": str(found)}
+
+        try:
+            return view.look_at(runs[name], read)
+        except RunError as error:
+            return _unreadable(name, runs[name], error)
+
+    runs = view.all_runs(address.parse(url))
+    return list(stores.in_parallel(summary, runs))
+
+
+def ls(
+    url: PathLike | None = None,
+    *,
+    sort: str | None = None,
+    reverse: bool = False,
+    root: PathLike | None = None,
+) -> list[Report]:
+    """Every run, by name; or by the metric `sort`, best first. `url`: those in a mirror."""
+    reports = _on_disk(root) if url is None else _in_mirror(url)
     if sort is None or not reports:
         return reports[::-1] if reverse else reports
 
@@ -132,9 +176,21 @@ def ls(
 
 
 def history(run: PathLike, *, root: PathLike | None = None) -> list[Report]:
-    """A run's checkpoints, oldest first."""
-    folder = find_run(run, root)
-    entries = _entries(folder, read_record(folder))
+    """A run's checkpoints, oldest first. `run` may be the URL of one in a mirror."""
+    if folder := existing_run(run, root):
+        return _history(folder, _entries(folder, read_record(folder)))
+    from runmgr.mirror import address, view
+
+    def read(found: view.View) -> list[Report]:
+        rows = _history(found, _mirrored_entries(found))
+        return [row | {"path": f"{found}@{row['step']}"} for row in rows]
+
+    if address.is_mirrored(run):
+        return view.look_at(address.parse(run), read)
+    return history(find_run(run, root).path)  # Which says that there is no such run.
+
+
+def _history(folder: RunFolder, entries: list[Entry]) -> list[Report]:
     settings = read_settings(read_snapshot(folder) or {})
     best = retention.best([entry.manifest for entry in entries], settings)
     return [

@@ -11,6 +11,7 @@ from runmgr.checkpoint import Checkpoint, find_checkpoint, names_checkpoint
 from runmgr.config.settings import read_settings
 from runmgr.errors import ConfigError, DamagedCheckpointError, RunError
 from runmgr.messages import failing_to
+from runmgr.mirror import joining
 from runmgr.store import catalog, commit, files
 from runmgr.store.claim import claimed
 from runmgr.store.paths import PathLike, all_runs, find_run, runs_root
@@ -39,7 +40,7 @@ def verify(run: PathLike, *, root: PathLike | None = None) -> dict[Path, str | N
 
 
 def prune(run: PathLike, *, dry_run: bool = False, root: PathLike | None = None) -> list[Path]:
-    """Apply the run's retention settings now. Returns what was removed."""
+    """Apply the run's retention settings now, to its mirror too. Returns what was removed."""
     folder = find_run(run, root)
     settings = read_settings(read_snapshot(folder) or {})
     if dry_run:
@@ -56,6 +57,8 @@ def prune(run: PathLike, *, dry_run: bool = False, root: PathLike | None = None)
             ) from None
         with failing_to(f"prune {folder}"):
             files.remove([entry.path for entry in expired], claim.lease.check)
+        claim.rescan()
+        joining.update(claim)
     return [entry.path for entry in expired]
 
 

@@ -1,15 +1,19 @@
 """What only rank 0 does. Every rank makes the same calls; on the others they do nothing."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from runmgr.config.hparams import Values
-from runmgr.config.settings import Settings
+from runmgr.config.settings import Settings, read_settings
 from runmgr.messages import failing_to, notice, warn
+from runmgr.mirror.joining import mirroring
+from runmgr.mirror.offer import Offer, offer_of
+from runmgr.mirror.sender import Sender
 from runmgr.store import commit, files, logs
+from runmgr.store.catalog import Entry
 from runmgr.store.claim import Claim, Origin, claimed
 from runmgr.store.log_writer import LogWriter
 from runmgr.store.manifest import LogLengths, Manifest
@@ -43,7 +47,10 @@ class Role:
         """Change this attempt's entry in `run.json`."""
 
     def end(self, ending: Ending, progress: dict[str, Any]) -> None:
-        """Record how the attempt ended. The other ranks wait for this."""
+        """Record how the attempt ended, and wait for the mirror. The other ranks wait for this."""
+
+    def hurry(self) -> None:
+        """Do not wait for the mirror at the end."""
 
     def is_asked_to_stop(self) -> bool:
         return False
@@ -69,13 +76,15 @@ class Role:
 
 
 class Lead(Role):
-    """Rank 0's part: it holds the lease."""
+    """Rank 0's part: it holds the lease, and the mirror if there is one."""
 
     keeps_logs = True
 
-    def __init__(self, claim: Claim) -> None:
+    def __init__(self, claim: Claim, settings: Settings, mirror: Sender | None) -> None:
         super().__init__(claim.folder)
         self._claim = claim
+        self._settings = settings
+        self._mirror = mirror
         self._warned: set[str] = set()
 
     @property
@@ -98,7 +107,24 @@ class Lead(Role):
         self._claim.update_attempt(**values)
 
     def end(self, ending: Ending, progress: dict[str, Any]) -> None:
-        self.record(ending=ending.state, cause=ending.cause, reason=ending.reason, **progress)
+        try:
+            self.record(ending=ending.state, cause=ending.cause, reason=ending.reason, **progress)
+        finally:  # If this disk has failed, the mirror matters all the more.
+            mirror, self._mirror = self._mirror, None
+            failure = mirror and mirror.finish(self._offer())
+        if failure:
+            self.record(notes=[*self._claim.record.attempts[-1].notes, failure])
+            warn(failure)
+
+    def hurry(self) -> None:
+        if self._mirror:
+            self._mirror = None
+            notice("not waiting for the mirror; the same command sends what it lacks")
+
+    def _offer(self, expired: Sequence[Entry] = ()) -> Offer:
+        kept = [entry for entry in self._claim.entries if entry not in expired]
+        with failing_to(f"read {self.folder}"):
+            return offer_of(self._claim, kept, self._settings)
 
     def is_asked_to_stop(self) -> bool:
         # The request names its addressee, so one left behind cannot stop a later attempt.
@@ -117,17 +143,26 @@ class Lead(Role):
         fence = self._claim.lease.check
         with failing_to(f"write the logs of {self.folder}"):
             logs.cut_back(self.folder, cut, fence)
-            return LogWriter(self.folder, step + 1 if step else 0, values, fence)
+            writer = LogWriter(self.folder, step + 1 if step else 0, values, fence)
+        if self._mirror:  # Not sooner: from here on the logs only grow.
+            self._mirror.offer(self._offer())
+        return writer
 
     def publish(self, staging: Path, manifest: Manifest, settings: Settings) -> None:
         claim, fence = self._claim, self._claim.lease.check
         manifest = manifest._replace(run=claim.id, attempt=len(claim.record.attempts))
         claim.entries.append(commit.commit(self.folder, staging, manifest, fence))
         claim.update_attempt(has_saved=True)
-        if commit.expired(claim.entries, settings):
+        if expired := commit.expired(claim.entries, settings):
             # Afresh: one that has been deleted or damaged since must not count as kept.
             claim.rescan()
-            files.remove([entry.path for entry in commit.expired(claim.entries, settings)], fence)
+            expired = commit.expired(claim.entries, settings)
+        if mirror := self._mirror:
+            mirror.offer(self._offer(expired), expired)
+        files.remove([entry.path for entry in expired], fence)
+        claim.entries = [entry for entry in claim.entries if entry not in expired]
+        if mirror and mirror.error:
+            raise mirror.error
 
     def discard(self, staging: Path) -> None:
         with suppress(OSError):
@@ -144,7 +179,10 @@ def leading(
     versions: dict[str, str],
 ) -> Iterator[tuple[Lead, Values]]:
     """Take the run and begin an attempt. Yields the hyperparameters that it is to have."""
-    with claimed(folder) as claim:
+    with (
+        claimed(folder) as claim,
+        mirroring(claim, given, origin, allow_changes) as (mirror, given),
+    ):
         values = claim.configure(given, allow_changes, origin)
         claim.begin_attempt(origin, ranks, versions)
-        yield Lead(claim), values
+        yield Lead(claim, read_settings(values), mirror), values

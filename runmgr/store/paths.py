@@ -4,6 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from runmgr.config import urls
 from runmgr.errors import ConfigError
 from runmgr.messages import listed, suggestion
 from runmgr.store import files
@@ -12,6 +13,7 @@ FORMAT = 2  # The newest checkpoint that this release reads.
 RECORD_FORMAT = 1  # Of `run.json`.
 MANIFEST = "checkpoint.json"
 TRAINER_STATE = "trainer_state"
+_RUNS_OWN = ("checkpoints", "tensorboard", "logs", "code")  # Folders that hold no other run.
 
 PathLike = str | os.PathLike[str]
 
@@ -136,7 +138,13 @@ def shown(path: Path) -> str:
 
 
 def runs_root(root: PathLike | None) -> Path:
-    return Path(root or os.environ.get("RUNMGR_ROOT") or "runs").expanduser()
+    chosen = root or os.environ.get("RUNMGR_ROOT") or "runs"
+    if url := urls.parse(os.fspath(chosen)):
+        raise ConfigError(
+            f"The root of the runs must be a folder, not {url}. To keep copies there, set "
+            "RUNMGR_MIRROR. To list those, use `runmgr ls URL`."
+        )
+    return Path(chosen).expanduser()
 
 
 def named_run(name: str, root: PathLike | None) -> RunFolder:
@@ -158,12 +166,13 @@ def all_runs(root: PathLike | None) -> dict[str, RunFolder]:
     pending = [""] if top.is_dir() else []
     while pending:
         group = pending.pop()
+        own = _RUNS_OWN if group[:-1] in found else ()
         for entry in os.scandir(top / group):
-            if entry.name.startswith(".") or not entry.is_dir():
+            if entry.name.startswith(".") or entry.name in own or not entry.is_dir():
                 continue
             if (folder := RunFolder(entry.path)).exists():
                 found[group + entry.name] = folder
-            elif not entry.is_symlink() and os.access(entry, os.R_OK | os.X_OK):
+            if not entry.is_symlink() and os.access(entry, os.R_OK | os.X_OK):
                 pending.append(f"{group}{entry.name}/")
     return dict(sorted(found.items()))
 
@@ -176,6 +185,10 @@ def existing_run(run: PathLike, root: PathLike | None) -> RunFolder | None:
 def find_run(run: PathLike, root: PathLike | None) -> RunFolder:
     if folder := existing_run(run, root):
         return folder
+    if url := urls.parse(os.fspath(run)):
+        raise ConfigError(
+            f"{url} is in a mirror, and this command needs the run on a disk: runmgr pull {url}"
+        )
     names = all_runs(root)
     advice = suggestion(run, names) or (f" There are: {listed(names)}." if names else "")
     raise ConfigError(f"No run {run}, under {runs_root(root)} or as a path.{advice}")

@@ -1,0 +1,1 @@
+"""A second copy of a run, in an object store or a folder, from which an empty disk carries on."""

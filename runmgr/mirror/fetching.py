@@ -1,0 +1,154 @@
+"""Bringing a run's folder up to date with its mirror."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from runmgr.config.settings import read_settings
+from runmgr.errors import DamagedCheckpointError
+from runmgr.messages import failing_to, listed, notice, size, warn
+from runmgr.mirror import layout, sides
+from runmgr.mirror.offer import log_sizes
+from runmgr.mirror.sides import Side
+from runmgr.mirror.view import View
+from runmgr.store import catalog, commit, files, logs
+from runmgr.store.catalog import Entry
+from runmgr.store.claim import Claim
+from runmgr.store.manifest import verify_file
+from runmgr.store.snapshot import read_snapshot
+
+
+class Fetcher:
+    """What has been downloaded for one folder. It is kept from one try to the next."""
+
+    def __init__(self, claim: Claim, scratch: Path) -> None:
+        self._claim = claim
+        self._folder = claim.folder
+        self._scratch = scratch
+        self._staged: dict[str, Path] = {}
+        self._checked: dict[Path, str | None] = {}  # What is wrong with checkpoints on the disk.
+
+    def local_side(self, verify: bool) -> Side:
+        entries = list(self._claim.entries)
+        while verify and entries and self._damage_of(entries[-1]):
+            entries.pop()
+        return sides.on_disk(self._folder, self._claim.record, entries, log_sizes(self._folder))
+
+    def _damage_of(self, entry: Entry) -> str | None:
+        if entry.path not in self._checked:
+            try:
+                for name in entry.manifest.files:
+                    verify_file(entry.path, name, entry.manifest)
+                self._checked[entry.path] = None
+            except DamagedCheckpointError as error:
+                self._checked[entry.path] = str(error)
+        return self._checked[entry.path]
+
+    def fetch(self, view: View) -> None:
+        """Give the folder the newer sound side, with all that either has of it."""
+        with failing_to(f"write to {self._folder}"):
+            local = self.local_side(verify=bool(view.entries))
+            # Nothing is changed until all that is needed is here, and has been found sound.
+            while not self._has_all(local, view):
+                pass
+            is_ahead = sides.is_mirror_ahead(self._folder, local, view)
+            if view.damage and not (view.entries or local.entries):
+                raise DamagedCheckpointError(
+                    f"Neither {self._folder} nor its mirror has a sound checkpoint:\n  "
+                    + "\n  ".join(view.damage.values())
+                    + f"\nTo start over, delete {view} and the run's folder, or use another name."
+                )
+            wanted = self._wanted(local, view)
+            if is_ahead:
+                self._adopt(local, view)
+            for cause in view.damage.values():
+                warn(f"{cause} It is left out.")
+            self._install(wanted)
+            if is_ahead or wanted:
+                self._claim.reload()
+
+    def _wanted(self, local: Side, view: View) -> list[Entry]:
+        mirrored = sides.in_mirror(view)
+        present = {entry.path.name for entry in local.entries}
+        if sides.is_mirror_ahead(self._folder, local, view):
+            return [entry for entry in mirrored.entries if entry.path.name not in present]
+        extra = [entry for entry in mirrored.shared_with(local) if entry.path.name not in present]
+        both = sorted([*local.entries, *extra], key=lambda each: catalog.sequence(each.path.name))
+        expired = commit.expired(both, read_settings(read_snapshot(self._folder) or {}))
+        return [entry for entry in extra if entry not in expired]
+
+    def _has_all(self, local: Side, view: View) -> bool:
+        """False if a checkpoint turns out damaged, which may change what is needed."""
+        missing = [each for each in self._wanted(local, view) if each.path.name not in self._staged]
+        if missing:
+            total = size(sum(entry.manifest.size for entry in missing))
+            count = f"{len(missing)} checkpoint{'s' * (len(missing) > 1)}"
+            notice(f"fetching {count} ({total}) from {view}")
+        for entry in missing:  # Oldest first, as a live writer prunes them in that order.
+            target = self._scratch / files.scratch_name()
+            if not view.fetch_checkpoint(entry, target):
+                return False
+            self._staged[entry.path.name] = target
+        return True
+
+    def _adopt(self, local: Side, view: View) -> None:
+        """In an order that a kill can interrupt: until the last checkpoint, the mirror is ahead."""
+        folder, fence, mirrored = self._folder, self._claim.lease.check, sides.in_mirror(view)
+        staged = {name: self._scratch / files.scratch_name() for name in view.head.logs}
+        cut = [name for name, path in staged.items() if not view.fetch_log(name, path)]
+        if cut:
+            warn(f"{listed(cut)} in the mirror {view}: damaged, and restored only up to there.")
+
+        shared = local.shared_with(mirrored)
+        if strays := [entry for entry in local.entries if entry not in shared]:
+            fence()
+            kept = [catalog.set_aside(entry.path, "replaced").name for entry in strays]
+            notice(
+                f"{folder} and its mirror went different ways, and the mirror is further on (step "
+                f"{mirrored.step} against {local.step}). Kept, but no longer used: {listed(kept)}"
+            )
+        self._set_damaged_aside()
+        events = [logs.event_file(folder, number) for number in logs.event_numbers(folder)]
+        known = {folder.path / name for name in staged}
+        files.remove([path for path in events if path not in known], fence)
+        for name, path in staged.items():
+            files.make_folder((folder.path / name).parent)
+            fence()
+            os.replace(path, folder.path / name)
+            files.sync((folder.path / name).parent)
+        for name in layout.TEXTS:
+            if name in view.head.texts:
+                files.replace_text(folder.path / name, view.head.texts[name], fence)
+        folder.began_offline.unlink(missing_ok=True)
+
+        steps = {entry.manifest.step for entry in (*shared, *mirrored.entries)}
+        if lost := [step for step in view.head.unsent if step not in steps]:
+            notice(f"the mirror never received the older checkpoints at steps {listed(lost)}")
+
+    def _set_damaged_aside(self) -> None:
+        broken = catalog.scan(self._folder, self._claim.id).broken
+        for path, cause in (self._checked | broken).items():
+            if cause:
+                self._claim.lease.check()
+                warn(f"{cause} It is kept as {catalog.set_aside(path).name}.")
+        self._checked.clear()
+
+    def _install(self, wanted: list[Entry]) -> None:
+        if wanted:
+            self._set_damaged_aside()
+        for entry in wanted:
+            self._claim.lease.check()
+            os.rename(self._staged.pop(entry.path.name), self._folder.checkpoints / entry.path.name)
+            files.sync(self._folder.checkpoints)
+
+
+@contextmanager
+def fetching(claim: Claim) -> Iterator[Fetcher]:
+    scratch = claim.folder.checkpoints / files.scratch_name()
+    with failing_to(f"write to {claim.folder}"):
+        scratch.mkdir()
+    try:
+        yield Fetcher(claim, scratch)
+    finally:
+        files.discard(scratch)

@@ -1,0 +1,201 @@
+"""Where a run meets its mirror: as an attempt begins, and for the commands."""
+
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+
+from runmgr.config import yaml_io
+from runmgr.config.hparams import SETTINGS_KEY, Values, diff, without_settings
+from runmgr.config.settings import read_settings
+from runmgr.errors import ConfigError, DamagedCheckpointError, RunError
+from runmgr.messages import failing_to, notice, warn
+from runmgr.mirror import address as addresses
+from runmgr.mirror import sides, view
+from runmgr.mirror.address import Address
+from runmgr.mirror.fetching import fetching
+from runmgr.mirror.offer import log_sizes, offer_of
+from runmgr.mirror.sender import Sender
+from runmgr.mirror.stores import RefusedError, StoreError
+from runmgr.mirror.view import Remote, View, head_of_run, viewing
+from runmgr.mirror.writer import Writer
+from runmgr.store import catalog, provenance, snapshot
+from runmgr.store.claim import Claim, Origin, claimed
+from runmgr.store.paths import PathLike, RunFolder, existing_run, named_run
+from runmgr.store.record import read_record
+from runmgr.store.snapshot import read_snapshot
+
+
+def _address(folder: RunFolder, given: Values | None) -> Address | None:
+    return addresses.of_run(folder, read_snapshot(folder) if given is None else given)
+
+
+def _values_for(
+    found: View, folder: RunFolder, given: Values | None, origin: Origin, allow_changes: bool
+) -> Values | None:
+    """What to carry on the mirrored run with. A wrong command must not displace its writer."""
+    if given is None and read_record(folder).id != found.known.id:
+        given = read_snapshot(folder)  # As `submit` has left them for a run that it took for new.
+    launched, current = found.known.launched, read_snapshot(found)
+    is_as_launched = launched and not diff(
+        yaml_io.parse(launched, "run.json")[0], origin.launched or {}
+    )
+    if given and origin.command and is_as_launched and current and diff(given, current):
+        changes = "; ".join(map(str, diff(given, current)))
+        notice(f"{folder} keeps what `resume` changed: {changes}")
+        given = without_settings(current) | {k: v for k, v in given.items() if k == SETTINGS_KEY}
+    try:
+        snapshot.settle(found, found.known, given, allow_changes)
+    except ConfigError as error:
+        raise ConfigError(f"{error}\nThe run is in the mirror; `runmgr pull` fetches it.") from None
+    return given
+
+
+def _meet(
+    claim: Claim, writer: Writer, given: Values | None, origin: Origin, allow_changes: bool
+) -> Values | None:
+    """Take the mirror, and make the folder follow it if it is further on."""
+    folder, remote, is_ahead, is_reached = claim.folder, writer.remote, False, False
+
+    def once() -> None:
+        nonlocal given, is_ahead, is_reached
+        head, version = writer.read_head_or_clear() if claim.entries else writer.read_head()
+        with failing_to(f"read {remote}"), viewing(remote, head) as found:
+            is_reached = True
+            is_ahead = sides.is_mirror_ahead(folder, fetcher.local_side(verify=False), found)
+            if is_ahead:
+                given = _values_for(found, folder, given, origin, allow_changes)
+            else:
+                snapshot.settle(folder, claim.record, given, allow_changes)
+            writer.take(head, version)
+            fetcher.fetch(found)
+            is_ahead = False
+            writer.learn(found, fetcher.local_side(verify=bool(found.entries)))
+
+    with fetching(claim) as fetcher:
+        try:
+            remote.patiently(once, view.PATIENCE / (10 if claim.entries else 2))
+        except StoreError as error:
+            is_unknown = not (is_reached or claim.entries)
+            if is_ahead or (is_unknown and isinstance(error, RefusedError)):
+                raise RunError(
+                    f"Cannot read the mirror {remote}: {error}. Nothing was changed. "
+                    "To train without it, set RUNMGR_MIRROR=off."
+                ) from None
+            if is_unknown:
+                with failing_to(f"write to {folder}"):
+                    folder.began_offline.touch()
+            start = "from the beginning" if not claim.entries else "on from its own checkpoint"
+            warn(
+                f"Cannot use the mirror {remote}: {error}. {folder} trains {start}, and the mirror "
+                "is tried again meanwhile. If that turns out to be further on, this attempt ends."
+            )
+    return given
+
+
+@contextmanager
+def mirroring(
+    claim: Claim, given: Values | None, origin: Origin, allow_changes: bool
+) -> Iterator[tuple[Sender | None, Values | None]]:
+    """Begin an attempt. Yields what sends to the mirror, if any, and `given` as it now applies."""
+    if not (address := _address(claim.folder, given)):
+        yield None, given
+        return
+    writer = Writer(Remote(address), claim.folder)
+    given = _meet(claim, writer, given, origin, allow_changes)
+    with closing(Sender(claim, writer)) as sender:
+        yield sender, given
+
+
+def _local_side(folder: RunFolder) -> sides.Side:
+    record = read_record(folder)
+    return sides.on_disk(folder, record, catalog.scan(folder, record.id).entries, log_sizes(folder))
+
+
+def pull(claim: Claim, remote: Remote) -> None:
+    """Fetch what is new, and leave the mirror and its writer alone."""
+
+    def once() -> None:
+        with failing_to(f"read {remote}"), viewing(remote, head_of_run(remote)) as found:
+            fetcher.fetch(found)
+
+    with fetching(claim) as fetcher, remote.reading():
+        remote.patiently(once)
+
+
+def update(claim: Claim) -> None:
+    """Make the mirror follow a folder that no attempt holds, unless another machine has the run."""
+    folder = claim.folder
+    if not (address := _address(folder, None)):
+        return
+    writer = Writer(remote := Remote(address), folder)
+
+    def once() -> bool:
+        head, version = writer.read_head_or_clear()
+        with failing_to(f"read {remote}"), viewing(remote, head) as found:
+            local = _local_side(folder)
+            has_others = not set(sides.in_mirror(found).attempts()) <= set(local.attempts())
+            if sides.is_mirror_ahead(folder, local, found) or (has_others and found.is_live):
+                return False
+            writer.take(head, version)
+            writer.learn(found, local)
+            return True
+
+    try:
+        if not remote.patiently(once, view.PATIENCE / 4):
+            notice(f"the mirror {remote} is left as it is: the run has gone on elsewhere")
+            return
+    except StoreError as error:
+        warn(f"The upload to {remote} failed: {error}. The same command tries again.")
+        return
+    settings = read_settings(read_snapshot(folder) or {})
+    with closing(Sender(claim, writer)) as sender:
+        if failure := sender.finish(offer_of(claim, claim.entries, settings)):
+            warn(failure)
+
+
+def catch_up(
+    folder: RunFolder, given: Values | None, origin: Origin, allow_changes: bool
+) -> Values | None:
+    """For a launcher, before it looks at the folder. Returns `given` as it now applies."""
+    rank, ranks = provenance.launched_ranks()
+    if rank or not (address := _address(folder, given)):
+        return given
+    with failing_to(f"write to {folder}"):
+        folder.keep_name()
+    remote, local = Remote(address), _local_side(folder)
+    is_finished = any(each.ending == "finished" for each in local.record.attempts[-1:])
+    is_ahead = is_same = False
+    # The attempt reports what is wrong with the mirror; for a finished run, `update` does.
+    with suppress(StoreError, DamagedCheckpointError):
+        head = remote.read_head()[0]
+        with failing_to(f"read {remote}"), viewing(remote, head) as found:
+            is_same = head.texts.get(folder.record.name) == _text_of(folder) and not head.unsent
+            # Ranks that are launched one by one must all find the folder as it is now.
+            is_ahead = ranks == 1 and sides.is_mirror_ahead(folder, local, found)
+    if is_ahead:
+        with claimed(folder) as claim:
+            given = _meet(claim, Writer(remote, folder), given, origin, allow_changes)
+    elif is_finished and not is_same:
+        with claimed(folder) as claim:
+            update(claim)
+    return given
+
+
+def _text_of(folder: RunFolder) -> str | None:
+    return folder.record.read_text() if folder.record.exists() else None
+
+
+def fetch_missing(run: PathLike, root: PathLike | None) -> None:
+    """For `resume NAME`: fetch a run that is not on the disk, if RUNMGR_MIRROR has it."""
+    if existing_run(run, root) or provenance.launched_ranks()[1] > 1:
+        return
+    try:
+        folder = named_run(os.fspath(run), root)
+    except ConfigError:  # A path.
+        return
+    if address := addresses.of_run(folder, None):
+        with (remote := Remote(address)).reading():
+            head = remote.patiently(remote.read_head)[0]
+        if head.texts:
+            with claimed(folder) as claim:
+                pull(claim, remote)

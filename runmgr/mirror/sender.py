@@ -1,0 +1,200 @@
+"""The thread that keeps a mirror up to date. Training only leaves it an offer, and never waits."""
+
+import functools
+import os
+import threading
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import BinaryIO
+
+from runmgr.errors import DamagedCheckpointError, RunBusyError, RunError
+from runmgr.messages import duration, notice
+from runmgr.mirror import sides, view
+from runmgr.mirror.offer import Offer
+from runmgr.mirror.stores import RefusedError, StoreError
+from runmgr.mirror.view import viewing
+from runmgr.mirror.writer import Writer
+from runmgr.store import files
+from runmgr.store.catalog import Entry
+from runmgr.store.claim import Claim
+
+LONGEST_PAUSE = 30.0
+_REMINDER = 600.0  # Seconds between two reports of one outage.
+_SILENCE = 150.0  # Longer than any request's own time limit; a folder has none.
+
+
+class Sender:
+    """The newest offer, the checkpoints that are on their way, and how the last try went."""
+
+    def __init__(self, claim: Claim, writer: Writer) -> None:
+        self.error: RunError | None = None  # Why the attempt should not train on.
+        self._claim = claim
+        self._folder = claim.folder
+        self._writer = writer
+        self._remote = writer.remote
+        self._changed = threading.Condition()
+        self._offer: Offer | None = None
+        self._committed: Offer | None = None
+        self._is_done = True  # With the newest offer.
+        self._is_last = self._is_closed = False
+        self._held: dict[Path, Path] = {}  # The checkpoints being sent, and where they lie now.
+        self._damaged: dict[Path, str] = {}
+        self._failure: str | None = None
+        self._failing_since = self._last_report = 0.0
+        self._has_given_up = False
+        threading.Thread(target=self._run, name="runmgr-mirror", daemon=True).start()
+
+    def offer(self, offer: Offer, expired: Iterable[Entry] = ()) -> None:
+        """`expired` are about to be pruned. One that is being sent only goes out of sight."""
+        with self._changed:
+            self._offer, self._is_done = offer, False
+            for path in self._held.keys() & {entry.path for entry in expired}:
+                self._claim.lease.check()
+                os.rename(path, hidden := path.with_name(files.scratch_name()))
+                self._held[path] = hidden
+            self._changed.notify_all()
+
+    def finish(self, offer: Offer) -> str | None:
+        """Send a last offer, and wait for as long as it gets on. Returns what the mirror lacks."""
+        self._remote.note_progress()
+        began, has_told = time.monotonic(), False
+        with self._changed:
+            self._is_last = True
+            self.offer(offer)
+            while not (self._is_done or self.error or self._has_given_up):
+                self._changed.wait(1.0)
+                if time.monotonic() - self._remote.last_progress > _SILENCE:
+                    self._failure = "it does not answer"
+                    break
+                if not has_told and time.monotonic() - began > 3:
+                    has_told = True
+                    notice(f"waiting for the upload to {self._remote}")
+        if self.error:
+            return str(self.error)
+        damage = self._damage_of(offer)
+        if self._is_done and not damage:
+            return None
+        step = self._writer.step
+        state = "It may not have this run" if step is None else f"It has step {step}"
+        return (
+            f"The upload to {self._remote} failed: {(damage or self._failure or '').rstrip('.')}. "
+            f"{state}. Keep {self._folder}; the same command sends the rest."
+        )
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()
+        self._release()
+
+    def _damage_of(self, offer: Offer) -> str | None:
+        return self._damaged.get(offer.entries[-1].path) if offer.entries else None
+
+    def _run(self) -> None:
+        pause = 0.0
+        while not self.error:
+            with self._changed:
+                if pause:  # A new offer is no reason to ask a failing store again, but the end is.
+                    is_hurried = lambda was=self._is_last: self._is_last != was  # noqa: E731
+                    self._changed.wait_for(is_hurried, min(pause, 1.0) if self._is_last else pause)
+                self._changed.wait_for(lambda: self._is_closed or not self._is_done, view.HEARTBEAT)
+                if self._is_closed:
+                    return
+            try:
+                self._writer.beat() if self._is_done else self._send_next()
+            except Exception as error:
+                pause = min(2 * pause or 0.1, LONGEST_PAUSE)
+                self._note_failure(error)
+            else:
+                if self._failure and self._last_report >= self._failing_since:
+                    notice(f"the mirror {self._remote} works again")
+                pause, self._failure = 0.0, None
+            finally:
+                self._release()
+                with self._changed:
+                    self._is_done &= self._writer.is_ready or not self._offer
+                    self._changed.notify_all()
+
+    def _note_failure(self, error: Exception) -> None:
+        if self._is_closed:
+            return
+        if isinstance(error, RunBusyError) or error is self.error:
+            self.error = error  # type: ignore[assignment]
+            if not self._is_last:
+                notice(f"{error} Training ends at the next checkpoint.")
+            return
+        now = time.monotonic()
+        if not self._failure:
+            self._failing_since = now
+        self._failure = str(error).rstrip(".")
+        is_passing = isinstance(error, StoreError) and not isinstance(error, RefusedError)
+        if self._is_last:
+            self._has_given_up = not is_passing or now - self._remote.last_progress > view.PATIENCE
+        elif self._last_report < self._failing_since or now - self._last_report > _REMINDER:
+            self._last_report, lasted = now, now - self._failing_since
+            since = f" for {duration(lasted)}" if lasted else ""
+            notice(
+                f"the mirror {self._remote} has failed{since}: {self._failure}. "
+                "Training goes on, checkpoints stay on the disk, and the upload is tried again."
+            )
+
+    def _take_late(self, offer: Offer) -> None:
+        """The mirror was out of reach when the attempt began, or has been emptied since."""
+        head, version = self._writer.read_head_or_clear()
+        local = sides.on_disk(self._folder, offer.record, offer.entries, offer.logs)
+        with viewing(self._remote, head) as found:
+            if sides.is_mirror_ahead(self._folder, local, found) and found.entries:
+                self.error = RunError(
+                    f"The mirror {found} can be reached again, and is further on than "
+                    f"{self._folder}. The same command carries on from it, at step "
+                    f"{found.entries[-1].manifest.step}."
+                )
+                raise self.error
+            self._writer.take(head, version)
+            self._writer.learn(found, local)
+
+    def _send_next(self) -> None:
+        """One commit: what the newest offer cannot do without, or else one older checkpoint."""
+        writer = self._writer
+        assert self._offer
+        self._claim.lease.check()
+        writer.look() if writer.is_ready else self._take_late(self._offer)
+        with self._changed:
+            offer, is_last = self._offer, self._is_last
+            is_new = offer is not self._committed
+            due = self._unsent(offer.essential()) if is_new else self._unsent(offer.entries)[-1:]
+            self._held = {entry.path: entry.path for entry in due}
+        for entry in due:
+            try:
+                writer.send_checkpoint(entry, functools.partial(self._open, entry.path))
+            except DamagedCheckpointError as error:
+                self._damaged[entry.path] = str(error)
+                notice(f"{error} It is not sent to the mirror.")
+        if not self._damage_of(offer):
+            if is_last and is_new:
+                writer.list_pieces()  # A writer that was replaced may have left more meanwhile.
+            self._claim.lease.check()
+            writer.commit(offer)
+            self._committed = offer
+            self._folder.began_offline.unlink(missing_ok=True)
+        self._release()
+        with self._changed:
+            is_over = bool(self._damage_of(offer)) or not self._unsent(offer.entries)
+            self._is_done = offer is self._offer and is_over
+
+    def _unsent(self, entries: list[Entry]) -> list[Entry]:
+        return [e for e in entries if not self._writer.has(e) and e.path not in self._damaged]
+
+    def _open(self, checkpoint: Path, name: str) -> BinaryIO:
+        with self._changed:
+            if self._is_closed:
+                raise StoreError("the attempt is over")
+            return open(self._held[checkpoint] / name, "rb")
+
+    def _release(self) -> None:
+        with self._changed:
+            held, self._held = self._held, {}
+        for path, place in held.items():
+            if place != path:
+                files.discard(place)

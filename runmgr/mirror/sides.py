@@ -1,0 +1,94 @@
+"""Comparing a run's folder with its mirror: which is further on, and what they have in common."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from runmgr.config.hparams import diff
+from runmgr.errors import ConfigError
+from runmgr.mirror.view import View
+from runmgr.store import catalog, logs
+from runmgr.store.catalog import Entry
+from runmgr.store.paths import RunFolder
+from runmgr.store.record import RunRecord
+from runmgr.store.snapshot import read_snapshot
+
+
+class Side(NamedTuple):
+    """One copy of a run."""
+
+    record: RunRecord
+    entries: Sequence[Entry]  # Oldest first.
+    has_logs: bool  # Whether they reach as far as the newest checkpoint.
+
+    @property
+    def step(self) -> int:
+        return self.entries[-1].manifest.step if self.entries else 0
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.entries) or any(a.ending == "finished" for a in self.record.attempts)
+
+    def attempts(self) -> list[tuple[str, str, int]]:
+        return [(each.started, each.host, each.pid) for each in self.record.attempts]
+
+    def progress(self) -> tuple[int, ...]:
+        """By step, since two disks count their checkpoints apart, and their clocks may differ."""
+        attempts = self.record.attempts
+        newest = catalog.sequence(self.entries[-1].path.name) if self.entries else 0
+        has_ended = bool(attempts and attempts[-1].ending)
+        return self.has_work, self.step, newest, self.has_logs, len(attempts), has_ended
+
+    def shared_with(self, winner: "Side") -> list[Entry]:
+        """The checkpoints that the winner's training has come through, so that its logs fit."""
+        if not winner.entries or self.record.id != winner.record.id:
+            return []
+        names = {catalog.sequence(each.path.name): each.path.name for each in winner.entries}
+        ours, theirs = self.attempts(), winner.attempts()
+
+        def is_ancestor(entry: Entry) -> bool:
+            number, count = catalog.sequence(entry.path.name), entry.manifest.attempt
+            if number in names:
+                return names[number] == entry.path.name
+            later = [each.first_step for each in winner.record.attempts[count:]]
+            is_earlier = number < max(names) and entry.manifest.step <= min([winner.step, *later])
+            return is_earlier and ours[:count] == theirs[:count]
+
+        return list(filter(is_ancestor, self.entries))
+
+
+def _reach(folder: RunFolder, entries: Sequence[Entry], sizes: dict[str, int]) -> bool:
+    if not entries:
+        return True
+    lengths = entries[-1].manifest.logs
+    events = logs.event_file(folder, lengths.event_file).relative_to(folder.path)
+    needed = {folder.metrics.name: lengths.metrics, str(events): lengths.events}
+    return all(sizes.get(name, 0) >= length for name, length in needed.items())
+
+
+def on_disk(
+    folder: RunFolder, record: RunRecord, entries: Sequence[Entry], sizes: dict[str, int]
+) -> Side:
+    return Side(record, entries, _reach(folder, entries, sizes))
+
+
+def in_mirror(view: View) -> Side:
+    sizes = {name: sum(piece.size for piece in each) for name, each in view.head.logs.items()}
+    return Side(view.known, view.entries, _reach(view, view.entries, sizes))
+
+
+def is_mirror_ahead(folder: RunFolder, local: Side, view: View) -> bool:
+    """Raises if the two are different runs of one name."""
+    mirrored = in_mirror(view)
+    if not view.head.texts:
+        return False
+    if local.record.id != mirrored.record.id and local.has_work and mirrored.has_work:
+        # One that began while the mirror was out of reach could not know that it was not the first.
+        is_twin = folder.began_offline.exists() and not diff(
+            read_snapshot(folder) or {}, read_snapshot(view) or {}
+        )
+        if not is_twin:
+            raise ConfigError(
+                f"{folder} and its mirror {view} are different runs of the same name. "
+                "Rename the folder to keep both, or move it away to carry on with the mirrored run."
+            )
+    return mirrored.progress() > local.progress() or not (local.entries or folder.exists())

@@ -1,0 +1,243 @@
+"""Changing a mirror: pieces first, then one swap of the head, which is the commit and the fence."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import BinaryIO, NamedTuple
+
+import xxhash
+
+from runmgr.errors import DamagedCheckpointError, RunBusyError
+from runmgr.messages import notice
+from runmgr.mirror import layout, view
+from runmgr.mirror.layout import Head, Index, Piece
+from runmgr.mirror.offer import Offer
+from runmgr.mirror.sides import Side, in_mirror
+from runmgr.mirror.stores import StoreError, Version, in_parallel
+from runmgr.mirror.view import MovedOnError, Remote, View
+from runmgr.store import catalog, manifest, retention
+from runmgr.store.catalog import Entry
+from runmgr.store.files import Digest
+from runmgr.store.manifest import Manifest
+from runmgr.store.paths import MANIFEST, RunFolder
+
+
+class _Sent(NamedTuple):
+    """A checkpoint whose pieces are all in the mirror."""
+
+    manifest: Manifest
+    index: Index
+    piece: Piece  # Of the index.
+
+
+class Writer:
+    """One attempt's hold on a mirror, and what it knows to be there."""
+
+    def __init__(self, remote: Remote, folder: RunFolder) -> None:
+        self.remote = remote
+        self.is_ready = False  # Whether it has taken the mirror, and learnt what is in it.
+        self._folder = folder
+        self._token = layout.new_key()
+        self._has_taken = False
+        self._head = Head()
+        self._version: Version | None = None
+        self._last_swap = 0.0
+        self._checkpoints: dict[str, _Sent] = {}
+        self._logs: dict[str, list[Piece]] = {}
+        self._compared: set[str] = set()  # The logs whose pieces are known to match the disk.
+        self._by_hash: dict[str, Piece] = {}
+        self._keys: set[str] = set()  # All that may be there, of ours or an earlier writer's.
+
+    def read_head(self) -> tuple[Head, Version | None]:
+        """Raises if another writer has come after this one."""
+        head, version = self.remote.read_head()
+        if self._has_taken and version is not None:
+            self._require_own(head)
+        return head, version
+
+    def read_head_or_clear(self) -> tuple[Head, Version | None]:
+        """For a folder that has the run: a head that is damaged counts as an empty one."""
+        try:
+            return self.read_head()
+        except DamagedCheckpointError as error:
+            notice(f"{error} The run is sent again.")
+            found = self.remote.store.head()
+            return Head(), found and found[1]
+
+    def _require_own(self, head: Head) -> None:
+        if head.owner != self._token:
+            raise RunBusyError(
+                f"Another process has taken over {self._folder} in the mirror {self.remote}. "
+                "This one sends nothing more; the checkpoints on its disk are kept."
+            )
+
+    def take(self, head: Head, version: Version | None) -> None:
+        """From here on, no earlier writer can change the head."""
+        head = head._replace(name=self._folder.name, owner=self._token, time=time.time())
+        if (version := self.remote.store.swap(layout.encode_head(head), version)) is None:
+            raise MovedOnError("another writer keeps changing it")
+        self._head, self._version, self._has_taken = head, version, True
+        self._last_swap = time.monotonic()
+
+    def learn(self, found: View, local: Side) -> None:
+        """Note what the mirror has that need not be sent again."""
+        sizes = self.list_pieces()
+
+        def is_there(piece: Piece) -> bool:
+            return sizes.get(piece.key) == piece.size and piece.key not in found.unsound
+
+        self._checkpoints = {}
+        for path, known in in_mirror(found).shared_with(local):
+            index = found.indexes[path.name]
+            if all(map(is_there, index.pieces())):
+                self._checkpoints[path.name] = _Sent(
+                    known, index, found.head.checkpoints[path.name]
+                )
+        logs = found.head.logs
+        self._logs = {name: each for name, each in logs.items() if all(map(is_there, each))}
+        self._compared.clear()
+        self._by_hash = {piece.xxh3: piece for piece in self._in_use()}
+        self.is_ready = True
+
+    def list_pieces(self) -> dict[str, int]:
+        """If a swap succeeds after this, none of them is a later writer's, so they may be swept."""
+        sizes = self.remote.store.sizes()
+        self._keys |= sizes.keys()
+        return sizes
+
+    @property
+    def step(self) -> int | None:
+        """Of the newest checkpoint that the mirror is known to have."""
+        names = sorted(self._head.checkpoints, key=catalog.sequence)
+        return int(names[-1].rpartition("step")[2]) if names else None
+
+    def has(self, entry: Entry) -> bool:
+        return entry.path.name in self._checkpoints
+
+    def look(self) -> None:
+        """Find out whether the head is still ours, and whether a swap without an answer took."""
+        head, version = self.read_head_or_clear()
+        if not head.owner:
+            self.is_ready, self._head = False, head
+            raise StoreError("the run is gone from it")
+        self._head, self._version = head, version
+
+    def _swap(self, head: Head) -> None:
+        data = layout.encode_head(head := head._replace(owner=self._token, time=time.time()))
+        for _ in range(3):
+            if (version := self.remote.store.swap(data, self._version)) is not None:
+                self._head, self._version, self._last_swap = head, version, time.monotonic()
+                return
+            self.look()
+        raise StoreError("it keeps refusing a conditional write")
+
+    def beat(self) -> None:
+        """Show that the run lives, and learn soon if it has been taken over."""
+        if self.is_ready and time.monotonic() - self._last_swap >= view.HEARTBEAT:
+            self.look()
+            self._swap(self._head)
+
+    def _put(self, data: bytes) -> Piece:
+        if not (piece := self._by_hash.get(digest := layout.hash_of(data))):
+            piece = Piece(layout.new_key(), len(data), digest)
+            known = self._by_hash  # If this request outlives its round, a sweep may take the piece.
+            self._keys.add(piece.key)
+            self.remote.store.put(piece.key, data)
+            known[digest] = piece
+            self.remote.note_progress()
+        return piece
+
+    def _put_all(self, chunks: Iterable[bytes]) -> list[Piece]:
+        pieces = []
+        for piece in in_parallel(self._put, chunks):
+            pieces.append(piece)
+            self.beat()
+        return pieces
+
+    def send_checkpoint(self, entry: Entry, open_file: Callable[[str], BinaryIO]) -> None:
+        """Raises DamagedCheckpointError if the files are no longer what was saved."""
+
+        def chunks(name: str) -> Iterator[bytes]:
+            hasher = xxhash.xxh3_128()
+            with open_file(name) as file:
+                while data := file.read(layout.PIECE_BYTES):
+                    hasher.update(data)
+                    yield data
+                found = Digest(file.tell(), hasher.hexdigest())
+            manifest.check_digest(entry.path, name, entry.manifest, found)
+
+        try:
+            with open_file(MANIFEST) as file:
+                if not manifest._is_sealed(text := file.read()):
+                    raise manifest.damaged(entry.path, f"{MANIFEST} does not match its hash")
+            index = Index(
+                text.decode(), {n: self._put_all(chunks(n)) for n in entry.manifest.files}
+            )
+        except FileNotFoundError:
+            raise DamagedCheckpointError(f"{entry.path.name} has lost a file.") from None
+        piece = self._put(layout.encode_index(index))
+        self._checkpoints[entry.path.name] = _Sent(entry.manifest, index, piece)
+
+    def _send_log(self, name: str, length: int) -> None:
+        pieces = list(self._logs.get(name, []))
+        if name in self._compared and length == sum(piece.size for piece in pieces):
+            return
+        with open(self._folder.path / name, "rb") as file:
+            start = 0
+            for count, piece in enumerate(pieces):
+                if start + piece.size > length or not (
+                    name in self._compared or layout.hash_of(file.read(piece.size)) == piece.xxh3
+                ):
+                    del pieces[count:]  # A resume has cut the log back.
+                    break
+                start += piece.size
+            # A short piece is sent again with what follows it, so a log has few pieces, and a byte
+            # travels a few times at most.
+            while pieces and pieces[-1].size <= min(
+                length - start, layout.PIECE_BYTES - (length - start)
+            ):
+                start -= pieces.pop().size
+            file.seek(start)
+            starts = range(start, length, layout.PIECE_BYTES)
+            pieces += self._put_all(
+                file.read(min(layout.PIECE_BYTES, length - at)) for at in starts
+            )
+        self._logs[name] = pieces
+        self._compared.add(name)
+
+    def commit(self, offer: Offer) -> None:
+        """Make the mirror show the offer, with those of its checkpoints that have been sent."""
+        for name, length in offer.logs.items():
+            self._send_log(name, length)
+        self._logs = {name: self._logs[name] for name in offer.logs}
+        # Where some were skipped, older ones that the disk has pruned stand in for them.
+        names = sorted(self._checkpoints, key=catalog.sequence)
+        kept = retention.survivors([self._checkpoints[n].manifest for n in names], offer.settings)
+        offered = {entry.path.name for entry in offer.entries}
+        self._checkpoints = {
+            name: self._checkpoints[name]
+            for number, name in enumerate(names)
+            if number in kept or name in offered
+        }
+        checkpoints = {name: sent.piece for name, sent in self._checkpoints.items()}
+        unsent = [entry.manifest.step for entry in offer.entries if not self.has(entry)]
+        self._swap(
+            Head(self._folder.name, "", 0, offer.texts, dict(self._logs), checkpoints, unsent)
+        )
+        self.remote.note_progress()
+        self._sweep()
+
+    def _in_use(self) -> Iterator[Piece]:
+        for sent in self._checkpoints.values():
+            yield sent.piece
+            yield from sent.index.pieces()
+        for pieces in self._logs.values():
+            yield from pieces
+
+    def _sweep(self) -> None:
+        """Only straight after a swap. No later head can name what that one does not."""
+        in_use = list(self._in_use())
+        unused = self._keys - {piece.key for piece in in_use}
+        self._by_hash = {piece.xxh3: piece for piece in in_use}
+        if unused:
+            self.remote.store.delete(sorted(unused))
+            self._keys -= unused

@@ -1,0 +1,62 @@
+"""A checkpoint that `warm_start` names in a mirror: `URL`, `URL@best` or `URL@STEP`."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from runmgr.checkpoint import Checkpoint, find_checkpoint
+from runmgr.errors import DamagedCheckpointError, RunError
+from runmgr.messages import failing_to
+from runmgr.mirror import address
+from runmgr.mirror.view import View, look_at
+from runmgr.store import files
+from runmgr.store.catalog import Entry
+from runmgr.store.paths import RunFolder
+
+
+def _split(reference: str) -> tuple[str, str]:
+    match = re.fullmatch(r"(.+)@(best|latest|[0-9]+)", reference, re.DOTALL)
+    return (match[1], match[2]) if match else (reference, "latest")
+
+
+def is_mirrored(reference: str) -> bool:
+    return address.is_mirrored(_split(reference)[0])
+
+
+def _pick(view: View, which: str) -> Entry:
+    try:
+        found = find_checkpoint(f"{view.path}@{which}")
+    except RunError as error:
+        raise type(error)(view.in_own_words(error)) from None
+    return Entry(found.path, found._manifest)
+
+
+def look_up(reference: str) -> Path:
+    """Raises unless the checkpoint is there. Returns its name, and fetches no weights."""
+    run, which = _split(reference)
+    return look_at(address.parse(run), lambda view: Path(_pick(view, which).path.name))
+
+
+@contextmanager
+def source(folder: RunFolder, reference: str) -> Iterator[tuple[Checkpoint, str] | None]:
+    """A passing copy of the checkpoint, and what to call it. None if it is not in a mirror."""
+    if not is_mirrored(reference):
+        yield None
+        return
+    run, which = _split(reference)
+    copy = folder.path / files.scratch_name()  # The run's disk has room for a checkpoint.
+
+    def fetch(view: View) -> tuple[Checkpoint, str]:
+        entry = _pick(view, which)
+        with failing_to(f"write to {folder}"):
+            files.make_folder(folder.path)
+            files.discard(copy)
+            if not view.fetch_checkpoint(entry, copy):
+                raise DamagedCheckpointError(view.damage[entry.path.name])
+        return Checkpoint(copy, entry.manifest), f"{view}@{entry.manifest.step}"
+
+    try:
+        yield look_at(address.parse(run), fetch)
+    finally:
+        files.discard(copy)
