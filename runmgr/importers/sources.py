@@ -62,9 +62,10 @@ def _walk(top: Path) -> Iterator[Path]:
             inner := [each for each in folders if huggingface.is_from_training(folder / each)]
         ):
             # It may be the best of them and not the last, and it has no optimizer.
+            weights = model_folder.weights_in(folder) or "one of its parts"
             notice(
                 f"Left out: the final model in {folder}, in favour of the checkpoints there. "
-                f"To have it, import {model_folder.weights_in(folder)}"
+                f"To have it, import {weights}"
             )
             folders[:] = inner
         else:

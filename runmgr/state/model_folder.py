@@ -26,7 +26,7 @@ _NAMES = (
     "pytorch_model_fsdp_0",
 )
 _INDEX = re.compile(r".+\.(safetensors|bin|pt|pth)\.index(\.\w+)?\.json")
-_SHARD = re.compile(r"(.+)-([0-9]+)-of-([0-9]{1,6})((\.\w+)+)")
+_SHARD = re.compile(r"(.+)-([0-9]{3,6})-of-([0-9]{3,6})((\.\w+)+)")  # Not fold-1-of-5.pt.
 
 
 def is_safetensors(head: bytes) -> bool:

@@ -15,6 +15,8 @@ from runmgr.state import modules, sharded
 from runmgr.state.compare import difference
 from runmgr.state.records import SCALARS, Placeholder
 
+_META = torch.device("meta")
+
 
 class LoadReport(NamedTuple):
     """The keys that were loaded, and those that were not."""
@@ -81,7 +83,7 @@ def load_weights(
             f"Nothing in {source} matches the module.\n"
             f"  stored: {listed(weights)}\n  here:   {listed(live)}"
         )
-    if empty := [key for key in loaded if getattr(live[key], "is_meta", False)]:
+    if empty := [key for key in loaded if getattr(live[key], "device", None) == _META]:
         raise CheckpointError(
             f"The module has no memory for {listed(empty)} of {source}: they are on the meta "
             "device. Build it on a real device, or call its to_empty(device=...) first."
@@ -135,7 +137,7 @@ def _copy(value: Any) -> Any:
 def _holds(live: Any, offered: Any) -> bool:
     """What cannot be compared, such as a shard or a quantized tensor, is taken on trust."""
     if type(offered) in SCALARS:
-        return type(live) in SCALARS and (live == offered or live != live)
+        return repr(live) == repr(offered)  # Also for NaN.
     if type(offered) is not torch.Tensor or offered.layout is not torch.strided:
         return True
     if type(live) not in (torch.Tensor, nn.Parameter):

@@ -142,8 +142,16 @@ def without_prefix(weights: dict[str, Any]) -> dict[str, Any]:
 
 
 def unwrapped(content: Any) -> Any:
-    """Without the one key, such as DCP's usual `app`, under which the whole checkpoint lies."""
-    if len(fields := fields_of(content)) == 1:
+    """A checkpoint's dict in the usual layout, with the weights under one of its keys."""
+    fields = fields_of(content)
+    if (any(key in fields for key in WEIGHT_KEYS) and len(fields) > 1) or as_weights(content):
+        return content
+    # As torchtitan saves: the weights at the top, among the rest.
+    loose = {key: value for key, value in fields.items() if isinstance(value, torch.Tensor)}
+    if any("." in str(key) for key in loose):
+        weights = {key: value for key, value in loose.items() if "." in str(key) or value.ndim}
+        return {key: fields[key] for key in fields if key not in weights} | {"model": weights}
+    if len(fields) == 1:  # All under one key, such as `app` in the examples of DCP.
         inner = fields_of(next(iter(fields.values())))
         if any(as_weights(inner.get(key)) for key in WEIGHT_KEYS):
             return inner

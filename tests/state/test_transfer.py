@@ -4,6 +4,7 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
+from torch.optim.swa_utils import AveragedModel
 
 from runmgr import CheckpointError, ConfigError, Run, RunWarning, Stopped
 from tests.support import files_in, flip_bit, same_weights
@@ -107,3 +108,100 @@ def test_a_missing_warm_start_is_named():
         Run("run", {"runmgr": {"warm_start": "gone.pt"}}) as run,
     ):
         run.restore(model=network())
+
+
+def saved(module):
+    with Run("runs/saved") as run:
+        run.restore(model=module)
+        run.save()
+    return run.latest()
+
+
+class WriteOnly(nn.Linear):
+    """Its scale goes into a state dict, and is never read from one."""
+
+    def __init__(self, scale):
+        super().__init__(2, 2)
+        self.scale = scale
+
+    def _save_to_state_dict(self, destination, prefix, keep_vars):
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[f"{prefix}scale"] = self.scale
+
+
+def keeping_its_bias():
+    def drop(module, state, prefix, *rest):
+        del state[f"{prefix}bias"]
+
+    (layer := nn.Linear(2, 2)).register_load_state_dict_pre_hook(drop)
+    return layer
+
+
+def pair(is_tied):
+    layers = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))
+    if is_tied:
+        layers[1].weight = layers[0].weight
+    return layers
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "key"),
+    [
+        (lambda: WriteOnly(torch.tensor(2.0)), lambda: WriteOnly(torch.tensor(1.0)), "scale"),
+        (lambda: WriteOnly(2), lambda: WriteOnly(1), "scale"),
+        (lambda: nn.Linear(2, 2), keeping_its_bias, "bias"),
+        (lambda: pair(False), lambda: pair(True), "0.weight"),
+    ],
+)
+def test_only_what_the_module_took_counts_as_loaded(source, target, key):
+    checkpoint, module = saved(source()), target()
+    before = [parameter.clone() for parameter in module.parameters()]
+    with pytest.raises(CheckpointError, match=f"unexpected: {key}"):
+        checkpoint.load_into(module, strict=True)
+    assert all(map(torch.equal, module.parameters(), before))
+    with pytest.warns(RunWarning, match=f"unexpected: {key}"):
+        report = checkpoint.load_into(module)
+    assert report.loaded == [each for each in checkpoint.load() if each != key]
+    assert all(torch.equal(module.state_dict()[k], checkpoint.load()[k]) for k in report.loaded)
+
+
+def test_modules_that_load_in_their_own_way_take_everything():
+    def build():
+        layers = [WriteOnly(1), pair(True), nn.BatchNorm1d(2), nn.LSTM(2, 2)]
+        return nn.Sequential(*layers, nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)))
+
+    (source := build())[0].weight.data[0, 0] = torch.nan
+    report = saved(source).load_into(build().half(), strict=True)
+    assert report.loaded == list(source.state_dict())
+
+
+def test_a_lazy_module_takes_the_stored_shapes():
+    source, lazy = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3)), nn.LazyLinear(3)
+    model = nn.Sequential(lazy, nn.LazyBatchNorm1d())
+    saved(source).load_into(model, strict=True)
+    assert same_weights(model.state_dict(), source.state_dict())
+
+
+def test_a_module_on_the_meta_device_is_refused(checkpoint):
+    with pytest.raises(CheckpointError, match="to_empty"):
+        checkpoint.load_into(module := network().to("meta"))
+    checkpoint.load_into(module.to_empty(device="cpu"), strict=True)
+    assert same_weights(module.state_dict(), checkpoint.load())
+
+
+def test_an_average_loads_into_the_plain_model_and_back(checkpoint):
+    average, model = AveragedModel(network()), network()
+    assert saved(average).load_into(model, strict=True).ignored == ["n_averaged"]
+    assert same_weights(model.state_dict(), average.module.state_dict())
+    with pytest.warns(RunWarning, match="missing: n_averaged"):
+        checkpoint.load_into(average)
+    assert same_weights(average.module.state_dict(), checkpoint.load())
+
+
+@pytest.mark.parametrize("wrap", [torch.compile, nn.DataParallel])
+def test_a_warm_start_sees_through_wrappers_inside_the_model(wrap):
+    source, model = network(), network()
+    torch.save(nn.ModuleDict({"body": wrap(source.body), "head": source.head}).state_dict(), "w.pt")
+    with Run("run", {"runmgr": {"warm_start": "w.pt"}}) as run:
+        run.restore(model=model)
+    assert same_weights(model.state_dict(), source.state_dict())
