@@ -19,6 +19,10 @@ class DamagedCheckpointError(CheckpointError):
     """A checkpoint's files are not what was written."""
 
 
+class NotFiniteError(RunError):
+    """The weights hold NaN or infinity, and `on_nan` is `stop`."""
+
+
 class RunBusyError(RunError):
     """Another process writes to this run."""
 

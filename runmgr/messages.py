@@ -4,8 +4,9 @@ import re
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
+from runmgr import streams
 from runmgr.errors import RunError, RunWarning
 
 # Control characters, bidirectional overrides, and the surrogates of undecodable file names.
@@ -22,9 +23,12 @@ def printable_lines(text: object) -> str:
 
 
 def notice(text: str) -> None:
-    # A closed terminal must not stand between a hang-up and its checkpoint.
-    with suppress(OSError):
-        print(f"runmgr: {printable_lines(text)}", file=sys.stderr, flush=True)
+    streams.write(sys.stderr, f"runmgr: {printable_lines(text)}\n", flush=True)
+
+
+def say(text: str) -> None:
+    """A line on stdout that a run can do without."""
+    streams.write(sys.stdout, f"{printable(text)}\n", flush=True)
 
 
 def warn(text: str) -> None:

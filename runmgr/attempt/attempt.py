@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
+from runmgr import pulse
 from runmgr.attempt.boundary import Boundary
 from runmgr.attempt.keeper import Keeper
 from runmgr.attempt.loops import Loops, Observer
@@ -60,7 +61,8 @@ class Attempt:
         cleanup.callback(generators.set_global_state, generators.global_state())
 
         self.start = start = Start(values, ranks, role, device, tracker, logbook)
-        saver.needs = start.checkpoint._manifest.needs if start.checkpoint else ()
+        if start.checkpoint:
+            saver.follow(start.checkpoint._manifest)
         step = start.checkpoint.step if start.checkpoint else 0
         findings = Findings(ranks, role, step, is_fatal=settings.on_inexact == "stop")
         feeds = Feeds(tracker, ranks, role, findings.report)
@@ -120,6 +122,8 @@ class Attempt:
         return self.loops.steps(data, until, accumulate)
 
     def log(self, values: Mapping[str, Any]) -> None:
+        if not self.replay.loops:  # A loop of the user's own has no other sign of life.
+            pulse.beat()
         self.keeper.log(values)
 
     @functools.cached_property
@@ -150,6 +154,9 @@ class Attempt:
         found = list_checkpoints(self.role.folder)
         self.keeper.watch_loading(found, as_latest and self.loops.is_inside)
         return found
+
+    def step_in_loop(self) -> int | None:
+        return self.position.step if self.loops.is_inside else None
 
     def _has_unsaved_work(self) -> bool:
         return self.loops.is_inside or self.is_saving or self.boundary.is_dirty

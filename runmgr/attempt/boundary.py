@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from runmgr import pulse
 from runmgr.attempt.keeper import Keeper
 from runmgr.attempt.saver import Saver
 from runmgr.attempt.signals import Signals
@@ -119,7 +120,7 @@ class Boundary:
             self._due |= Due.COUNTED
 
     def _own_vote(self) -> Due:
-        now, saver, signals = time.monotonic(), self._saver, self._signals
+        now, saver, signals = pulse.beat(), self._saver, self._signals
         if now >= self._next_tick:
             self._next_tick = now + _TICK_SECONDS
             self.on_tick()

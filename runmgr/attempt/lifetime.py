@@ -15,10 +15,11 @@ from runmgr.attempt.boundary import Due, Place, stop_for
 from runmgr.attempt.iteration import Exit
 from runmgr.attempt.loops import Observer
 from runmgr.attempt.signals import Signals
+from runmgr.attempt.watchdog import Watchdog
 from runmgr.config import yaml_io
 from runmgr.config.hparams import Values
 from runmgr.config.settings import read_settings
-from runmgr.errors import RunError, Stopped
+from runmgr.errors import NotFiniteError, RunError, Stopped
 from runmgr.logs.output import Output
 from runmgr.messages import failing_to, notice
 from runmgr.ranks.group import Ranks
@@ -51,14 +52,18 @@ def attempt(
             return yaml_io.dump(values)
 
         values = yaml_io.parse(ranks.first(take), str(folder.hparams))[0]
-        signals.catch(SignalNumber[f"SIG{read_settings(values).slurm.signal}"])
+        settings = read_settings(values)
+        signals.catch(SignalNumber[f"SIG{settings.slurm.signal}"])
         output = Output(folder.output(ranks.rank))
+        watchdog = Watchdog(settings.hang_timeout, role, ranks.rank, output)
         leaving: BaseException | None = None
         try:
             with failing_to(f"write to {folder}"):
                 stack.enter_context(output)
             output.record(f"--- {now()} on {platform.node()}\n")
+            stack.enter_context(watchdog)
             current = Attempt(values, ranks, role, signals, output, observer or Observer(), stack)
+            watchdog.step = current.step_in_loop
             try:
                 yield current
             except SystemExit as error:
@@ -66,9 +71,11 @@ def attempt(
                     raise
                 leaving = error
             ending = _complete(current)
+            watchdog.close()  # A mirror or a tracker may take its time now.
             _record(role, current, ending)
         except BaseException as error:
             ending = _abandon(current, error) if current else _ending_by(error)
+            watchdog.close()
             if ending.state == "failed":
                 Ranks.has_failed = True
                 output.record("".join(traceback.format_exception(error)))
@@ -134,6 +141,7 @@ def _complete(current: Attempt) -> Ending:
     cause = boundary.why_stopping().cause if due & Due.STOP else None
     if current.start.loss or (current.replay.is_replaying and not position.has_loop_ended):
         return Ending("stopped", cause, "ran no loop")
+    current.saver.at_the_end()
     return Ending("finished", cause)
 
 
@@ -188,7 +196,7 @@ def _ending_by(error: BaseException) -> Ending:
     if isinstance(error, KeyboardInterrupt):
         return _CTRL_C
     reason = f"{type(error).__name__}: {error}".partition("\n")[0][:300]
-    return Ending("failed", Cause.ERROR, reason)
+    return Ending("failed", Cause.NAN if isinstance(error, NotFiniteError) else Cause.ERROR, reason)
 
 
 def _record(role: Role, current: Attempt | None, ending: Ending) -> None:

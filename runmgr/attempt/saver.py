@@ -2,28 +2,29 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
 import torch
 
 from runmgr import forks
+from runmgr.attempt.safeguards import Safeguards
 from runmgr.config import yaml_io
 from runmgr.config.hparams import SETTINGS_KEY, Values
 from runmgr.config.settings import read_settings
 from runmgr.logs.logbook import CheckpointEntry, Logbook
-from runmgr.messages import failing_to, warn
+from runmgr.messages import failing_to, size, warn
 from runmgr.ranks.group import Ranks
 from runmgr.ranks.lead import Role
 from runmgr.resume.position import Position
 from runmgr.state import snapshot as snapshots
-from runmgr.state.snapshot import Buffers, Snapshot
+from runmgr.state.snapshot import Buffers, Documents, Late, Snapshot
 from runmgr.state.tracker import Capture
 from runmgr.store import commit, files
 from runmgr.store.commit import Files
 from runmgr.store.files import Digest
-from runmgr.store.manifest import Manifest, Occasion
+from runmgr.store.manifest import Manifest, NotFinite, Occasion
 
 
 class Saver:
@@ -52,7 +53,19 @@ class Saver:
         self.error: BaseException | None = None
         self.began = time.monotonic()
         self.blocked = 0.0  # Seconds that training has waited for checkpoints.
+        self._safeguards = Safeguards(role)
+        self._not_finite: NotFinite | None = None
         self.needs: tuple[int, ...] = ()  # Steps whose checkpoints the code wants kept.
+
+    def follow(self, manifest: Manifest) -> None:
+        """All ranks call this, with the checkpoint that is resumed from."""
+        self.needs, self._not_finite = manifest.needs, manifest.not_finite
+        if manifest.not_finite:
+            self._ranks.first(lambda: self._safeguards.check_weights(self._settings))
+
+    def at_the_end(self) -> None:
+        if self._role.keeps_logs:
+            self._safeguards.at_the_end(self._settings, self._logbook.latest)
 
     def default_to(self, **settings: Any) -> None:
         """A framework's own choices, which hold where the run's settings are silent."""
@@ -118,7 +131,7 @@ class Saver:
                 "Optimizer state was changed outside optimizer.step() while it was being copied. "
                 "That save was dropped and is taken again; from now on all is copied at once."
             )
-        documents, late, kinds, format = capture()
+        documents, late, kinds, weights, format = capture()
         entry = self._logbook.add_checkpoint(position.step if metrics else None)
         manifest = Manifest(
             name="",
@@ -137,45 +150,79 @@ class Saver:
             occasion=occasion,
             needs=self.needs,
         )
-        if self._settings.background_save:
-            snapshot = Snapshot(
-                documents, late if self._overlaps and not wait else [], self._buffers
-            )
+
+        def write(
+            pieces: Files, tensors: Callable[[str], Mapping[str, Any]], is_torn: Callable[[], bool]
+        ) -> None:
+            found = (snapshots.first_not_finite(tensors(file), weights[file]) for file in weights)
+            self._write(pieces, manifest, entry, is_torn, next(filter(None, found), None))
+
+        if snapshot := self._take_snapshot(documents, late if self._overlaps and not wait else []):
             self._snapshot = snapshot
-            self._start(lambda: self._write(snapshot.complete(), manifest, entry, snapshot.is_torn))
+            self._start(lambda: write(snapshot.complete(), snapshot.tensors, snapshot.is_torn))
         else:
-            self._write(snapshots.stream_files(documents), manifest, entry, lambda: False)
+            write(snapshots.stream_files(documents), lambda f: documents[f].tensors, lambda: False)
         self.blocked += time.monotonic() - started
         if wait:
             self.wait()
 
+    def _take_snapshot(self, documents: Documents, late: list[Late]) -> Snapshot | None:
+        try:
+            return (
+                Snapshot(documents, late, self._buffers) if self._settings.background_save else None
+            )
+        except MemoryError:
+            self._settings = self._settings._replace(background_save=False)
+            needed = sum(t.nbytes for each in documents.values() for t in each.tensors.values())
+            warn(
+                f"There is no memory for a copy of the state ({size(needed)}), so training now "
+                "waits while each checkpoint is written. Ask for more memory, or choose this with "
+                "runmgr.background_save: false."
+            )
+            return None
+
     def _write(
-        self, pieces: Files, manifest: Manifest, entry: CheckpointEntry, is_torn: Callable[[], bool]
+        self,
+        pieces: Files,
+        manifest: Manifest,
+        entry: CheckpointEntry,
+        is_torn: Callable[[], bool],
+        not_finite: str | None,
     ) -> None:
         ranks, action = self._ranks, f"save step {manifest.step} of {self._folder}"
         advice = "Earlier checkpoints are intact; the same command carries on from the last."
         staging = self._folder.checkpoints / ranks.first(files.scratch_name)
 
-        def write_own() -> tuple[dict[str, Digest], bool, int]:
+        def write_own() -> tuple[dict[str, Digest], bool, str | None, int]:
             with failing_to(action, advice):
                 digests = commit.stage(staging, pieces)
             with forks.held_off():
-                return digests, is_torn(), manifest.format
+                return digests, is_torn(), not_finite, manifest.format
 
         def publish() -> None:
             with failing_to(action, advice):
                 lengths, metrics = self._logbook.make_durable(entry)
                 digests = {name: Digest(*each) for own, *_ in written for name, each in own.items()}
-                format = max(format for *_, format in written)
+                # The first release would prune the last finite checkpoint.
+                format = max(2 if self._not_finite else 1, *(format for *_, format in written))
                 whole = manifest._replace(
-                    files=digests, logs=lengths, metrics=metrics, format=format
+                    files=digests,
+                    logs=lengths,
+                    metrics=metrics,
+                    format=format,
+                    not_finite=self._not_finite,
                 )
+                self._safeguards.before_pruning(whole, self._settings, self._logbook.latest)
                 self._role.publish(staging, whole, self._settings)
+            self._safeguards.check_weights(self._settings)
 
         try:
             written = ranks.each(write_own)
-            self._was_torn = any(torn for _, torn, _ in written)
+            self._was_torn = any(torn for _, torn, *_ in written)
             if not self._was_torn:
+                tensor = next((tensor for _, _, tensor, _ in written if tensor), None)
+                first = tensor and (self._not_finite or NotFinite(manifest.step, tensor))
+                self._not_finite = first or None
                 ranks.first(publish)
         finally:
             self._role.discard(staging)

@@ -13,6 +13,7 @@ from runmgr.commands.reports import Report, sort_value
 from runmgr.config import yaml_io
 from runmgr.config.hparams import ABSENT, Change, flatten, same, without_settings
 from runmgr.messages import duration, number, printable, printable_lines, size
+from runmgr.store import health
 
 _STATUS_COLOURS = {
     "running": "cyan",
@@ -77,6 +78,8 @@ def runs_table(runs: list[Report], sort: str | None) -> str:
     if any(verdicts := [run.get("verdict") or "" for run in runs]):
         is_optional = "inexact" not in verdicts
         columns.append(Column("resumes", verdicts, optional=is_optional, colours=_VERDICT_COLOURS))
+    if any(troubles := [_trouble(run) for run in runs]):
+        columns.append(Column("trouble", troubles))
     if any(jobs := [run.get("slurm") for run in runs]):
         columns.append(
             Column("slurm", [f"{job['job']} {job['state']}" if job else "" for job in jobs])
@@ -90,7 +93,18 @@ def runs_table(runs: list[Report], sort: str | None) -> str:
     columns.append(
         Column("updated", [_time(run.get("updated"), "%b %d %H:%M") for run in runs], optional=True)
     )
-    return render(columns)
+    diverged = [(run["name"], run["not_finite"]) for run in runs if run.get("not_finite")]
+    return "\n".join([render(columns), *(_way_back(*each) for each in diverged)])
+
+
+def _trouble(run: Report) -> str:
+    if since := run.get("stalled_since"):
+        return f"stalled since {_time(since, '%b %d %H:%M')}"
+    return f"NaN from step {found['since']}" if (found := run.get("not_finite")) else ""
+
+
+def _way_back(run: str, found: dict[str, Any]) -> str:
+    return f"\n{printable_lines(health.describe(printable(run), found))}"
 
 
 def history_table(checkpoints: list[Report]) -> str:
@@ -100,17 +114,20 @@ def history_table(checkpoints: list[Report]) -> str:
         Column(name, [_cell(each["metrics"].get(name)) for each in checkpoints], True, True)
         for name in list(reversed(names))[:_MOST_COLUMNS]
     ]
-    marks = [" ".join(mark for mark in ("best", "latest") if each[mark]) for each in checkpoints]
-    return render(
+    words = {"best": "best", "latest": "latest", "not_finite": "NaN"}
+    marks = [" ".join(word for key, word in words.items() if each[key]) for each in checkpoints]
+    table = render(
         [
             Column("saved", [_time(each["created"]) for each in checkpoints]),
             Column("step", [str(each["step"]) for each in checkpoints], right=True),
             Column("epoch", [str(each["epoch"]) for each in checkpoints], right=True),
             *metrics,
             Column("size", [size(each["size"]) for each in checkpoints], right=True),
-            Column("", marks, colours={"best": "green", "latest": "cyan"}),
+            Column("", marks, colours={"best": "green", "latest": "cyan", "NaN": "red"}),
         ]
     )
+    found = checkpoints and checkpoints[-1]["not_finite"]
+    return f"{table}\n{_way_back('this run', found)}" if found else table
 
 
 def _field(label: str, text: str, width: int) -> str:
@@ -179,9 +196,12 @@ def run_page(run: Report) -> str:
     share = run["checkpoint_share"]
     cost = "" if share is None else f"; saving took {share:.2%} of {duration(run['seconds'])}"
     fields.append(("checkpoints", f"{run['checkpoints']} kept{cost}"))
+    fields.append(("trouble", _trouble(run)))
     if run["status"] == "failed":
         fields.append(("failure", run["attempts"][-1]["reason"] or ""))
     lines += [_field(label, text, width) for label, text in fields if text]
+    if run["not_finite"]:
+        lines.append(_way_back(run["name"], run["not_finite"]))
     if run["attempts"]:
         lines += ["", _attempts_table(run)]
     for each in run["attempts"]:

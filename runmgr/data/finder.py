@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from runmgr import pulse
 from runmgr.data.digests import Digest, is_same
 from runmgr.data.holders import Holder
 from runmgr.data.passes import Pass, Plan
@@ -60,7 +61,11 @@ class Finder:
 
     def _skip(self) -> bool:
         stream = self._stream
-        return all(stream.next() is not END for _ in range(stream.count, self._count))
+        for _ in range(stream.count, self._count):
+            pulse.beat()  # A long replay is no hang.
+            if stream.next() is END:
+                return False
+        return True
 
     def replay(self) -> None:
         self._open()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Sized
 from contextlib import suppress
 from typing import Any
 
+from runmgr import pulse
 from runmgr.data.digests import Digest, digest
 from runmgr.data.passes import Pass, Plan
 from runmgr.data.seeding import Seeding
@@ -83,6 +84,7 @@ class Order:
         samples, total = len(self._shortened.left_out), _sum(self._shortened.left_out)
         # By samples, so that the place holds under another batch size.
         while self.has_more() and samples + self._unused[0][0] <= current.samples:
+            pulse.beat()
             (load or self._waiting.popleft)()
             size, part = self._unused.popleft()
             samples, total = samples + size, total + part

@@ -6,7 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
+from runmgr import streams
 from runmgr.store import files
+from runmgr.store.paths import shown
 
 _CLEAR_LINE = "\r\x1b[K"
 
@@ -19,15 +21,11 @@ class _Tee:
     def write(self, text: str) -> int:
         self._output.clear_status()
         self._output.record(text)
-        try:
-            return self.stream.write(text)
-        except OSError:
-            # A terminal that has hung up, or a closed pipe, must not cost the steps since a save.
-            return len(text)
+        streams.write(self.stream, text)
+        return len(text)
 
     def flush(self) -> None:
-        with suppress(OSError):
-            self.stream.flush()
+        streams.write(self.stream, flush=True)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.stream, name)
@@ -48,6 +46,13 @@ class Output:
         self._tees = sys.stdout, sys.stderr = _Tee(sys.stdout, self), _Tee(sys.stderr, self)
         return self
 
+    def __str__(self) -> str:
+        return shown(self._path)
+
+    def fileno(self) -> int:
+        assert self._descriptor is not None
+        return self._descriptor
+
     def record(self, text: str) -> None:
         """To the log alone."""
         if self._descriptor is not None and text:
@@ -56,9 +61,7 @@ class Output:
                 files.write_all(self._descriptor, text.encode(errors="backslashreplace"))
 
     def _draw(self, text: str) -> None:
-        with suppress(OSError):
-            self._terminal.write(text)
-            self._terminal.flush()
+        streams.write(self._terminal, text, flush=True)
 
     def show_status(self, line: str) -> None:
         # Not over a line that the user has begun, such as their own progress bar.
@@ -74,6 +77,7 @@ class Output:
     def __exit__(self, *exception: object) -> None:
         self.clear_status()
         for name, tee in zip(("stdout", "stderr"), self._tees, strict=True):
+            tee.flush()
             if getattr(sys, name) is tee:
                 setattr(sys, name, tee.stream)
         # A logging handler may keep a tee, which must then not write to a reused descriptor.

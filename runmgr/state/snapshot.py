@@ -1,8 +1,9 @@
 """Copying the state of one moment into reused host memory, from where it is written."""
 
+import math
 import threading
 import time
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -10,14 +11,15 @@ import torch
 from torch.optim import Optimizer
 
 from runmgr import forks
-from runmgr.state import optimizers, tensorfile
+from runmgr.state import memory, optimizers, tensorfile
 from runmgr.state.codec import Document
 from runmgr.state.tensorfile import Outline
 from runmgr.store.commit import Files
 from runmgr.store.files import BLOCK, Aligned
 
 Documents = dict[str, Document]  # By file name.
-_TOUCH_CHUNK = 32 << 20
+_TOUCH_CHUNK = _WORTH_A_LOOK = 32 << 20
+_COMPARABLE = torch.float32, torch.bfloat16, torch.float16, torch.float64
 
 
 class Late(NamedTuple):
@@ -48,9 +50,9 @@ class _Image:
         self.views: dict[str, torch.Tensor] = {}
         self.described = ""
 
-    def bind(self, memory: "_Memory") -> None:
-        self.data = memory.bytes[: self.size]
-        whole = memory.tensor
+    def bind(self, pages: "_Memory") -> None:
+        self.data = pages.bytes[: self.size]
+        whole = pages.tensor
         typed = {dtype: whole.view(dtype) for dtype in {slot.dtype for slot in self._slots}}
         self.views = {
             name: typed[dtype][start // dtype.itemsize : end // dtype.itemsize].view(shape)
@@ -63,10 +65,10 @@ class _Memory:
     def __init__(self, size: int) -> None:
         # Room to grow costs nothing until it is touched.
         self.capacity = (size + size // 16 + (1 << 20)) // BLOCK * BLOCK
-        memory = tensorfile.allocate(self.capacity, hide_from_children=True)
-        self.bytes = memoryview(memory)
-        self.tensor = torch.frombuffer(memory, dtype=torch.uint8)
         self._pinned = False
+        pages = tensorfile.allocate(self.capacity, hide_from_children=True)
+        self.bytes = memoryview(pages)
+        self.tensor = torch.frombuffer(pages, dtype=torch.uint8)
 
     def prepare(self, size: int, device: torch.device, hurry: threading.Event) -> None:
         """Touch every page now, so that no save has to wait for the kernel to find it."""
@@ -102,17 +104,33 @@ class Buffers:
 
     @torch.inference_mode(False)  # Or no later save could write into them.
     def images(self, files: dict[str, Outline]) -> dict[str, _Image]:
-        for name, outline in files.items():
-            if name not in self._images or self._images[name].outline != outline:
-                image = self._images[name] = _Image(outline)
-                if name not in self._memory or self._memory[name].capacity < image.size:
-                    self._memory[name] = _Memory(image.size)
-                image.bind(self._memory[name])
+        """Raises MemoryError, and holds nothing, if they do not fit."""
+        new = {
+            name: _Image(outline)
+            for name, outline in files.items()
+            if name not in self._images or self._images[name].outline != outline
+        }
+        sizes = {name: each.capacity for name, each in self._memory.items()}
+        larger = {name: each.size for name, each in new.items() if each.size > sizes.get(name, -1)}
+        needed = sum(size - sizes.get(name, 0) for name, size in larger.items())
+        try:
+            if needed > _WORTH_A_LOOK and needed > memory.spare():
+                raise MemoryError
+            self._memory |= {name: _Memory(size) for name, size in larger.items()}
+        except (OSError, MemoryError):
+            self._memory, self._images = {}, {}
+            raise MemoryError(needed) from None
+        for name, image in new.items():
+            image.bind(self._memory[name])
+        self._images |= new
         return {name: self._images[name] for name in files}
 
     def prepare(self, files: dict[str, Outline]) -> None:
-        with forks.held_off():
-            images = self.images(files)
+        try:
+            with forks.held_off():
+                images = self.images(files)
+        except MemoryError:
+            return  # The first save finds that too.
         for name, image in images.items():
             self._memory[name].prepare(image.size, self._device, self.hurry)
 
@@ -245,10 +263,28 @@ class Snapshot:
                 self._versions = []
             return self._torn
 
+    def tensors(self, file: str) -> Mapping[str, torch.Tensor]:
+        return self._images[file].views
+
     def _files(self) -> Files:
         for name, image in self._images.items():
             header = tensorfile.header(image.described, self._documents[name].metadata())
             yield name, [header, Aligned(image.data)]
+
+
+def first_not_finite(tensors: Mapping[str, torch.Tensor], labels: dict[str, str]) -> str | None:
+    """The label of one that has NaN or +inf. Some -inf beside finite values is a mask."""
+    with forks.held_off(), torch.no_grad():
+        found = {label: tensors[name] for name, label in labels.items()}
+        found = {k: torch.view_as_real(t) if t.is_complex() else t for k, t in found.items()}
+        found = {k: t for k, t in found.items() if t.dtype in _COMPARABLE and t.numel()}
+        if all(tensor.is_cpu for tensor in found.values()):
+            # One call for all of them, during which the GIL is free.
+            peaks = torch._foreach_max(list(found.values())) if found else ()
+        else:
+            peaks = tuple(tensor.max() for tensor in found.values())
+        pairs = zip(found, peaks, strict=True)
+        return next((label for label, peak in pairs if not math.isfinite(peak.item())), None)
 
 
 def stream_files(documents: Documents) -> Files:

@@ -26,6 +26,7 @@ class Capture(NamedTuple):
     documents: Documents
     late: list[Late]
     kinds: dict[str, str]
+    weights: dict[str, dict[str, str]]  # By file and name: what to call each that must be finite.
     format: int = 1  # The oldest that can hold this state.
 
 
@@ -213,7 +214,7 @@ class Tracker:
         everything = self.carried | {
             name: each.stored(others) for name, each in self.objects.items()
         }
-        capture = Capture({}, [], {name: stored.kind for name, stored in everything.items()})
+        capture = Capture({}, [], {name: stored.kind for name, stored in everything.items()}, {})
         for name, stored in sorted(everything.items(), key=lambda item: KINDS[item[1].kind].turn):
             tracked = self.objects.get(name)
             kind, extras = KINDS[stored.kind], stored.extras
@@ -233,6 +234,9 @@ class Tracker:
                 capture.documents[state_file(name, self._rank)] = encoder.document(node)
             elif is_own:
                 tree["objects"][name] = node
+            if tracked and (found := _weights_in(tracked, encoder, known, others)):
+                file = state_file(name, self._rank) if kind.has_own_file else trainer_file
+                capture.weights.setdefault(file, {}).update(found)
             if tracked and tracked.can_copy_late():
                 added = list(trainer.tensors)[known:]
                 names = [key for key in added if key.startswith(f"{name}/state/")]
@@ -246,6 +250,20 @@ class Tracker:
         tree["loop"] = {key: trainer.encode(value, f"loop/{key}") for key, value in loop.items()}
         capture.documents[trainer_file] = trainer.document(tree)
         return capture._replace(format=max(format, trainer.format))
+
+
+def _weights_in(tracked: Tracked, encoder: Encoder, known: int, others: Others) -> dict[str, str]:
+    """Parameters and a norm's statistics. Other buffers may be infinite by design, as masks are."""
+    if tracked.kind == objects.TENSOR and tracked.value.requires_grad:
+        return dict.fromkeys(list(encoder.tensors)[known:], tracked.name)
+    if not tracked.has_own_file:
+        return {}
+    name, parameters = tracked.name, others.parameters
+    return {
+        key: f"{name}.{key}"
+        for key in encoder.tensors
+        if f"{name}/{key}" in parameters or key.endswith(("running_mean", "running_var"))
+    }
 
 
 def _names_by_id(tracked: Mapping[str, Tracked]) -> dict[int, str]:

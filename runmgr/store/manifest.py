@@ -37,6 +37,13 @@ class Occasion(enum.StrEnum):
     CHANCE = "chance"  # A stop, or `save_every` as a time.
 
 
+class NotFinite(NamedTuple):
+    """The step of the first checkpoint whose weights had NaN or infinity, and one such tensor."""
+
+    since: int
+    tensor: str
+
+
 class Manifest(NamedTuple):
     name: str
     run: str
@@ -55,6 +62,7 @@ class Manifest(NamedTuple):
     format: int = 1  # The oldest that can hold this checkpoint.
     occasion: str = Occasion.CODE
     needs: tuple[int, ...] = ()  # Steps whose checkpoints stay while this one is the newest.
+    not_finite: NotFinite | None = None
 
     @property
     def size(self) -> int:
@@ -77,6 +85,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     fields["created"] = manifest.created.isoformat()
     fields["files"] = {name: digest._asdict() for name, digest in manifest.files.items()}
     fields["logs"] = manifest.logs._asdict()
+    fields["not_finite"] = manifest.not_finite and manifest.not_finite._asdict()
     files.write_file(folder / MANIFEST, [seal(fields)])
 
 
@@ -122,12 +131,15 @@ def _is_flipped_format(data: bytes, found: int) -> bool:
 
 
 def _from_fields(fields: dict[str, Any]) -> Manifest:
-    fields = {"occasion": Occasion.CODE, "needs": ()} | fields  # The first release had neither.
+    # The first release had none of these.
+    fields = {"occasion": Occasion.CODE, "needs": (), "not_finite": None} | fields
     known = {name: fields[name] for name in Manifest._fields}
     known["created"] = datetime.fromisoformat(known["created"]).astimezone(UTC)
     known["files"] = {name: Digest(**digest) for name, digest in known["files"].items()}
     known["logs"] = LogLengths(**known["logs"])
     known["needs"] = tuple(known["needs"])
+    if bad := known["not_finite"]:
+        known["not_finite"] = NotFinite(int(bad["since"]), str(bad["tensor"]))
     found = Manifest(**known)
     counts = [found.step, found.epoch, found.attempt, found.ranks - 1, *found.logs, *found.needs]
     counts += [digest.size for digest in found.files.values()]

@@ -39,6 +39,7 @@ def survivors(manifests: Sequence[Manifest], settings: Settings) -> set[int]:
         return set(everything)
     kept = set(everything[-settings.keep_last :])
     kept.update(ranked(manifests, settings)[: settings.keep_best])
+    kept.update([index for index in everything if not manifests[index].not_finite][-1:])
     if settings.keep_every:
         kept.update(_milestones(manifests, settings.keep_every))
     newest_at = {manifest.step: index for index, manifest in enumerate(manifests)}

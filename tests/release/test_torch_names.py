@@ -93,6 +93,7 @@ OWNERS = {
     "_dynamo": lambda: torch,
     "_extra_state": state_keys,
     "_foreach_copy_": lambda: torch,
+    "_foreach_max": lambda: torch,
     "_forward_hooks": module,
     "_forward_pre_hooks": module,
     "_get_iterator": lambda: torch.utils.data.DataLoader,

@@ -1,0 +1,34 @@
+"""Standard streams that are closed or broken must not harm a run."""
+
+import errno
+import os
+import sys
+from contextlib import suppress
+from typing import Any
+
+_GONE = (errno.EPIPE, errno.EIO, errno.EBADF)
+
+
+def reopen_closed() -> None:
+    """Or the next file that is opened would take its number, and get whatever is printed."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    for name in ("stdout", "stderr"):
+        if getattr(getattr(sys, name), "closed", getattr(sys, name) is None):
+            setattr(sys, name, open(os.devnull, "w", encoding="utf-8"))  # noqa: SIM115
+
+
+def write(stream: Any, text: str = "", flush: bool = False) -> None:
+    """What the stream cannot take is dropped."""
+    if stream is None or getattr(stream, "closed", False):
+        return
+    try:
+        stream.write(text)
+        if flush:
+            stream.flush()
+    except OSError as error:
+        # For good, or Python's last flush would fail too, and change the exit status.
+        with suppress(OSError), open(os.devnull, "wb") as nowhere:
+            if error.errno in _GONE:
+                os.dup2(nowhere.fileno(), stream.fileno())
