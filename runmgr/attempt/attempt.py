@@ -65,7 +65,7 @@ class Attempt:
             saver.follow(start.checkpoint._manifest)
         step = start.checkpoint.step if start.checkpoint else 0
         findings = Findings(ranks, role, step, is_fatal=settings.on_inexact == "stop")
-        feeds = Feeds(tracker, ranks, role, findings.report)
+        self.feeds = feeds = Feeds(tracker, ranks, role, findings.report)
         self.checks = checks = Checks(settings, role, device, tracker, feeds, start, findings)
         self.replay = replay = Replay(
             start, settings.seed, ranks, role, tracker, generators, feeds, checks

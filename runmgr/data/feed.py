@@ -305,6 +305,11 @@ class Feed:
         if self.holder is not None:
             self.holder.remember()
 
+    def look_ahead(self, size: int) -> bool:
+        """Within a step: whether the data has another."""
+        self.remember()
+        return bool((reader := self._reader()) and reader.has_step(size))
+
     def forget(self) -> None:
         if self.holder is not None:
             self.holder.forget()

@@ -120,6 +120,10 @@ class Feeds:
                 "in that: pass the DataLoader itself, or a new iterator for each loop."
             )
 
+    def look_ahead(self, size: int) -> bool:
+        """Within a step of `size` batches: whether its pass has another."""
+        return bool(self._latest and self._latest.look_ahead(size))
+
     def holders(self) -> list[Any]:
         """The objects whose state the feeds restore, so that nothing else may."""
         return [feed.holder.value for feed in self._feeds.values() if feed.holder is not None]

@@ -106,7 +106,8 @@ class Holder:
 
     def remember(self) -> None:
         """Called before a fetch: a checkpoint that follows it must not count that batch."""
-        self._remembered = self.state()
+        if self._remembered is END:  # Else the step has already looked ahead.
+            self._remembered = self.state()
 
     def forget(self) -> None:
         self._remembered = END

@@ -88,6 +88,7 @@ class Checks:
         self.findings = findings
         self.frames = Frames()
         self.called: list[Any] = []  # Classes and functions that a framework's loop calls.
+        self.held: Callable[[], Mapping[str, Any]] = dict  # Its objects of the user's, by name.
         self._untracked = settings.untracked
         self._role = role
         self._device = device
@@ -127,7 +128,7 @@ class Checks:
         ]
         running = self.frames.current(with_entry)
         skipped = [*others, *self._feeds.managed()]
-        return Survey(running, self.tracked(), skipped, seconds, self.called, deepest)
+        return Survey(running, self.tracked(), skipped, seconds, self.called, deepest, self.held())
 
     def untracked_generators(self) -> dict[str, tuple[str, int]]:
         """The class and digest of each, by name. For a rehearsal, which looks for unseeded ones."""

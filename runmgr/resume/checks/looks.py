@@ -35,7 +35,8 @@ _UNRELATED = tuple(
     "concurrent queue asyncio contextlib datetime uuid weakref psutil pytest _pytest unittest "
     "h5py lmdb fsspec tokenizers datasets pyarrow pandas omegaconf torch.utils.tensorboard "
     "torch.profiler torch.autograd torch.amp.autocast_mode torch.cuda "
-    "torch.distributed.distributed_c10d torch.distributed.device_mesh torch.utils.hooks".split()
+    "torch.distributed.distributed_c10d torch.distributed.device_mesh torch.utils.hooks "
+    "lightning.pytorch".split()
 )
 _MODULE_PARTS = frozenset(vars(nn.Module())) - {"training"}
 SCALARS = frozenset({type(None), bool, int, float})

@@ -27,6 +27,7 @@ class Survey:
         seconds: float = SECONDS,
         extra: Iterable[Any] = (),
         deepest: int = DEEPEST,
+        held: Mapping[str, Any] | None = None,
     ) -> None:
         self.frames = running
         self._roots: dict[str, Root] = {}
@@ -44,6 +45,8 @@ class Survey:
             # Where a class of the user's says what its state is, it may have left something out.
             if isinstance(value, nn.Module) or (has_state(value) and is_users_class(type(value))):
                 walk.add(Root(f"tracked {name}", name, "tracked", value, True), is_tracked=True)
+        for name, value in (held or {}).items():
+            walk.add(Root(f"held {name}", name, "tracked", value, True))
         self.leaves: dict[str, Leaf] = walk.run(seconds, deepest)
 
     def _root(self, key: str, name: str, place: str, value: Any) -> Root:
