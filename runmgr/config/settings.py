@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from runmgr.config import yaml_io
+from runmgr.config import urls, yaml_io
 from runmgr.config.hparams import SETTINGS_KEY, Values, dotted, merge
 from runmgr.config.yaml_io import Key, Places
 from runmgr.errors import ConfigError
@@ -115,14 +115,14 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "keep_every": _interval,
     "best_metric": _text,
     "best_mode": lambda value: _choice(value, "min", "max"),
-    "warm_start": _text,
+    "warm_start": lambda value: urls.without_credentials(_text(value)),
     "ignore_layers": _texts,
     "skip_mismatched": _flag,
     "untracked": _texts,
     "on_inexact": lambda value: _choice(value, "warn", "stop"),
     "on_nan": lambda value: _choice(value, "warn", "stop"),
     "trackers": lambda value: tuple(_choice(each, "wandb", "mlflow") for each in _texts(value)),
-    "mirror": _text,
+    "mirror": lambda value: "off" if value is False else urls.without_credentials(_text(value)),
     "hang_timeout": _seconds,
     "retries": lambda value: _whole(value, 0),
 }

@@ -17,11 +17,10 @@ def divergence(folder: RunFolder, entries: Sequence[Entry]) -> dict[str, Any] | 
     command = None
     if sound:
         # RUN@STEP means the newest checkpoint of that step.
-        is_alone = sound.manifest.step < found.since
         source = f"{folder.argument()}@{sound.manifest.step}"
-        command = (
-            f"runmgr fork {source if is_alone else shlex.quote(shown(sound.path))} --name NAME"
-        )
+        if sound.manifest.step == found.since:
+            source = shlex.quote(shown(sound.path))
+        command = f"runmgr fork {source} --name NAME"
     return found._asdict() | {"last_finite": sound and sound.manifest.step, "fork": command}
 
 
