@@ -79,6 +79,8 @@ def attempt(
             if ending.state == "failed":
                 Ranks.has_failed = True
                 output.record("".join(traceback.format_exception(error)))
+            if signals.forced:
+                role.hurry()
             with suppress(RunError):
                 _record(role, current, ending)
             if current and current.boundary.stop:

@@ -12,6 +12,7 @@ from runmgr.config.hparams import Change
 from runmgr.errors import CheckpointError
 from runmgr.messages import failing_to, listed, notice, warn
 from runmgr.ranks.group import Ranks
+from runmgr.resume import imported
 from runmgr.resume.changes import Retuner
 from runmgr.state import sharded
 from runmgr.state.compare import fingerprint
@@ -123,6 +124,7 @@ class Restorer:
     def _load(self, ready: dict[str, Stored], is_last: bool) -> None:
         """Unless `is_last`, what does not fit but may yet is left for later."""
         objects, others = self._tracker.objects, self._others(is_last)
+        ready = {name: imported.fitted(objects[name], stored) for name, stored in ready.items()}
         self._misfits -= ready.keys()
         for name, stored in ready.items():
             if stored.kind != objects[name].kind:
@@ -269,16 +271,17 @@ class Restorer:
         self._saved = None
         for each in tracked.values():
             each.let_go()
+        carried = imported.wanted(self._tracker.carried, self._kinds)
         for kind in (MODULE, OPTIMIZER):
-            left = [name for name, each in self._tracker.carried.items() if each.kind == kind]
+            left = [name for name, each in carried.items() if each.kind == kind]
             fresh = [n for n, each in tracked.items() if each.kind == kind and n not in self._kinds]
             if left and (fresh or not tracked):
                 raise CheckpointError(
                     f"{self._source} holds the {kind} {listed(left)}, which run.restore was not "
                     f"given (it was given {listed(tracked)}). Pass it under the same name."
                 )
-        if self._tracker.carried and not self._is_imported:
+        if carried and not self._is_imported:
             warn(
-                f"{self._source} also holds {listed(self._tracker.carried)}, which run.restore "
+                f"{self._source} also holds {listed(carried)}, which run.restore "
                 "has not been given. Later checkpoints keep it unchanged."
             )

@@ -9,7 +9,7 @@ import xxhash
 from torch import nn
 
 from runmgr.errors import CheckpointError
-from runmgr.state import modules, retune, sharded
+from runmgr.state import modules, published, retune, sharded
 from runmgr.state.attributes import Attributes
 from runmgr.state.graph import Scope
 from runmgr.state.kinds.base import MODULE, Others, Stored, Tracked
@@ -136,6 +136,8 @@ class TrackedModule(Tracked):
         extras |= {"built": self._built, "at_loop": self._at_loop, "rebound": sorted(self._rebound)}
         if changes := self._attributes.changes(view):
             extras["attributes"] = changes
+        if not others.rank and (described := published.describe(view, state)):
+            extras["published"] = described
         if self._is_retyped:
             extras["is_retyped"] = True
         return Stored(self.kind, state, extras, self.first, self.replaced_in)
