@@ -23,7 +23,6 @@ from runmgr.store.paths import MANIFEST, PathLike, find_run, shown
 
 _WEIGHTS_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
 _SUFFIX = r"\.[A-Za-z][A-Za-z0-9]*"
-_LIGHTNINGS_STATE = "lightning"  # As our Trainer for Lightning tracks it.
 
 
 def export(
@@ -40,7 +39,11 @@ def export(
     _check_output(Path(output))
     source = find_checkpoint(checkpoint, root)
     name, prefix = _place(source, module)
-    _write(Path(output), source._weights(name), source, name, prefix)
+    weights = source._weights(name)
+    if Path(output).suffix == ".ckpt" and not prefix:
+        # A callback may have put an average in their place, as in Lightning's own files.
+        weights |= _lightnings_state(source, name).get("state_dict", {})
+    _write(Path(output), weights, source, name, prefix)
 
 
 def _check_output(path: Path) -> None:
@@ -80,11 +83,16 @@ def _write(
         write_folder(path, weights, folders, f"{name}.{prefix}"[:-1])
         return
     content = {"epoch": source.epoch, "global_step": source.step}
-    if name == "model" and not prefix and _LIGHTNINGS_STATE in source._manifest.objects:
-        # It has what `on_save_checkpoint` added, which `on_load_checkpoint` will ask for.
-        content |= {k: v for k, v in source.load(_LIGHTNINGS_STATE).items() if k != "weights"}
+    content |= {} if prefix else _lightnings_state(source, name)
     fields = None if prefix else described.get("lightning")
     write_torch_file(path, content | lightning_content(weights, fields))
+
+
+def _lightnings_state(source: Checkpoint, name: str) -> dict[str, Any]:
+    """From our Trainer: what `on_save_checkpoint` added, and `on_load_checkpoint` will ask for."""
+    is_there = name == "model" and source._manifest.objects.get("lightning") == "stateful"
+    state = source.load("lightning") if is_there else {}
+    return {key: state[key] for key in state if key not in ("weights", "current_model_state")}
 
 
 def average(

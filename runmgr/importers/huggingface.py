@@ -14,6 +14,14 @@ from runmgr.state.model_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, G
 from runmgr.state.unpickle import fields_of
 from runmgr.state.weights import read_content, read_weights
 
+# The `TrainingArguments` that decide the weights. Others are paths, logging and the Hub's token.
+TRAINER_HPARAMS = (
+    "seed data_seed num_train_epochs max_steps per_device_train_batch_size "  # noqa: SIM905
+    "gradient_accumulation_steps learning_rate lr_scheduler_type lr_scheduler_kwargs warmup_steps "
+    "optim optim_args weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm "
+    "label_smoothing_factor neftune_noise_alpha bf16 fp16 train_sampling_strategy "
+    "dataloader_drop_last".split()
+)
 _TRAINER_STATE = "trainer_state.json"
 _RANDOM_STATES = ("rng_state.pth", "rng_state_0.pth", "random_states_0.pkl")
 _PIPELINE = "model_index.json"
@@ -92,7 +100,9 @@ def read(folder: Path) -> Foreign:
     if path := files.take(*_RANDOM_STATES):
         _read_random_states(fields_of(read_content(path)), foreign, path.name)
     if path := files.take("training_args.bin"):
-        foreign.hparams = _arguments(fields_of(read_content(path)))
+        arguments = fields_of(read_content(path))
+        foreign.hparams = as_hparams({k: arguments[k] for k in TRAINER_HPARAMS if k in arguments})
+        foreign.left_out.append(f"{path.name}: the arguments that do not decide the weights")
     if path := files.take(_TRAINER_STATE):
         _read_trainer_state(path, foreign)
     # Accelerate stores no counts. Its own examples, and those of diffusers, put them in the name.
@@ -155,18 +165,6 @@ def _read_random_states(fields: dict[Any, Any], foreign: Foreign, file: str) -> 
     for generator, names in keys.items():
         taken += [key for key in names if foreign.add_random_state(generator, fields.get(key))]
     foreign.leave_out(fields, *taken, prefix=f"{file}: ")
-
-
-def _arguments(fields: dict[Any, Any]) -> dict[Any, Any]:
-    """Without what describes the machine, and without the Hub's token, which is a secret."""
-    return as_hparams(
-        {
-            key: value
-            for key, value in fields.items()
-            if not str(key).startswith(("_", "distributed_state", "deepspeed_plugin", "hf_deep"))
-            and not str(key).endswith("hub_token")
-        }
-    )
 
 
 def _read_trainer_state(path: Path, foreign: Foreign) -> None:

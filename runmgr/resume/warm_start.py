@@ -9,6 +9,7 @@ from runmgr.checkpoint import Checkpoint, find_checkpoint, main_module
 from runmgr.config.settings import Settings
 from runmgr.errors import ConfigError
 from runmgr.messages import listed, notice, suggestion
+from runmgr.resume import mirrored
 from runmgr.state import model_folder
 from runmgr.store.paths import MANIFEST, RunFolder, all_runs, runs_root, shown
 
@@ -23,6 +24,8 @@ def find_source(folder: RunFolder, reference: str) -> Path | Checkpoint:
 
     It takes no `--root`, because a job or a script knows only the run's folder.
     """
+    if mirrored.is_mirrored(reference):
+        return mirrored.look_up(reference)
     reference = os.path.expanduser(reference)
     if os.path.isfile(reference):
         return Path(reference)
@@ -63,14 +66,22 @@ def _places(folder: RunFolder) -> list[Path]:
 
 
 def warm_start(folder: RunFolder, settings: Settings, modules: Mapping[str, "nn.Module"]) -> None:
+    """Fill the modules from `runmgr.warm_start`. A copy from a mirror lasts only for that."""
+    assert settings.warm_start
+    with mirrored.source(folder, settings.warm_start) as fetched:
+        found = fetched[0] if fetched else find_source(folder, settings.warm_start)
+        _load(found, fetched[1] if fetched else shown(Path(found)), settings, modules)
+
+
+def _load(
+    found: Path | Checkpoint, source: str, settings: Settings, modules: Mapping[str, "nn.Module"]
+) -> None:
     """From a checkpoint, each module that it has by name; else the main module alone."""
     # Imported late: `submit` checks the source without torch.
     from runmgr.state.transfer import load_weights
     from runmgr.state.weights import read_weights
 
-    assert settings.warm_start
-    found, main = find_source(folder, settings.warm_start), main_module(list(modules))
-    source = shown(Path(found))
+    main = main_module(list(modules))
     weights: Mapping[Any, Any]
     if isinstance(found, Checkpoint):
         shared = [name for name in modules if name in found._modules()]

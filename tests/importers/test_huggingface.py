@@ -78,7 +78,7 @@ def test_a_trainers_output_becomes_a_history_with_its_log_and_arguments(capsys):
     assert [(row["step"], row["loss"]) for row in run.metrics()] == [
         (row["step"], row["loss"]) for row in log
     ]
-    assert (run.hparams.save_steps, run.hparams.lr_scheduler_type) == (5, "linear")
+    assert (run.hparams.max_grad_norm, run.hparams.lr_scheduler_type) == (0, "linear")
     assert not any(b"hf_secret" in content for content in files_in("runs").values())
     said = capsys.readouterr().err
     assert "tokenizer.json" in said
