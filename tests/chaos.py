@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import itertools
 import os
 import random
@@ -14,6 +15,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import filelock  # noqa: F401  Imported once here, it spares every job.
 import torch
 import torch._dynamo
 from torch.nn.parallel import DistributedDataParallel
@@ -29,7 +31,7 @@ from tests.support import Child, curve, end_children, flip_bit, in_child, outcom
 
 FAULTS = ("SIGKILL", "SIGTERM", "damage", "rival")
 DISK_FAULTS = ("SIGKILL and wipe", "SIGTERM and wipe", "far rival")  # With any mirror.
-SERVER_FAULTS = ("cut-off", "cut-off", "killed server")  # A restart is slow, so it is rarer.
+SERVER_FAULTS = (*["cut-off"] * 5, "killed server")  # Rare, as a restart takes 20 seconds.
 REFUSED = 3
 JOURNAL = Path("journal")  # A line for each step that rank 0 has taken: its pid, and the step.
 
@@ -66,7 +68,9 @@ def train(path, splits, workers, epochs, is_impatient):
     except RunBusyError:
         sys.exit(REFUSED)
     except RunError as error:
-        if not (is_impatient and re.search("is further on|Cannot read the mirror", str(error))):
+        if not (
+            is_impatient and re.search("is further on|Cannot start from the mirror", str(error))
+        ):
             raise
         sys.exit(REFUSED)
 
@@ -106,7 +110,7 @@ class Job:
             os.kill(rank.pid, number)
 
     def wait(self):
-        wait_until(lambda: not self.is_alive, 300, pause=0.005)
+        wait_until(lambda: not self.is_alive, 300, pause=0.01)
         if not self.steps and any(rank.code in (-9, -15) for rank in self.ranks):
             # The others may wait for it to join. Ending them is a launcher's job.
             for rank in self.ranks:
@@ -153,7 +157,6 @@ class Torment:
         self.start, self.chance, self.mirror, self.server = start, chance, mirror, server
         self.was_hit = False  # Whether the last fault met a job that was still at work.
         self.safe_step = 0  # The mirror has had it, so no job that can reach it trains it again.
-        JOURNAL.write_text("")
 
     def begin(self, must_train=False, is_impatient=False):
         job = self.start("run", is_impatient)
@@ -186,7 +189,6 @@ class Torment:
         return [self.await_end(job)]
 
     def rival(self):
-        JOURNAL.write_text("")
         jobs = [self.begin(must_train=True)]
         if self.was_hit:
             jobs.append(self.start("run"))
@@ -247,6 +249,7 @@ class Torment:
             "cut-off": lambda: self.outage(self.server.cut_off),
             "killed server": lambda: self.outage(self.server.killed),
         }
+        JOURNAL.write_text("")
         codes = faults.get(kind, self.sigkill)()
         end_children()
         if {0} in codes:
@@ -301,6 +304,7 @@ def chaos(faults, ranks, seed, kinds=FAULTS, epochs=10, mirror=None, server=None
         for disk in ("run", "far", "pulled"):
             wipe(disk)
         runs += 1
+        print(f"run {runs} ended bit-identical; {done.total()} faults so far", flush=True)
     return done, runs
 
 
@@ -314,10 +318,11 @@ def main():
     if options.mirror == "s3" and not s3.is_installed():
         parser.error(f"--mirror s3 {s3.NEEDS}. Or choose --mirror folder.")
     mirror, kinds = {
-        "s3": ("s3://runs", 2 * (FAULTS + DISK_FAULTS) + SERVER_FAULTS),
+        "s3": ("s3://runs", 5 * (FAULTS + DISK_FAULTS) + SERVER_FAULTS),
         "folder": ("mirror", FAULTS + DISK_FAULTS),
         "off": (None, FAULTS),
     }[options.mirror]
+    gc.freeze()  # Or each job's collector would copy the pages that it shares with us.
     for ranks in options.ranks:
         os.chdir(folder := tempfile.mkdtemp(prefix="runmgr-chaos-"))
         print(f"ranks={ranks}, in {folder}, which is kept if anything goes wrong", flush=True)

@@ -9,7 +9,7 @@ from runmgr.config.hparams import Values
 from runmgr.config.settings import read_settings
 from runmgr.errors import ConfigError, RunError
 from runmgr.messages import listed, suggestion, warn
-from runmgr.store import catalog, logs, retention
+from runmgr.store import catalog, health, logs, retention
 from runmgr.store.catalog import Entry
 from runmgr.store.paths import PathLike, RunFolder, all_runs, existing_run, find_run
 from runmgr.store.record import RunRecord, read_record, status, verdict_of
@@ -56,6 +56,7 @@ def _summary(
         "checkpoints": len(entries),
         "hparams": values,
         "metrics": metrics,
+        **health.summary(folder, record, state, entries),
         "best": best
         and {
             "metric": settings.best_metric,
@@ -177,17 +178,18 @@ def ls(
 
 def history(run: PathLike, *, root: PathLike | None = None) -> list[Report]:
     """A run's checkpoints, oldest first. `run` may be the URL of one in a mirror."""
-    if folder := existing_run(run, root):
-        return _history(folder, _entries(folder, read_record(folder)))
-    from runmgr.mirror import address, view
+    if not existing_run(run, root):
+        from runmgr.mirror import address, view
 
-    def read(found: view.View) -> list[Report]:
-        rows = _history(found, _mirrored_entries(found))
-        return [row | {"path": f"{found}@{row['step']}"} for row in rows]
+        if address.is_mirrored(run):
+            return view.look_at(address.parse(run), _mirrored_history)
+    folder = find_run(run, root)
+    return _history(folder, _entries(folder, read_record(folder)))
 
-    if address.is_mirrored(run):
-        return view.look_at(address.parse(run), read)
-    return history(find_run(run, root).path)  # Which says that there is no such run.
+
+def _mirrored_history(found: "View") -> list[Report]:
+    rows = _history(found, _mirrored_entries(found))
+    return [row | {"path": f"{found}@{row['step']}"} for row in rows]
 
 
 def _history(folder: RunFolder, entries: list[Entry]) -> list[Report]:
@@ -203,8 +205,9 @@ def _history(folder: RunFolder, entries: list[Entry]) -> list[Report]:
             "size": entry.manifest.size,
             "latest": entry is entries[-1],
             "best": entry.manifest is best,
+            "not_finite": health.divergence(folder, entries[: index + 1]),
         }
-        for entry in entries
+        for index, entry in enumerate(entries)
     ]
 
 

@@ -37,6 +37,8 @@ def parse(text: str) -> Url | None:
         return None
     if (scheme := match["scheme"].lower()) == "file":
         return Url(scheme, "/" + text.partition(":")[2].lstrip("/"))
+    if ":" in match["path"].lstrip("/").partition("/")[0]:  # A login that was cut off at its @.
+        return Url(scheme, "", password=match["path"])
     user, _, password = (match["login"] or "").partition(":")
     query = match["query"] or ""
     return Url(scheme, match["path"].strip("/"), unquote(user), unquote(password), query)

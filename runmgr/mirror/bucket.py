@@ -59,7 +59,8 @@ def _failure(error: Exception) -> StoreError:
     text = str(error)
     if answer := re.search(r"status code: ((\d{3})[A-Za-z ]*)", text):
         code = re.search(r"<Code>([A-Za-z]+)</Code>", text)
-        kind = RefusedError if answer[2] in ("400", "401", "403", "404") else StoreError
+        is_final = answer[2] in ("400", "401", "403", "404") and "RequestTimeout" not in text
+        kind = RefusedError if is_final else StoreError
         return kind(f"it answered {answer[1]}" + (f" ({code[1]})" if code else ""))
     causes = (cause for sign, cause in _CAUSES.items() if sign in text.lower())
     return StoreError(next(causes, f"the request failed ({type(error).__name__})"))

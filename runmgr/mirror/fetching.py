@@ -10,7 +10,7 @@ from runmgr.errors import DamagedCheckpointError
 from runmgr.messages import failing_to, listed, notice, size, warn
 from runmgr.mirror import layout, sides
 from runmgr.mirror.offer import log_sizes
-from runmgr.mirror.sides import Side
+from runmgr.mirror.sides import Side, identity
 from runmgr.mirror.view import View
 from runmgr.store import catalog, commit, files, logs
 from runmgr.store.catalog import Entry
@@ -26,7 +26,7 @@ class Fetcher:
         self._claim = claim
         self._folder = claim.folder
         self._scratch = scratch
-        self._staged: dict[str, Path] = {}
+        self._staged: dict[object, Path] = {}
         self._checked: dict[Path, str | None] = {}  # What is wrong with checkpoints on the disk.
 
     def local_side(self, verify: bool) -> Side:
@@ -70,26 +70,26 @@ class Fetcher:
 
     def _wanted(self, local: Side, view: View) -> list[Entry]:
         mirrored = sides.in_mirror(view)
-        present = {entry.path.name for entry in local.entries}
+        present = set(map(identity, local.entries))
         if sides.is_mirror_ahead(self._folder, local, view):
-            return [entry for entry in mirrored.entries if entry.path.name not in present]
-        extra = [entry for entry in mirrored.shared_with(local) if entry.path.name not in present]
+            return [entry for entry in mirrored.entries if identity(entry) not in present]
+        extra = [entry for entry in mirrored.shared_with(local) if identity(entry) not in present]
         both = sorted([*local.entries, *extra], key=lambda each: catalog.sequence(each.path.name))
         expired = commit.expired(both, read_settings(read_snapshot(self._folder) or {}))
         return [entry for entry in extra if entry not in expired]
 
     def _has_all(self, local: Side, view: View) -> bool:
         """False if a checkpoint turns out damaged, which may change what is needed."""
-        missing = [each for each in self._wanted(local, view) if each.path.name not in self._staged]
+        missing = [each for each in self._wanted(local, view) if identity(each) not in self._staged]
         if missing:
             total = size(sum(entry.manifest.size for entry in missing))
             count = f"{len(missing)} checkpoint{'s' * (len(missing) > 1)}"
             notice(f"fetching {count} ({total}) from {view}")
-        for entry in missing:  # Oldest first, as a live writer prunes them in that order.
+        for entry in reversed(missing):  # A live writer may prune the older ones meanwhile.
             target = self._scratch / files.scratch_name()
             if not view.fetch_checkpoint(entry, target):
                 return False
-            self._staged[entry.path.name] = target
+            self._staged[identity(entry)] = target
         return True
 
     def _adopt(self, local: Side, view: View) -> None:
@@ -139,7 +139,7 @@ class Fetcher:
             self._set_damaged_aside()
         for entry in wanted:
             self._claim.lease.check()
-            os.rename(self._staged.pop(entry.path.name), self._folder.checkpoints / entry.path.name)
+            os.rename(self._staged.pop(identity(entry)), self._folder.checkpoints / entry.path.name)
             files.sync(self._folder.checkpoints)
 
 

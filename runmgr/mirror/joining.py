@@ -36,10 +36,12 @@ def _values_for(
     if given is None and read_record(folder).id != found.known.id:
         given = read_snapshot(folder)  # As `submit` has left them for a run that it took for new.
     launched, current = found.known.launched, read_snapshot(found)
-    is_as_launched = launched and not diff(
-        yaml_io.parse(launched, "run.json")[0], origin.launched or {}
+    is_as_launched = (
+        launched
+        and origin.launched
+        and not diff(yaml_io.parse(launched, "run.json")[0] or {}, origin.launched)
     )
-    if given and origin.command and is_as_launched and current and diff(given, current):
+    if given and is_as_launched and current and diff(given, current):
         changes = "; ".join(map(str, diff(given, current)))
         notice(f"{folder} keeps what `resume` changed: {changes}")
         given = without_settings(current) | {k: v for k, v in given.items() if k == SETTINGS_KEY}
@@ -66,7 +68,7 @@ def _meet(
                 given = _values_for(found, folder, given, origin, allow_changes)
             else:
                 snapshot.settle(folder, claim.record, given, allow_changes)
-            writer.take(head, version)
+            writer.seize(head, version)
             fetcher.fetch(found)
             is_ahead = False
             writer.learn(found, fetcher.local_side(verify=bool(found.entries)))
@@ -78,8 +80,8 @@ def _meet(
             is_unknown = not (is_reached or claim.entries)
             if is_ahead or (is_unknown and isinstance(error, RefusedError)):
                 raise RunError(
-                    f"Cannot read the mirror {remote}: {error}. Nothing was changed. "
-                    "To train without it, set RUNMGR_MIRROR=off."
+                    f"Cannot start from the mirror {remote}: {error}. Try again once that is "
+                    "mended, or train without the mirror: RUNMGR_MIRROR=off"
                 ) from None
             if is_unknown:
                 with failing_to(f"write to {folder}"):
@@ -174,7 +176,10 @@ def catch_up(
             is_ahead = ranks == 1 and sides.is_mirror_ahead(folder, local, found)
     if is_ahead:
         with claimed(folder) as claim:
-            given = _meet(claim, Writer(remote, folder), given, origin, allow_changes)
+            if origin.script:  # Only its attempt will know the hyperparameters.
+                pull(claim, remote)
+            else:
+                given = _meet(claim, Writer(remote, folder), given, origin, allow_changes)
     elif is_finished and not is_same:
         with claimed(folder) as claim:
             update(claim)

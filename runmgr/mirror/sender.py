@@ -144,11 +144,11 @@ class Sender:
         head, version = self._writer.read_head_or_clear()
         local = sides.on_disk(self._folder, offer.record, offer.entries, offer.logs)
         with viewing(self._remote, head) as found:
-            if sides.is_mirror_ahead(self._folder, local, found) and found.entries:
+            step = sides.in_mirror(found).step
+            if sides.is_mirror_ahead(self._folder, local, found) and step > local.step:
                 self.error = RunError(
                     f"The mirror {found} can be reached again, and is further on than "
-                    f"{self._folder}. The same command carries on from it, at step "
-                    f"{found.entries[-1].manifest.step}."
+                    f"{self._folder}. The same command carries on from it, at step {step}."
                 )
                 raise self.error
             self._writer.take(head, version)

@@ -1,6 +1,7 @@
 """Comparing a run's folder with its mirror: which is further on, and what they have in common."""
 
 from collections.abc import Sequence
+from datetime import datetime
 from typing import NamedTuple
 
 from runmgr.config.hparams import diff
@@ -13,12 +14,21 @@ from runmgr.store.record import RunRecord
 from runmgr.store.snapshot import read_snapshot
 
 
+def identity(entry: Entry) -> tuple[str, datetime, int]:
+    """The name is not enough: two disks may save the same step in the same second."""
+    return entry.path.name, entry.manifest.created, entry.manifest.attempt
+
+
 class Side(NamedTuple):
     """One copy of a run."""
 
     record: RunRecord
     entries: Sequence[Entry]  # Oldest first.
     has_logs: bool  # Whether they reach as far as the newest checkpoint.
+
+    @property
+    def id(self) -> str | None:
+        return self.record.id or next((entry.manifest.run for entry in self.entries[-1:]), None)
 
     @property
     def step(self) -> int:
@@ -40,17 +50,17 @@ class Side(NamedTuple):
 
     def shared_with(self, winner: "Side") -> list[Entry]:
         """The checkpoints that the winner's training has come through, so that its logs fit."""
-        if not winner.entries or self.record.id != winner.record.id:
+        if not winner.entries or self.id != winner.id:
             return []
-        names = {catalog.sequence(each.path.name): each.path.name for each in winner.entries}
+        own = {catalog.sequence(each.path.name): identity(each) for each in winner.entries}
         ours, theirs = self.attempts(), winner.attempts()
 
         def is_ancestor(entry: Entry) -> bool:
             number, count = catalog.sequence(entry.path.name), entry.manifest.attempt
-            if number in names:
-                return names[number] == entry.path.name
+            if number in own:
+                return own[number] == identity(entry)
             later = [each.first_step for each in winner.record.attempts[count:]]
-            is_earlier = number < max(names) and entry.manifest.step <= min([winner.step, *later])
+            is_earlier = number < max(own) and entry.manifest.step <= min([winner.step, *later])
             return is_earlier and ours[:count] == theirs[:count]
 
         return list(filter(is_ancestor, self.entries))
@@ -81,7 +91,7 @@ def is_mirror_ahead(folder: RunFolder, local: Side, view: View) -> bool:
     mirrored = in_mirror(view)
     if not view.head.texts:
         return False
-    if local.record.id != mirrored.record.id and local.has_work and mirrored.has_work:
+    if local.id != mirrored.id and local.has_work and mirrored.has_work:
         # One that began while the mirror was out of reach could not know that it was not the first.
         is_twin = folder.began_offline.exists() and not diff(
             read_snapshot(folder) or {}, read_snapshot(view) or {}

@@ -56,12 +56,14 @@ class Remote:
         """Try until the store has failed for a while."""
         patience, pause = PATIENCE if patience is None else patience, 0.05
         self.note_progress()
+        overtaken = 0
         while True:
             try:
                 return work()
             except StoreError as error:
+                overtaken += isinstance(error, MovedOnError)
                 is_late = time.monotonic() + pause - self.last_progress > patience
-                if is_late or isinstance(error, RefusedError):
+                if is_late or overtaken > 30 or isinstance(error, RefusedError):
                     raise
             time.sleep(pause)
             pause = min(2 * pause, 2.0)

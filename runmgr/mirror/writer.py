@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import BinaryIO, NamedTuple
 
 import xxhash
@@ -77,6 +78,21 @@ class Writer:
             raise MovedOnError("another writer keeps changing it")
         self._head, self._version, self._has_taken = head, version, True
         self._last_swap = time.monotonic()
+
+    def seize(self, head: Head, version: Version | None) -> None:
+        """Take it also from a writer that commits faster than its commits can be looked at."""
+        latest = head
+        for _ in range(20):
+            with suppress(MovedOnError):
+                self.take(latest, version)
+                if latest is head:
+                    return
+                self.remote.note_progress()
+                break
+            latest, version = self.read_head()
+            if latest.owner != head.owner:
+                break
+        raise MovedOnError("another writer keeps changing it")
 
     def learn(self, found: View, local: Side) -> None:
         """Note what the mirror has that need not be sent again."""

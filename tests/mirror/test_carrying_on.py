@@ -2,11 +2,16 @@
 
 import shutil
 import signal
+from datetime import datetime
 from pathlib import Path
 
 import pytest
 
 from runmgr import Run
+from runmgr.mirror import layout
+from runmgr.mirror.folder import Folder
+from runmgr.mirror.view import View
+from runmgr.store import catalog
 from tests.mirror.mirrors import head_file, killed, piece_of, steps, stopped, unbroken, wipe
 from tests.s3 import contents
 from tests.support import (
@@ -87,6 +92,20 @@ def test_of_two_ways_the_further_wins_and_the_other_is_kept(mirror):
     assert "resuming at step 7" in said and "step 7 against 5" in said
     (kept,) = Path("run/checkpoints").glob("*step5.replaced")
     assert {path.name: data for path, data in files_in(kept).items()} == own
+
+
+def test_checkpoints_of_one_name_from_two_disks_are_told_apart(mirror, monkeypatch):
+    name = catalog.next_name
+    monkeypatch.setattr(catalog, "next_name", lambda a, _, b: name(a, datetime(2030, 1, 1), b))
+    stopped("run", 2)
+    stopped("run", 3, **OFF)
+    stopped("run", 4, **OFF)
+    stopped("other/run", 3)
+    stopped("other/run", 5)
+    killed("run", 6)
+    ours, theirs = ([each.created for each in Run(p).checkpoints()] for p in ("run", "other/run"))
+    assert ours[-3:] == theirs
+    finish()
 
 
 def test_the_mirror_drops_the_way_that_lost(mirror):
@@ -172,6 +191,21 @@ def test_a_writer_that_was_replaced_ends_and_changes_nothing(mirror):
     assert steps()[-1] >= 6
     finish("other/run")
     assert not contents(mirror)["leftovers"]
+
+
+def test_a_writer_that_commits_all_the_time_is_replaced_all_the_same(mirror, monkeypatch):
+    stopped("other/run", 5)
+    store, look = Folder(Path(mirror)), View.__init__
+    owner = layout.decode_head(store.head()[0], mirror).owner
+
+    def slowly(*arguments):
+        data, version = store.head()
+        if layout.decode_head(data, mirror).owner == owner:
+            store.swap(data, version)
+        look(*arguments)
+
+    monkeypatch.setattr(View, "__init__", slowly)
+    assert "resuming at step 5" in finish()
 
 
 def test_a_run_in_another_runs_name_is_kept_apart(mirror):
