@@ -1,0 +1,164 @@
+"""The Trainer of Transformers, with its checkpoints, logs and place in the data kept by a run."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+from runmgr.checkpoint import Checkpoint
+from runmgr.errors import ConfigError
+from runmgr.integrations import opening
+from runmgr.run import Run, entered_runs
+from runmgr.store.paths import MANIFEST
+
+try:
+    import accelerate  # noqa: F401
+    import transformers
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        f"{error}. Install it with:  pip install 'runmgr[transformers]'", name=error.name
+    ) from None
+
+from runmgr.integrations._transformers_arguments import hparams_of, refuse_unsupported
+from runmgr.integrations._transformers_loop import Training
+from runmgr.ranks.group import local_device
+from runmgr.state import rng
+
+__all__ = ["RunMixin", "Trainer"]
+
+if TYPE_CHECKING:
+    _Base = Any
+else:
+    _Base = object
+
+
+@contextmanager
+def _set_for_now(args: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(args, name)
+    setattr(args, name, value)
+    try:
+        yield
+    finally:
+        setattr(args, name, before)
+
+
+class RunMixin(_Base):
+    """Makes a subclass of `transformers.Trainer` work in a run. It goes first among the bases.
+
+    `run` is by default the run that the code is inside, the launcher's, or one at `output_dir`.
+    """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if transformers.Trainer in cls.__mro__[: cls.__mro__.index(RunMixin)]:
+            raise ConfigError(f"RunMixin must come first among the bases of {cls.__name__}.")
+
+    def __init__(self, *arguments: Any, run: Run | None = None, **options: Any) -> None:
+        self.run = self._given_run = run
+        self._training: Training | None = None
+        super().__init__(*arguments, **options)
+
+    def train(
+        self,
+        resume_from_checkpoint: str | bool | None = None,
+        trial: Any = None,
+        ignore_keys_for_eval: list[str] | None = None,
+        **options: Any,
+    ) -> Any:
+        """Train, from the run's newest checkpoint if it has one."""
+        refuse_unsupported(self, trial)
+        if type(self).get_resumed_dataloader is not RunMixin.get_resumed_dataloader:
+            raise ConfigError(
+                f"Remove get_resumed_dataloader from {type(self).__name__}: the run finds its own "
+                "place in the data, so batches would be skipped twice."
+            )
+        with ExitStack() as stack:
+            self.run = run = self._enter_run(stack, bool(resume_from_checkpoint))
+            if opening.is_rehearsal():
+                self.args.output_dir = str(run.path)  # Or `save_model` would overwrite a real one.
+            stack.enter_context(_set_for_now(self.args, "ignore_data_skip", False))
+            self._training = training = Training(self, run, ignore_keys_for_eval)
+            foreign = training.foreign_checkpoint(resume_from_checkpoint)
+            return super().train(
+                resume_from_checkpoint=foreign, ignore_keys_for_eval=ignore_keys_for_eval, **options
+            )
+
+    def _enter_run(self, stack: ExitStack, is_asked_to_resume: bool) -> Run:
+        run = opening.chosen(self._given_run, self.args.output_dir, hparams_of(self.args))
+        if run in entered_runs():
+            return run
+        is_own = run is not self._given_run
+        run._allow_changes |= is_own and is_asked_to_resume
+        # The Trainer has seeded them, and entering a run would seed them again.
+        random_state = rng.capture(local_device(), alone=False)
+        try:
+            stack.enter_context(run)
+        except ConfigError as error:
+            ways = "Run(path, hparams, allow_changes=True)", "train(resume_from_checkpoint=True)"
+            raise ConfigError(str(error).replace(*ways)) if is_own else error from None
+        rng.apply(random_state, local_device(), alone=False)
+        return run
+
+    def _in_run(self) -> Training | None:
+        training = self._training
+        return training if training and training.run._attempt is training.attempt else None
+
+    def log(self, logs: dict[str, float], *arguments: Any, **options: Any) -> None:
+        training, count = self._in_run(), len(self.state.log_history)
+        if training and {"train_loss", "train_runtime"} <= logs.keys():
+            logs["train_loss"] = training.mean_loss()
+        super().log(logs, *arguments, **options)
+        if training:  # From the history, since a subclass may have added values.
+            for entry in self.state.log_history[count:]:
+                training.log(entry)
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        return dataloader
+
+    # The Trainer's private methods. It has no public hook around its epochs or its checkpoints.
+
+    def _init_training_state(self, *arguments: Any, **options: Any) -> tuple[int, int]:
+        super()._init_training_state(*arguments, **options)
+        # Its own loop over the epochs is left with nothing to do, and ours follows it.
+        return self.state.num_train_epochs, 0
+
+    def _prepare_for_training(self, *arguments: Any, **options: Any) -> Any:
+        model, loader = super()._prepare_for_training(*arguments, **options)
+        assert self._training
+        self._training.begin(loader)
+        return model, loader
+
+    def _finalize_training(self, trial: Any, num_train_samples: int, start_time: float) -> Any:
+        training = self._training
+        assert training
+        training.train(start_time)
+        self.state.best_model_checkpoint = training.best_path() or self.state.best_model_checkpoint
+        # With a limit of 1 it would delete the checkpoint-N folders of an earlier training.
+        with _set_for_now(self.args, "save_total_limit", None):
+            output = super()._finalize_training(trial, num_train_samples, start_time)
+        return output._replace(training_loss=training.mean_loss())
+
+    def _maybe_log_save_evaluate(self, *arguments: Any, **options: Any) -> None:
+        super()._maybe_log_save_evaluate(*arguments, **options)
+        if training := self._in_run():
+            training.notice_replacements()
+
+    def _save_checkpoint(self, *arguments: Any, **options: Any) -> None:
+        if (training := self._in_run()) and self.is_in_train:
+            self.store_flos()
+            training.save()
+        else:
+            super()._save_checkpoint(*arguments, **options)
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        """The run does that, at the checkpoint's very place."""
+
+    def _load_best_model(self) -> None:
+        if os.path.isfile(os.path.join(path := self.state.best_model_checkpoint, MANIFEST)):
+            Checkpoint(path).load_into(self.model, "model", strict=True)
+        else:
+            super()._load_best_model()
+
+
+class Trainer(RunMixin, transformers.Trainer):
+    """`transformers.Trainer`, which saves on a signal and resumes exactly."""
