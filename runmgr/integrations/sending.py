@@ -189,6 +189,8 @@ def main() -> None:
         training.report(failure=_tidy(f"{type(error).__name__}: {error}"))
     else:
         training.report(done=True)
+    # Until we are killed: if our socket closed first, Linux could drop the report unread.
+    threading.Event().wait()
 
 
 if __name__ == "__main__":

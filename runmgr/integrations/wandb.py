@@ -91,6 +91,7 @@ class _Client:
         if ending == "stopped":
             self._run.mark_preempting()
         self._run.finish(_EXIT_CODES[ending])
+        wandb.teardown()
         self._require_uploading()
 
     def _require_uploading(self) -> None:

@@ -29,6 +29,7 @@ from runmgr.store.record import Cause, Ending
 PATIENCE = 30.0  # Seconds for which the end of an attempt waits for the trackers,
 HURRIED_PATIENCE = 2.0  # and after a signal.
 FIRST_RETRY, LATEST_RETRY = 10.0, 600.0
+_LAST_TRIES = 2  # At the end of an attempt.
 _BRISK = 1000  # Values a second. A tracker that takes this many is waited for until it has all.
 
 
@@ -52,7 +53,7 @@ class _Sender:
 
     @property
     def is_due(self) -> bool:
-        return not (self.is_running or self.is_done) and time.monotonic() >= self._next_start
+        return not self.is_running and time.monotonic() >= self._next_start
 
     def start(self, environment: dict[str, str], workdir: Path) -> None:
         attempts = self._role.claim.record.attempts
@@ -194,10 +195,6 @@ class Trackers:
 
         try:
             with suppress(KeyboardInterrupt):  # It ends the wait, and must not alter the ending.
-                for sender in senders:
-                    sender.listen()
-                    if not (sender.is_running or sender.is_done or is_hurried()):
-                        sender.start(self._environment, self._workdir)
                 self._wait_for(senders, ending, is_hurried)
         finally:
             for sender in senders:
@@ -214,12 +211,16 @@ class Trackers:
     ) -> None:
         began = time.monotonic()
         deadline, last_moment, has_said = began + PATIENCE, math.inf, False
+        starts = {sender: _LAST_TRIES - sender.is_running for sender in senders}
         while senders and time.monotonic() < min(deadline, last_moment):
             for sender in senders:
+                if not (sender.is_running or is_hurried()):
+                    starts[sender] -= 1
+                    sender.start(self._environment, self._workdir)
                 sender.tell({"step": 0, "ending": ending.state})
             time.sleep(0.05)
             deadline += sum(sender.listen() for sender in senders) / _BRISK
-            senders = [each for each in senders if each.is_running]
+            senders = [s for s in senders if s.is_running or (starts[s] and not s.is_done)]
             if is_hurried():
                 last_moment = min(last_moment, time.monotonic() + HURRIED_PATIENCE)
                 senders = [each for each in senders if each.is_connected]

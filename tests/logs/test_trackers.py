@@ -116,22 +116,21 @@ def test_stops_kills_and_another_disk_give_one_run_with_each_step_once(both, mon
     last_of_epoch = next(step for step, name, _ in logged("alone") if name == "val")
     killed_in = last_of_epoch + 4
     monkeypatch.setattr(trackers, "HURRIED_PATIENCE", 60)
+    monkeypatch.setenv("RUNMGR_MIRROR", os.path.abspath("mirror"))
 
     stop = stop_once(have(both, last_of_epoch - 1), signal.SIGTERM)
     in_child(train, both, {last_of_epoch: stop}, workers=2, code=75)
     assert [server.ending(id_of()) for server in both] == ["stopped", "stopped"]
     assert json.loads(both[0].run(id_of())["summary"])["val"] == logged()[-1][2]
     assert both[1].points(id_of()) == logged()
-    shutil.copytree("run", "mirrored", ignore=shutil.ignore_patterns("wandb", "logs"))
 
     kill = stop_once(have(both, killed_in - 1), signal.SIGKILL)
     in_child(train, both, {killed_in: kill}, workers=2, code=-9)
     wait_until(lambda: not senders(), pause=0.2)
 
-    # This copy is older than what the trackers have.
-    shutil.rmtree("run")
-    os.rename("mirrored", "run")
+    shutil.rmtree("run")  # What the mirror has is older than what the trackers have.
     result = in_child(train, both, workers=2)
+    assert "resuming at step" in result.err
     assert_complete(both)
     assert outcome("run") == outcome("alone")
     assert "Warning" not in result.err and "may lack" not in result.err
@@ -391,6 +390,17 @@ def test_a_sender_or_its_helper_that_is_killed_is_replaced(both):
         return [int(pid) for each in lists for pid in each.split()]
 
     in_child(train, both, {3: kill(3, senders), 6: kill(6, helpers), 9: kill(9, list)})
+    assert_complete(both)
+
+
+@thorough
+def test_a_disk_that_is_lost_before_the_first_checkpoint_makes_no_second_run(both, monkeypatch):
+    monkeypatch.setenv("RUNMGR_MIRROR", os.path.abspath("mirror"))
+    in_child(train, both, {2: stop_once(have(both, 1), signal.SIGKILL)}, code=-9)
+    first = id_of()
+    shutil.rmtree("run")
+    in_child(train, both)
+    assert id_of() == first
     assert_complete(both)
 
 
