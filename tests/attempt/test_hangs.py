@@ -51,7 +51,7 @@ def test_a_stalled_step_writes_the_stacks_and_shows_in_ls():
         train(until_told)
 
     child = Child(stalling)
-    wait_until(lambda: Path("runs/a/run.json").exists() and "in until_told" in log())
+    wait_until(lambda: Path("runs/a/logs/output.log").exists() and "in until_told" in log())
     wait_until(lambda: ls()[0]["stalled_since"])
     assert "stalled since" in cli("ls").out
     assert "step 4 has taken" in log()
