@@ -350,7 +350,8 @@ class Feed:
 
     def managed(self) -> list[Any]:
         data = self.data
-        found = [*sources.reseeded_generators(data), *sources.place_keepers(data)]
+        # Not the loader itself, whose dataset and settings nothing puts back.
+        found = [*sources.reseeded_generators(data), *sources.place_keepers(data)[1:]]
         found += self.seeding.stages.values()
         found += [p for p in self.seeding.settable.values() if epochs.calls_of(p).given is not None]
         if self.holder is not None:

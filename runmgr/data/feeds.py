@@ -17,6 +17,7 @@ from runmgr.state.tracker import Tracker
 
 __all__ = ["Feed", "Feeds"]
 
+_MOST_CHECKED = 64  # Loops of one epoch.
 _MOST_EARLIER = 8  # Kinds of data from earlier loops that a later one may be given again.
 
 
@@ -140,6 +141,19 @@ class Feeds:
     def _all_histories(self) -> dict[int, History]:
         return self._histories | {slot: feed.history for slot, feed in self._feeds.items()}
 
+    def _kept_histories(self) -> dict[int, History]:
+        """An epoch may have any number of loops. The later ones go unchecked, not unrestored."""
+        needed = {*self._states, *(slot for slot, f in self._feeds.items() if f.holder)}
+        return {
+            slot: each
+            for slot, each in self._all_histories().items()
+            if slot <= _MOST_CHECKED
+            or slot in needed
+            or each.calls
+            or each.stages
+            or each.iteration
+        }
+
     def to_records(self) -> tuple[dict[int, Any], dict[str, Any]]:
         """The state of data that has its own, by slot; and what else a resume needs to know."""
         self._note()
@@ -151,7 +165,7 @@ class Feeds:
         plan = (self._latest and self._latest.plan) or self._plan
         return states, {
             "plan": plan and dict(vars(plan)),
-            "histories": {slot: dict(vars(each)) for slot, each in self._all_histories().items()},
+            "histories": {slot: dict(vars(each)) for slot, each in self._kept_histories().items()},
             "earlier": [dict(vars(each)) for each in self._earlier.values()],
             "rank_groups": self._around.seeds.of_globals,
         }

@@ -82,6 +82,7 @@ class Holder:
         """Drop a loaded place that it has no use for: its workers', or a Hugging Face stream's."""
         if self._is_torchdata:
             self.value.load_state_dict({})
+            self.value.next_iter_state = None  # A state that made `iter` fail is still there.
         for stream, state in self._streams or ():
             stream.load_state_dict(state)
 

@@ -77,7 +77,7 @@ class _Reading:
 
     def _plain(self, value: Any, name: str) -> Any:
         match value:
-            case Placeholder.TRACKED:
+            case Placeholder() if value is Placeholder.TRACKED:
                 return self._referred(name)
             case Reference():
                 return self._other(value.name)

@@ -90,6 +90,7 @@ OWNERS = {
     "_checkpoint_wrapped_module": checkpointed,
     "_distributed_c10d": lambda: torch._C,
     "_dataset": batches,
+    "_enabled": lambda: torch.autocast("cpu"),
     "_dynamo": lambda: torch,
     "_extra_state": state_keys,
     "_foreach_copy_": lambda: torch,
@@ -113,6 +114,7 @@ OWNERS = {
     "_num_yielded": lambda: iter(torch.utils.data.DataLoader([])),
     "_optimizer_state_dict_post_hooks": optimizer,
     "_optimizer_state_dict_pre_hooks": optimizer,
+    "_optimizer_step_post_hooks": optimizer,
     "_optimizer_step_pre_hooks": optimizer,
     "_orig": pruned,
     "_orig_mod": compiled,
@@ -143,6 +145,10 @@ OTHERS = {
     "_at_fork_reinit",
 }
 OTHERS |= {"_popen", "_shuffle", "_starting_state_dict"}  # multiprocessing, webdataset, datasets.
+OTHERS |= {"__wrapped__", "__code__", "_SimpleCData", "_obj", "_monitor", "_mgr"}  # And pandas.
+OTHERS |= {"_non_blocking", "_models", "_optimizers", "_custom_objects"}  # Accelerate's.
+# The integrations' own tests pin the names of their frameworks.
+INTEGRATIONS = "runmgr/integrations/"
 # These name what old files hold, which no new torch can change.
 READERS_OF_FILES = "runmgr/state/unpickle.py", "runmgr/importers/"
 
@@ -187,7 +193,9 @@ def test_every_private_name_that_runmgr_borrows_is_listed():
     for file in sorted((REPOSITORY / "runmgr").rglob("*.py")):
         defined, used = private_names(file.read_text(encoding="utf-8"))
         known |= defined
-        if not (path := str(file.relative_to(REPOSITORY))).startswith(READERS_OF_FILES):
+        if not (path := str(file.relative_to(REPOSITORY))).startswith(
+            (*READERS_OF_FILES, INTEGRATIONS)
+        ):
             places |= {name: f"{path}:{line}" for name, line in used.items()}
     unlisted = {name: place for name, place in places.items() if name not in known}
     assert not unlisted, "Add each to OWNERS if it is torch's, and else to OTHERS."

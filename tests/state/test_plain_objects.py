@@ -25,10 +25,7 @@ from tests.state.resuming import attempt, each, load, resumes_exactly, save
 
 
 class Meter:
-    built = 0
-
     def __init__(self):
-        Meter.built += 1
         self.total, self.count = 0.0, 0
 
     def add(self, value):
@@ -190,11 +187,11 @@ def test_plain_objects_resume_exactly(training):
     resumes_exactly(training)
 
 
-def test_no_constructor_runs_and_a_reader_gets_plain_data():
+def test_no_constructor_runs_and_a_reader_gets_plain_data(monkeypatch):
     checkpoint = save(state={"meters": [Meter().add(2.0)]})
-    before, state = Meter.built, {}
-    load(state=state)
-    assert (vars(state["meters"][0]), Meter.built) == ({"total": 2.0, "count": 1}, before)
+    monkeypatch.setattr(Meter, "__init__", lambda self: pytest.fail("The constructor ran."))
+    load(state=(state := {}))
+    assert vars(state["meters"][0]) == {"total": 2.0, "count": 1}
     assert checkpoint.load("state") == {"meters": [{"total": 2.0, "count": 1}]}
 
 

@@ -104,12 +104,76 @@ def _varies(value: ast.AST) -> bool:
     return any(id(node) not in called and not node.id[0].isupper() for node in names)
 
 
+def _is_reading(node: ast.AST) -> bool:
+    return isinstance(node, ast.Call) and bool(_CLOCK_CALLS.fullmatch(last_word(node.func)))
+
+
 @functools.lru_cache(64)
 def from_the_clock(tree: ast.AST) -> frozenset[str]:
-    def is_reading(node: ast.AST) -> bool:
-        return isinstance(node, ast.Call) and bool(_CLOCK_CALLS.fullmatch(last_word(node.func)))
+    return _derived(list(_assignments(tree)), _is_reading, only=True)
 
-    return _derived(list(_assignments(tree)), is_reading, only=True)
+
+@functools.lru_cache(64)
+def from_constants(tree: ast.AST) -> frozenset[str]:
+    """The symbols that only arithmetic on constants and on each other assigns: no clock does."""
+    assignments = list(_assignments(tree))
+    found = {name for name, _ in assignments}
+
+    def is_arithmetic(value: ast.AST) -> bool:
+        if isinstance(value, ast.BinOp | ast.UnaryOp):
+            return all(
+                is_arithmetic(n) for n in ast.iter_child_nodes(value) if isinstance(n, ast.expr)
+            )
+        return isinstance(value, ast.Constant) or _symbol(value) in found
+
+    while others := {name for name, v in assignments if name in found and not is_arithmetic(v)}:
+        found -= others
+    return frozenset(found)
+
+
+@functools.lru_cache(64)
+def from_themselves(tree: ast.AST) -> frozenset[str]:
+    """The symbols whose new value builds on the old, which a cache's never does."""
+    found = {
+        name
+        for name, value in _assignments(tree)
+        if not isinstance(value, ast.IfExp | ast.BoolOp) and name in _operands(value)
+    }
+    for node in ast.walk(tree):
+        match node:
+            case (
+                ast.AugAssign(target=target)
+                | ast.Call(func=ast.Attribute(value=target, attr="mul_" | "add_" | "lerp_"))
+            ):
+                found.add(_whole(target))
+            case ast.Assign(targets=[ast.Subscript() as target]):
+                found |= {_whole(target)} & _operands(node.value)
+    return frozenset(found)
+
+
+def _operands(value: ast.AST) -> set[str]:
+    """What it does arithmetic on, or joins. Not so `x.to(device)`."""
+    sums = [
+        node
+        for node in ast.walk(value)
+        if isinstance(node, ast.BinOp)
+        or (isinstance(node, ast.Call) and last_word(node.func) == "cat")
+    ]
+    return {_symbol(node) for each in sums for node in ast.walk(each)}
+
+
+def _whole(target: ast.AST) -> str:
+    """`a` for `a[i]`."""
+    while isinstance(target, ast.Subscript) and not _symbol(target):
+        target = target.value
+    return _symbol(target)
+
+
+def overwritten_by(function: ast.AST) -> frozenset[str]:
+    """The containers and attributes to which it assigns a value that does not build on the old."""
+    targets = (t for n in ast.walk(function) if isinstance(n, ast.Assign) for t in n.targets)
+    found = {_whole(t.value if isinstance(t, ast.Subscript) else t) for t in targets}
+    return frozenset(found) - from_themselves(function)
 
 
 def from_the_resume(tree: ast.AST, runs: Set[str]) -> frozenset[str]:

@@ -144,6 +144,9 @@ class Flow:
             top = wider
         if node is self._spot.statement:
             self.in_body |= in_body
+        if isinstance(header, ast.Call) and last_word(header.func) == "steps":
+            top &= in_body | targets  # A pass has at least one step.
+            top -= targets
         return top | (
             self._use(header) if self._effects > before else self._side_effects(header, top)
         )

@@ -1,19 +1,22 @@
 """Differences that are no fault: clocks, caches, changed hyperparameters, and exemptions."""
 
 import ast
+import io
 import re
 import time
+import types
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
+from torch import nn
 from torch.utils.data import Dataset
 
 from runmgr.config.hparams import Change
 from runmgr.resume.checks import derived
-from runmgr.resume.checks.looks import Sort, is_a
+from runmgr.resume.checks.looks import Sort, hooks_of, is_a, is_users_class
 from runmgr.resume.checks.readings import Reading
-from runmgr.resume.checks.source import Scope, sets_before_use, source_of
+from runmgr.resume.checks.source import Scope, last_word, sets_before_use, source_of, spot_of
 from runmgr.resume.checks.survey import Survey
 from runmgr.resume.checks.walk import Leaf, Root
 from runmgr.usercode import is_users_file
@@ -51,7 +54,10 @@ class Harmless:
             or (not then.has_moved and (if_unmoved or self._changed))
             or self._changed.intersection(_words(leaf))
             or self._is_clock(survey, leaf, then)
-            or _is_cache(leaf)
+            or _is_cache(survey, leaf)
+            or _is_set_in_each_turn(survey, leaf)
+            or _is_filled_by_a_hook(survey, leaf)
+            or _is_read_at_random(survey, leaf)
             or is_exempt(self._untracked, leaf.root.name, survey.shown(leaf))
         )
 
@@ -78,14 +84,20 @@ class Harmless:
         if derived.is_wall_clock(then.number) or (then.is_recent and self.is_recent(leaf.value)):
             return True
         *holders, own = _words(leaf)
+        files, symbols = files_about(survey, leaf), _symbols(leaf)
         # A timer's count of calls is no more state than its total.
         if any(map(derived.sounds_like_a_timer, holders)):
             return leaf.sort in (Sort.NUMBER, Sort.HOLDER)
-        is_fraction = leaf.sort is Sort.NUMBER and not then.number.is_integer()
-        if is_fraction and derived.sounds_like_a_timer(own):
-            return True
-        symbols = {f".{word}" for word in _words(leaf)[1:]}
-        return any(symbols & derived.from_the_clock(file) for file in files_about(survey, leaf))
+        if leaf.sort is Sort.NUMBER and not then.number.is_integer():
+            is_simulated = any(symbols[-1] in derived.from_constants(file) for file in files)
+            if derived.sounds_like_a_timer(own) and not is_simulated:
+                return True
+        return any(derived.from_the_clock(file).intersection(symbols[1:]) for file in files)
+
+
+def _symbols(leaf: Leaf) -> list[str]:
+    variable, *parts = _words(leaf)
+    return [variable, *(f".{word}" for word in parts)]
 
 
 def _words(leaf: Leaf) -> list[str]:
@@ -111,13 +123,48 @@ def _methods(owner: Any, *names: str) -> list[tuple[ast.Module, Scope]]:
 
 def files_about(survey: Survey, leaf: Leaf) -> set[ast.Module]:
     """Those that may assign this attribute or key."""
-    return {*survey.files(), *(file for file, _ in _methods(leaf.owner))} if leaf.path else set()
+    return {*survey.files(), *(file for file, _ in _methods(leaf.owner))}
 
 
-def _is_cache(leaf: Leaf) -> bool:
-    if any(map(_CACHE.search, _words(leaf))):
-        return True
+def _is_cache(survey: Survey, leaf: Leaf) -> bool:
+    if named := set(filter(_CACHE.search, _symbols(leaf))):
+        return not any(named & derived.from_themselves(f) for f in files_about(survey, leaf))
     if leaf.value is None and is_a(leaf.owner, Dataset):  # A file that is opened on demand.
         return True
     methods = _methods(leaf.owner, "forward", "__call__") if leaf.path else []
     return any(sets_before_use(method, _words(leaf)[-1]) for _, method in methods)
+
+
+def _is_set_in_each_turn(survey: Survey, leaf: Leaf) -> bool:
+    """An attribute that the loop at hand assigns first thing, itself or through a setter."""
+    spots = (spot.statement for frame in survey.frames[:1] if (spot := spot_of(frame)))
+    loop = next((each for each in spots if isinstance(each, ast.For)), None)
+    attributes = [part[1:] for part in leaf.path if isinstance(part, str)]
+    if loop is None or not attributes:
+        return False
+    calls = [each.value for each in loop.body if isinstance(each, ast.Expr)]
+    names = [last_word(call.func) for call in calls if isinstance(call, ast.Call)]
+    setters = _methods(leaf.owner, *names) if names else []
+    return any(sets_before_use(loop, name) for name in attributes) or any(
+        sets_before_use(method, attributes[-1]) for _, method in setters
+    )
+
+
+def _is_filled_by_a_hook(survey: Survey, leaf: Leaf) -> bool:
+    """Such as a dict of features, which each forward pass writes before the loss reads it."""
+    modules = (each.value for each in survey.leaves.values() if is_a(each.value, nn.Module))
+    hooks = [getattr(hook, "__func__", hook) for module in modules for hook in hooks_of(module)]
+    codes = {hook.__code__ for hook in hooks if type(hook) is types.FunctionType}
+    sources = filter(None, (source_of(code) for code in codes if is_users_file(code.co_filename)))
+    return any(derived.overwritten_by(hook).intersection(_symbols(leaf)) for _, hook in sources)
+
+
+def _is_read_at_random(survey: Survey, leaf: Leaf) -> bool:
+    """A file whose place means nothing: the code seeks before it reads, or a library does."""
+    if not is_a(leaf.value, io.IOBase):
+        return False
+    is_users = (
+        leaf.owner is None or type(leaf.owner) in (list, dict) or is_users_class(type(leaf.owner))
+    )
+    nodes = (node for file in files_about(survey, leaf) for node in ast.walk(file))
+    return not is_users or any(isinstance(n, ast.Attribute) and n.attr == "seek" for n in nodes)

@@ -6,8 +6,10 @@ import functools
 import gc
 import itertools
 import operator
+import queue
 import random
 import sys
+import threading
 import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -15,9 +17,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader, dataloader
 
-from runmgr.resume.checks import frames, samples
+from runmgr.resume.checks import frames, natives, samples
 from runmgr.resume.checks.samples import hashed
 from runmgr.state import rng
 from runmgr.state.compare import fingerprint
@@ -32,13 +35,15 @@ _UNRELATED = tuple(
     for name in "runmgr tqdm rich progressbar alive_progress logging loguru warnings wandb mlflow "  # noqa: SIM905
     "comet_ml clearml neptune aim tensorboard tensorboardX matplotlib PIL IPython ipywidgets "
     "io _io tempfile csv pathlib socket ssl subprocess threading _thread multiprocessing "
-    "concurrent queue asyncio contextlib datetime uuid weakref psutil pytest _pytest unittest "
+    "concurrent asyncio contextlib datetime uuid weakref psutil pytest _pytest unittest "
     "h5py lmdb fsspec tokenizers datasets pyarrow pandas omegaconf torch.utils.tensorboard "
-    "torch.profiler torch.autograd torch.amp.autocast_mode torch.cuda "
+    "torch.profiler torch.autograd torch.cuda "
     "torch.distributed.distributed_c10d torch.distributed.device_mesh torch.utils.hooks "
     "lightning.pytorch".split()
 )
 _MODULE_PARTS = frozenset(vars(nn.Module())) - {"training"}
+_NATIVE_ATTRIBUTES = types.GetSetDescriptorType, types.MemberDescriptorType
+_SETTINGS = frozenset({float, str, bool})
 SCALARS = frozenset({type(None), bool, int, float})
 
 
@@ -69,7 +74,7 @@ def attributes(value: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for kind in type(value).__mro__[:-1]:
         members = vars(kind)
-        if type(own := members.get("__dict__")) is types.GetSetDescriptorType:
+        if type(own := members.get("__dict__")) in _NATIVE_ATTRIBUTES:
             found.update(itertools.islice(own.__get__(value).items(), _MOST_ATTRIBUTES))
         for name, slot in members.items() if "__slots__" in members else ():
             if type(slot) is types.MemberDescriptorType:
@@ -102,12 +107,13 @@ def way_to_look_at(kind: type) -> Look:
     ways: list[tuple[Any, Look]] = [
         ((str, bytes), _text),
         (np.generic, lambda value, _: (Sort.NUMBER, hashed(value.tobytes()), ())),
-        (torch.Tensor, lambda value, _: (Sort.VALUES, samples.of_tensor(value), ())),
+        (torch.Tensor, _tensor),
         (np.ndarray, lambda value, _: (Sort.VALUES, samples.of_array(value), ())),
         (random.SystemRandom, _nothing),
         (rng.GENERATOR_TYPES, _generator),
         (enum.Enum, lambda value, _: (Sort.NUMBER, hashed(value._name_), ())),
         (nn.Module, _module),
+        (Optimizer, _optimizer),
         (dict, _dict),
         ((list, tuple), _sequence),
         (collections.deque, _deque),
@@ -122,6 +128,10 @@ def way_to_look_at(kind: type) -> Look:
         (DataLoader, _loader),
         (dataloader._BaseDataLoaderIter, _loader_iterator),
     ]
+    if (way := natives.way_to_digest(kind)) is not None:
+        return functools.partial(_native, way)
+    if issubclass(kind, queue.Queue):
+        return _queue
     is_ours = kind.__module__ == "runmgr.solver"
     if f"{kind.__module__}.".startswith(_UNRELATED) and not is_ours:
         return _nothing
@@ -143,6 +153,38 @@ def _nothing(value: Any, is_tracked: bool) -> Seen:
 def _text(value: Any, is_tracked: bool) -> Seen:
     base: Any = str if issubclass(type(value), str) else bytes
     return Sort.TEXT, hashed(base.__getitem__(value, slice(4096))) ^ base.__len__(value), ()
+
+
+def _native(way: Callable[[Any], int | None], value: Any, is_tracked: bool) -> Seen:
+    return None if (digest := way(value)) is None else (Sort.VALUES, digest, ())
+
+
+def _tensor(value: Any, is_tracked: bool) -> Seen:
+    return Sort.VALUES, samples.of_tensor(value) ^ _gradient_hooks([value]), ()
+
+
+def _queue(value: Any, is_tracked: bool) -> Seen:
+    """What it holds is chance, if a thread may be filling or emptying it."""
+    threads = [each for each in threading.enumerate() if each is not threading.current_thread()]
+    if any(not each.name.startswith("runmgr-") and _runs_users_code(each) for each in threads):
+        return None
+    return _holder(value, 0, named({"queue": attributes(value)["queue"]}))
+
+
+def _runs_users_code(thread: threading.Thread) -> bool:
+    frame = sys._current_frames().get(thread.ident or 0)
+    while frame and not is_users_file(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame is not None or "_monitor" in thread.name  # As of logging's QueueListener.
+
+
+def _optimizer(value: Any, is_tracked: bool) -> Seen:
+    """A checkpoint holds all of a library's optimizer but the user's hooks."""
+    if not is_tracked or is_users_class(type(value)):
+        return _object(value, is_tracked)
+    kinds = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
+    hooks = [hook for kind in kinds for hook in attributes(value).get(kind, {}).values()]
+    return Sort.HOLDER, sum(map(_is_users_hook, hooks)), ()
 
 
 def _generator(value: Any, is_tracked: bool) -> Seen:
@@ -275,19 +317,35 @@ def _module(module: nn.Module, is_tracked: bool) -> Seen:
         own["class"] = kind
     elif is_tracked or kind.__module__.startswith("torch."):
         # Such as a dropout's `p`. The rest is the library's own bookkeeping.
-        own = {k: v for k, v in own.items() if type(v) is float and not k.startswith("_")}
+        own = {k: v for k, v in own.items() if _is_setting(k, v)}
     if not is_tracked:
         own |= dict(itertools.islice(found["_parameters"].items(), _WIDEST))
         own |= dict(itertools.islice(found["_buffers"].items(), _WIDEST))
-    hooks = sum(map(_is_users_hook, _hooks(found)))
+    changes = sum(map(_is_users_hook, hooks_of(module)))
+    changes += _gradient_hooks(itertools.islice(found["_parameters"].values(), _WIDEST))
+    changes += "forward" in found
     own |= dict(itertools.islice(found["_modules"].items(), _WIDEST * 2))
-    # Not its class, which a lazy module changes, and wrappers and parametrizations make up.
-    return Sort.HOLDER, hooks, named(own)
+    if not (is_tracked or found["_parameters"] or found["_modules"]):
+        # Such as a loss. The class of any other may be a lazy one, or made up by a wrapper.
+        changes += hashed(kind.__name__) >> 1
+    return Sort.HOLDER, changes, named(own)
 
 
-def _hooks(members: Mapping[str, Any]) -> list[Any]:
+def _is_setting(name: str, value: Any) -> bool:
+    is_kind = type(value) in _SETTINGS or type(value) is types.FunctionType
+    return is_kind and not name.startswith("_") and name != "training"
+
+
+def _gradient_hooks(tensors: Iterable[Any]) -> int:
+    with torch._C.DisableTorchFunction():
+        leaves = [each for each in tensors if each is not None and each.is_leaf]
+        held = [h for t in leaves for h in (t._backward_hooks, t._post_accumulate_grad_hooks) if h]
+    return sum(_is_users_hook(hook) for hooks in held for hook in hooks.values())
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
     kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
-    return [hook for kind in kinds for hook in members[kind].values()]
+    return [hook for kind in kinds for hook in vars(module)[kind].values()]
 
 
 def _is_users_hook(hook: Any) -> bool:
@@ -304,5 +362,5 @@ def _object(value: Any, is_tracked: bool) -> Seen:
     if not found and not is_users_class(kind):
         return None
     if any("set_epoch" in vars(base) for base in kind.__mro__):  # Set for each pass.
-        found = {name: item for name, item in found.items() if name.strip("_") != "epoch"}
+        found = {name: item for name, item in found.items() if "epoch" not in name}
     return _holder(value, 0, named(found | {"class": kind} if is_users_class(kind) else found))

@@ -114,8 +114,8 @@ def is_probed(code: ast.AST, attribute: str) -> bool:
     )
 
 
-def sets_before_use(method: Scope, attribute: str) -> bool:
-    """Whether every call of a method assigns `self.attribute` before it reads it."""
+def sets_before_use(method: Scope | ast.For, attribute: str) -> bool:
+    """Whether every call of a method, or turn of a loop, assigns an attribute before its use."""
     for statement in method.body:
         if is_probed(statement, attribute):
             return False

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
 from runmgr.resume.checks import frames
 from runmgr.resume.checks.flow import flow_at
@@ -33,7 +34,8 @@ class Survey:
         self._roots: dict[str, Root] = {}
         self._in_frame: list[dict[str, Root]] = []
         self._others = [f.f_code for f in frames.stack() if f not in running]
-        names = {id(value): name for name, value in tracked.items()}
+        # The user's own name wins over that of a container's part, which may come and go.
+        names = {id(tracked[name]): name for name in sorted(tracked, key=lambda n: "." not in n)}
         walk = Walk(names, set(map(id, skipped)), self._shared)
         for depth, frame in enumerate(running):
             self._in_frame.append(self._variables(frame, running[depth + 1 :]))
@@ -43,7 +45,8 @@ class Survey:
             walk.add(Root(f"extra {index}", "", "", value))
         for name, value in tracked.items():
             # Where a class of the user's says what its state is, it may have left something out.
-            if isinstance(value, nn.Module) or (has_state(value) and is_users_class(type(value))):
+            is_users = has_state(value) and is_users_class(type(value))
+            if is_users or isinstance(value, nn.Module | Optimizer):
                 walk.add(Root(f"tracked {name}", name, "tracked", value, True), is_tracked=True)
         for name, value in (held or {}).items():
             walk.add(Root(f"held {name}", name, "tracked", value, True))

@@ -1,5 +1,6 @@
 """The check on variables: what they were at the checkpoint, against what they are on the resume."""
 
+import sys
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -8,12 +9,14 @@ from torch import nn
 
 from runmgr.resume.checks import readings, wording
 from runmgr.resume.checks.harmless import Harmless, files_about
-from runmgr.resume.checks.looks import Sort, is_a
+from runmgr.resume.checks.looks import Sort, is_a, is_users_class
 from runmgr.resume.checks.readings import Reading, number_in
 from runmgr.resume.checks.samples import hashed
 from runmgr.resume.checks.source import is_probed
 from runmgr.resume.checks.survey import Survey
 from runmgr.resume.checks.walk import Leaf, Root
+
+_KNOWN = {"torch", *sys.stdlib_module_names}
 
 
 class Differences(NamedTuple):
@@ -127,4 +130,11 @@ def _names(leaves: Iterable[Leaf]) -> set[int]:
 
 def _is_made_on_demand(survey: Survey, leaf: Leaf) -> bool:
     last = leaf.path[-1] if leaf.path else None
-    return isinstance(last, str) and any(is_probed(f, last[1:]) for f in files_about(survey, leaf))
+    if not isinstance(last, str):
+        return False
+    # A library's source is not read. What it adds to an object, as by fitting it, is state.
+    kind = type(leaf.owner)
+    is_librarys = not (is_users_class(kind) or kind.__module__.partition(".")[0] in _KNOWN)
+    if is_librarys and not is_a(leaf.owner, nn.Module) and leaf.sort is Sort.VALUES:
+        return True
+    return any(is_probed(file, last[1:]) for file in files_about(survey, leaf))

@@ -1,10 +1,12 @@
 """The warning about variables that differ: which, where, how, and what to do."""
 
+import io
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
 from runmgr.messages import listed, number
 from runmgr.resume.checks.looks import is_a
@@ -39,7 +41,9 @@ def _detail(survey: Survey, found: Pairs, was_unset: bool) -> str:
     leaf, then = found[0]
     if was_unset or leaf.value is None:
         return f"{survey.shown(leaf)} had a value, and starts again without one"
-    if is_a(leaf.value, nn.Module) and then.digest < 1000:
+    if is_a(leaf.value, io.IOBase):
+        return f"{survey.shown(leaf)} is a file that is read from its start again"
+    if is_a(leaf.value, nn.Module, Optimizer) and then.digest < 1000:
         return f"{survey.shown(leaf)} had {then.digest} hooks and has {leaf.digest}"
     if hasattr(type(leaf.value), "__next__"):
         return f"{survey.shown(leaf)} is an iterator that starts again"

@@ -75,7 +75,8 @@ def _counting(call: str, users: Callable[[Any], bool]) -> list[str]:
     Those are on no stack and in no variable, so they have to be searched for.
     """
     outer = _consumers()
-    running = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    # Not this frame: the cycle would keep the loop's reader, and its workers, alive.
+    running = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
     running = running[: running.index(outer[-1])]
     mine = [frame for frame in outer if users(frame.f_code)] or outer[-1:]
     texts = []
@@ -191,7 +192,8 @@ class Wrappers:
         site = call, *((frame.f_code, frame.f_lasti) for frame in consumers)
         is_new, self._handover = site not in self._found, None
         self._running[call] = texts = self._found.setdefault(site, [])
-        if not is_new:
+        modules = (frame.f_globals.get("__name__", "") for frame in consumers)
+        if not is_new or any(name.startswith("runmgr.integrations.") for name in modules):
             return
         texts += filter(None, [_collecting(self._users)])
         if is_plain:

@@ -1,0 +1,146 @@
+"""State that no plain attribute shows, or that looks harmless. The resume names it all the same."""
+
+import array
+import decimal
+import io
+import multiprocessing
+import queue
+import types
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+from tests.stops import assert_exact, learn, parts, resumed
+
+
+def assert_named(training, stop_at, name):
+    assert f"\n  {name} " in resumed(training, stop_at).said
+
+
+def table():
+    return pytest.importorskip("pandas").DataFrame({"weight": [1.0, 2.0]})
+
+
+def scaler():
+    return pytest.importorskip("sklearn.preprocessing").StandardScaler()
+
+
+def grow(holder, key):
+    holder[key] = holder[key] + 1
+
+
+HELD = {
+    "namespace": (lambda: types.SimpleNamespace(n=0), lambda held: grow(vars(held), "n")),
+    "bytearray": (lambda: bytearray(1), lambda held: grow(held, 0)),
+    "array": (lambda: array.array("d", [0]), lambda held: grow(held, 0)),
+    "complex": (lambda: [1j], lambda held: grow(held, 0)),
+    "decimal": (lambda: [decimal.Decimal(0)], lambda held: grow(held, 0)),
+    "shared memory": (lambda: multiprocessing.Array("d", 1), lambda held: grow(held, 0)),
+    "table": (table, lambda held: grow(held, "weight")),
+    "queue": (queue.Queue, lambda held: held.put(1)),
+    "bytes": (lambda: io.BytesIO(bytes(99)), lambda held: held.read(3)),
+    "file": (lambda: open(__file__, "rb"), lambda held: held.read(3)),  # noqa: SIM115
+    "seeds": (lambda: np.random.SeedSequence(1), lambda held: held.spawn(1)),
+    "fitted": (scaler, lambda held: held.partial_fit(np.random.rand(2, 2))),
+}
+
+
+@pytest.mark.parametrize("kind", HELD)
+def test_a_value_that_the_steps_change(kind):
+    make, change = HELD[kind]
+
+    def training(run, tick):
+        run.restore(nothing={})
+        held = make()
+        for _ in run.steps(until=4):
+            change(held)
+            tick()
+
+    assert_named(training, 2, "held")
+
+
+CHANGES = {
+    "loader": lambda loader, **_: loader.dataset.tensors[1].mul_(2),
+    "loader ": lambda loader, **_: setattr(loader, "collate_fn", lambda batch: plain(batch)),
+    "model": lambda model, **_: model[0].weight.register_hook(lambda grad: 2 * grad),
+    "model ": lambda model, **_: setattr(model[1], "forward", torch.tanh),
+    "optimizer": lambda optimizer, **_: optimizer.register_step_post_hook(lambda *_: None),
+    "losses": lambda losses, **_: losses.update(main=nn.L1Loss()),
+    "losses ": lambda losses, **_: setattr(losses["main"], "reduction", "sum"),
+    "losses  ": lambda losses, **_: losses.update(cast=torch.autocast("cpu", torch.bfloat16)),
+}
+plain = torch.utils.data.default_collate
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_what_an_earlier_epoch_has_changed(name):
+    def training(run, tick):
+        loader, model, optimizer = parts()
+        losses = {"main": nn.MSELoss(), "cast": torch.autocast("cpu", enabled=False)}
+        run.restore(model=model, optimizer=optimizer)
+        for epoch in run.epochs(3):
+            if epoch == 1:
+                CHANGES[name](loader=loader, model=model, optimizer=optimizer, losses=losses)
+            for x, y in run.steps(loader):
+                with losses["cast"]:
+                    loss = losses["main"](model(x).float(), y)
+                loss.backward()
+                optimizer.step()
+                tick()
+
+    assert_named(training, 10, name.strip())
+
+
+def test_state_whose_name_is_that_of_a_clock_or_a_cache():
+    def training(run, tick):
+        loader, model, optimizer = parts()
+        run.restore(model=model, optimizer=optimizer)
+        time_step, feature_cache = 0.5, torch.zeros(3, 3)
+        for x, y in run.steps(loader):
+            learn(model, optimizer, (x * time_step + feature_cache, y))
+            time_step *= 0.9
+            feature_cache = 0.9 * feature_cache + x
+            tick()
+
+    said = resumed(training, 2).said
+    assert "runmgr.untracked: [time_step, feature_cache]" in said
+
+
+class Curriculum(Dataset):
+    def __init__(self):
+        self.level = self.noise = 0
+
+    def set_noise(self, noise):
+        self.noise = noise
+
+    def __len__(self):
+        return 9
+
+    def __getitem__(self, index):
+        return torch.full((3,), index * self.level * self.noise), torch.ones(1)
+
+
+def test_what_each_epoch_or_each_forward_pass_sets_anew_is_no_fault():
+    def training(run, tick):
+        _, model, optimizer = parts()
+        loader, features, last = DataLoader(Curriculum(), 3), {}, None
+
+        def keep(module, inputs, output):
+            features["hidden"] = output.detach()
+
+        model[0].register_forward_hook(keep)
+        run.restore(model=model, optimizer=optimizer)
+        for epoch in run.epochs(3):
+            loader.dataset.level = epoch + 1
+            loader.dataset.set_noise(1 / (epoch + 2))
+            for last in run.steps(loader):
+                learn(model, optimizer, last)
+                run.log(size=features["hidden"].norm())
+                tick()
+            learn(model, optimizer, last)
+        return model
+
+    assert_exact(training)
