@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
@@ -17,6 +17,7 @@ from runmgr.store import launcher, logs
 from runmgr.store.claim import Origin
 from runmgr.store.paths import PathLike, RunFolder
 from runmgr.store.snapshot import read_snapshot
+from runmgr.streams import reopen_closed
 
 if TYPE_CHECKING:
     import torch
@@ -46,13 +47,14 @@ class Run:
     ) -> None:
         self._given = None if hparams is None else _values(hparams)
         self._launch = launcher.announced()
-        if path is None and _entered and not self._launch:  # Inside an experiment's `main`.
-            path = _entered[0].path
-        elif path is None:
+        if path is not None:
+            self._folder = RunFolder(Path(path).expanduser())
+        elif _entered and not self._launch:  # Inside an experiment's `main`.
+            self._folder = RunFolder(_entered[0].path)
+        else:
             name = read_settings(self._given or {}).name
             self._launch = launcher.for_this_process(name, allow_changes)
-            path = self._launch.path
-        self._folder = RunFolder(Path(path).expanduser())
+            self._folder = self._launch.folder
         self._allow_changes = allow_changes
         self._origin = Origin()
         self._observer: Observer | None = None
@@ -126,6 +128,7 @@ class Run:
         return list(logs.read_rows(self._folder))
 
     def __enter__(self) -> Self:
+        reopen_closed()
         if self._attempt:
             raise RunError(f"{self._folder} is already entered; `with run:` cannot be nested.")
         from runmgr.attempt.signals import Signals
@@ -138,7 +141,9 @@ class Run:
             stack.enter_context(_host.around(self))
             stack.callback(setattr, self, "_attempt", None)
             arguments = self._folder, *self._terms(), signals, self._observer
-            self._attempt = stack.enter_context(attempt(*arguments))
+            # Hydra may have gone to a folder of its own, which is no place for a mirror.
+            with launcher.where_started(self._launch.script) if self._launch else nullcontext():
+                self._attempt = stack.enter_context(attempt(*arguments))
             _entered.append(self)
             stack.callback(_entered.remove, self)
             self._ranks = self._attempt.ranks.rank, self._attempt.ranks.size

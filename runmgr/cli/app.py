@@ -61,4 +61,6 @@ Nproc = Annotated[int, typer.Option(min=1, help="Ranks to start on this machine.
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only print what would be done.")]
 Module = Annotated[str | None, typer.Option(help="Which module, if not `model`.")]
-Output = Annotated[Path, typer.Option("--output", "-o", help="A .safetensors or .pt file.")]
+Output = Annotated[
+    Path, typer.Option("--output", "-o", help="A .safetensors, .pt or .ckpt file, or a folder.")
+]

@@ -9,10 +9,11 @@ from typing import Annotated, Any
 import typer
 
 # In the order of the help page; importing a module registers its commands.
-from runmgr.cli import training, reading, checkpoints, slurm  # noqa: F401  # isort: skip
+from runmgr.cli import training, reading, checkpoints, mirror, slurm  # noqa: F401  # isort: skip
 from runmgr.cli.app import app
 from runmgr.errors import ConfigError, RunError, RunWarning, Stopped
 from runmgr.messages import notice
+from runmgr.streams import reopen_closed
 from runmgr.usercode import is_users_file
 from runmgr.version import __version__
 
@@ -56,6 +57,7 @@ def _users_line(error: BaseException) -> str | None:
 
 
 def main() -> None:
+    reopen_closed()
     _plain_warnings()
     # A name that the locale cannot spell is no reason to fail.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]

@@ -7,14 +7,16 @@ from collections.abc import Sequence
 from runmgr.cluster.frozen import read_frozen
 from runmgr.commands.entry import call_entry, check_entry
 from runmgr.commands.local_ranks import needs_children, run_ranks
-from runmgr.commands.plans import Plan, plan_launch, plan_resume
+from runmgr.commands.plans import Plan, plan_launch, plan_resume, script_plan
 from runmgr.commands.scripts import run_script
 from runmgr.config.experiment import entry_file
 from runmgr.errors import ConfigError, RunError, Stopped
-from runmgr.messages import listed, notice, printable
+from runmgr.messages import listed, notice, say
+from runmgr.mirror.joining import catch_up
 from runmgr.run import Run, for_command
 from runmgr.store import provenance
 from runmgr.store.claim import Origin, claimed
+from runmgr.store.launcher import where_started
 from runmgr.store.paths import PathLike, RunFolder
 from runmgr.store.record import Cause, read_record
 from runmgr.store.snapshot import read_snapshot
@@ -86,10 +88,22 @@ def resume(
 
 def _say(text: str) -> None:
     if provenance.launched_ranks()[0] == 0:
-        print(printable(text), flush=True)
+        say(text)
+
+
+def _caught_up(plan: Plan) -> Plan:
+    """The run's mirror may be further on than its folder."""
+    arguments = plan.folder, plan.values, plan.origin, plan.allow_changes
+    if not (script := plan.origin.script):
+        return plan._replace(values=catch_up(*arguments))
+    with where_started(script):
+        catch_up(*arguments)
+    again = script_plan(plan.folder, plan.entry, script)
+    return again._replace(origin=plan.origin._replace(script=again.origin.script))
 
 
 def _carry_out(plan: Plan, nproc: int, in_child: bool = False) -> Run:
+    plan = _caught_up(plan)
     folder, frozen = plan.folder, plan.origin.version is not None
     run = for_command(folder.path, plan.values, plan.origin, plan.allow_changes)
     if plan.is_finished():

@@ -1,4 +1,4 @@
-"""From a command line to the runs that it means. Nothing here writes."""
+"""From a command line to the runs that it means. Nothing here changes a run."""
 
 import os
 import shlex
@@ -15,6 +15,7 @@ from runmgr.config.hparams import SETTINGS_KEY, Values, diff, merge, without_set
 from runmgr.config.settings import read_settings
 from runmgr.errors import ConfigError, DamagedCheckpointError, RunError
 from runmgr.messages import notice, warn
+from runmgr.mirror.joining import fetch_missing
 from runmgr.store import catalog, launcher, provenance, snapshot
 from runmgr.store.claim import Origin
 from runmgr.store.launcher import arguments_of
@@ -120,19 +121,12 @@ def _launched_script(
     file: PathLike, words: list[str], pairs: list[str], name: str | None, root: PathLike | None
 ) -> Plan:
     entry, script = new_script(file, words)
-    given = script.arguments
     name = read_settings({SETTINGS_KEY: script.settings}).name if name is None else name
-    own = arguments.script_name(file, given) if name is None else name + arguments.label(pairs)
-    folder = named_run(own, root)
-    record = read_record(folder)
-    launcher.require_same_command(folder, record, entry if name is None else None, given)
-    if (last := record.script) and last.added and not snapshot.is_unstarted(folder, record):
-        is_as_launched = arguments.essence(given) == arguments.essence(last.arguments)
-        script = replace(script, arguments=given if is_as_launched else last.arguments)
-        script = replace(script, added=last.added)
-        if is_as_launched:
-            notice(f"{folder} keeps what `resume` added: {shlex.join(last.added)}")
-    return _script_plan(folder, entry, script)
+    if name is not None:
+        return script_plan(named_run(name + arguments.label(pairs), root), entry, script)
+    folder = named_run(arguments.script_name(file, script.arguments), root)
+    launcher.require_same_script(folder, entry)
+    return script_plan(folder, entry, script)
 
 
 def new_script(file: PathLike, words: Sequence[str]) -> tuple[str, ScriptRecord]:
@@ -159,8 +153,15 @@ def _script_settings(before: Values, overrides: Sequence[str]) -> Values:
     return values[SETTINGS_KEY]
 
 
-def _script_plan(folder: RunFolder, entry: str, script: ScriptRecord) -> Plan:
+def script_plan(folder: RunFolder, entry: str, script: ScriptRecord) -> Plan:
     """Its hyperparameters are known only once it runs, so here they stay as they are."""
+    last = launcher.require_same_arguments(folder, script.arguments)
+    if last and last.added != script.added:
+        if arguments.essence(script.arguments) == arguments.essence(last.arguments):
+            notice(f"{folder} keeps what `resume` added: {shlex.join(last.added)}")
+            script = replace(script, added=last.added)
+        else:  # It spells them out.
+            script = replace(script, arguments=last.arguments, added=last.added)
     values = launcher.with_settings(launcher.stored_values(folder), script)
     return Plan(folder, values, Origin(entry, script=script))
 
@@ -185,11 +186,12 @@ def _restarted(command: list[str], name: str | None, root: PathLike | None) -> P
 
 
 def plan_resume(run: PathLike, overrides: Sequence[str], root: PathLike | None) -> Plan:
+    fetch_missing(run, root)
     folder = find_run(run, root)
     record = read_record(folder)
     entry = recorded_entry(folder, record)
     if entry and (script := recorded_script(folder, record)):
-        return _script_plan(folder, entry, continued(script, overrides))
+        return script_plan(folder, entry, continued(script, overrides))
     before, _ = snapshot.settle(folder, record, None, False)
     values = overriding.apply(before, overrides)
     if (named := read_settings(values).entry) and (

@@ -165,7 +165,8 @@ def _for_rehearsal(values: Values) -> Values:
 def _rehearse(job: dict[str, Any], probe: _Probe) -> None:
     if "script" in job:
         script, stage = ScriptRecord(**job["script"]), _Stage(probe, RunFolder(job["folder"]))
-        call_script(Launch(job["folder"], job["entry"], script, is_rehearsal=True), stage)
+        launch = Launch(job["folder"], "rehearsal", job["entry"], script, is_rehearsal=True)
+        call_script(launch, stage)
         if not stage.scratch:
             raise no_run_opened(job["entry"])
     else:

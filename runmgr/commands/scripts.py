@@ -15,7 +15,6 @@ from runmgr.commands.plans import Plan
 from runmgr.config import hydra
 from runmgr.config.experiment import entry_file
 from runmgr.errors import ConfigError, RunBusyError
-from runmgr.messages import failing_to
 from runmgr.run import Host, Run, hosting
 from runmgr.store import launcher, provenance
 from runmgr.store.claim import claimed
@@ -38,15 +37,31 @@ class _Launcher(Host):
             yield
 
 
+@contextlib.contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
 def call_script(launch: Launch, host: Host) -> None:
     """In this process, so that signals, ranks and exit statuses need no go-between."""
     assert launch.entry
     with contextlib.ExitStack() as stack:
-        with failing_to(f"enter the working directory of {launch.folder}"):
-            stack.enter_context(contextlib.chdir(launch.script.directory))
+        stack.enter_context(launcher.where_started(launch.script))
         is_frozen = launch.version is not None
         entry = stack.enter_context(search_path(launch.folder, launch.entry, is_frozen))
-        stack.enter_context(launcher.announcing(launch))
+        variables = launch.as_variables()
+        if is_frozen:  # For the ranks that it starts by itself, as Lightning does.
+            copies = [path for path in sys.path if Path(path).is_relative_to(launch.folder.code)]
+            paths = filter(None, [*copies, os.environ.get("PYTHONPATH")])
+            variables["PYTHONPATH"] = os.pathsep.join(paths)
+        stack.enter_context(_environment(variables))
         stack.enter_context(hosting(host))
         stack.callback(setattr, sys, "argv", sys.argv)
         target, file = entry.rpartition(":")[0], entry_file(entry)
@@ -66,7 +81,8 @@ def call_script(launch: Launch, host: Host) -> None:
 def run_script(plan: Plan) -> RunFolder | None:
     """Returns the folder that it trained in; None if it was only asked for its help."""
     assert plan.origin.script
-    launch = Launch(str(plan.folder.path), plan.entry, plan.origin.script, plan.origin.version)
+    path, name = str(plan.folder.path), plan.folder.name
+    launch = Launch(path, name, plan.entry, plan.origin.script, plan.origin.version)
     attempts, host = len(read_record(trained_in(plan.folder)).attempts), _Launcher()
     is_lead = provenance.launched_ranks()[0] == 0  # Before the script can change that.
     call_script(launch, host)
@@ -78,8 +94,8 @@ def run_script(plan: Plan) -> RunFolder | None:
             return None
         raise no_run_opened(plan.entry)
     if is_lead and record.attempts[-1].ending == "finished":
-        for path in {folder.path, plan.folder.path}:
-            _note_return(RunFolder(path))
+        for each in {folder.path, plan.folder.path}:
+            _note_return(RunFolder(each))
     return folder
 
 

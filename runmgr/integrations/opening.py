@@ -9,21 +9,24 @@ from runmgr.run import Run, entered_runs
 from runmgr.store import launcher
 from runmgr.store.paths import PathLike
 
-_replaced: dict[str, str] = {}  # For the launcher's run, the Trainer's folder that it stands for.
+_replaced: dict[str, str | None] = {}  # For the launcher's run, the folder that it stands for.
 
 
-def chosen(run: Run | None, folder: PathLike, hparams: Any = None) -> Run:
-    """The given run; else the one that the code is inside, the launcher's, or that at `folder`."""
+def chosen(run: Run | None, folder: PathLike | None, hparams: Any = None) -> Run:
+    """The given run; else the one that the code is inside, the launcher's, or that at `folder`.
+
+    With no folder either, it is the one that `Run()` names after the script.
+    """
     if run or entered_runs():
         return run or entered_runs()[-1]
-    launch, own = launcher.announced(), os.path.abspath(folder)
+    launch, own = launcher.announced(), None if folder is None else os.path.abspath(folder)
     # A second Trainer with another folder, such as one that fine-tunes, is another run.
     is_launchers = launch and _replaced.setdefault(launch.path, own) == own
     return Run(None if is_launchers else folder, hparams)
 
 
 @contextmanager
-def entered(run: Run | None, folder: PathLike, hparams: Any = None) -> Iterator[Run]:
+def entered(run: Run | None, folder: PathLike | None, hparams: Any = None) -> Iterator[Run]:
     """The chosen run, entered unless it already is."""
     run = chosen(run, folder, hparams)
     if run in entered_runs():

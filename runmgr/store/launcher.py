@@ -5,7 +5,7 @@ import os
 import shlex
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from dataclasses import asdict, replace
 from typing import NamedTuple
 
@@ -13,11 +13,12 @@ from runmgr.config import arguments as words
 from runmgr.config import hydra
 from runmgr.config.experiment import entry_file, script_entry
 from runmgr.config.hparams import SETTINGS_KEY, Values, merge, without_settings
+from runmgr.config.settings import read_settings
 from runmgr.errors import ConfigError
 from runmgr.store import snapshot
 from runmgr.store.claim import Origin, claimed
 from runmgr.store.paths import RunFolder, named_run, runs_root, shown
-from runmgr.store.record import RunRecord, ScriptRecord, read_record, recorded_entry
+from runmgr.store.record import ScriptRecord, read_record, recorded_entry
 
 # In the environment, so that it reaches the ranks that a script starts by itself.
 _VARIABLE = "RUNMGR_LAUNCH"
@@ -27,6 +28,7 @@ class Launch(NamedTuple):
     """A script's run, and how the script was started."""
 
     path: str
+    name: str
     entry: str | None  # None for a program that is neither a .py file nor a module.
     script: ScriptRecord
     version: tuple[str | None, bool | None] | None = None  # Of a frozen copy.
@@ -34,7 +36,7 @@ class Launch(NamedTuple):
 
     @property
     def folder(self) -> RunFolder:
-        return RunFolder(self.path)
+        return RunFolder(self.path, self.name)
 
     @property
     def allows_changes(self) -> bool:
@@ -47,9 +49,18 @@ class Launch(NamedTuple):
         script = replace(self.script, added=added, untried=None, has_returned=False, trains_in=None)
         return Origin(self.entry, version=self.version, script=script)
 
+    def as_variables(self) -> dict[str, str]:
+        return {_VARIABLE: json.dumps(self._asdict() | {"script": asdict(self.script)})}
+
     def values(self, given: Values | None, folder: RunFolder) -> Values:
         """The script's hyperparameters, under the settings from the launcher's command line."""
-        return with_settings(stored_values(folder) if given is None else given, self.script)
+        values = with_settings(stored_values(folder) if given is None else given, self.script)
+        source, directory = read_settings(values).warm_start, self.script.directory
+        if source and directory != os.getcwd():  # It is read later, from where the script has gone.
+            path = os.path.join(directory, source)
+            if os.path.exists(path) or os.path.exists(path.rpartition("@")[0]):
+                return merge(values, {SETTINGS_KEY: {"warm_start": path}})
+        return values
 
     def point_to(self, folder: RunFolder) -> None:
         """A batch script knows only the planned run, and has to find the attempts from there."""
@@ -75,14 +86,15 @@ def with_settings(values: Values, script: ScriptRecord) -> Values:
 
 
 @contextmanager
-def announcing(launch: Launch) -> Iterator[None]:
-    before = os.environ.get(_VARIABLE)
-    os.environ[_VARIABLE] = json.dumps(launch._asdict() | {"script": asdict(launch.script)})
-    try:
+def where_started(script: ScriptRecord) -> Iterator[None]:
+    """Relative paths in its arguments and settings mean that directory."""
+    if not os.path.isdir(script.directory):
+        raise ConfigError(
+            f"The script was started in {script.directory}, which does not exist. Launch it again "
+            "from where it is now, with the same arguments."
+        )
+    with chdir(script.directory):
         yield
-    finally:
-        os.environ.pop(_VARIABLE, None)
-        os.environ.update({_VARIABLE: before} if before else {})
 
 
 def announced() -> Launch | None:
@@ -118,28 +130,35 @@ def for_this_process(name: str | None, allow_changes: bool) -> Launch:
     entry = script_entry(module or file) if file.endswith(".py") else None
     stem = module.rpartition(".")[2] if module else file
     folder = named_run(name or words.script_name(stem, arguments), directory / runs_root(None))
+    if entry and not name:
+        require_same_script(folder, entry)
     if not allow_changes:
-        require_same_command(folder, read_record(folder), None if name else entry, arguments)
-    return Launch(str(folder.path), entry, ScriptRecord(directory, arguments))
+        require_same_arguments(folder, arguments)
+    return Launch(str(folder.path), folder.name, entry, ScriptRecord(directory, arguments))
 
 
 def arguments_of(script: ScriptRecord) -> list[str]:
     return words.extended(words.extended(script.arguments, script.added), script.untried or [])
 
 
-def require_same_command(
-    folder: RunFolder, record: RunRecord, entry: str | None, arguments: list[str]
-) -> None:
-    """The hyperparameters may not show all that a script's arguments, or another script, do."""
-    if not (script := record.script) or snapshot.is_unstarted(folder, record):
-        return
+def require_same_script(folder: RunFolder, entry: str) -> None:
+    """Scripts in two folders may have one name."""
+    record = read_record(folder)
     old, new = (entry_file(each or "") for each in (recorded_entry(folder, record), entry))
-    if old and new and old.exists() and not old.samefile(new):
+    is_another = old and new and old.exists() and old.resolve() != new.resolve()
+    if old and new and is_another and not snapshot.is_unstarted(folder, record):
         raise ConfigError(
             f"{folder} belongs to another script, {shown(old)}. Give this run a name of its own:  "
             f"runmgr launch {shlex.quote(shown(new))} --name NAME\n"
             f"Or carry that run on with this script:  --name {folder.argument()}"
         )
+
+
+def require_same_arguments(folder: RunFolder, arguments: list[str]) -> ScriptRecord | None:
+    """The hyperparameters may not show all that they do. Returns what the run was started with."""
+    record = read_record(folder)
+    if not (script := record.script) or snapshot.is_unstarted(folder, record):
+        return None
     known = script.arguments, words.extended(script.arguments, script.added)
     if words.essence(arguments) not in map(words.essence, known):
         raise ConfigError(
@@ -148,3 +167,4 @@ def require_same_command(
             f"Carry it on, with more arguments if you like:  runmgr resume {folder.argument()} -- "
             "ARGUMENTS\nOr start another run, with another --name."
         )
+    return script

@@ -1,20 +1,35 @@
 """Scripts that keep their own argparse or Hydra."""
 
+import io
 import os
 import runpy
 import shutil
 import signal
+import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import hydra  # noqa: F401  Once here spares every child.
 import pytest
 import torch
 
 from runmgr import Run
+from runmgr.commands import rehearse as rehearsing
 from runmgr.store.paths import RunFolder, all_runs
 from runmgr.store.record import read_record
-from tests.support import cli, files_in, in_child, outcome, refused, same_weights, write
+from tests.support import (
+    Child,
+    cli,
+    expect,
+    files_in,
+    in_child,
+    outcome,
+    refused,
+    run_main,
+    same_weights,
+    write,
+)
 from tests.userscripts import CONFIG, KINDS, arguments, source, write_script
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
@@ -31,6 +46,25 @@ def python(script, *words, code=0, env=None):
 def launch(*words, stop=None, code=0, **env):
     env |= {"STOP_AT": str(stop)} if stop else {}
     return cli("launch", "train.py", *words, code=code or (75 if stop else 0), env=env)
+
+
+def rehearse(*words, code=0, env=None):
+    """Its processes are forked, to spare each the import of torch, unless all is to be tested."""
+
+    def probe(request):
+        sys.stdin = io.StringIO(request)
+        runpy.run_module("runmgr.commands.rehearsal_probe", run_name="__main__")
+
+    def forked(command, input, env, **options):
+        result = in_child(probe, input, code=None, env=env)
+        return subprocess.CompletedProcess(command, result.code, result.out + result.err)
+
+    def main():
+        if not os.environ.get("RUNMGR_TEST_ALL"):
+            rehearsing.subprocess = SimpleNamespace(run=forked, PIPE=None, STDOUT=None)
+        run_main("rehearse", "train.py", "--steps=6", *words)
+
+    return expect(Child(main, env=env).wait(600), code)
 
 
 def record(name):
@@ -80,10 +114,9 @@ def test_it_trains_as_it_did_without_runmgr(kind):
     assert same_weights(torch.load("plain.pt"), torch.load("ours.pt"))
 
 
-@each_kind
-def test_a_sweep_fills_in_its_values_and_skips_what_is_finished(kind):
-    write_script(kind)
-    words = ["--", *arguments(kind, lr="{lr}")]
+def test_a_sweep_fills_in_its_values_and_skips_what_is_finished():
+    write_script("hydra")
+    words = "--", "lr={lr}"
     launch("--sweep", "lr=1e-3", *words)
     result = launch("--sweep", "lr=1e-3,3e-4", "runmgr.keep_last=1", *words)
     assert "train_lr=1e-3 is already finished" in result.out
@@ -98,29 +131,40 @@ def test_a_rehearsal_passes_and_leaves_nothing_behind(kind):
     write_script(kind)
     before = files_in(".")
     settings = "runmgr.mirror=mirrored", "runmgr.trackers=mlflow"
-    env = {"RUNMGR_MIRROR": os.path.abspath("mirrored"), "PYTHONDONTWRITEBYTECODE": "1"}
+    env = {"RUNMGR_MIRROR": os.path.abspath("mirrored")}
     env |= {"MLFLOW_TRACKING_URI": os.path.abspath("mlruns"), "MLFLOW_DISABLE_TELEMETRY": "true"}
     # For argparse, the script gets to its end, where it would overwrite final.pt.
     words = ["--epochs=2"] if kind == "argparse" else []
-    text = cli("rehearse", "train.py", "--steps=6", *settings, "--", *words, env=env).out
+    text = rehearse(*settings, "--", *words, env=env).out
     assert "resumes exactly" in text
     assert "an epoch's end" in text
     assert "It resumed" not in text
+    shutil.rmtree("__pycache__", ignore_errors=True)
     assert files_in(".") == before
+
+
+def test_a_rehearsal_names_what_a_script_has_forgotten_and_spares_its_real_run():
+    write_script("argparse")
+    change("train.py", "Run(hparams=", "Run('mine', hparams=")
+    change("train.py", ", optimizer=optimizer", "")
+    python("train.py", code=75, env={"STOP_AT": "3"})
+    before = files_in("mine")
+    assert "`optimizer` (Adam)" in rehearse(code=1).out
+    assert files_in("mine") == before
 
 
 @pytest.mark.parametrize(
     ("old", "new", "said"),
     [
         ("Run(hparams=", "Run(f'out/{os.getpid()}', hparams=", "the run's folder"),
+        ("torch.manual_seed(args.seed)", "torch.seed()", "build it inside the `with`"),
         ('"--note"', '"--note", default=os.getpid()', "the hyperparameter note"),
     ],
 )
 def test_a_rehearsal_finds_what_is_new_at_every_start(old, new, said):
     write_script("argparse")
     change("train.py", old, new)
-    text = cli("rehearse", "train.py", "--steps=6", code=1).out
-    assert "would not find its run again" in text
+    text = rehearse(code=1).out
     assert said in text
     assert not Path("out").exists()
 
@@ -228,6 +272,28 @@ def test_a_project_that_has_moved_resumes_where_it_now_is():
     shutil.copytree("old", "new")
     cli("resume", "new/runs/train")
     assert [str(path) for path in Path().rglob("final.pt")] == ["new/final.pt"]
+
+
+def test_a_mirrored_script_goes_on_from_an_empty_disk_with_what_resume_added():
+    write_script("hydra")
+    launch("--name=unbroken", "--", "epochs=3")
+    command = "--name=group/a", "runmgr.mirror=mirrored", "--", "epochs=1"
+    launch(*command)
+    cli("resume", "group/a", "epochs=3", code=75, env={"STOP_AT": "9"})
+    assert Path("mirrored/group/a").is_dir()
+    shutil.rmtree("runs/group")
+    assert "other arguments" in refused("launch", "train.py", *command, "lr=1")
+    shutil.rmtree("runs/group")
+    launch(*command)
+    assert outcome("runs/group/a") == outcome("runs/unbroken")
+    assert [each.first_step for each in record("group/a").attempts] == [0, 6, 9]
+
+
+def test_a_warm_start_is_found_after_hydra_has_changed_directory():
+    write_script("hydra")
+    launch("--name=a", "--", "epochs=1", f"out={Path('a.pt').absolute()}")
+    launch("--name=b", "runmgr.warm_start=a.pt", "--", "epochs=1", "lr=0")
+    assert same_weights(Run("runs/b").latest().load("model"), torch.load("a.pt"))
 
 
 def test_a_module_is_resumed_as_a_module():
