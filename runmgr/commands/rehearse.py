@@ -26,6 +26,7 @@ from runmgr.store.record import read_record
 from runmgr.store.snapshot import read_snapshot
 
 _FEWEST_STEPS = 6
+_SCRATCH = "runmgr-rehearsal-"
 
 
 class Verdict(NamedTuple):
@@ -69,15 +70,15 @@ def rehearse(experiment: PathLike, overrides: Sequence[str] = (), *, steps: int 
         found = experiments.load(experiments.find(experiment), overrides)
         job |= {"entry": found.entry, "hparams": yaml_io.dump(found.values)}
     check_entry(job["entry"])
-    with tempfile.TemporaryDirectory(prefix="runmgr-rehearsal-") as scratch:
+    with tempfile.TemporaryDirectory(prefix=_SCRATCH) as scratch:
         notice("running unbroken")
         unbroken = _perform(job, Path(scratch, "first"), [])
         stops = _stops(unbroken)
         notice("running unbroken again")
         again = _perform(job, Path(scratch, "second"), [])
-        if cause := _other_start(unbroken, again):
+        if fickle := _other_start(unbroken, again):
             headline = f"{experiment} would not find its run again."
-            return _failure("inexact", headline, 0, *cause)
+            return _failure("inexact", headline, 0, *fickle)
         if difference := _first_difference(unbroken, again):
             step, culprit = difference
             cause = _why_nondeterministic(unbroken, again, step, culprit)
@@ -169,7 +170,8 @@ def _other_start(a: _Trace, b: _Trace) -> tuple[str, str] | None:
     if a.own_path != b.own_path:
         found = f"it opened {a.own_path}, and then {b.own_path}"
         return "the run's folder", f"{found}. Leave the path out: Run(hparams=args)."
-    if changes := diff(a.hparams, b.hparams):
+    # One that names a place in the run's folder differs only as our scratch folders do.
+    if changes := [each for each in diff(a.hparams, b.hparams) if _SCRATCH not in str(each.old)]:
         return f"the hyperparameter {listed(change.key for change in changes)}", (
             f"it is new at every start ({changes[0]}). Give it a fixed value, or leave it out of "
             "hparams."

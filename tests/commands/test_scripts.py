@@ -129,6 +129,8 @@ def test_a_sweep_fills_in_its_values_and_skips_what_is_finished():
 @each_kind
 def test_a_rehearsal_passes_and_leaves_nothing_behind(kind):
     write_script(kind)
+    if kind == "hydra":
+        change("train.py", "    with runmgr", "    args.note = os.getcwd()\n    with runmgr")
     before = files_in(".")
     settings = "runmgr.mirror=mirrored", "runmgr.trackers=mlflow"
     env = {"RUNMGR_MIRROR": os.path.abspath("mirrored")}
