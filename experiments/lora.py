@@ -19,6 +19,7 @@ def main(run: runmgr.Run) -> None:
     text = Path(hp.text).read_text(encoding="utf-8-sig") if hp.text else "\n".join(topics.values())
     tokenizer = AutoTokenizer.from_pretrained(hp.model)
     tokens = torch.tensor(tokenizer(" ".join(text.split()), verbose=False).input_ids)
+    tokenizer.pad_token = tokenizer.eos_token
     samples = [{"input_ids": w, "labels": w} for w in tokens.unfold(0, hp.context, hp.context)]
 
     lora = LoraConfig(task_type="CAUSAL_LM", **hp.lora)

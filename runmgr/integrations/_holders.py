@@ -4,6 +4,7 @@ Only an attribute that differs from how the code built it is stored. So a datase
 nothing, and a setting that the user edits between two attempts takes effect.
 """
 
+import ast
 import os
 import re
 import types
@@ -63,10 +64,8 @@ class _Attribute(NamedTuple):
         value = self.value
         if isinstance(value, datetime) or (type(value) is float and derived.is_wall_clock(value)):
             return True
-        kinds = filter(is_users_class, type(self.holder).__mro__)
-        methods = [f for kind in kinds for f in vars(kind).values() if _is_function(f)]
-        sources = filter(None, (source_of(method.__code__) for method in methods))
-        return any(f".{self.name}" in derived.from_the_clock(file) for file, _ in sources)
+        files = {file for file, _ in _methods(self.holder)}
+        return any(f".{self.name}" in derived.from_the_clock(file) for file in files)
 
     def glance(self) -> list[Any]:
         """What differs once the value has changed, at a cost that does not grow with its size."""
@@ -100,6 +99,26 @@ class _Attribute(NamedTuple):
 
 def _is_function(value: Any) -> bool:
     return type(value) is types.FunctionType
+
+
+def _methods(holder: Any) -> list[tuple[ast.Module, Any]]:
+    """The file and the source of each method that the user has written."""
+    kinds = filter(is_users_class, type(holder).__mro__)
+    functions = [f for kind in kinds for f in vars(kind).values() if _is_function(f)]
+    return [found for f in functions if (found := source_of(f.__code__))]
+
+
+def _set_beside(holder: Any, name: str) -> set[str]:
+    """The attributes that are assigned in the same block as this one, outside the constructor."""
+    found = set[str]()
+    later = [method for _, method in _methods(holder) if getattr(method, "name", "") != "__init__"]
+    for node in (node for method in later for node in ast.walk(method)):
+        block = node.body if isinstance(node, ast.stmt) and hasattr(node, "body") else []
+        targets = [t for each in block if isinstance(each, ast.Assign) for t in each.targets]
+        parts = [part for target in targets for part in getattr(target, "elts", [target])]
+        names = {part.attr for part in parts if isinstance(part, ast.Attribute)}
+        found |= names if name in names else set()
+    return found
 
 
 class Holders:
@@ -226,15 +245,15 @@ class Holders:
         self._loaded = set(state["changed"])
         stored = state["changed"] | dict.fromkeys(state["pids"], os.getpid())
         # A flag may stand for a file that training opened, and that this attempt has yet to open.
-        lacking = {
-            path.rpartition(".")[0]
-            for path in state["opened"]
-            if path not in values or not self._has_changed(path, values[path])
-        }
+        lacking = set[str]()
+        for path in state["opened"]:
+            owner, _, name = path.rpartition(".")
+            if owner in holders and not (path in values and self._has_changed(path, values[path])):
+                lacking |= {f"{owner}.{flag}" for flag in _set_beside(holders[owner], name)}
         for path, value in stored.items():
             owner, _, name = path.rpartition(".")
             is_flag = type(value) is bool or path in state["pids"]
-            if owner not in holders or (is_flag and owner in lacking):
+            if owner not in holders or (is_flag and path in lacking):
                 continue
             if path in values and values[path].value is self._first.get(path, [None])[0]:
                 values[path].fill(value)

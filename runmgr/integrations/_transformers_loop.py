@@ -1,20 +1,18 @@
 """One call of a Transformers Trainer's `train`, with its epochs and batches drawn from a run."""
 
-import numbers
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
 from transformers.trainer_utils import get_last_checkpoint, has_length
 
 from runmgr.checkpoint import Checkpoint
 from runmgr.config.hparams import SETTINGS_KEY
 from runmgr.errors import ConfigError
-from runmgr.integrations._transformers_state import TrainerProgress, repeatable, trained_objects
+from runmgr.integrations._transformers_state import TrainerProgress, trained_objects
 from runmgr.run import Run
 from runmgr.store.paths import MANIFEST, shown
 
@@ -55,10 +53,10 @@ class Training:
         self.run = run
         self._trainer = trainer
         self._ignore_keys = ignore_keys
-        self.attempt: Any = run._active("epochs")
-        self._role = self.attempt.role
+        self._attempt: Any = run._active("epochs")
+        self._role = self._attempt.role
         self._foreign: str | None = None  # A checkpoint of Transformers' own to start from.
-        if self.attempt.replay.loops:
+        if self._attempt.replay.loops:
             raise ConfigError(
                 f"{shown(run.path)} has already had a training loop, and a Trainer needs a run "
                 "to itself. Give this one another:  Trainer(..., run=runmgr.Run(PATH))"
@@ -69,9 +67,9 @@ class Training:
                 f"{trainer.args.world_size}, so they would not train one model. On the CPU, set "
                 "use_cpu=True in the TrainingArguments."
             )
-        self._has_own_retention = "keep_last" in (self.attempt.values.get(SETTINGS_KEY) or {})
-        self.attempt.boundary.on_tick = lambda: None  # The Trainer shows its own progress.
-        self.attempt.saver.default_to(keep_last=1)  # Besides those that `save` names.
+        self._has_own_retention = "keep_last" in (self._attempt.values.get(SETTINGS_KEY) or {})
+        self._attempt.boundary.on_tick = lambda: None  # The Trainer shows its own progress.
+        self._attempt.saver.default_to(keep_last=1)  # Besides those that `save` names.
         if trainer.args.push_to_hub and trainer.args.hub_strategy != "end":
             self._role.say("checkpoints are not pushed to the Hub; save_model still pushes")
 
@@ -79,7 +77,7 @@ class Training:
 
     def foreign_checkpoint(self, asked: Any) -> str | None:
         """What of `resume_from_checkpoint` is left for the Trainer itself to load."""
-        run, own = self.run, self.attempt.start.checkpoint
+        run, own = self.run, self._attempt.start.checkpoint
         if not asked:
             return None
         if asked is True:
@@ -106,10 +104,10 @@ class Training:
         self._loader, self._length = loader, len(loader) if has_length(loader) else None
         trainer.state.compute_steps(trainer.args, trainer.state.max_steps)
         self.progress = progress = TrainerProgress(trainer, self._length)
-        self.attempt.checks.called += progress.holders.code()
+        self._attempt.checks.called += progress.holders.code()
         checkpoint = self._track()
         if self._foreign:
-            self.attempt.replay.start_at(*self._take_over(trainer.state.global_step))
+            self._attempt.replay.start_at(*self._take_over(trainer.state.global_step))
             self._role.say(f"starting at step {progress.first_step} from {self._foreign}")
         elif checkpoint and not progress.is_loaded:
             self._begin_after_import(checkpoint)
@@ -130,12 +128,12 @@ class Training:
         return step, epoch
 
     def _begin_after_import(self, checkpoint: Checkpoint) -> None:
-        if self.attempt.position.loop:
+        if self._attempt.position.loop:
             raise ConfigError(
                 f"{shown(self.run.path)} was trained by a loop other than a Trainer's. Use another "
                 "run, and start from these weights with the setting runmgr.warm_start."
             )
-        self.attempt.replay.start_at(*self._take_over(checkpoint.step))
+        self._attempt.replay.start_at(*self._take_over(checkpoint.step))
 
     # The loops.
 
@@ -154,9 +152,9 @@ class Training:
             if trainer.control.should_training_stop and epoch + 1 < limit:
                 run.finish()
         if progress.opening:
-            self.attempt.loops.close()
+            self._attempt.loops.close()
             run.save()
-        if trainer.state.global_step == first_step and self.attempt.start.was_finished:
+        if trainer.state.global_step == first_step and self._attempt.start.was_finished:
             self._role.say(
                 f"{shown(run.path)} has finished at step {first_step}, so nothing was trained. For "
                 "a new training, use another folder; for more of this one, change a hyperparameter "
@@ -201,9 +199,6 @@ class Training:
 
     # What the Trainer does in a step.
 
-    def log(self, logs: Mapping[str, Any]) -> None:
-        self.run.log({name: v for name, v in repeatable(logs).items() if _is_number(v)})
-
     def notice_replacements(self) -> None:
         for name, value in trained_objects(self._trainer).items():
             if value is not self._trained.get(name):
@@ -214,7 +209,7 @@ class Training:
 
     def save(self) -> None:
         """Ask for a checkpoint, and keep those that the Trainer would have kept."""
-        state, progress, saver = self._trainer.state, self.progress, self.attempt.saver
+        state, progress, saver = self._trainer.state, self.progress, self._attempt.saver
         steps = list(dict.fromkeys([*saver.needs, state.global_step]))
         if state.best_global_step in steps:
             progress.best = state.best_global_step
@@ -232,7 +227,7 @@ class Training:
         if (step := self.progress.best) is None:
             return None
         at_step = [str(each.path) for each in self.run.checkpoints() if each.step == step]
-        if not (found := self.attempt.ranks.first(lambda: at_step)):
+        if not (found := self._attempt.ranks.first(lambda: at_step)):
             self._role.warn_once(f"The best checkpoint, of step {step}, is not in this run.")
         return found[-1] if found else None
 
@@ -240,8 +235,3 @@ class Training:
         """Over all attempts, where the Trainer would divide by the steps of this one."""
         steps = self._trainer.state.global_step - self.progress.first_step
         return self._trainer._total_loss_scalar / max(steps, 1)
-
-
-def _is_number(value: Any) -> bool:
-    is_scalar = isinstance(value, torch.Tensor) and value.numel() == 1
-    return is_scalar or isinstance(value, numbers.Real)

@@ -1,5 +1,6 @@
 """All that a Transformers Trainer changes as it trains, in a form that a run can track."""
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -21,6 +22,7 @@ _COUNTS = (
 )
 _LEFT_OUT = (
     *(f"trainer.state.{name}" for name in (*_COUNTS, "log_history", "stateful_callbacks")),
+    "trainer._holders",
     # These belong to one attempt.
     "trainer.control",
     "trainer.callback_handler",
@@ -46,6 +48,22 @@ def trained_objects(trainer: Any) -> dict[str, Any]:
     return found | ({"scaler": scaler} if (scaler := trainer.accelerator.scaler) else {})
 
 
+def _callbacks(trainer: Any) -> dict[str, Any]:
+    """Not those of Transformers that only report, as each attempt sets them up again."""
+    found, counts = {}, Counter[str]()
+    for callback in trainer.callback_handler.callbacks:
+        kind = type(callback)
+        if not kind.__module__.startswith("transformers.") or issubclass(kind, ExportableState):
+            counts[kind.__name__] += 1
+            number = counts[kind.__name__]
+            found[kind.__name__ + (f"_{number}" if number > 1 else "")] = callback
+    return found
+
+
+def _roots(trainer: Any) -> dict[str, Any]:
+    return {"trainer": trainer, **_callbacks(trainer)}
+
+
 class TrainerProgress:
     """The Trainer's counts, and what has changed on it, on its data and on its callbacks."""
 
@@ -58,29 +76,19 @@ class TrainerProgress:
         # In mid-epoch: `state.epoch` and `state.global_step` as it began, and its length in steps.
         self.opening: tuple[float, int, int] | None = None
         self.best: int | None = None  # The step of the best checkpoint.
-        self.holders = Holders(self._roots, trained_objects(trainer), _LEFT_OUT)
+        # After Ctrl-C in a notebook, only the first call of `train` knows how things were built.
+        roots = functools.partial(_roots, trainer)
+        self.holders = trainer._holders or Holders(roots, trained_objects(trainer), _LEFT_OUT)
+        trainer._holders = self.holders
 
     @property
     def was_resized(self) -> bool:
         return len(self._lengths) > 1
 
-    def _callbacks(self) -> dict[str, Any]:
-        """Not those of Transformers that only report, as each attempt sets them up again."""
-        found, counts = {}, Counter[str]()
-        for callback in self._trainer.callback_handler.callbacks:
-            kind = type(callback)
-            if not kind.__module__.startswith("transformers.") or issubclass(kind, ExportableState):
-                counts[kind.__name__] += 1
-                number = counts[kind.__name__]
-                found[kind.__name__ + (f"_{number}" if number > 1 else "")] = callback
-        return found
-
-    def _roots(self) -> dict[str, Any]:
-        return {"trainer": self._trainer, **self._callbacks()}
-
     def state_dict(self) -> dict[str, Any]:
         state = self._trainer.state
-        exportable = {k: v for k, v in self._callbacks().items() if isinstance(v, ExportableState)}
+        callbacks = _callbacks(self._trainer)
+        exportable = {k: v for k, v in callbacks.items() if isinstance(v, ExportableState)}
         return {
             **{name: getattr(state, name) for name in _COUNTS},
             "log_history": [repeatable(logs) for logs in state.log_history],
@@ -97,6 +105,6 @@ class TrainerProgress:
         for name in (*_COUNTS, "log_history"):
             setattr(self._trainer.state, name, saved[name])
         self.holders.load_state_dict(saved["attributes"])
-        for name, callback in self._callbacks().items():
+        for name, callback in _callbacks(self._trainer).items():
             for attribute, value in saved["callbacks"].get(name, {}).items():
                 setattr(callback, attribute, value)

@@ -1,9 +1,12 @@
 """The Trainer of Transformers, with its checkpoints, logs and place in the data kept by a run."""
 
+import numbers
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
+
+import torch
 
 from runmgr.checkpoint import Checkpoint
 from runmgr.errors import ConfigError
@@ -19,8 +22,10 @@ except ModuleNotFoundError as error:
         f"{error}. Install it with:  pip install 'runmgr[transformers]'", name=error.name
     ) from None
 
+from runmgr.integrations._holders import Holders
 from runmgr.integrations._transformers_arguments import hparams_of, refuse_unsupported
 from runmgr.integrations._transformers_loop import Training
+from runmgr.integrations._transformers_state import repeatable
 from runmgr.ranks.group import local_device
 from runmgr.state import rng
 
@@ -42,6 +47,11 @@ def _set_for_now(args: Any, name: str, value: Any) -> Iterator[None]:
         setattr(args, name, before)
 
 
+def _is_metric(name: str, value: Any) -> bool:
+    is_scalar = isinstance(value, torch.Tensor) and value.numel() == 1
+    return name != "step" and (is_scalar or isinstance(value, numbers.Real))
+
+
 class RunMixin(_Base):
     """Makes a subclass of `transformers.Trainer` work in a run. It goes first among the bases.
 
@@ -56,6 +66,7 @@ class RunMixin(_Base):
     def __init__(self, *arguments: Any, run: Run | None = None, **options: Any) -> None:
         self.run = self._given_run = run
         self._training: Training | None = None
+        self._holders: Holders | None = None
         super().__init__(*arguments, **options)
 
     def train(
@@ -78,6 +89,7 @@ class RunMixin(_Base):
                 self.args.output_dir = str(run.path)  # Or `save_model` would overwrite a real one.
             stack.enter_context(_set_for_now(self.args, "ignore_data_skip", False))
             self._training = training = Training(self, run, ignore_keys_for_eval)
+            stack.callback(setattr, self, "_training", None)  # It holds a copy of the weights.
             foreign = training.foreign_checkpoint(resume_from_checkpoint)
             return super().train(
                 resume_from_checkpoint=foreign, ignore_keys_for_eval=ignore_keys_for_eval, **options
@@ -99,18 +111,14 @@ class RunMixin(_Base):
         rng.apply(random_state, local_device(), alone=False)
         return run
 
-    def _in_run(self) -> Training | None:
-        training = self._training
-        return training if training and training.run._attempt is training.attempt else None
-
     def log(self, logs: dict[str, float], *arguments: Any, **options: Any) -> None:
-        training, count = self._in_run(), len(self.state.log_history)
-        if training and {"train_loss", "train_runtime"} <= logs.keys():
-            logs["train_loss"] = training.mean_loss()
+        if self._training and {"train_loss", "train_runtime"} <= logs.keys():
+            logs["train_loss"] = self._training.mean_loss()
+        count, inside = len(self.state.log_history), entered_runs()
         super().log(logs, *arguments, **options)
-        if training:  # From the history, since a subclass may have added values.
-            for entry in self.state.log_history[count:]:
-                training.log(entry)
+        if inside and (run := self.run or inside[-1]) in inside:
+            for entry in self.state.log_history[count:]:  # A subclass may have added values.
+                run.log({k: v for k, v in repeatable(entry).items() if _is_metric(k, v)})
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         return dataloader
@@ -140,13 +148,13 @@ class RunMixin(_Base):
 
     def _maybe_log_save_evaluate(self, *arguments: Any, **options: Any) -> None:
         super()._maybe_log_save_evaluate(*arguments, **options)
-        if training := self._in_run():
-            training.notice_replacements()
+        if self._training:
+            self._training.notice_replacements()
 
     def _save_checkpoint(self, *arguments: Any, **options: Any) -> None:
-        if (training := self._in_run()) and self.is_in_train:
+        if self._training:
             self.store_flos()
-            training.save()
+            self._training.save()
         else:
             super()._save_checkpoint(*arguments, **options)
 

@@ -3,7 +3,9 @@
 import copy
 import multiprocessing
 import random
+import signal
 import time
+import warnings
 from pathlib import Path
 
 import datasets
@@ -13,10 +15,10 @@ import torch
 import transformers
 from transformers import EarlyStoppingCallback, TrainerCallback
 
-from runmgr import Run
+from runmgr import Run, RunWarning
 from runmgr.integrations.transformers import RunMixin, Trainer
 from tests import tuning
-from tests.support import IS_THOROUGH
+from tests.support import IS_THOROUGH, in_child
 from tests.tuning import Stream, Texts, assert_as_transformers, assert_resumes, attempt, gpt, seen
 
 BY_EPOCH = dict.fromkeys(("eval_strategy", "save_strategy", "logging_strategy"), "epoch")
@@ -64,7 +66,13 @@ def shuffled_stream():
     return {"train_dataset": table().to_iterable_dataset(2).shuffle(seed=1, buffer_size=4)}
 
 
+class Impatient(TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        control.should_epoch_stop = state.global_step == 2
+
+
 SHAPES = {
+    "an epoch cut short": {"parts": lambda: {"callbacks": [Impatient()]}, "num_train_epochs": 3},
     "by epoch": BY_EPOCH,
     "max_steps in mid-epoch": {"max_steps": 5, "eval_on_start": True, "ignore_data_skip": True},
     "group_by_length": {"parts": ragged, "train_sampling_strategy": "group_by_length"},
@@ -253,17 +261,56 @@ class Weighted(Trainer):
         return (loss, outputs) if return_outputs else loss
 
 
-def test_what_training_changes_on_callbacks_data_and_a_subclass_comes_back():
-    def parts():
-        texts, losses = Shifted(), []
-        return {
-            "train_dataset": texts,
-            "callbacks": [Average(), Curriculum(texts)],
-            "losses": losses,
-            "compute_metrics": lambda _: {"count": len(losses)},
-        }
+def changing():
+    texts, losses = Shifted(), []
+    return {
+        "train_dataset": texts,
+        "callbacks": [Average(), Curriculum(texts)],
+        "losses": losses,
+        "compute_metrics": lambda _: {"count": len(losses)},
+    }
 
-    assert_resumes(some(EVERY_STEP, 1, 3, 5), some(EVERY_STEP, 5), kind=Weighted, parts=parts)
+
+def test_train_can_be_called_again_after_ctrl_c():
+    def notebook():
+        warnings.simplefilter("error", RunWarning)
+        trainer = tuning.trainer("run", Weighted, changing)
+        for step in (4, 5):
+            trainer.add_callback(tuning.Interrupt(step, signal.SIGINT, trainer))
+            with pytest.raises(KeyboardInterrupt):
+                trainer.train()
+
+    in_child(notebook)
+    for path in ("run", "unbroken"):
+        attempt(path, kind=Weighted, parts=changing)
+    assert seen("run") == seen("unbroken")
+
+
+class Distilling(Trainer):
+    """It has a teacher from the start, a copy from step 2 on, and a loader of its own."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.teacher, self.copy = gpt().eval(), None
+
+    def get_train_dataloader(self):
+        return torch.utils.data.DataLoader(self.train_dataset, 2, shuffle=True)
+
+    def compute_loss(self, model, inputs, return_outputs=False, **_):
+        if self.state.global_step == 1:
+            self.copy = copy.deepcopy(model).requires_grad_(False)
+        outputs = model(**inputs)
+        others = self.teacher(**inputs).logits + (self.copy or self.teacher)(**inputs).logits
+        loss = outputs.loss + (outputs.logits - others.detach()).square().mean()
+        return (loss, outputs) if return_outputs else loss
+
+
+def test_modules_that_a_subclass_holds_come_back():
+    assert_resumes([3, 4], kind=Distilling, optim="adafactor")
+
+
+def test_what_training_changes_on_callbacks_data_and_a_subclass_comes_back():
+    assert_resumes(some(EVERY_STEP, 1, 3, 4), some(EVERY_STEP, 6), kind=Weighted, parts=changing)
     stored = Run("stopped").latest().load("trainer")["attributes"]["changed"]
     assert not [path for path in stored if path.endswith(("tokens", "cache", "table", "began"))]
 

@@ -55,9 +55,9 @@ def test_the_private_names_that_we_use_are_as_we_know_them():
         found = inspect.signature(getattr(transformers.Trainer, name)).parameters
         assert " ".join(list(found)[1:]) == parameters, name
     overridden = {name for name in vars(RunMixin) if name[0] == "_" != name[1]}
-    assert overridden - {"_enter_run", "_in_run"} == methods.keys() - {"_run_epoch"}
+    assert overridden - {"_enter_run"} == methods.keys() - {"_run_epoch"}
 
-    source = inspect.getsource(transformers.Trainer)
+    source = inspect.getsource(transformers.Trainer) + inspect.getsource(RunMixin)
     left_out = [path.split(".")[1] for path in _transformers_state._LEFT_OUT]
     for name in ("_total_loss_scalar", *left_out):
         assert f"self.{name} = " in source or f"self.{name}: " in source, name
