@@ -10,9 +10,18 @@ from typing import Any
 
 def filelock_trusts_clocks() -> bool:
     """Before 4.1 it expires a lease by the file's age, which is wrong where clocks disagree."""
+    return _filelock_version() < (4, 1)
+
+
+def filelock_trusts_pids() -> bool:
+    """Before 4.1 it records no pid namespace, so a holder in another container seems dead."""
+    return _filelock_version() < (4, 1)
+
+
+def _filelock_version() -> tuple[int, ...]:
     import filelock
 
-    return tuple(map(int, filelock.__version__.split(".")[:2])) < (4, 1)
+    return tuple(map(int, filelock.__version__.split(".")[:2]))
 
 
 def casting_optimizer_state() -> AbstractContextManager[Any]:

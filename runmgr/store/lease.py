@@ -1,85 +1,143 @@
 """One writer per run."""
 
 import os
+import re
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from runmgr import compat
 from runmgr.errors import RunBusyError
-from runmgr.messages import notice
-
-if TYPE_CHECKING:
-    from filelock import SoftFileLease
+from runmgr.messages import failing_to, notice
 
 # Every contender must use the same duration, so it is part of the format.
 DURATION = 30.0
 HEARTBEAT = 1.0
 
+_MISSED_BEATS = 2.5  # After which a holder whose pid is gone is surely dead.
+_PID = "[1-9][0-9]{0,8}"
+_FIRST_NAMESPACE = 0xEFFFFFFC  # Linux's own, outside any container. filelock does not name it.
+
 
 class Holder(NamedTuple):
+    """The process that a lease's file names."""
+
     host: str
     pid: int
     token: str | None
+    namespace: str = ""  # Of its pid, if filelock has recorded one.
 
     def __str__(self) -> str:
-        return f"pid {self.pid} on {self.host}"
+        return f"pid {self.pid} on {self.whereabouts()}"
 
-    def _process_state(self) -> bytes | None:
-        """Its letter in /proc, or nothing if it is gone; None where this host cannot see it."""
-        if self.host != os.uname().nodename or not os.path.isdir("/proc/self"):
-            return None
-        try:
-            return Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b") ")[2][:1]
-        except OSError:
-            return b""
+    def whereabouts(self) -> str:
+        is_enclosed = self.namespace not in ("", _own_namespace())
+        return f"{self.host}, inside a container" if is_enclosed else self.host
+
+    def _is_in_sight(self) -> bool:
+        """Whether its pid means the same process to us, as far as the file can tell."""
+        return self.host == os.uname().nodename and (
+            self.namespace == _own_namespace()
+            or (not self.namespace and compat.filelock_trusts_pids())
+        )
 
     def is_zombie(self) -> bool:
-        return self._process_state() == b"Z"
+        with suppress(OSError):
+            stat = Path(f"/proc/{self.pid}/stat").read_bytes()
+            return stat.rpartition(b") ")[2][:1] == b"Z" and self._is_in_sight()
+        return False
 
     def has_died(self) -> bool:
-        return self._process_state() in (b"", b"Z")
+        try:
+            os.kill(self.pid, 0)  # /proc may hide other users' processes.
+        except ProcessLookupError:
+            return self._is_in_sight()
+        except PermissionError:
+            pass
+        return self.is_zombie()
 
 
-def _lock(path: Path) -> "SoftFileLease":
-    # Imported late: it takes longer than listing a hundred runs.
-    from filelock import SoftFileLease
+class _Reading(NamedTuple):
+    """A lease's file at one moment."""
 
-    return SoftFileLease(
-        path, lease_duration=DURATION, heartbeat_interval=HEARTBEAT, thread_local=False
-    )
+    holder: Holder | None = None  # None if the file is missing, blank or half written.
+    beat: float | None = None  # None if it is missing.
 
 
-def _holder(lock: "SoftFileLease") -> Holder | None:
-    owner = lock.owner
-    # filelock appends the process namespace to the host's name.
-    return Holder(owner.hostname.partition("?")[0], owner.pid, owner.token) if owner else None
+def _own_namespace() -> str:
+    with suppress(OSError):
+        if (number := os.stat("/proc/self/ns/pid").st_ino) != _FIRST_NAMESPACE:
+            return f"{number:x}"
+    return ""
 
 
-def _last_beat(path: Path) -> float | None:
-    try:
-        # Opening makes NFS ask the server, where a bare stat may answer from its cache.
-        with open(path, "rb") as file:
-            return os.fstat(file.fileno()).st_mtime
-    except OSError:
+def _read(path: Path, patience: float) -> _Reading:
+    """Tries again for so many seconds, as ESTALE and its like pass. Then it raises the OSError."""
+    deadline = time.monotonic() + patience
+    while True:
+        try:
+            # Opening makes NFS ask the server, where a bare stat may answer from its cache.
+            with open(path, "rb") as file:
+                return _Reading(_parse(file.read(4096)), os.fstat(file.fileno()).st_mtime)
+        except (FileNotFoundError, NotADirectoryError):
+            return _Reading()
+        except OSError as error:
+            if isinstance(error, PermissionError) or time.monotonic() > deadline:
+                raise
+        time.sleep(0.05)
+
+
+def _parse(data: bytes) -> Holder | None:
+    # Not filelock's `owner`: that is None after any error, and while a backup has linked the file.
+    fields = dict(re.findall(r"^(\w+)=(.+)\n", data.decode(errors="replace"), re.MULTILINE))
+    if not {"host", "token"} <= fields.keys() or not re.fullmatch(_PID, fields.get("pid", "")):
         return None
+    host, _, namespace = fields["host"].partition("?pidns-")
+    return Holder(host, int(fields["pid"]), fields["token"], namespace)
 
 
 def live_holder(path: Path) -> Holder | None:
     """Who seems to hold the lease. For showing only: it trusts clocks to agree."""
-    beat = _last_beat(path)
-    if beat is None or time.time() - beat > 2 * DURATION:
+    with suppress(OSError):
+        return _live_holder(path, HEARTBEAT / 2, is_wary=False)
+    return None
+
+
+def sure_holder(path: Path) -> Holder | None:
+    """As `live_holder`, but it takes longer to be sure, and fails if it cannot read the file."""
+    with failing_to(f"read {path}"):
+        return _live_holder(path, DURATION, is_wary=True)
+
+
+def _live_holder(path: Path, patience: float, is_wary: bool) -> Holder | None:
+    holder, beat = first = _read(path, patience)
+    if not holder or beat is None or (age := time.time() - beat) > 2 * DURATION:
         return None
-    holder = _holder(_lock(path))
-    return holder if holder and not holder.has_died() else None
+    if not holder.has_died():
+        return holder
+    if not holder.namespace and (is_wary or compat.filelock_trusts_pids()):
+        # It may live in a container, under a filelock that does not say so. Then it still beats.
+        deadline = time.monotonic() + _MISSED_BEATS * HEARTBEAT - max(age, 0)
+        while time.monotonic() < deadline:
+            time.sleep(HEARTBEAT / 10)
+            if (latest := _read(path, patience)) != first:
+                return latest.holder
+    return None
 
 
 class Lease:
+    """This process's hold on a run."""
+
     def __init__(self, path: Path, subject: str) -> None:
+        # Imported late: it takes longer than listing a hundred runs.
+        from filelock import SoftFileLease
+
         self._path = path
         self._subject = subject
-        self._lock = _lock(path)
+        self._lock = SoftFileLease(
+            path, lease_duration=DURATION, heartbeat_interval=HEARTBEAT, thread_local=False
+        )
 
     @property
     def token(self) -> str | None:
@@ -91,7 +149,7 @@ class Lease:
         while True:
             if self._try_to_take(time.monotonic() - since):
                 return self
-            holder, latest = _holder(self._lock), _last_beat(self._path)
+            holder, latest = _read(self._path, DURATION)
             if holder != watched or beat is None or (holder is None and latest != beat):
                 watched, beat, since = holder, latest, time.monotonic()
             elif holder and latest not in (None, beat):
@@ -103,7 +161,7 @@ class Lease:
                 self._lock.force_break()
             elif time.monotonic() - since > 3 * DURATION:
                 raise RunBusyError(f"Cannot take {self._path}. If nothing uses the run, delete it.")
-            elif holder and not told and time.monotonic() - since > 3 * HEARTBEAT:
+            elif holder and not told and time.monotonic() - since > (_MISSED_BEATS + 1) * HEARTBEAT:
                 told = True
                 notice(
                     f"{holder} holds {self._subject} but is silent; waiting up to {DURATION:g} s"
@@ -112,16 +170,20 @@ class Lease:
     def _try_to_take(self, silence: float) -> bool:
         from filelock import Timeout
 
-        if compat.filelock_trusts_clocks() and silence < DURATION:
-            holder = _holder(self._lock)
-            if holder and not holder.has_died():
-                # If our clock is ahead of the file server's, filelock would evict a live holder.
-                time.sleep(0.1)
-                return False
+        if (holder := _read(self._path, DURATION).holder) and self._might_evict(holder, silence):
+            time.sleep(0.1)
+            return False
         with suppress(Timeout):
             self._lock.acquire(timeout=0.1)
             return True
         return False
+
+    def _might_evict(self, holder: Holder, silence: float) -> bool:
+        """The cases in which filelock could take the lease from a live holder."""
+        if holder.has_died():
+            return compat.filelock_trusts_pids() and silence < _MISSED_BEATS * HEARTBEAT
+        # Our clock may be ahead of the file server's.
+        return compat.filelock_trusts_clocks() and silence < DURATION
 
     def _is_abandoned(self, holder: Holder | None, silence: float) -> bool:
         """The cases in which filelock would go on waiting."""
@@ -135,13 +197,19 @@ class Lease:
         return False
 
     def check(self) -> None:
-        holder = _holder(self._lock)
+        """Raises unless the lease is still ours. While its file cannot be read, this waits."""
+        with failing_to(f"check the lease on {self._subject}"):
+            holder = _read(self._path, 2 * DURATION).holder
         if self.token is None or holder is None or holder.token != self.token:
             successor = f" to {holder}" if holder else ""
             raise RunBusyError(
                 f"This process lost its lease on {self._subject}{successor}, "
                 "and writes nothing more to it."
             )
+        if self._lock.compromise:
+            # After a long outage filelock renews no more, though nobody has taken the lease.
+            with suppress(OSError):
+                os.utime(self._path)
 
     def __exit__(self, *exception: object) -> None:
         # A lease that cannot be removed expires.

@@ -1,15 +1,22 @@
+import builtins
+import contextlib
+import ctypes
 import errno
 import fcntl
+import itertools
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
 import pytest
 
-from runmgr import Run, RunBusyError
+from runmgr import Run, RunBusyError, RunError
 from runmgr.store import lease
-from tests.support import Child, files_in, in_child, outcome, short_lease, wait_until
+from runmgr.store.paths import RunFolder
+from runmgr.store.record import read_record
+from tests.support import Child, cli, files_in, in_child, outcome, short_lease, wait_until
 from tests.trainings import train
 
 
@@ -141,3 +148,96 @@ def test_a_lease_file_that_a_power_cut_left_blank_does_not_block_the_run(content
         run.restore(state={})
         run.save()
     assert len(run.checkpoints()) == 1
+
+
+def failing_reads(is_failing):
+    """Have every way to read the lease give ESTALE whenever `is_failing()`."""
+
+    def guarded(function):
+        def call(path, *arguments, **options):
+            if str(path).endswith(".lease") and is_failing():
+                raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+            return function(path, *arguments, **options)
+
+        return call
+
+    builtins.open, os.open, os.lstat = map(guarded, (builtins.open, os.open, os.lstat))
+
+
+def test_reads_of_the_lease_that_fail_now_and_then_end_no_run():
+    def flaky():
+        calls = itertools.count()
+        failing_reads(lambda: Path("run/run.json").exists() and next(calls) % 2)
+        train("run")
+        assert next(calls) > 10
+
+    in_child(flaky)
+    in_child(train, "unbroken")
+    assert outcome("run") == outcome("unbroken")
+
+
+def test_after_an_outage_longer_than_the_lease_its_holder_is_seen_to_live_again():
+    def outlast():
+        short_lease(2.0)
+        with lease.Lease(Path(".lease"), "run") as held:
+            end = time.monotonic() + 2.5
+            failing_reads(lambda: time.monotonic() < end)
+            before = time.time()
+            held.check()
+            held.check()
+            time.sleep(0.5)
+            held.check()
+            assert os.stat(".lease").st_mtime > before + 2.4
+
+    in_child(outlast)
+
+
+def test_a_lease_that_stays_unreadable_is_called_that_and_not_lost_or_free():
+    def never():
+        short_lease(0.2)
+        with lease.Lease(Path(".lease"), "run") as held:
+            failing_reads(lambda: True)
+            with pytest.raises(RunError, match="Cannot check the lease on run: Stale"):
+                held.check()
+            with pytest.raises(RunError, match="Stale"):
+                lease.sure_holder(Path(".lease"))
+
+    in_child(never)
+
+
+def test_a_backup_that_links_the_lease_does_not_end_the_run():
+    with lease.Lease(Path(".lease"), "run") as held:
+        os.link(".lease", "backup")
+        held.check()
+        assert lease.live_holder(Path(".lease")).pid == os.getpid()
+
+
+def in_a_container(function):
+    """In a pid namespace of its own, under a pid that no process has outside it."""
+    if ctypes.CDLL(None).unshare(0x20000000):  # CLONE_NEWPID
+        raise SystemExit(3)
+    if not os.fork():
+        pid = 1
+        while os.path.exists(f"/proc/{pid}"):  # Uses up the pids that exist outside.
+            (thread := threading.Thread()).start()
+            thread.join()
+            pid = thread.native_id + 1
+        if not os.fork():
+            with contextlib.suppress(SystemExit):
+                function()
+            os._exit(0)
+        os.wait()
+        os._exit(0)
+    os.wait()
+
+
+def test_a_run_in_another_pid_namespace_is_running_keeps_its_lease_and_can_be_stopped():
+    holder = Child(in_a_container, hold)
+    wait_until(lambda: Path("holding").exists() or not holder.is_alive)
+    if not holder.is_alive and holder.code == 3:
+        pytest.skip("no pid namespace can be made here")
+    assert '"status": "running"' in cli("ls", "--json", "--root=.").out
+    assert "is in use" in in_child(enter, code=1).err
+    assert "is stopped" in cli("stop", "run").out
+    holder.wait()
+    assert read_record(RunFolder("run")).attempts[-1].cause == "request"
