@@ -4,7 +4,6 @@ import atexit
 import json
 import os
 import socket
-import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
@@ -15,8 +14,8 @@ import torch.distributed as dist
 
 from runmgr import compat, errors, forks
 from runmgr.errors import RunError
-from runmgr.messages import failing_to
-from runmgr.store import files, provenance
+from runmgr.ranks import meeting
+from runmgr.store import provenance
 from runmgr.store.paths import RunFolder
 
 T = TypeVar("T")
@@ -24,7 +23,6 @@ T = TypeVar("T")
 # A rank that dies is noticed at once. This is for one that hangs, and must outlast an evaluation
 # that rank 0 runs alone.
 TIMEOUT = timedelta(hours=2)
-_START_TIMEOUT = timedelta(minutes=10)
 
 _groups: dict[Any, tuple[Any, Any]] = {}  # Ours, for each default group.
 
@@ -40,48 +38,42 @@ def local_device() -> torch.device:
     return torch.device(accelerator.type, index % torch.accelerator.device_count())
 
 
-def _meet_in_folder(folder: RunFolder, rank: int, size: int) -> Any:
-    """srun gives no address to meet at, so rank 0 takes a free port and leaves a note."""
-    step = f"{provenance.job_id()}.{provenance.restart_count()}.{os.environ.get('SLURM_STEP_ID')}"
-    note = folder.rendezvous(step)
-    if rank == 0:
-        listener = socket.create_server((socket.gethostbyname(socket.gethostname()), 0))
-        host, port = listener.getsockname()
-        files.make_folder(folder.path)
-        files.replace_json(note, [socket.gethostname(), host, port])
-        try:
-            options = {"timeout": _START_TIMEOUT, **compat.listening_on(listener.detach())}
-            return dist.TCPStore(host, port, size, is_master=True, **options)
-        finally:
-            note.unlink()
-    deadline = time.monotonic() + _START_TIMEOUT.total_seconds()
-    # Listing refreshes NFS's cache, which would go on saying that the file is not there.
-    while not (folder.path.is_dir() and note.name in os.listdir(folder.path)):
-        if time.monotonic() > deadline:
-            raise RunError(f"Rank 0 left no address in {folder}. Do all nodes share that folder?")
-        time.sleep(0.05)
-    name, host, port = json.loads(note.read_bytes())
-    if host.startswith("127.") and name != socket.gethostname():
-        raise RunError(
-            f"{name} knows itself only as {host}, which no other node can reach. Set MASTER_ADDR, "
-            "MASTER_PORT and GLOO_SOCKET_IFNAME in runmgr.slurm.setup."
-        )
-    return dist.TCPStore(host, port, size, timeout=_START_TIMEOUT)
+def _store_at(place: meeting.Place, size: int) -> Any:
+    options: dict[str, Any] = {"timeout": timedelta(seconds=meeting.TIMEOUT)}
+    if place.reservation:
+        # Left to itself, torch would listen on every address of the host.
+        place.reservation.listen(socket.SOMAXCONN)
+        options |= {"is_master": True, **compat.listening_on(place.reservation.detach())}
+    return dist.TCPStore(place.host, place.port, size, **options)
 
 
-def _start_default_group(folder: RunFolder, rank: int, size: int) -> None:
+def _start_default_group(place: meeting.Place | None, rank: int, size: int) -> None:
     device = local_device()
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)
     store = None
     if "RUNMGR_STORE" in os.environ:
         store = dist.FileStore(os.environ["RUNMGR_STORE"], size)
-    elif not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
-        with failing_to(f"meet the other ranks in {folder}"):
-            store = _meet_in_folder(folder, rank, size)
+    elif place:
+        store = _store_at(place, size)
     backend = dist.get_default_backend_for_device(device)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     atexit.register(_end_default_group)
+
+
+def _meet(folder: RunFolder) -> None:
+    """Start the default group, unless there is one rank only or the user's code has done it."""
+    rank, size = provenance.launched_ranks()
+    is_needed = size > 1 and not dist.is_initialized()
+    if is_needed:
+        meeting.introduce(folder)
+    place = meeting.take_place()
+    try:
+        if is_needed:
+            _start_default_group(place, rank, size)
+    finally:
+        if place:
+            place.clear()
 
 
 def _end_default_group() -> None:
@@ -106,9 +98,7 @@ class Ranks:
 
     @classmethod
     def join(cls, folder: RunFolder) -> "Ranks":
-        rank, size = provenance.launched_ranks()
-        if size > 1 and not dist.is_initialized():
-            _start_default_group(folder, rank, size)
+        _meet(folder)
         if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
             return cls()
         if (world := dist.group.WORLD) not in _groups:

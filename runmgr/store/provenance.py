@@ -27,7 +27,23 @@ def launched_ranks() -> tuple[int, int]:
         return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     # Not SLURM_NTASKS, which a batch script has even when it starts a single process.
     size = int(os.environ.get("SLURM_STEP_NUM_TASKS") or 1)
-    return int(os.environ["SLURM_PROCID"]) if size > 1 else 0, size
+    if size == 1 or _is_typed_into_a_task():
+        return 0, 1
+    return int(os.environ["SLURM_PROCID"]), size
+
+
+def _is_typed_into_a_task() -> bool:
+    """`srun -n4 --pty bash` tells of four tasks, but what is typed there runs only in the first."""
+    if "SLURM_PTY_PORT" not in os.environ or os.environ["SLURM_PROCID"] != "0":
+        return False
+    try:
+        stat = Path(f"/proc/{os.environ['SLURM_TASK_PID']}/stat").read_bytes()
+    except (KeyError, OSError):  # In a container, or the shell has gone.
+        return True
+    group, _, terminal = map(int, stat.rpartition(b") ")[2].split()[2:5])
+    # The tasks of an srun that was typed there inherit the variable, but have no terminal.
+    # And only an interactive shell gives each command a process group of its own.
+    return terminal != 0 and group != os.getpgrp()
 
 
 def git(folder: Path, *arguments: str) -> str | None:
