@@ -1,5 +1,6 @@
 """The batch script. Whatever the user wrote goes into it quoted, except their set-up lines."""
 
+import os
 import re
 import shlex
 import sys
@@ -7,8 +8,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from runmgr.cluster import environment
+from runmgr.cluster.retries import SUPERVISED
 from runmgr.config.settings import SlurmSettings
+from runmgr.errors import EXIT_STOPPED
 from runmgr.store.paths import RunFolder
+
+Options = dict[str, str | None]  # None for a flag.
 
 # sbatch has quoting rules of its own, and none for a newline.
 _FITS_DIRECTIVE = re.compile(r"[\w@%+=:,./\[\]&|-]*", re.ASCII)
@@ -20,26 +26,37 @@ exec >>"$run/logs/slurm.log" 2>&1
 cd {directory} || exit 1
 
 # Slurm does not requeue a job that ends by itself, nor one that is out of time.
-# `runmgr requeue` does, unless the run finished, failed, or was cancelled or stopped.
+# `runmgr requeue` does, if the run was interrupted, or has crashed and has retries left.
+export {supervised}=1
 requeue() {{ (trap '' TERM {signal} && exec "${{runmgr[@]}}" requeue "$run" "$@"); }}
 trap : {signal}
 # At the time limit, do not wait for the save: this shell may be killed before it ends.
 trap 'requeue --if-out-of-time' TERM
+
+# Some versions of srun do not inherit cpus-per-task. Any value confines each rank to that many.
+if [[ -n $SLURM_CPUS_PER_TASK ]]; then export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK; fi
+# The ranks get this shell's variables, even if the job got none of the submitter's.
+export SLURM_EXPORT_ENV=ALL
 {setup}
-export SRUN_CPUS_PER_TASK=${{SLURM_CPUS_PER_TASK:-1}}
-srun --unbuffered --wait=60 "${{runmgr[@]}}" resume "$run"{frozen} &
+began=$run/.began-$SLURM_JOB_ID
+srun --unbuffered --wait=60 --kill-on-bad-exit=0 \\
+  /bin/sh -c 'true >"$0"; exec "$@"' "$began" "${{runmgr[@]}}" resume "$run"{frozen} &
 step=$!
 while kill -0 "$step" 2>/dev/null; do wait "$step"; done
 wait "$step"
 status=$?
-requeue --status "$status"
+# If srun started no rank, as when the controller is too busy, that is no fault of the run.
+if rm "$began" 2>/dev/null; then requeue --status "$status"; else requeue --status {stopped}; fi
 exit "$status"
 """
 
 
 class Script(NamedTuple):
+    """What sbatch is given."""
+
     text: str
-    arguments: list[str]  # For sbatch: the options that a directive cannot hold.
+    # For sbatch: every option, as SBATCH_ variables beat a directive, and some fit in none.
+    arguments: list[str]
 
 
 def _seconds(limit: str) -> int | None:
@@ -57,14 +74,49 @@ def _log_pattern(path: Path) -> str:
     return text.replace("\\", "\\\\") if "\\" in text else text.replace("%", "%%")
 
 
-def _options(
-    folders: Sequence[RunFolder], name: str, settings: SlurmSettings
-) -> dict[str, str | None]:
-    options: dict[str, str | None] = {"job-name": name, **dict(settings.options)}
-    if not any(option.startswith("ntasks") for option in options):
-        for gpus, tasks in (("gpus-per-node", "ntasks-per-node"), ("gpus", "ntasks")):
-            if count := options.get(gpus):  # One rank for each GPU.
-                options[tasks] = count.rpartition(":")[2]
+def _count(request: str | None, resource: str = "") -> int:
+    """The GPUs in a list such as `a100:2,v100:2`. With `resource`, in one like `gpu:a100:2,nic`."""
+    total = 0
+    for item in request.split(",") if request else []:
+        parts = re.sub("^gres[:/]", "", item).split(":")
+        if not resource or parts[0] == resource:
+            total += int(parts[-1]) if parts[-1].isdecimal() else 1
+    return total
+
+
+def _ranks(options: Options) -> Options:
+    """One for each GPU, or for each `gpus-per-task`, unless the number of tasks is given."""
+    if any(f"ntasks{each}" in options for each in ("", "-per-node", "-per-gpu", "-per-socket")):
+        return {}
+    per_node = _count(options.get("gpus-per-node")) or _count(options.get("gres"), "gpu")
+    per_node = per_node or _count(options.get("gpus-per-socket")) * _count(
+        options.get("sockets-per-node")
+    )
+    per_task = _count(options.get("gpus-per-task")) or 1
+    for gpus, option in ((_count(options.get("gpus")), "ntasks"), (per_node, "ntasks-per-node")):
+        if gpus:
+            return {option: str(max(gpus // per_task, 1))}
+    return {}
+
+
+def _inherited(options: Options) -> Options:
+    """The defaults from SBATCH_ variables that other options are worked out from."""
+    variables = {"SBATCH_TIMELIMIT": "time"} | environment.GPU_OPTIONS
+    found: Options = {
+        option: value for name, option in variables.items() if (value := os.environ.get(name))
+    }
+    # Two ways of asking for GPUs would conflict.
+    asks = "gpus", "gpus-per-node", "gpus-per-socket"
+    if any(each in options for each in asks) or _count(options.get("gres"), "gpu"):
+        others = [each for each in (found.get("gres") or "").split(",") if not _count(each, "gpu")]
+        found = {"time": found.get("time"), "gres": ",".join(others)}
+    return {option: value for option, value in found.items() if value}
+
+
+def _options(folders: Sequence[RunFolder], name: str, settings: SlurmSettings) -> Options:
+    given = dict(settings.options)
+    options: Options = {"job-name": name, **_inherited(given), **given}
+    options |= _ranks(options)
     # A warning that comes as the job starts would leave it no time to train.
     limit = _seconds(options.get("time") or "")
     lead_time = min(settings.lead_time, limit // 4) if limit else settings.lead_time
@@ -79,14 +131,13 @@ def compose(
     folders: Sequence[RunFolder], name: str, settings: SlurmSettings, frozen: bool
 ) -> Script:
     """One run is a job; several are an array."""
-    lines, arguments = ["#!/bin/bash"], []
-    for option, value in _options(folders, name, settings).items():
-        argument = f"--{option}" if value is None else f"--{option}={value}"
-        if _FITS_DIRECTIVE.fullmatch(argument):
-            lines.append(f"#SBATCH {argument}")
-        else:
-            arguments.append(argument)
-    lines += [f"# Also given to sbatch: {argument!r}" for argument in arguments]
+    arguments = [
+        f"--{option}" if value is None else f"--{option}={value}"
+        for option, value in _options(folders, name, settings).items()
+    ]
+    fitting = list(filter(_FITS_DIRECTIVE.fullmatch, arguments))
+    lines = ["#!/bin/bash", *(f"#SBATCH {argument}" for argument in fitting)]
+    lines += [f"# Also given to sbatch: {each!r}" for each in arguments if each not in fitting]
 
     paths = [shlex.quote(str(folder.path)) for folder in folders]
     listing = "".join(f"  {path}\n" for path in paths)
@@ -97,6 +148,8 @@ def compose(
         python=shlex.quote(sys.executable),
         directory=shlex.quote(str(Path.cwd())),
         signal=settings.signal,
+        supervised=SUPERVISED,
+        stopped=EXIT_STOPPED,
         setup="".join(f"\n{line}" for line in settings.setup) + "\n" * bool(settings.setup),
         frozen=" --frozen" if frozen else "",
     )

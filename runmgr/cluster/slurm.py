@@ -1,18 +1,47 @@
-"""Asking Slurm about jobs, and remembering which job is a run's."""
+"""Asking Slurm about jobs, and remembering which job is a run's.
+
+A job's id is as `scontrol` wants it. If it was sent to a named cluster, `NAME:` stands before it.
+"""
 
 import json
-import os
+import re
+import shutil
 import subprocess
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple, TypeVar
 
+import xxhash
+
+from runmgr.cluster import environment
 from runmgr.errors import ConfigError, RunError
+from runmgr.messages import failing_to, notice
 from runmgr.store import files
 from runmgr.store.paths import RunFolder
 from runmgr.store.record import RunRecord
 
+T = TypeVar("T")
+
+PATIENCE = 60.0  # How long a command that somebody has typed keeps asking a silent controller.
+_FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 30.0
+# Slurm's words for a controller that is busy, restarting or out of reach (slurm_errno.c).
+_PASSING = re.compile(
+    "timed out|unable to contact|zero bytes were|communication .* failure|message .* failure"
+    "|missing socket|standby mode|try again|please retry|temporarily un"
+    "|connection (refused|reset)|transport endpoint|protocol authentication error",
+    re.IGNORECASE,
+)
+
+
+class NoAnswerError(RunError):
+    """The controller did not answer. It may have carried out the request all the same."""
+
 
 class JobState(NamedTuple):
+    """As squeue shows it."""
+
     state: str
     reason: str
 
@@ -23,6 +52,8 @@ class Job(NamedTuple):
     id: str
     checkpoint: str | None = None  # The latest one seen,
     since_restart: int = 0  # and the first restart that has not got beyond it.
+    reached: list[int] | None = None  # The step and epoch that were saved at the last crash,
+    retries: int = 0  # and how many retries have started from there.
 
 
 def read_job(folder: RunFolder) -> Job | None:
@@ -33,34 +64,58 @@ def read_job(folder: RunFolder) -> Job | None:
 
 
 def write_job(folder: RunFolder, job: Job) -> None:
-    files.replace_json(folder.job, job._asdict())
+    # The first release takes a file with other keys than the first three for damaged.
+    files.replace_json(folder.job, dict(list(job._asdict().items())[: None if job.retries else 3]))
+
+
+def local_id(job: str) -> str:
+    """The id by which the job knows itself."""
+    return job.rpartition(":")[2]
 
 
 def job_ids(folder: RunFolder, record: RunRecord) -> list[str]:
     """Those that may be this run's now: the one submitted, and the one it last ran in."""
-    submitted = read_job(folder)
-    ids = [submitted and submitted.id, record.attempts[-1].job if record.attempts else None]
-    return list(dict.fromkeys(each for each in ids if each))
+    ids = [submitted.id] if (submitted := read_job(folder)) else []
+    last = record.attempts[-1].job if record.attempts else None
+    return [*ids, last] if last and last not in map(local_id, ids) else ids
 
 
-def _call(*command: str, script: str | None = None) -> subprocess.CompletedProcess[str]:
-    # SQUEUE_STATES and its like, from the user's profile, would hide jobs.
-    environment = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
+def patiently(ask: Callable[[], T], seconds: float) -> T:
+    """Call it again while the controller does not answer."""
+    deadline, pause = time.monotonic() + seconds, _FIRST_PAUSE
+    while True:
+        try:
+            return ask()
+        except NoAnswerError as error:
+            if time.monotonic() + pause > deadline:
+                raise
+            notice(f"{error}\nTrying again in {pause:g} s.")
+        time.sleep(pause)
+        pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def _require(program: str) -> None:
+    if not shutil.which(program):
+        raise RunError(f"There is no `{program}` on PATH. Is this a Slurm cluster's node?")
+
+
+def _call(program: str, *arguments: str) -> subprocess.CompletedProcess[str]:
+    _require(program)
     try:
-        return subprocess.run(
-            command,
-            input=script,
+        result = subprocess.run(
+            [program, *arguments],
+            stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="surrogateescape",
-            env=environment,
+            env=environment.for_sbatch() if program == "sbatch" else environment.for_questions(),
             timeout=120,
         )
-    except FileNotFoundError:
-        raise RunError(
-            f"There is no `{command[0]}` on PATH. Is this a Slurm cluster's node?"
-        ) from None
     except subprocess.TimeoutExpired:
-        raise RunError(f"`{command[0]}` did not answer within two minutes.") from None
+        raise NoAnswerError(f"`{program}` did not answer within two minutes.") from None
+    # scancel exits 0 after some errors.
+    if (result.returncode or program == "scancel") and _PASSING.search(result.stderr):
+        raise NoAnswerError(f"`{program}` failed: {result.stderr.strip()}")
+    return result
 
 
 def _checked(result: subprocess.CompletedProcess[str]) -> str:
@@ -69,29 +124,104 @@ def _checked(result: subprocess.CompletedProcess[str]) -> str:
     return result.stdout
 
 
+def _on(clusters: str) -> list[str]:
+    return [f"--clusters={clusters}"] if clusters else []
+
+
 def states(ids: Iterable[str]) -> dict[str, JobState]:
     """Of those that are still in the queue."""
-    if not (bases := sorted({each.partition("_")[0] for each in ids})):
-        return {}
-    result = _call(
-        "squeue", "--noheader", "--array", "--format=%i %T %r", f"--jobs={','.join(bases)}"
-    )
-    if "Invalid job id" in result.stderr:  # Long gone.
-        return {}
-    rows = (line.split(" ", 2) for line in _checked(result).splitlines())
-    return {job: JobState(state, reason) for job, state, reason in rows}
+    bases: dict[str, set[str]] = {}
+    for each in ids:
+        bases.setdefault(each.rpartition(":")[0], set()).add(local_id(each).partition("_")[0])
+    found = {}
+    for cluster, own in bases.items():
+        options = "--noheader", "--array", "--format=%i %T %r", f"--jobs={','.join(sorted(own))}"
+        result = _call("squeue", *options, *_on(cluster))
+        if "Invalid job id" not in result.stderr:  # Else it is long gone.
+            for job, *state in re.findall(r"^(\d\S*) (\S+) (.*)", _checked(result), re.MULTILINE):
+                found[f"{cluster}:{job}" if cluster else job] = JobState(*state)
+    return found
+
+
+def is_cut_off(job: str, state: JobState | None) -> bool:
+    """Whether Slurm is ending the job for good, although nobody has cancelled it."""
+    if state is None or state.state != "COMPLETING":
+        return False
+    if state.reason == "TimeLimit":
+        return True
+    # PreemptMode=CANCEL looks like scancel, except that it ends the job as it preempts it.
+    # scancel in the grace time comes later, and a job that is being requeued has no end.
+    times = _call("squeue", "--noheader", "--Format=PreemptTime:30,EndTime:30", f"--jobs={job}")
+    return bool(re.match(r"(\d\S+) +\1\s", times.stdout))
 
 
 def submit(script: str, arguments: Sequence[str]) -> str:
-    result = _call("sbatch", "--parsable", *arguments, script=script)
-    if result.returncode and "contact" not in result.stderr:
+    """Queue the script once, even if an answer is lost. Returns the job's id."""
+    _require("sbatch")
+    # The queue shows the name of a job's script, so by that it can be found again.
+    name = f"runmgr-{xxhash.xxh3_64_hexdigest(script.encode(errors='surrogateescape'))}.sbatch"
+    with failing_to("hand the script to sbatch"), tempfile.TemporaryDirectory() as scratch:
+        (path := Path(scratch, name)).write_text(script, errors="surrogateescape")
+        is_sent = False
+
+        def send() -> str:
+            nonlocal is_sent
+            if job := _queued_as(name, _clusters(arguments)):
+                return job
+            is_sent = True
+            return _send(path, arguments)
+
+        try:
+            return patiently(send, PATIENCE)
+        except NoAnswerError as error:
+            outcome = "The job may have been queued" if is_sent else "The job was not queued"
+            raise RunError(
+                f"{error}\n{outcome}. Repeat this command when Slurm answers again; "
+                "it will not queue a second one."
+            ) from None
+
+
+def _send(script: Path, arguments: Sequence[str]) -> str:
+    result = _call("sbatch", "--parsable", *arguments, str(script))
+    if result.returncode:
         raise ConfigError(f"Slurm refused the job: {result.stderr.strip()}")
-    return _checked(result).split()[-1].partition(";")[0]
+    # A site's wrapper may print more, and --quiet or --test-only prints no id.
+    if answers := re.findall(r"(?:^|job )(\d+)(?:;(\S+))?$", result.stdout, re.MULTILINE):
+        job, cluster = answers[-1]
+        return f"{cluster}:{job}" if cluster else str(job)
+    if job := _queued_as(script.name, _clusters(arguments)):
+        return str(job)
+    raise ConfigError(f"Slurm has queued no job. {result.stderr.strip()}".strip())
+
+
+def _clusters(arguments: Sequence[str]) -> str:
+    """Those that sbatch chooses among, if it is told of any."""
+    variables = environment.for_sbatch()
+    named = [variables.get("SLURM_CLUSTERS"), variables.get("SBATCH_CLUSTERS")]
+    named += [each.partition("=")[2] for each in arguments if re.match("--clusters?=", each)]
+    return next(filter(None, reversed(named)), "")
+
+
+def _queued_as(script_name: str, clusters: str) -> str | None:
+    options = "--me", "--all", "--states=PENDING,CONFIGURING,RUNNING,SUSPENDED", "--format=%F %o"
+    prefix = ""
+    # If squeue refuses, sbatch will say better what is wrong.
+    for line in _call("squeue", *options, *_on(clusters)).stdout.splitlines():
+        if line.startswith("CLUSTER: "):
+            prefix = f"{line.split()[1]}:"
+        elif line.endswith(f"/{script_name}"):
+            return prefix + line.split()[0]
+    return None
 
 
 def requeue(job: str) -> None:
+    """From within the job."""
     _checked(_call("scontrol", "requeue", job))
 
 
+def cancel_command(job: str) -> list[str]:
+    return ["scancel", *_on(job.rpartition(":")[0]), local_id(job)]
+
+
 def cancel(job: str) -> None:
-    _checked(_call("scancel", job))
+    _checked(_call(*cancel_command(job)))

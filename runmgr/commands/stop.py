@@ -1,34 +1,107 @@
 """`stop`: save, end, and do not come back."""
 
+import shlex
 import time
+from contextlib import suppress
+from pathlib import Path
 
 from runmgr.cluster import slurm
+from runmgr.errors import RunError
 from runmgr.messages import failing_to, notice
 from runmgr.store import lease
-from runmgr.store.paths import PathLike, find_run
-from runmgr.store.record import read_record
+from runmgr.store.paths import PathLike, RunFolder, find_run
+from runmgr.store.record import Cause, read_record, trained_in
+from runmgr.store.stop_requests import launcher_lease, no_restart
+
+_PATIENCE = 45.0  # Seconds in which a run must end, or be seen to write a checkpoint.
 
 
 def stop(run: PathLike, *, root: PathLike | None = None) -> bool:
-    """Returns once the run has saved and ended; False if it was neither running nor queued."""
+    """Returns once the run has saved and ended; False if it was neither running nor queued.
+
+    If the run does not answer, this raises a RunError, and the request stays in force.
+    """
     folder = find_run(run, root)
-    if holder := lease.live_holder(folder.lease):
-        # A file rather than a signal: it reaches any host, and no kill follows after 30 seconds.
-        request = folder.stop_request(holder.token)
-        with failing_to(f"ask {folder} to stop"):
-            request.touch()
-        notice(f"waiting for {holder} to save")
-        while lease.live_holder(folder.lease) == holder:
-            time.sleep(0.1)
-        request.unlink(missing_ok=True)
+    was_running = _ask_and_wait(folder)
 
     # Only a job of `submit`: one that the user started may be their shell, or have other work.
-    job = slurm.read_job(folder)
-    if (
-        job
-        and (not holder or read_record(folder).attempts[-1].job == job.id)
-        and job.id in slurm.states([job.id])
-    ):
-        slurm.cancel(job.id)
-        return True
-    return holder is not None
+    job, attempts = slurm.read_job(folder), read_record(trained_in(folder)).attempts
+    is_in_job = job and attempts and attempts[-1].job == slurm.local_id(job.id)
+    if job and (is_in_job or not was_running):
+        return slurm.patiently(lambda: _cancel(folder, job.id), slurm.PATIENCE) or was_running
+    return was_running
+
+
+def _cancel(folder: RunFolder, job: str) -> bool:
+    if not (state := slurm.states([job]).get(job)):
+        return False
+    if state.state == "RUNNING":  # It may be about to requeue itself, which would revive it.
+        _forbid_restart(trained_in(folder))
+    slurm.cancel(job)
+    return True
+
+
+def _forbid_restart(folder: RunFolder) -> list[Path]:
+    attempts = read_record(folder).attempts
+    if not attempts or attempts[-1].cause == Cause.REQUEST:
+        return []
+    with failing_to(f"ask {folder} to stop"):
+        (mark := no_restart(folder, len(attempts))).touch()
+    return [mark]
+
+
+def _ask_and_wait(folder: RunFolder) -> bool:
+    """Returns whether anything was running."""
+    # Files rather than a signal: they reach any host, and no kill follows after 30 seconds.
+    requests: set[Path] = set()
+    marks: list[Path] = []
+    written, deadline = 0, time.monotonic() + _PATIENCE
+    while True:
+        trained = trained_in(folder)
+        launcher = lease.sure_holder(launcher_lease(folder))
+        writer = lease.sure_holder(trained.lease)
+        if not (holder := writer or launcher):
+            break
+        for place, each in ((folder, launcher), (trained, writer)):
+            if each and (request := place.stop_request(each.token)) not in requests:
+                # First, as the attempt may crash or hang before it sees the request.
+                marks += _forbid_restart(trained) if each is writer else []
+                with failing_to(f"ask {folder} to stop"):
+                    request.touch()
+                requests.add(request)
+                if each is holder:
+                    notice(f"waiting for {holder} to save")
+        if written != (written := _bytes_being_written(trained)):
+            deadline = time.monotonic() + _PATIENCE
+        if time.monotonic() > deadline:
+            raise _no_answer(folder, holder)
+        time.sleep(0.2)
+
+    attempts = read_record(trained).attempts
+    is_answered = attempts and attempts[-1].cause == Cause.REQUEST
+    for path in [*requests, *(marks if is_answered else [])]:
+        with suppress(OSError):
+            path.unlink()
+    return bool(requests)
+
+
+def _bytes_being_written(folder: RunFolder) -> int:
+    total = 0
+    with suppress(OSError):  # They are renamed as we look.
+        for path in folder.checkpoints.glob(".*/**/*"):
+            total += path.stat().st_size
+    return total
+
+
+def _no_answer(folder: RunFolder, holder: lease.Holder) -> RunError:
+    job, attempts = slurm.read_job(folder), read_record(trained_in(folder)).attempts
+    if job and attempts and attempts[-1].job == slurm.local_id(job.id):
+        way = shlex.join(slurm.cancel_command(job.id))
+    else:
+        way = f"kill -KILL {holder.pid}  (on {holder.whereabouts()})"
+    return RunError(
+        f"{folder} has not stopped after {_PATIENCE:g} s: {holder} is in a long step or save, or "
+        "it hangs. The request stays, so it saves and ends as soon as it can, and is not retried.\n"
+        f"To wait some more:  runmgr stop {folder.argument()}\n"
+        f"To end it now, and lose the steps since its last checkpoint:  {way}"
+    )

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from runmgr import Run
-from runmgr.store.record import read_record
 from tests import ranked, trainings
+from tests.cluster.jobs import RUN, ask, attempts, drained, preempt, standing_in, submit
 from tests.support import (
     Child,
     cli,
@@ -25,7 +25,6 @@ from tests.support import (
 )
 
 pytestmark = [pytest.mark.usefixtures("slurm"), pytest.mark.xdist_group("slurm")]
-RUN = "runs/job_seed0"
 EPOCHS = 40
 
 CODE = """
@@ -62,35 +61,8 @@ def experiment(in_an_empty_folder):
     write("data.txt", "data")
 
 
-def ask(*command):
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
-
-
-def submit(*arguments, **environment):
-    return cli("submit", "job", *arguments, env=environment).out.split()[-1]
-
-
 def training(restart, run=RUN, timeout=120):
     wait_until(Path(f"{run}.training{restart}").exists, timeout)
-
-
-def drained():
-    wait_until(lambda: not ask("squeue", "-h"), 150, pause=0.3)
-
-
-def preempt():
-    ask(
-        "sbatch",
-        "--partition=high",
-        "--nodes=2",
-        "--exclusive",
-        "--output=/dev/null",
-        "--wrap=true",
-    )
-
-
-def attempts(run=RUN):
-    return read_record(Run(run)._folder).attempts
 
 
 def ends_like_an_unbroken_run(run=RUN):
@@ -120,12 +92,13 @@ def test_three_preemptions_an_outside_requeue_and_a_kill_change_nothing():
 
 
 def test_the_warning_signal_the_time_limit_and_a_save_that_outlasts_it():
+    # A harmless signal in place of the warning, so that a job meets the limit itself.
+    unwarned = standing_in(sbatch='exec $real "${@:1:$#-1}" --signal=CONT@1 "${@: -1}"')
     # Slurm looks at the clock every 30 seconds, so the three wait side by side.
     jobs = {
         "warned": submit("--name=warned", "--time=10", "--lead-time=100"),
-        # A harmless signal in place of the warning, so that these meet the limit itself.
-        "timed_out": submit("--name=timed_out", "--time=10", SBATCH_SIGNAL="CONT@1"),
-        "killed": submit("--name=killed", "+pause=100", "--time=10", SBATCH_SIGNAL="CONT@1"),
+        "timed_out": submit("--name=timed_out", "--time=10", PATH=unwarned),
+        "killed": submit("--name=killed", "+pause=100", "--time=10", PATH=unwarned),
     }
     for name in jobs:
         training(0, f"runs/{name}")
