@@ -1,0 +1,262 @@
+"""One call of `fit`: Lightning's epochs and batches, inside `run.epochs` and `run.steps`."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from lightning.fabric.utilities.data import sized_len
+
+from runmgr.attempt.attempt import Attempt
+from runmgr.attempt.boundary import Due, Place
+from runmgr.config.settings import read_settings
+from runmgr.errors import ConfigError
+from runmgr.integrations._lightning import averaging
+from runmgr.integrations._lightning.files import Files
+from runmgr.integrations._lightning.loaders import Loaders
+from runmgr.integrations._lightning.state import clear_restart
+from runmgr.integrations._lightning.swaps import swapped
+from runmgr.integrations._lightning.tracking import Tracking
+
+_ENDLESS = 2**40  # Epochs.
+
+
+class Fit:
+    """The loop that stands in for Lightning's. Each batch and each hook is still Lightning's."""
+
+    def __init__(self, trainer: Any, attempt: Attempt, stack: ExitStack, stays_open: bool) -> None:
+        """`stack` ends with the fit. `stays_open`: the run does not."""
+        self.has_trained = False
+        self._trainer = trainer
+        self._attempt = attempt
+        self._stack = stack
+        self._stays_open = stays_open
+        self._loop = loop = trainer.fit_loop
+        self._files = Files(trainer, attempt.role.folder.path)
+        self._loaders = Loaders(trainer, read_settings(attempt.values).seed, stack)
+        self._tracking = Tracking(trainer, attempt, self._files, self._loaders)
+        self._takes_requests = self._has_noted = False
+        self._metric_names: Any = None
+
+        connector, validation = trainer._checkpoint_connector, loop.epoch_loop.val_loop
+        self._load_theirs = connector._restore_modules_and_callbacks
+        self._load_their_optimizers = connector.restore_training_state
+        self._validate = validation.run
+        for owner, name, function in [
+            (connector, "_restore_modules_and_callbacks", self._after_setup),
+            (connector, "restore_training_state", self._after_fit_start),
+            (validation, "run", self._validate_and_save),
+            (loop, "run", self._run),
+            # Its handlers would end the process in mid-step, with status 0, or requeue the job.
+            (trainer._signal_connector, "register_signal_handlers", lambda: None),
+        ]:
+            stack.enter_context(swapped(owner, name, function))
+
+    def path_to_load(self, ckpt_path: Any) -> Any:
+        """The user's `ckpt_path` holds only until the run has a checkpoint of its own."""
+        return None if self._tracking.resumes else ckpt_path
+
+    def _after_setup(self, *arguments: Any) -> None:
+        self._load_theirs(*arguments)
+        self._tracking.track_contents()
+        if checkpoint := self._attempt.start.checkpoint:
+            self._files.replace_those_after(checkpoint, self._stack)
+        averaging.keep_users_scheduler(self._trainer, self._stack)
+
+    def _after_fit_start(self) -> None:
+        if self._trainer.ckpt_path:  # A resume compares them with how they were built.
+            self._tracking.track_learners()
+        self._load_their_optimizers()
+
+    def _ask_for_checkpoint(self) -> None:
+        if self._takes_requests and not self._attempt.replay.is_replaying:
+            self._attempt.boundary.ask(Due.ASKED)
+
+    @contextmanager
+    def writing_file(self) -> Iterator[None]:
+        """A `.ckpt` file. Its hooks may draw random numbers, and it may be due by the clock."""
+        before = self._attempt.generators.global_state()
+        yield
+        self._attempt.generators.set_global_state(before)
+        self._ask_for_checkpoint()  # The last one may name a file that is now deleted.
+
+    def _validate_and_save(self) -> Any:
+        outputs = self._validate()
+        self._ask_for_checkpoint()
+        if self._takes_requests and self._loop._should_accumulate() and not self._has_noted:
+            self._has_noted = True
+            self._attempt.role.note(
+                "validation falls between two optimizer steps, so the checkpoint that gets its "
+                "scores is one step further on"
+            )
+        return outputs
+
+    @contextmanager
+    def _in_lightning(self) -> Iterator[None]:
+        """The module's table of its metrics goes by their ids, so no checkpoint may find it."""
+        module = self._trainer.lightning_module
+        module._metric_attributes = self._metric_names
+        try:
+            yield
+        finally:
+            self._metric_names, module._metric_attributes = module._metric_attributes, None
+
+    def _run(self) -> None:
+        loop, tracking = self._loop, self._tracking
+        loop.setup_data()
+        if loop._combined_loader is None or not loop.max_batches:
+            return
+        if loop._combined_loader._mode == "sequential":
+            raise ConfigError('Lightning cannot train on a CombinedLoader of mode "sequential".')
+        self._trainer.lightning_module._metric_attributes = None
+        loop.reset()
+        if self._trainer.ckpt_path:
+            self._take_counts_from_lightning()
+        tracking.track_the_rest()
+        if tracking.resumes and not tracking.progress.is_loaded:
+            self._take_counts_from_run()
+        self._loaders.rebuild()
+        if self._loaders.has_random_workers and self._attempt.replay.is_replaying:
+            self._attempt.checks.findings.report(
+                "The validation loader has persistent workers that draw random numbers, and the "
+                "new ones draw others, so its scores may differ. Set persistent_workers=False."
+            )
+        is_idle = not tracking.resumes and loop.skip
+        if not is_idle:
+            with self._in_lightning():
+                loop.on_run_start()
+        tracking.begin()
+        if not is_idle:
+            self._run_epochs()
+        tracking.end(is_kept=self._stays_open)
+        if not is_idle:
+            loop.on_run_end()
+
+    def _set_epochs_done(self, epochs: int) -> None:
+        progress = self._loop.epoch_progress
+        progress.reset()
+        progress.increment_by(epochs)
+
+    def _take_counts_from_lightning(self) -> None:
+        """Its checkpoint lacks the order of the data, so an unfinished epoch starts over."""
+        trainer, epochs = self._trainer, self._loop.epoch_progress.current
+        batches = self._loop.epoch_loop.batch_progress
+        is_inside = epochs.started > epochs.processed
+        if is_inside and not batches.is_last_batch:
+            self._attempt.role.say(f"{trainer.ckpt_path} is from mid-epoch; that epoch starts over")
+        self._set_epochs_done(epochs.processed + (is_inside and batches.is_last_batch))
+        clear_restart(self._loop)
+        if not self._attempt.position.loop:
+            self._attempt.replay.start_at(trainer.global_step, trainer.current_epoch)
+
+    def _take_counts_from_run(self) -> None:
+        """An imported checkpoint has only these."""
+        position, inner = self._attempt.position, self._loop.epoch_loop
+        self._set_epochs_done(position.epoch)
+        inner._batches_that_stepped = position.step
+        inner.automatic_optimization.optim_progress.optimizer.step.increment_by(position.step)
+        inner.manual_optimization.optim_step_progress.increment_by(position.step)
+
+    def _epochs_in_all(self) -> int:
+        """As the run counts them, which is from the start of its first fit."""
+        trainer = self._trainer
+        if trainer.max_epochs == -1:  # With `max_steps` in it, a higher one is a higher limit.
+            return _ENDLESS + trainer.max_steps
+        position = self._attempt.position
+        # An earlier fit that has ended in mid-epoch counts that epoch once this one begins.
+        is_pending = bool(position.inner) and self._attempt.replay.loops >= position.loop
+        return int(position.epoch + is_pending + max(0, trainer.max_epochs - trainer.current_epoch))
+
+    def _is_over(self) -> bool:
+        trainer = self._trainer
+        has_all_steps = trainer.max_steps != -1 and trainer.global_step >= trainer.max_steps
+        return bool(has_all_steps or (trainer.should_stop and self._loop._can_stop_early))
+
+    def _run_epochs(self) -> None:
+        loop, attempt, progress = self._loop, self._attempt, self._tracking.progress
+        if self._trainer.progress_bar_callback:  # One bar is enough.
+            self._stack.enter_context(swapped(attempt.boundary, "on_tick", lambda: None))
+        for _ in attempt.epochs(self._epochs_in_all()):
+            if not attempt.replay.is_replaying and loop.done:
+                break
+            self._takes_requests = True
+            self._begin_epoch()
+            if attempt.replay.is_replaying and self._is_over():
+                attempt.replay.reach_step()
+                is_left = True
+            else:
+                is_left = self._run_steps()
+            if is_left:
+                # Lightning ends the epoch here. A run with a higher limit goes on from before that.
+                self._takes_requests = False
+                progress.stay_here()
+            with self._in_lightning():
+                loop.on_advance_end()
+            if is_left:
+                break
+            if self._is_over():
+                self._ask_for_checkpoint()
+        self._takes_requests = False
+        attempt.loops.close()
+
+    def _begin_epoch(self) -> None:
+        trainer, loop = self._trainer, self._loop
+        with self._in_lightning(), ExitStack() as stack:
+            if self._attempt.replay.is_replaying:  # These hooks have had their say once.
+                stack.enter_context(warnings.catch_warnings())
+                warnings.filterwarnings("ignore", module=r"lightning\.")
+            else:
+                self._tracking.progress.groups = [len(o.param_groups) for o in trainer.optimizers]
+            loop.on_advance_start()
+        self._tracking.track_learners()
+        loop.epoch_loop.reset()
+        # A rehearsal shortens the epochs, and each must still end with its validation.
+        longest = self._attempt.loops._observer.longest_pass * trainer.accumulate_grad_batches
+        if longest < loop.max_batches:
+            loop.max_batches = longest
+            trainer.val_check_batch = trainer.val_check_batch and min(
+                trainer.val_check_batch, longest
+            )
+
+    def _run_steps(self) -> bool:
+        """A step is the batches of one optimizer step. Returns whether it left in mid-epoch."""
+        trainer, attempt, inner = self._trainer, self._attempt, self._loop.epoch_loop
+        fetcher = self._loop._data_fetcher
+        # Weight averaging has an epoch with no optimizer step, which must not be loaded at once.
+        size = 1 if self._loop._skip_backward else trainer.accumulate_grad_batches
+        length = min(sized_len(fetcher.combined_loader) or math.inf, self._loop.max_batches)
+        whole = sized_len(data := fetcher.data())
+        is_over = False
+        for batches in attempt.steps(data, None, size):
+            if is_over:  # The data has more batches than its length says.
+                break
+            self.has_trained = True
+            attempt.loops.total_steps = trainer.max_steps if trainer.max_steps > 0 else None
+            is_end = length == math.inf and not attempt.feeds.look_ahead(size)
+            while batches and not is_over:
+                is_last = inner.batch_progress.current.ready + 1 >= length
+                fetcher.put(batches.pop(0), is_last or (is_end and not batches))
+                is_over = not self._train_on_batch(fetcher)
+            self._tracking.track_learners()
+            if is_over and self._is_over() and not inner._num_ready_batches_reached():
+                attempt.boundary.answer(attempt.boundary.vote(Place.BEFORE_STEP, Due.ASKED))
+                return True
+            has_run_out = is_end or inner.batch_progress.current.ready == whole
+            # Data that has run out is asked once more, so that it knows that its pass is whole.
+            if is_over and not (has_run_out and not attempt.feeds.look_ahead(size)):
+                break
+        if attempt.position.is_finished:
+            trainer.should_stop = True
+        return False
+
+    def _train_on_batch(self, fetcher: Any) -> bool:
+        """Returns whether the epoch goes on."""
+        inner = self._loop.epoch_loop
+        with self._in_lightning():
+            try:
+                inner.advance(fetcher)
+                inner.on_advance_end(fetcher)
+            except StopIteration:  # `on_train_batch_start` has returned -1.
+                return False
+        return not inner.done

@@ -1,0 +1,67 @@
+"""Which run a Trainer works in, also where one program has several Trainers."""
+
+import os
+import weakref
+from collections import Counter
+from typing import Any
+
+from runmgr.config.hparams import Values
+from runmgr.errors import ConfigError
+from runmgr.integrations import opening
+from runmgr.messages import warn
+from runmgr.run import Run, entered_runs
+from runmgr.store.paths import PathLike
+
+# What this process has fitted to the end: by run, the last Trainer's place and module,
+_fitted: dict[str, tuple["weakref.ref[Place]", "weakref.ref[Any]"]] = {}
+_unnamed = Counter[str]()  # and by the script's run, the Trainers that had no folder.
+
+
+class Place:
+    """What the user has said about which run a Trainer is to use."""
+
+    def __init__(self, run: Run | None, root: PathLike | None) -> None:
+        if not isinstance(run, Run | None):
+            raise ConfigError(f"run= takes a runmgr.Run; found {run!r}. Write run=Run({run!r}).")
+        self._given = run
+        # Lightning's default is the current folder, which is no place for a run; nor is a bucket.
+        self._folder = root if root and "://" not in str(root) else None
+        self._number: int | None = None  # Among the Trainers with no folder, once it has fitted.
+
+    def entered(self) -> Run | None:
+        """The run, if the code is inside it."""
+        inside = entered_runs()
+        run = self._given or (inside[-1] if inside else None)
+        return run if run in inside else None
+
+    def _is_unnamed(self) -> bool:
+        return self._folder is None and not (self._given or entered_runs())
+
+    def chosen(self, hparams: Values | None = None, is_new: bool = True) -> Run:
+        """`is_new`: for a fit, which must not take over the run of the script's last Trainer."""
+        if not self._is_unnamed():
+            return opening.chosen(self._given, self._folder or "", hparams)
+        run = Run(hparams=hparams)
+        number = self._number or _unnamed[str(run.path)] + is_new
+        return run if number <= 1 else Run(f"{run.path}_{number}", hparams)
+
+    def existing(self) -> Run | None:
+        try:
+            run = self.chosen(is_new=False)
+        except ConfigError:  # There is no script to name it by.
+            return None
+        return run if run._folder.exists() else None
+
+    def note_fitted(self, run: Run, module: Any, has_trained: bool) -> None:
+        """After a fit for which the run was opened. Two with one folder count as a resume."""
+        if self._is_unnamed() and self._number is None:
+            _unnamed[key := str(Run().path)] += 1
+            self._number = _unnamed[key]
+        place, earlier = _fitted.get(key := os.path.realpath(run.path), (None, None))
+        _fitted[key] = weakref.ref(self), weakref.ref(module)
+        if place and earlier and place() is not self and (earlier() is module or not has_trained):
+            did = "carried that on" if has_trained else "loaded that, and trained nothing"
+            warn(
+                f"{run.path} holds an earlier fit of this program, so this one has {did}. For "
+                "another model or another phase, give the Trainer another default_root_dir."
+            )

@@ -1,0 +1,162 @@
+"""Before `fit` trains: what is refused, which run it works in, and how the ranks meet."""
+
+import os
+import warnings
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from lightning.fabric.plugins.environments import LightningEnvironment
+from lightning.pytorch.callbacks import (
+    BatchSizeFinder,
+    EarlyStopping,
+    LearningRateFinder,
+    ModelCheckpoint,
+)
+from lightning.pytorch.cli import SaveConfigCallback
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.strategies import (
+    DDPStrategy,
+    DeepSpeedStrategy,
+    SingleDeviceStrategy,
+    XLAStrategy,
+)
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+
+from runmgr.attempt.attempt import Attempt
+from runmgr.config.hparams import SETTINGS_KEY, Values
+from runmgr.config.settings import read_settings
+from runmgr.errors import ConfigError, RunError
+from runmgr.integrations import opening
+from runmgr.integrations._lightning.fit import Fit
+from runmgr.integrations._lightning.place import Place
+from runmgr.integrations._lightning.state import plain_hparams
+from runmgr.ranks.group import local_device
+from runmgr.run import Run
+from runmgr.store import provenance
+from runmgr.store.snapshot import read_snapshot
+
+_FINDERS = (LearningRateFinder, BatchSizeFinder)
+
+
+def is_training(trainer: Any) -> bool:
+    """Whether a `fit` is meant to last, as against a trial by `fast_dev_run` or the Tuner."""
+    is_tuning = any(isinstance(each, _FINDERS) and each._early_exit for each in trainer.callbacks)
+    return not (trainer.fast_dev_run or is_tuning)
+
+
+def refuse_unsupported(trainer: Any, place: Place) -> None:
+    """Before Lightning starts any other process."""
+    strategy, advice = trainer.strategy, 'Use strategy="ddp" or a single device'
+    is_ddp = isinstance(strategy, DDPStrategy)
+    if (
+        not (is_ddp or isinstance(strategy, SingleDeviceStrategy))
+        or isinstance(strategy, DeepSpeedStrategy | XLAStrategy)
+        or type(strategy).__name__ == "SingleDeviceXLAStrategy"
+    ):
+        what = type(strategy).__name__
+    elif is_ddp and strategy._start_method != "popen":
+        what = f"DDP that starts its ranks by {strategy._start_method}"
+    elif is_ddp and strategy._ddp_comm_state is not None:
+        what, advice = "DDP with a ddp_comm_state", "Leave that out"
+    elif finders := [each for each in trainer.callbacks if isinstance(each, _FINDERS)]:
+        what, advice = f"a {type(finders[0]).__name__} callback", "Use Tuner(trainer) before fit"
+    else:
+        if run := place.entered():
+            _require_same_ranks(trainer, run)
+        return
+    raise _refusal(what, advice)
+
+
+def _refusal(what: str, advice: str) -> ConfigError:
+    return ConfigError(
+        f"runmgr cannot resume training with {what} exactly. {advice}, or use Lightning's own "
+        "Trainer."
+    )
+
+
+def _require_same_ranks(trainer: Any, run: Run) -> None:
+    wanted = trainer.num_devices * trainer.num_nodes
+    if wanted != run.world_size:
+        raise ConfigError(
+            f"The Trainer has {wanted} devices in all, but {run.world_size} processes have entered "
+            f"{run.path}. Start one for each device (--nproc, torchrun or srun). Or let Lightning "
+            "start them, and pass run= without entering it first."
+        )
+
+
+def is_child_of_rank_zero(trainer: Any) -> bool:
+    environment = getattr(trainer.strategy, "cluster_environment", None)
+    is_lightnings = isinstance(environment, LightningEnvironment) and trainer.local_rank > 0
+    return is_lightnings and "RANK" not in os.environ  # Which every other launcher sets.
+
+
+def best_settings(trainer: Any, run: Run | None = None) -> dict[str, Any]:
+    """What makes a checkpoint the best: the run's setting, or else what a callback monitors."""
+    if run and (settings := read_settings(read_snapshot(run._folder) or {})).best_metric:
+        return {"best_metric": settings.best_metric, "best_mode": settings.best_mode}
+    for kind in (ModelCheckpoint, EarlyStopping):
+        for each in trainer.callbacks:
+            if isinstance(each, kind) and each.monitor:
+                return {"best_metric": each.monitor, "best_mode": each.mode}
+    return {}
+
+
+def _seed(trainer: Any, place: Place) -> int | None:
+    """Entering a run seeds the generators, and must not undo the user's choice of a seed."""
+    if "PL_GLOBAL_SEED" in os.environ:
+        return int(os.environ["PL_GLOBAL_SEED"])
+    # Whether torch's seed was chosen can only be guessed, so a resume is never refused over it.
+    if (stored := read_snapshot(place.chosen()._folder)) is not None:
+        return stored.get("seed")
+    is_chosen = torch.initial_seed() < 2**32 and trainer.num_devices * trainer.num_nodes == 1
+    return torch.initial_seed() if is_chosen else None
+
+
+def _hparams(trainer: Any, module: Any, place: Place) -> Values:
+    values = plain_hparams({**getattr(trainer.datamodule, "hparams", {}), **module.hparams})
+    values.pop("_instantiator", None)  # From LightningCLI.
+    if values.get("seed") is None and (seed := _seed(trainer, place)) is not None:
+        values["seed"] = seed
+    settings = best_settings(trainer) | (values.get(SETTINGS_KEY) or {})
+    return values | ({SETTINGS_KEY: settings} if settings else {})
+
+
+def begin(trainer: Any, module: Any, place: Place, stack: ExitStack) -> tuple[Run, Fit]:
+    """Enter the run, for as long as `stack` lasts."""
+    if is_param_in_hook_signature(module.training_step, "dataloader_iter", explicit=True):
+        raise _refusal("training_step(dataloader_iter)", "Have it take a batch")
+    stays_open, hparams = bool(place.entered()), _hparams(trainer, module, place)
+    # Ranks that another launcher has started may know no address, and meet in the run's folder.
+    is_launched = provenance.launched_ranks()[1] > 1
+    if not (is_launched and local_device().type == trainer.strategy.root_device.type):
+        trainer.strategy.setup_environment()
+    run = place.chosen(hparams)
+    if not stays_open:
+        stack.enter_context(run)
+    _require_same_ranks(trainer, run)
+    if not isinstance(attempt := run._attempt, Attempt):
+        raise RunError("Trainer.fit trains, which a run in test mode cannot.")
+    attempt.saver.default_to(**best_settings(trainer, run))
+    if opening.is_rehearsal():
+        _keep_files_in(trainer, str(run.path))
+    if attempt.ranks.first(lambda: attempt.role.previous_attempt() is not None):
+        _expect_earlier_files(trainer, stack)
+    return run, Fit(trainer, attempt, stack, stays_open)
+
+
+def _keep_files_in(trainer: Any, folder: str) -> None:
+    trainer._default_root_dir = folder
+    trainer.loggers = [CSVLogger(folder, version=0)] if trainer.loggers else []
+    for each in trainer.callbacks:
+        if isinstance(each, ModelCheckpoint):
+            each.dirpath = None
+
+
+def _expect_earlier_files(trainer: Any, stack: ExitStack) -> None:
+    """Lightning takes what an earlier attempt wrote for the files of another experiment."""
+    for each in trainer.callbacks:
+        if isinstance(each, SaveConfigCallback):
+            each.overwrite = True
+    stack.enter_context(warnings.catch_warnings())
+    warnings.filterwarnings("ignore", "Checkpoint directory .* exists and is not empty")

@@ -1,0 +1,104 @@
+"""The Trainer of Lightning, with its checkpoints, logs and place in the data kept by a run."""
+
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from runmgr.errors import ConfigError, Stopped
+from runmgr.run import Run
+
+try:
+    import lightning.pytorch as _lightning
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        f"{error}. Install it with:  pip install 'runmgr[lightning]'", name=error.name
+    ) from None
+
+from runmgr.integrations._lightning import evaluation as _evaluation
+from runmgr.integrations._lightning import starting as _starting
+from runmgr.integrations._lightning.fit import Fit as _Fit
+from runmgr.integrations._lightning.place import Place as _Place
+
+__all__ = ["RunMixin", "Trainer"]
+
+if TYPE_CHECKING:
+    _Base = Any
+else:
+    _Base = object
+
+
+class _CtrlC(BaseException):
+    """A KeyboardInterrupt on its way past Lightning, which would make it status 1."""
+
+
+class RunMixin(_Base):
+    """Makes a subclass of `lightning.Trainer` work in a run. It goes first among the bases."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if _lightning.Trainer in cls.__mro__[: cls.__mro__.index(RunMixin)]:
+            raise ConfigError(f"RunMixin must come first among the bases of {cls.__name__}.")
+
+    def __init__(self, *arguments: Any, run: Run | None = None, **options: Any) -> None:
+        """Takes the arguments of Lightning's Trainer.
+
+        Args:
+            run: By default the run that the code is inside, the launcher's, or one at
+                ``default_root_dir``.
+        """
+        if not isinstance(self, _lightning.Trainer):
+            raise ConfigError(
+                f"{type(self).__name__} is no lightning.Trainer. For the package "
+                "pytorch_lightning, write:  import lightning.pytorch as pl"
+            )
+        super().__init__(*arguments, **options)
+        self.run = run
+        self._place = _Place(run, options.get("default_root_dir"))
+        self._fit: _Fit | None = None
+        self._checkpoint_connector = _evaluation.Connector(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker is sent the DataModule, and with it this Trainer.
+        return vars(self) | {"run": None, "_place": None, "_fit": None}
+
+    def fit(self, *arguments: Any, **options: Any) -> None:
+        """Runs the full optimization routine, from the run's newest checkpoint if it has one."""
+        if _starting.is_training(self):
+            _starting.refuse_unsupported(self, self._place)
+        try:
+            super().fit(*arguments, **options)
+        except (Stopped, _CtrlC) as stop:
+            # Lightning's launcher kills rank 0 as soon as another rank has any other status.
+            if _starting.is_child_of_rank_zero(self):
+                raise SystemExit(0) from None
+            if isinstance(stop, _CtrlC):
+                raise KeyboardInterrupt from None
+            raise
+
+    def _run(self, model: Any, ckpt_path: Any = None, **options: Any) -> Any:
+        if self.state.fn != "fit":
+            with _evaluation.in_run(self, self._place.entered()):
+                return super()._run(model, ckpt_path, **options)
+        if not _starting.is_training(self):
+            return super()._run(model, ckpt_path, **options)
+        is_inside = self._place.entered()
+        try:
+            with ExitStack() as stack:
+                self.run, fit = _starting.begin(self, model, self._place, stack)
+                self._fit = fit
+                stack.callback(setattr, self, "_fit", None)
+                stack.enter_context(_evaluation.in_run(self, self.run))
+                super()._run(model, fit.path_to_load(ckpt_path), **options)
+        except KeyboardInterrupt:
+            raise _CtrlC from None
+        if not is_inside:
+            self._place.note_fitted(self.run, model, fit.has_trained)
+        return None
+
+    def save_checkpoint(self, *arguments: Any, **options: Any) -> None:
+        """Writes a `.ckpt` file, as in Lightning. During `fit`, the run takes a checkpoint too."""
+        with self._fit.writing_file() if self._fit else ExitStack():
+            super().save_checkpoint(*arguments, **options)
+
+
+class Trainer(RunMixin, _lightning.Trainer):
+    """`lightning.Trainer`, whose `fit` saves on a signal and resumes exactly."""

@@ -1,0 +1,45 @@
+"""A Lightning script on a real Slurm, where Lightning has its own ideas about signals and jobs."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.integrations import lit
+from tests.stops import attempts
+from tests.support import cli, wait_until, write
+
+pytestmark = [pytest.mark.usefixtures("slurm"), pytest.mark.xdist_group("slurm")]
+EPOCHS = 12
+
+SCRIPT = f"""
+import json, os, pathlib, time
+from tests.integrations import lit
+
+def tick():
+    if not os.environ.get("SLURM_RESTART_COUNT"):
+        open("training", "w").close()
+        time.sleep(1)
+
+trainer = lit.everything(None, tick, workers=2, max_epochs={EPOCHS})
+pathlib.Path("summary.json").write_text(json.dumps(lit.summary(trainer)))
+"""
+
+
+def test_a_preempted_job_comes_back_and_ends_as_the_unbroken_run():
+    write("train.py", SCRIPT)
+    cli("submit", "train.py", "--name", "job")
+    wait_until(Path("training").exists, 400)
+    urgent = ["--partition=high", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true"]
+    subprocess.run(["sbatch", *urgent], check=True)
+    wait_until(lambda: not subprocess.check_output(["squeue", "-h"]), 500, pause=0.5)
+
+    log = Path("runs/job/logs/slurm.log").read_text()
+    endings = [(each.ending, each.verdict) for each in attempts("runs/job")]
+    assert endings == [("stopped", None), ("finished", "exact")], log
+    assert "RunWarning" not in log
+    expected = lit.attempt(lit.everything, "unbroken", max_epochs=EPOCHS).result
+    # With no default_root_dir, Lightning's own files lie in the current folder.
+    files = sorted(each.name for each in Path("lightning_logs").rglob("*.ckpt"))
+    assert json.loads(Path("summary.json").read_text()) | {"files": files} == expected
