@@ -25,6 +25,7 @@ from runmgr.data.streams import Stream
 from runmgr.data.workers import carries_random_state
 from runmgr.ranks.group import Ranks
 from runmgr.ranks.lead import Role
+from runmgr.state.objects import has_state
 from runmgr.state.tracker import Tracker
 
 _BEGINNING_OF_A_PASS = 7  # A place for `Ranks.agree`, other than any of the boundary's.
@@ -350,8 +351,9 @@ class Feed:
 
     def managed(self) -> list[Any]:
         data = self.data
-        # Not the loader itself, whose dataset and settings nothing puts back.
-        found = [*sources.reseeded_generators(data), *sources.place_keepers(data)[1:]]
+        # Not the loader, nor a plain sampler: nothing puts back their data or their settings.
+        found = sources.reseeded_generators(data)
+        found += [each for each in sources.place_keepers(data)[1:] if has_state(each)]
         found += self.seeding.stages.values()
         found += [p for p in self.seeding.settable.values() if epochs.calls_of(p).given is not None]
         if self.holder is not None:

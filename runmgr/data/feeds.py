@@ -133,6 +133,11 @@ class Feeds:
         """The objects that a resume puts in place by itself, which need not be tracked."""
         return [each for feed in self._feeds.values() for each in feed.managed()]
 
+    def skipped_through(self) -> Any:
+        """The loader of the pass under way, if a resume would skip ahead in it without a look."""
+        feed = self._latest
+        return feed.data if feed and feed.is_reading and sources.is_indexed(feed.data) else None
+
     def _note(self) -> None:
         is_between_passes = not any(feed.is_reading for feed in self._feeds.values())
         for feed in self._feeds.values():

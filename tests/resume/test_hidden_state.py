@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset, WeightedRandomSampler
 
 from tests.stops import assert_exact, learn, parts, resumed
 
@@ -144,3 +144,71 @@ def test_what_each_epoch_or_each_forward_pass_sets_anew_is_no_fault():
         return model
 
     assert_exact(training)
+
+
+def test_data_that_is_made_from_the_model_above_the_steps():
+    def training(run, tick):
+        loader, model, optimizer = parts()
+        run.restore(model=model, optimizer=optimizer)
+        inputs = loader.dataset.tensors[0]
+        for _ in run.epochs(2):
+            for batch in run.steps(DataLoader(TensorDataset(inputs, model(inputs).detach()), 3)):
+                learn(model, optimizer, batch, -1)
+                tick()
+
+    assert_named(training, 2, "data")
+
+
+def test_a_samplers_weights():
+    def training(run, tick):
+        run.restore(nothing={})
+        sampler = WeightedRandomSampler(torch.ones(8), 8)
+        for indices in run.steps(DataLoader(range(8), 2, sampler=sampler), until=8):
+            sampler.weights[indices] *= 1.000001
+            tick()
+
+    assert_named(training, 2, "data")
+
+
+class Slot:
+    value = 1.0
+
+    def put(self, value):
+        self.value = value
+
+    def get(self):
+        return self.value
+
+
+def test_what_a_step_reads_before_it_sets_it():
+    def training(run, tick):
+        loader, model, optimizer = parts()
+        a, b, earlier = Slot(), Slot(), {}
+
+        def keep(module, inputs, output):
+            earlier["mean"] = output.mean().item()
+
+        model[0].register_forward_hook(keep)
+        run.restore(model=model, optimizer=optimizer)
+        for batch in run.steps(loader):
+            loss = learn(model, optimizer, batch, a.get() * b.get() + earlier.get("mean", 0))
+            a.value = loss
+            b.put(loss)
+            tick()
+
+    assert "runmgr.untracked: [a, b, earlier]" in resumed(training, 2).said
+
+
+def test_a_mode_a_lambda_and_a_counter_beside_something_large():
+    def training(run, tick):
+        run.restore(nothing={})
+        large = {i: {j: list("abcdefghij") for j in range(60)} for i in range(60)}
+        deep, noise, shape = [[[[0]]]], nn.Dropout(), lambda x: x
+        for _ in run.steps(until=4):
+            run.log(total=shape(noise(torch.ones(9))).sum() + deep[0][0][0][0] + len(large))
+            deep[0][0][0][0] += 1
+            noise.eval()
+            shape = lambda x: 2 * x  # noqa: E731
+            tick()
+
+    assert "runmgr.untracked: [deep, noise, shape]" in resumed(training, 2).said

@@ -26,7 +26,7 @@ from runmgr.resume.checks.repeats import MOST_ROWS, Mismatch, Repeats
 from runmgr.resume.checks.source import source_of
 from runmgr.resume.checks.survey import Survey
 from runmgr.resume.checks.variables import Variables
-from runmgr.resume.checks.walk import DEEPEST, FEWEST_VALUES, SECONDS
+from runmgr.resume.checks.walk import DATA, DEEPEST, FEWEST_VALUES, SECONDS
 from runmgr.resume.checks.wrappers import Wrappers
 from runmgr.resume.start import Start
 from runmgr.state import rng
@@ -128,7 +128,10 @@ class Checks:
         ]
         running = self.frames.current(with_entry)
         skipped = [*others, *self._feeds.managed()]
-        return Survey(running, self.tracked(), skipped, seconds, self.called, deepest, self.held())
+        held = dict(self.held())
+        if (loader := self._feeds.skipped_through()) is not None:
+            held[DATA] = loader  # No variable may hold it, or only one that is assigned anew.
+        return Survey(running, self.tracked(), skipped, seconds, self.called, deepest, held)
 
     def untracked_generators(self) -> dict[str, tuple[str, int]]:
         """The class and digest of each, by name. For a rehearsal, which looks for unseeded ones."""

@@ -16,12 +16,23 @@ from runmgr.config.hparams import Change
 from runmgr.resume.checks import derived
 from runmgr.resume.checks.looks import Sort, hooks_of, is_a, is_users_class
 from runmgr.resume.checks.readings import Reading
-from runmgr.resume.checks.source import Scope, last_word, sets_before_use, source_of, spot_of
+from runmgr.resume.checks.source import (
+    Scope,
+    asks_whether_filled,
+    last_word,
+    sets_before_use,
+    source_of,
+    spot_of,
+)
 from runmgr.resume.checks.survey import Survey
-from runmgr.resume.checks.walk import Leaf, Root
+from runmgr.resume.checks.walk import DATA_PLACE, Leaf, Root
 from runmgr.usercode import is_users_file
 
 _CACHE = re.compile(r"cache|memo(?!r)", re.IGNORECASE)
+# Calls that do not read what training's objects hold.
+_LIGHT_CALL = re.compile(
+    r"set_\w+|train|eval|zero_grad|print|info|time|perf_counter|min|max|int|float"
+)
 
 
 def is_exempt(patterns: Sequence[str], *names: str) -> bool:
@@ -48,15 +59,18 @@ class Harmless:
         if leaf.root.key not in self._expected:
             self._expected[leaf.root.key] = self._is_expected(survey, leaf.root)
         always, if_unmoved = self._expected[leaf.root.key]
+        # The loader was not there before the loop, so nothing shows what training did to it.
+        has_moved = then.has_moved and leaf.root.place != DATA_PLACE
         return bool(
             always
             # After a change of hyperparameters, anything that the set-up builds may differ.
-            or (not then.has_moved and (if_unmoved or self._changed))
+            or (not has_moved and (if_unmoved or self._changed or _words(leaf)[-1] == "batch_size"))
             or self._changed.intersection(_words(leaf))
             or self._is_clock(survey, leaf, then)
             or _is_cache(survey, leaf)
             or _is_set_in_each_turn(survey, leaf)
             or _is_filled_by_a_hook(survey, leaf)
+            or _is_mode_set_by_the_code(survey, leaf)
             or _is_read_at_random(survey, leaf)
             or is_exempt(self._untracked, leaf.root.name, survey.shown(leaf))
         )
@@ -132,7 +146,7 @@ def _is_cache(survey: Survey, leaf: Leaf) -> bool:
     if leaf.value is None and is_a(leaf.owner, Dataset):  # A file that is opened on demand.
         return True
     methods = _methods(leaf.owner, "forward", "__call__") if leaf.path else []
-    return any(sets_before_use(method, _words(leaf)[-1]) for _, method in methods)
+    return any(sets_before_use(method.body, _words(leaf)[-1]) for _, method in methods)
 
 
 def _is_set_in_each_turn(survey: Survey, leaf: Leaf) -> bool:
@@ -142,16 +156,37 @@ def _is_set_in_each_turn(survey: Survey, leaf: Leaf) -> bool:
     attributes = [part[1:] for part in leaf.path if isinstance(part, str)]
     if loop is None or not attributes:
         return False
-    calls = [each.value for each in loop.body if isinstance(each, ast.Expr)]
-    names = [last_word(call.func) for call in calls if isinstance(call, ast.Call)]
-    setters = _methods(leaf.owner, *names) if names else []
-    return any(sets_before_use(loop, name) for name in attributes) or any(
-        sets_before_use(method, attributes[-1]) for _, method in setters
-    )
+    for statement in loop.body:
+        if any(sets_before_use([statement], name) for name in attributes):
+            return True
+        calls = [last_word(n.func) for n in ast.walk(statement) if isinstance(n, ast.Call)]
+        if isinstance(statement, ast.Expr) and calls:
+            setters = _methods(leaf.owner, calls[0])
+            if any(sets_before_use(method.body, attributes[-1]) for _, method in setters):
+                return True
+        is_read = attributes[-1] in map(last_word, ast.walk(statement))
+        if is_read or not all(map(_LIGHT_CALL.fullmatch, calls)):
+            break
+    return False
+
+
+def _is_mode_set_by_the_code(survey: Survey, leaf: Leaf) -> bool:
+    """Code that calls both `train` and `eval` on a module calls them before it matters."""
+    if leaf.path[-1:] != (".training",):
+        return False
+    nodes = (node for file in survey.files() for node in ast.walk(file))
+    owners = {
+        last_word(n.value) for n in nodes if isinstance(n, ast.Attribute) and n.attr == "train"
+    }
+    return not owners.isdisjoint(_words(leaf))
 
 
 def _is_filled_by_a_hook(survey: Survey, leaf: Leaf) -> bool:
     """Such as a dict of features, which each forward pass writes before the loss reads it."""
+    if not (leaf.value is None or (is_a(leaf.value, dict) and not dict.__len__(leaf.value))):
+        return False
+    if any(asks_whether_filled(file, _words(leaf)[-1]) for file in files_about(survey, leaf)):
+        return False  # So it is read before the hook has run.
     modules = (each.value for each in survey.leaves.values() if is_a(each.value, nn.Module))
     hooks = [getattr(hook, "__func__", hook) for module in modules for hook in hooks_of(module)]
     codes = {hook.__code__ for hook in hooks if type(hook) is types.FunctionType}

@@ -41,8 +41,11 @@ _UNRELATED = tuple(
     "torch.distributed.distributed_c10d torch.distributed.device_mesh torch.utils.hooks "
     "lightning.pytorch".split()
 )
+# A Trainer of ours sees to its subclass's state; a tokenizer notes which warnings it has given.
+_UNRELATED_BASES = "runmgr.integrations.", "transformers.tokenization_utils_base"
 _MODULE_PARTS = frozenset(vars(nn.Module())) - {"training"}
 _NATIVE_ATTRIBUTES = types.GetSetDescriptorType, types.MemberDescriptorType
+_MODAL = nn.Dropout, nn.Dropout2d, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
 _SETTINGS = frozenset({float, str, bool})
 SCALARS = frozenset({type(None), bool, int, float})
 
@@ -137,8 +140,8 @@ def way_to_look_at(kind: type) -> Look:
         return _nothing
     if kind.__module__.startswith("accelerate.") and not issubclass(kind, nn.Module):
         return _of_accelerate
-    if any(base.__module__.startswith("runmgr.integrations.") for base in kind.__mro__):
-        return _nothing  # The user's subclass of a Trainer, whose state that sees to.
+    if any(base.__module__.startswith(_UNRELATED_BASES) for base in kind.__mro__):
+        return _nothing
     for kinds, way in ways:
         if issubclass(kind, kinds):
             return way
@@ -227,8 +230,12 @@ def _set(value: Any, is_tracked: bool) -> Seen:
     count = base.__len__(value)
     items = base.__iter__(value) if count <= 1024 else ()
     # By a sum, as the order differs from process to process.
-    total = sum(hashed(repr(item)[:200]) for item in items if type(item) in (int, str))
+    total = sum(hashed(repr(item)[:200]) for item in items if _has_plain_text(item))
     return Sort.HOLDER, (total + count) % 2**64, ()
+
+
+def _has_plain_text(item: Any) -> bool:
+    return all(map(_has_plain_text, item)) if type(item) is tuple else type(item) in (*SCALARS, str)
 
 
 def _method(value: types.MethodType, is_tracked: bool) -> Seen:
@@ -314,10 +321,12 @@ def _module(module: nn.Module, is_tracked: bool) -> Seen:
         # Pruning and the older norms compute a weight anew before each forward pass.
         made = {name.rpartition("_")[0] for name in found["_parameters"]}
         own = {name: item for name, item in own.items() if name not in made}
-        own["class"] = kind
+        own = _defaults(kind) | own | {"class": kind}
     elif is_tracked or kind.__module__.startswith("torch."):
         # Such as a dropout's `p`. The rest is the library's own bookkeeping.
         own = {k: v for k, v in own.items() if _is_setting(k, v)}
+        if not is_tracked and issubclass(kind, _MODAL):
+            own["training"] = found["training"]
     if not is_tracked:
         own |= dict(itertools.islice(found["_parameters"].items(), _WIDEST))
         own |= dict(itertools.islice(found["_buffers"].items(), _WIDEST))
@@ -357,10 +366,17 @@ def _is_users_hook(hook: Any) -> bool:
     )
 
 
+def _defaults(kind: type) -> dict[str, Any]:
+    """A class's numbers, which stand in until the code gives an instance its own."""
+    bases = filter(is_users_class, reversed(kind.__mro__))
+    return {k: v for base in bases for k, v in vars(base).items() if type(v) in SCALARS}
+
+
 def _object(value: Any, is_tracked: bool) -> Seen:
     kind, found = type(value), attributes(value)
     if not found and not is_users_class(kind):
         return None
+    found = _defaults(kind) | found
     if any("set_epoch" in vars(base) for base in kind.__mro__):  # Set for each pass.
         found = {name: item for name, item in found.items() if "epoch" not in name}
     return _holder(value, 0, named(found | {"class": kind} if is_users_class(kind) else found))

@@ -114,9 +114,22 @@ def is_probed(code: ast.AST, attribute: str) -> bool:
     )
 
 
-def sets_before_use(method: Scope | ast.For, attribute: str) -> bool:
-    """Whether every call of a method, or turn of a loop, assigns an attribute before its use."""
-    for statement in method.body:
+def asks_whether_filled(file: ast.Module, name: str) -> bool:
+    """Whether the code has `name.get(...)`, `... in name` or `name is None`."""
+    for node in ast.walk(file):
+        match node:
+            case (
+                ast.Attribute(value=asked, attr="get")
+                | ast.Compare(ops=[ast.In() | ast.NotIn()], comparators=[asked])
+                | ast.Compare(left=asked, ops=[ast.Is() | ast.IsNot()])
+            ) if last_word(asked) == name:
+                return True
+    return False
+
+
+def sets_before_use(body: list[ast.stmt], attribute: str) -> bool:
+    """Whether these statements always assign an attribute before they read it."""
+    for statement in body:
         if is_probed(statement, attribute):
             return False
         nodes = ast.walk(statement)

@@ -13,7 +13,7 @@ from runmgr.resume.checks import frames
 from runmgr.resume.checks.flow import flow_at
 from runmgr.resume.checks.looks import Sort, is_users_class
 from runmgr.resume.checks.source import source_of, spot_of, texts_in
-from runmgr.resume.checks.walk import DEEPEST, SECONDS, Leaf, Root, Walk
+from runmgr.resume.checks.walk import DATA, DATA_PLACE, DEEPEST, SECONDS, Leaf, Root, Walk
 from runmgr.state.objects import has_state
 
 
@@ -49,7 +49,9 @@ class Survey:
             if is_users or isinstance(value, nn.Module | Optimizer):
                 walk.add(Root(f"tracked {name}", name, "tracked", value, True), is_tracked=True)
         for name, value in (held or {}).items():
-            walk.add(Root(f"held {name}", name, "tracked", value, True))
+            walk.add(
+                Root(f"held {name}", name, DATA_PLACE if name == DATA else "tracked", value, True)
+            )
         self.leaves: dict[str, Leaf] = walk.run(seconds, deepest)
 
     def _root(self, key: str, name: str, place: str, value: Any) -> Root:

@@ -14,7 +14,7 @@ from runmgr.resume.checks.readings import Reading, number_in
 from runmgr.resume.checks.samples import hashed
 from runmgr.resume.checks.source import is_probed
 from runmgr.resume.checks.survey import Survey
-from runmgr.resume.checks.walk import Leaf, Root
+from runmgr.resume.checks.walk import DATA_PLACE, Leaf, Root
 
 _KNOWN = {"torch", *sys.stdlib_module_names}
 
@@ -110,7 +110,10 @@ class Variables:
         self, survey: Survey, leaves: Mapping[str, Leaf], were_unset: bool = False
     ) -> str | None:
         found: dict[Root, wording.Pairs] = {}
+        owners = {id(leaf.owner) for leaf in leaves.values() if leaf.root.place != DATA_PLACE}
         for key, leaf in leaves.items():
+            if leaf.root.place == DATA_PLACE and id(leaf.owner) in owners:
+                continue  # A variable leads there too, and is the better name.
             found.setdefault(leaf.root, []).append((leaf, self._then[hashed(key)]))
         self.reported |= {root.name: type(root.value).__name__ for root in found}
         return wording.describe(survey, found, were_unset) if found else None

@@ -1,10 +1,12 @@
 """A small digest of all that some variables lead to, made without calling the user's code.
 
-The walk goes breadth first, so what a limit cuts off is deep inside something large.
+Each value passes an equal share of its weight to what it holds, and the heaviest is looked at
+first. So what a limit cuts off is inside something large, and never beside it.
 """
 
-import collections
 import gc
+import heapq
+import itertools
 import time
 import types
 from collections.abc import Callable, Mapping
@@ -16,6 +18,8 @@ from runmgr.resume.checks.looks import SCALARS, Look, Seen, Sort, named, way_to_
 from runmgr.resume.checks.samples import hashed
 from runmgr.usercode import is_users_file
 
+DATA = "data"  # The name of the loader in `run.steps`, as if it were a variable.
+DATA_PLACE = "run.steps"
 DEEPEST = 10
 FEWEST_VALUES = 200  # However long they take.
 _MOST_VALUES = 4000
@@ -61,8 +65,8 @@ class Walk:
         self._tracked = tracked
         self._skipped = skipped
         self._shared = shared
-        self._pending: collections.deque[tuple[Root, str, tuple[Any, ...], Any, Any, bool]]
-        self._pending = collections.deque()
+        self._pending: list[tuple[int, int, Root, str, tuple[Any, ...], Any, Any, bool]] = []
+        self._order = itertools.count()
         self._roots: set[str] = set()
         self._seen: set[tuple[int, int]] = set()
         self._ways: dict[int, Look] = {}  # By id of class.
@@ -71,14 +75,18 @@ class Walk:
         """Of a tracked object, only what its checkpoint may have left out is looked at."""
         if root.key not in self._roots:
             self._roots.add(root.key)
-            self._pending.append((root, root.key, (), None, root.value, is_tracked))
+            self._push(1, root, root.key, (), None, root.value, is_tracked)
+
+    def _push(self, rarity: int, *rest: Any) -> None:
+        """`rarity`: one over its share."""
+        heapq.heappush(self._pending, (rarity, next(self._order), *rest))
 
     def run(self, seconds: float = SECONDS, deepest: int = DEEPEST) -> dict[str, Leaf]:
         deadline = time.thread_time() + seconds
         for count in range(round(_MOST_VALUES * seconds / SECONDS)):
             if not self._pending or (count > FEWEST_VALUES and time.thread_time() > deadline):
                 break
-            root, key, path, owner, value, is_tracked = self._pending.popleft()
+            rarity, _, root, key, path, owner, value, is_tracked = heapq.heappop(self._pending)
             try:
                 seen = self._look(value, is_tracked, is_root=not path)
                 if seen is None:
@@ -91,9 +99,10 @@ class Walk:
                     continue
                 if seen[2] and len(path) < deepest and visit not in self._seen:
                     self._seen.add(visit)
-                    for part, item in seen[2]:
+                    rarity *= len(children := list(seen[2]))
+                    for part, item in children:
                         item_key, item_path = f"{key}\0{part}", (*path, part)
-                        self._pending.append((root, item_key, item_path, value, item, is_tracked))
+                        self._push(rarity, root, item_key, item_path, value, item, is_tracked)
             except Exception:  # A check must not fail on an object that it does not understand.
                 continue
         self._pending.clear()
@@ -119,6 +128,9 @@ class Walk:
         digest = hashed(code.co_qualname)
         if not is_users_file(code.co_filename):
             return Sort.CODE, digest, ()
+        if code.co_name == "<lambda>":  # Its name does not tell it from another.
+            numbers = [each for each in code.co_consts if type(each) in SCALARS]
+            digest ^= hashed(code.co_code) ^ hashed(repr((numbers, code.co_names)))
         own = vars(function) | (function.__kwdefaults__ or {})
         own |= {"defaults": function.__defaults__} if function.__defaults__ else {}
         names = [(name, False) for name in frames.globals_read_by(code)]
