@@ -24,6 +24,10 @@ _REMINDER = 600.0  # Seconds between two reports of one outage.
 _SILENCE = 150.0  # Longer than any request's own time limit; a folder has none.
 
 
+class _BehindError(RunError):
+    """This attempt repeats training that the mirror has."""
+
+
 class Sender:
     """The newest offer, the checkpoints that are on their way, and how the last try went."""
 
@@ -95,14 +99,19 @@ class Sender:
         pause = 0.0
         while not self.error:
             with self._changed:
-                if pause:  # A new offer is no reason to ask a failing store again, but the end is.
-                    is_hurried = lambda was=self._is_last: self._is_last != was  # noqa: E731
-                    self._changed.wait_for(is_hurried, min(pause, 1.0) if self._is_last else pause)
+                # A new offer is no reason to ask a failing store again at once, but the end is.
+                if self._is_last:
+                    self._changed.wait_for(lambda: self._is_closed, min(pause, 1.0))
+                else:
+                    self._changed.wait_for(lambda: self._is_last or self._is_closed, pause)
                 self._changed.wait_for(lambda: self._is_closed or not self._is_done, view.HEARTBEAT)
                 if self._is_closed:
                     return
             try:
-                self._writer.beat() if self._is_done else self._send_next()
+                if self._is_done:
+                    self._writer.beat()
+                else:
+                    self._send_next()
             except Exception as error:
                 pause = min(2 * pause or 0.1, LONGEST_PAUSE)
                 self._note_failure(error)
@@ -113,14 +122,15 @@ class Sender:
             finally:
                 self._release()
                 with self._changed:
-                    self._is_done &= self._writer.is_ready or not self._offer
+                    if self._offer and not self._writer.is_ready:  # The mirror has been emptied.
+                        self._is_done = False
                     self._changed.notify_all()
 
     def _note_failure(self, error: Exception) -> None:
         if self._is_closed:
             return
-        if isinstance(error, RunBusyError) or error is self.error:
-            self.error = error  # type: ignore[assignment]
+        if isinstance(error, RunBusyError | _BehindError):
+            self.error = error
             if not self._is_last:
                 notice(f"{error} Training ends at the next checkpoint.")
             return
@@ -146,11 +156,10 @@ class Sender:
         with viewing(self._remote, head) as found:
             step = sides.in_mirror(found).step
             if sides.is_mirror_ahead(self._folder, local, found) and step > local.step:
-                self.error = RunError(
+                raise _BehindError(
                     f"The mirror {found} can be reached again, and is further on than "
                     f"{self._folder}. The same command carries on from it, at step {step}."
                 )
-                raise self.error
             self._writer.take(head, version)
             self._writer.learn(found, local)
 
@@ -159,7 +168,10 @@ class Sender:
         writer = self._writer
         assert self._offer
         self._claim.lease.check()
-        writer.look() if writer.is_ready else self._take_late(self._offer)
+        if writer.is_ready:
+            writer.look()
+        else:
+            self._take_late(self._offer)
         with self._changed:
             offer, is_last = self._offer, self._is_last
             is_new = offer is not self._committed

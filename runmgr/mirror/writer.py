@@ -39,6 +39,7 @@ class Writer:
         self._folder = folder
         self._token = layout.new_key()
         self._has_taken = False
+        self._has_told = False  # That a sweep has failed.
         self._head = Head()
         self._version: Version | None = None
         self._last_swap = 0.0
@@ -85,7 +86,7 @@ class Writer:
         for _ in range(20):
             with suppress(MovedOnError):
                 self.take(latest, version)
-                if latest is head:
+                if latest.content() == head.content():
                     return
                 self.remote.note_progress()
                 break
@@ -254,6 +255,11 @@ class Writer:
         in_use = list(self._in_use())
         unused = self._keys - {piece.key for piece in in_use}
         self._by_hash = {piece.xxh3: piece for piece in in_use}
-        if unused:
-            self.remote.store.delete(sorted(unused))
+        try:
+            if unused:
+                self.remote.store.delete(sorted(unused))
             self._keys -= unused
+        except StoreError as error:  # The commit stands, and the next sweep tries again.
+            if not self._has_told:
+                self._has_told = True
+                notice(f"cannot delete what has been pruned from the mirror {self.remote}: {error}")

@@ -9,12 +9,12 @@ import torch
 import torch._dynamo  # Optimizers import it; once here spares every process.
 
 import runmgr.attempt.lifetime  # noqa: F401
-from benchmarks import checks, overhead, reading, saving
+from benchmarks import checks, mirror, overhead, reading, saving
 from benchmarks.harness import in_new_process
 from benchmarks.ways import WAYS
 from runmgr.ranks.group import local_device
 
-PARTS = ("saving", "checks", "overhead", "reading")
+PARTS = ("saving", "checks", "overhead", "reading", "mirror")
 
 
 def main() -> None:
@@ -44,6 +44,8 @@ def main() -> None:
             in_new_process(overhead.compare, scratch)
         if "reading" in options.only:
             reading.compare(scratch)
+        if "mirror" in options.only:
+            mirror.compare(scratch, options.rounds, options.saves)
 
 
 main()

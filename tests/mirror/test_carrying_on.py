@@ -12,6 +12,8 @@ from runmgr.mirror import layout
 from runmgr.mirror.folder import Folder
 from runmgr.mirror.view import View
 from runmgr.store import catalog
+from runmgr.store.claim import Origin, claimed
+from runmgr.store.paths import RunFolder
 from tests.mirror.mirrors import head_file, killed, piece_of, steps, stopped, unbroken, wipe
 from tests.s3 import contents
 from tests.support import (
@@ -63,6 +65,14 @@ def test_every_ranks_state_and_output_come_back(mirror):
     assert "resuming at step 5" in on_ranks(2, train, "run")[0].err
     assert outcome("run") == outcome("whole")
     assert Path("run/logs/rank1.log").read_text().count("--- ") == 2
+
+
+def test_a_folder_that_a_launcher_has_prepared_follows_the_mirror(mirror):
+    stopped("other/run", 5)
+    with claimed(RunFolder("run")) as claim:
+        claim.configure({"runmgr": {"save_every": 2}}, False, Origin())
+        claim.write()
+    assert "resuming at step 5" in finish()
 
 
 def test_a_stale_disk_follows_the_mirror(mirror):

@@ -2,13 +2,14 @@
 
 import errno
 import os
+import signal
 import threading
 from pathlib import Path
 
 import pytest
 import torch
 
-from runmgr import Run, RunError, RunWarning
+from runmgr import Run, RunBusyError, RunError, RunWarning
 from runmgr.commands.pull import pull
 from runmgr.commands.upkeep import prune
 from runmgr.mirror import folder, layout, sender, view
@@ -17,7 +18,7 @@ from runmgr.mirror.stores import StoreError
 from runmgr.store import files
 from tests.mirror.mirrors import count, last_attempt, steps, wipe
 from tests.s3 import contents
-from tests.support import files_in, flip_bit, memory_growth, wait_until
+from tests.support import files_in, flip_bit, in_child, memory_growth, wait_until
 
 
 class Line:
@@ -212,6 +213,43 @@ def test_leftovers_are_swept_and_other_files_are_left(mirror):
     ours.touch(), theirs.touch()
     count("run", 2)
     assert theirs.exists() and not ours.exists()
+
+
+def test_a_store_that_cannot_delete_gets_everything_and_says_so_once(mirror, monkeypatch, capfd):
+    def refuse(*arguments):
+        raise StoreError("it answered 501 Not Implemented")
+
+    monkeypatch.setattr(Folder, "delete", refuse)
+    count("run", 2, keep_last=1)
+    capfd.readouterr()
+    count("run", 5, keep_last=1)
+    assert capfd.readouterr().err.count("cannot delete what has been pruned") == 1
+    assert contents(mirror)["steps"] == [5] and not last_attempt()["notes"]
+
+
+def test_a_second_ctrl_c_does_not_wait_for_the_upload(line, mirror):
+    def at(run):
+        line.open.clear()
+        if run.step == 2:
+            for _ in range(2):
+                signal.raise_signal(signal.SIGINT)
+
+    said = in_child(count, "run", 5, at, code=1).err
+    assert "not waiting for the mirror" in said and steps() == [1]
+
+
+def test_an_idle_writer_shows_that_it_lives_and_learns_of_a_takeover(line, mirror, monkeypatch):
+    monkeypatch.setattr(view, "HEARTBEAT", 0.02)
+
+    def at(run):
+        wait_until(lambda: len(line.heads) > 5)
+        store = Folder(Path(mirror))
+        wait_until(lambda: store.swap(layout.encode_head(layout.Head(owner="x")), store.head()[1]))
+        wait_until(lambda: run._attempt.role._mirror.error)
+
+    with pytest.warns(RunWarning), pytest.raises(RunBusyError, match="has taken over"):
+        count("run", 5, at)
+    assert steps() == [1]
 
 
 def test_a_full_mirror_costs_no_checkpoint(line, mirror, monkeypatch):

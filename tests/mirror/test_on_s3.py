@@ -1,0 +1,113 @@
+"""On a real S3 server, on loopback. Every request is made by a child; see tests/s3.py."""
+
+import multiprocessing
+import sys
+from pathlib import Path
+
+import pytest
+
+from runmgr import RunError
+from runmgr.commands import reports
+from runmgr.mirror import bucket, view, writer
+from tests.chaos import DISK_FAULTS, chaos
+from tests.mirror.mirrors import count, steps, stopped, unbroken, wipe
+from tests.s3 import contents
+from tests.support import cli, files_in, in_child, outcome, refused
+from tests.trainings import experiment, train
+
+pytestmark = pytest.mark.xdist_group("s3")
+
+
+@pytest.fixture
+def url(server, monkeypatch, tmp_path):
+    monkeypatch.setenv("RUNMGR_MIRROR", found := f"s3://runs/{tmp_path.name}")
+    return found
+
+
+def test_a_run_goes_from_disk_to_disk_and_can_be_read_by_url(url):
+    name = "a group/ü 100%#"
+    stopped(f"runs/{name}", 5)
+    wipe("runs")
+    assert "resuming at step 5" in in_child(train, f"runs/{name}").err
+    assert outcome(f"runs/{name}") == unbroken()
+    found = contents(f"{url}/{name}")
+    assert found["steps"] == steps(f"runs/{name}") and not found["leftovers"]
+    assert cli("ls", url).out == cli("ls").out
+    assert cli("history", f"{url}/{name}").out == cli("history", name).out
+    cli("pull", f"{url}/{name}", "--root", "copy")
+    assert outcome(f"copy/{name}") == unbroken()
+
+
+def test_keys_in_the_url_are_used_and_never_stored_or_shown(url, monkeypatch):
+    experiment()
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    monkeypatch.setenv("RUNMGR_MIRROR", with_keys := url.replace("//", "//dummy:dummy@"))
+    results = [cli("launch", "tiny"), cli("ls", with_keys, "--json"), cli("ls", f"{with_keys}/no")]
+    results += [cli("pull", f"{with_keys}/tiny_seed0", "--root", "copy")]
+    assert outcome("copy/tiny_seed0") == unbroken()
+    assert "dummy" not in str(results)
+    assert not any(b"dummy" in data for data in files_in(".").values())
+
+
+def test_wrong_keys_end_a_start_on_an_empty_disk_and_not_one_that_has_a_checkpoint(url):
+    experiment()
+    wrong = {"RUNMGR_MIRROR": url.replace("//", "//NOBODY:hunter2@")}
+    said = refused("launch", "tiny", code=1, env=wrong)
+    assert "403 Forbidden (InvalidAccessKeyId)" in said
+    cli("launch", "tiny", code=75, env={"STOP_AT": "3"})
+    said += cli("launch", "tiny", env=wrong).err
+    assert "trains on from its own checkpoint" in said and f"upload to {url}/" in said
+    assert outcome("runs/tiny_seed0") == unbroken()
+    for text in (said.encode(), *files_in("runs").values()):
+        assert b"hunter2" not in text and b"NOBODY" not in text
+
+
+def test_a_bucket_that_does_not_exist_is_named(server):
+    assert "NoSuchBucket" in refused("history", "s3://no-such-bucket/run", code=1)
+
+
+def test_a_server_that_does_not_answer_delays_a_stop_only_so_long(url, server, monkeypatch):
+    stopped("run", 3)
+    with server.cut_off(), monkeypatch.context() as patch:
+        patch.setattr(bucket, "HEAD_TIMEOUT", 0.05)
+        patch.setattr(view, "PATIENCE", 0.1)
+        said = stopped("run", 7).err
+    assert f"The upload to {url}/run failed: it does not answer" in said
+    assert steps()[-1] == 7
+
+
+def test_a_fork_of_a_process_that_has_used_the_store_is_told_so(url):
+    def forked():
+        with pytest.raises(RunError, match="spawn"):
+            reports.ls(url)
+
+    def parent():
+        reports.ls(url)
+        (child := multiprocessing.get_context("fork").Process(target=forked)).start()
+        child.join()
+        sys.exit(child.exitcode)
+
+    in_child(parent)
+
+
+def test_without_obstore_the_extra_is_named(url):
+    def without():
+        del sys.modules["runmgr.mirror.bucket"]
+        sys.modules["obstore"] = None
+        count("run", 1)
+
+    assert "pip install 'runmgr[mirror]'" in in_child(without, code=1).err
+    assert not Path("run/run.json").exists()
+
+
+@pytest.mark.filterwarnings("ignore::runmgr.RunWarning")
+def test_random_faults_change_nothing(url, server):
+    kinds = (*DISK_FAULTS, "damage", "cut-off")
+    done, _ = chaos(8, 1, seed=3, kinds=kinds, epochs=3, mirror=url, server=server)
+    assert done.total() == 8
+
+
+def test_chaos_notices_a_missing_fence(url, server, monkeypatch):
+    monkeypatch.setattr(writer.Writer, "_require_own", lambda self, head: None)
+    with pytest.raises(AssertionError, match="a writer that was replaced changed the mirror"):
+        chaos(50, 1, seed=0, kinds=["far rival"], epochs=3, mirror=url, server=server)
