@@ -25,6 +25,8 @@ TRAINER_HPARAMS = (
 _TRAINER_STATE = "trainer_state.json"
 _RANDOM_STATES = ("rng_state.pth", "rng_state_0.pth", "random_states_0.pkl")
 _PIPELINE = "model_index.json"
+# Accelerate stores no counts. Its own examples, and those of diffusers, put them in the name.
+_COUNTED = re.compile(r"(step_|checkpoint-)(?P<step>[0-9]{1,15})|epoch_(?P<epoch>[0-9]{1,15})")
 # Accelerate numbers all but the first of a kind. With FSDP, each is a DCP folder.
 _PART = re.compile(
     r"(?:pytorch_)?(model|optimizer|scheduler|scaler|custom_checkpoint)(?:_fsdp)?(?:_([0-9]+))?"
@@ -80,22 +82,19 @@ class _Files:
         return read_weights(path)
 
 
+def _format(folder: Path) -> str:
+    if _has(folder, _TRAINER_STATE, "optimizer.pt"):
+        return "Transformers Trainer"
+    return "Accelerate" if _has(folder, "optimizer.bin", "random_states_0.pkl") else "model folder"
+
+
 def read(folder: Path) -> Foreign:
     files, models = _Files(folder), _models(folder)
-    is_trainers = _has(folder, _TRAINER_STATE, "optimizer.pt")
-    is_accelerates = _has(folder, "optimizer.bin", "random_states_0.pkl")
-    foreign = Foreign(
-        "Transformers Trainer"
-        if is_trainers
-        else "Accelerate"
-        if is_accelerates
-        else "model folder",
-        files.weights(models["model"]) if "model" in models else {},
-    )
-    for name, path in models.items():
+    foreign = Foreign(_format(folder), files.weights(models["model"]) if "model" in models else {})
+    for name, weights in models.items():
         if name != "model":
-            foreign.keep(name, objects.MODULE, files.weights(path))
-        foreign.published[name] = _description(files, path)
+            foreign.keep(name, objects.MODULE, files.weights(weights))
+        foreign.published[name] = _description(files, weights)
     _read_parts(files, foreign)
     if path := files.take(*_RANDOM_STATES):
         _read_random_states(fields_of(read_content(path)), foreign, path.name)
@@ -105,12 +104,9 @@ def read(folder: Path) -> Foreign:
         foreign.left_out.append(f"{path.name}: the arguments that do not decide the weights")
     if path := files.take(_TRAINER_STATE):
         _read_trainer_state(path, foreign)
-    # Accelerate stores no counts. Its own examples, and those of diffusers, put them in the name.
-    elif named := re.fullmatch(
-        r"(?:step_|checkpoint-)([0-9]+)|epoch_([0-9]+)", folder.resolve().name
-    ):
-        foreign.step = count(int(named[1])) if named[1] else None
-        foreign.epochs_done = count(int(named[2]) + 1) or 0 if named[2] else 0
+    elif named := _COUNTED.fullmatch(folder.resolve().name):
+        foreign.step = int(named["step"]) if named["step"] else None
+        foreign.epochs_done = int(named["epoch"]) + 1 if named["epoch"] else 0
     foreign.left_out += files.unread
     return foreign
 

@@ -31,6 +31,7 @@ from runmgr.state.unpickle import fields_of
 from runmgr.state.weights import is_agent, read_content
 
 _SUFFIXES = (".pt", ".pth", ".ckpt", ".npz", ".safetensors", ".tar", ".model", ".bin")
+_MISREADINGS = TypeError, ValueError, LookupError, AttributeError, RuntimeError, zipfile.BadZipFile
 
 
 def find(source: Path) -> list[Path]:
@@ -124,7 +125,7 @@ def read(path: Path) -> Foreign:
             if format.recognises(fields):
                 return format.read(fields, path)
         return plain.read(content, path)
-    except (TypeError, ValueError, LookupError, RuntimeError, zipfile.BadZipFile) as error:
+    except _MISREADINGS as error:
         raise CheckpointError(
             f"{path} is not laid out as its format should be: {error!r}."
         ) from None

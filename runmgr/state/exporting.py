@@ -71,7 +71,10 @@ def _require_no_other_model(path: Path, names: list[str]) -> None:
 
 def lightning_content(weights: Mapping[str, Any], fields: Mapping[str, Any] | None) -> Any:
     """A checkpoint of Lightning's with weights and hyperparameters only."""
-    content = {"state_dict": dict(weights), "pytorch-lightning_version": _SOME_LIGHTNING}
+    content: dict[str, Any] = {
+        "state_dict": dict(weights),
+        "pytorch-lightning_version": _SOME_LIGHTNING,
+    }
     if not fields:
         notice("the checkpoint has no hyperparameters of a LightningModule, so pass its arguments")
         return content

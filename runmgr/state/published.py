@@ -145,7 +145,7 @@ def _is_resized(model: Any, config: Any) -> bool:
 
 def _lightning(module: Any) -> dict[str, Any] | None:
     for name in _LIGHTNINGS:
-        if isinstance(module, _classes(f"{name}.LightningModule")):
+        if issubclass(type(module), _classes(f"{name}.LightningModule")):
             version = sys.modules[name].__version__
             return lightning_fields(version, module.hparams, getattr(module, "_hparams_name", None))
     return None
@@ -154,7 +154,8 @@ def _lightning(module: Any) -> dict[str, Any] | None:
 def lightning_fields(version: str | None, hparams: Mapping[Any, Any], name: Any) -> dict[str, Any]:
     """Each hyperparameter as a Python literal, which unlike JSON keeps tuples and keys' types."""
     omegaconf = _classes("omegaconf.DictConfig", "omegaconf.ListConfig")
-    texts, configs = {}, []
+    texts: dict[str, str | None] = {}
+    configs = []
     for key in map(str, hparams):
         texts[key] = None
         with suppress(Exception):  # OmegaConf resolves a value as it is read, which may fail.

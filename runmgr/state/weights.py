@@ -159,15 +159,17 @@ def unwrapped(content: Any) -> Any:
 
 
 def state_dicts_in(content: Any) -> dict[Any, dict[str, torch.Tensor]]:
-    found = {key: as_weights(value) for key, value in fields_of(content).items()}
-    return {key: weights for key, weights in found.items() if weights}
+    """Those that could be the model: no other may stand in for one that cannot be read."""
+    fields = fields_of(content)
+    usual = [key for key in WEIGHT_KEYS if fields_of(fields.get(key))]
+    return {key: weights for key in usual or fields if (weights := as_weights(fields[key]))}
 
 
 def weights_key(content: Any) -> Any:
     """The key of the model's weights in a checkpoint's dict: a usual one, or the only choice."""
     found = {} if as_weights(content) else state_dicts_in(content)
     usual = [key for key in (*WEIGHT_KEYS, "policy") if key in found]
-    return usual[0] if usual else next(iter(found)) if len(found) == 1 else None
+    return next(iter(usual or found)) if usual or len(found) == 1 else None
 
 
 def find_weights(content: Any, path: Path) -> dict[str, torch.Tensor]:

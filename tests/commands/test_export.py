@@ -215,3 +215,32 @@ def test_lightnings_own_checkpoint_goes_in_and_out_with_its_average_apart():
     export(latest, "ours.ckpt")
     again = Network.load_from_checkpoint("ours.ckpt")
     assert same_weights(again.state_dict(), theirs["current_model_state"])
+
+
+class WithVocabulary(Network):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["vocabulary"] = ["a", "b"]
+
+    def on_load_checkpoint(self, checkpoint):
+        self.vocabulary = checkpoint["vocabulary"]
+
+
+@pytest.mark.parametrize("is_averaged", [False, True])
+def test_the_export_of_our_trainers_run_opens_as_lightnings_own_file_does(is_averaged):
+    from runmgr.integrations.lightning import Trainer
+
+    def fit(kind):
+        torch.manual_seed(0)
+        callbacks = [lightning.pytorch.callbacks.EMAWeightAveraging(decay=0.5)] * is_averaged
+        model, data = WithVocabulary((2, 3)), torch.utils.data.DataLoader(torch.randn(3, 2))
+        quiet = {"logger": False, "enable_progress_bar": False}
+        folder = "runs/run" if kind is Trainer else "theirs"
+        kind(max_epochs=2, callbacks=callbacks, default_root_dir=folder, **quiet).fit(model, data)
+
+    in_child(fit, lightning.Trainer)
+    in_child(fit, Trainer)
+    export("run", "ours.ckpt")
+    ours = WithVocabulary.load_from_checkpoint("ours.ckpt", weights_only=True)
+    theirs = WithVocabulary.load_from_checkpoint(*Path("theirs").rglob("*.ckpt"))
+    assert (ours.hparams, ours.vocabulary) == (theirs.hparams, theirs.vocabulary)
+    assert same_weights(ours.state_dict(), theirs.state_dict())

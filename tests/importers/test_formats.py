@@ -218,6 +218,7 @@ def saved(content):
         (lambda: cut_off(False), "cut off"),
         (lambda: saved({"hps": {}, "optim_step": 1}), "lacks model_state_dict"),
         (lambda: saved(OrderedDict(accuracy=0.9)), "holds no weights"),
+        (lambda: saved({"model": {"a": 1}, "ema": network().state_dict()}), "holds no weights"),
     ],
 )
 def test_what_is_wrong_with_a_file_is_named_and_no_run_is_left(content, cause):

@@ -28,11 +28,11 @@ def optimizing(model):
     return optimizer, transformers.get_linear_schedule_with_warmup(optimizer, 2, 12)
 
 
-def with_their_trainer(build, **options):
+def with_trainer(build, kind=transformers.Trainer, folder="out", **options):
     """Three epochs of four steps."""
     model = build()
     arguments = transformers.TrainingArguments(
-        "out",
+        folder,
         per_device_train_batch_size=2,
         train_sampling_strategy="sequential",
         max_grad_norm=0,
@@ -43,9 +43,7 @@ def with_their_trainer(build, **options):
         **{"save_steps": 4} | options,
     )
     data = [{"input_ids": row, "labels": row} for row in TOKENS]
-    trainer = transformers.Trainer(
-        model, arguments, train_dataset=data, optimizers=optimizing(model)
-    )
+    trainer = kind(model, arguments, train_dataset=data, optimizers=optimizing(model))
     trainer.model_accepts_loss_kwargs = False  # So that the loss is the plain loop's.
     trainer.train()
     trainer.save_model()
@@ -54,7 +52,7 @@ def with_their_trainer(build, **options):
 
 @pytest.mark.parametrize("build", [gpt2, mixtral, adapted])
 def test_training_on_from_a_trainers_checkpoint_ends_as_the_trainer_does(build):
-    in_child(with_their_trainer, build)
+    in_child(with_trainer, build)
     before = files_in("out")
     with import_run("out/checkpoint-8", name="old") as run:
         optimizer, scheduler = optimizing(model := build(seed=1).train())
@@ -68,8 +66,21 @@ def test_training_on_from_a_trainers_checkpoint_ends_as_the_trainer_does(build):
     assert files_in("out") == before
 
 
+def test_our_trainer_takes_over_an_import_and_its_run_can_be_exported():
+    from runmgr.integrations.transformers import Trainer
+
+    in_child(with_trainer, adapted)
+    expected = torch.load("final.pt")
+    import_run("out/checkpoint-8", name="old")
+    said = in_child(with_trainer, lambda: adapted(seed=1), Trainer, "runs/old").err
+    assert "resuming at step 8" in said and "RunWarning" not in said
+    export("old", "adapter")
+    again = peft.PeftModel.from_pretrained(gpt2(), "adapter")
+    assert same_weights(again.state_dict(), expected)
+
+
 def test_a_trainers_output_becomes_a_history_with_its_log_and_arguments(capsys):
-    in_child(with_their_trainer, gpt2, save_steps=5, hub_token="hf_secret")
+    in_child(with_trainer, gpt2, save_steps=5, hub_token="hf_secret")
     shutil.rmtree("out/checkpoint-12")
     write("out/checkpoint-10/tokenizer.json", "{}")
     run = import_run("out", name="old")
@@ -239,6 +250,25 @@ def test_a_warm_start_finds_the_model_with_or_without_a_head_and_inside_others(c
     assert same_weights(wrapper.encoder.state_dict(), whole.transformer.state_dict())
     with_lora = warm_started(peft.get_peft_model(gpt2(seed=1), lora()), "whole")
     assert torch.equal(logits(with_lora), logits(whole))
+
+
+def test_a_warm_start_takes_the_files_of_older_versions(capsys):
+    config = transformers.BertConfig(
+        vocab_size=19,
+        hidden_size=4,
+        num_hidden_layers=1,
+        num_attention_heads=1,
+        intermediate_size=4,
+    )
+    nn.init.normal_((model := transformers.BertModel(config)).embeddings.LayerNorm.weight)
+    old = {
+        f"bert.{k}".replace("Norm.weight", "Norm.gamma"): v for k, v in model.state_dict().items()
+    }
+    config.save_pretrained("model")
+    torch.save(old | {"bert.embeddings.position_ids": torch.arange(3)}, "model/pytorch_model.bin")
+    again = warm_started(transformers.BertModel(config), "model")
+    assert same_weights(again.state_dict(), model.state_dict())
+    assert capsys.readouterr().err.endswith("tensors\n  ignored: bert.embeddings.position_ids\n")
 
 
 def test_a_folder_without_a_model_is_no_warm_start():
