@@ -165,6 +165,7 @@ def test_only_what_the_module_took_counts_as_loaded(source, target, key):
     assert all(torch.equal(module.state_dict()[k], checkpoint.load()[k]) for k in report.loaded)
 
 
+@pytest.mark.filterwarnings("ignore:.*are not finite")
 def test_modules_that_load_in_their_own_way_take_everything():
     def build():
         layers = [WriteOnly(1), pair(True), nn.BatchNorm1d(2), nn.LSTM(2, 2)]
