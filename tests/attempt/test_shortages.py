@@ -87,6 +87,7 @@ def break_streams():
     os.close(reading)
     os.dup2(writing, 1)
     os.dup2(writing, 2)
+    sys.stdout, sys.stderr = (open(number, "w", closefd=False) for number in (1, 2))  # noqa: SIM115
 
 
 @pytest.mark.parametrize("harm", [close_streams, break_streams, lambda: sys.stdout.close()])

@@ -19,7 +19,7 @@ def run_line(line):
     program, *arguments = shlex.split(line, comments=True)
     if program == "runmgr":
         # Real submissions are in the tests of Slurm.
-        cli(*arguments, *["--dry-run"] * (arguments[0] == "submit"))
+        cli(arguments[0], *["--dry-run"] * (arguments[0] == "submit"), *arguments[1:])
     elif program != "pip":  # Installing is in the tests of packaging.
         assert os.access(REPOSITORY / program, os.X_OK)
 
