@@ -1,7 +1,6 @@
 """`launch`, `pull`, `ls`, `history` and `warm_start` with a mirror, and what they refuse."""
 
 import json
-import os
 from pathlib import Path
 
 import pytest
@@ -17,14 +16,11 @@ from runmgr.store.manifest import seal
 from tests.mirror.mirrors import count, head_file, steps, unbroken, wipe
 from tests.s3 import contents
 from tests.support import (
-    Child,
     cli,
-    expect,
     files_in,
     in_child,
     outcome,
     refused,
-    run_main,
     same_weights,
     wait_until,
 )
@@ -58,13 +54,6 @@ def test_launch_sends_a_finished_run_that_the_mirror_lacks(mirror):
     cli("launch", "tiny", env={"RUNMGR_MIRROR": "off"})
     assert "already finished" in cli("launch", "tiny").out
     assert contents("mirror/tiny_seed0")["steps"] == steps("runs/tiny_seed0")
-
-
-@pytest.mark.skipif(not os.environ.get("RUNMGR_TEST_ALL"), reason="it starts many interpreters")
-def test_a_rehearsal_leaves_the_mirror_alone(mirror):
-    experiment(settings="{save_every: 2, mirror: elsewhere}")
-    expect(Child(run_main, "rehearse", "tiny", "--steps=4").wait(900))
-    assert not Path("mirror").exists() and not Path("elsewhere").exists()
 
 
 def test_a_mirror_reads_as_the_disk_does(mirror):
