@@ -1,5 +1,6 @@
 """`stop`: save, end, and do not come back."""
 
+import os
 import shlex
 import time
 from contextlib import suppress
@@ -54,7 +55,7 @@ def _ask_and_wait(folder: RunFolder) -> bool:
     """Returns whether anything was running."""
     # Files rather than a signal: they reach any host, and no kill follows after 30 seconds.
     requests: set[Path] = set()
-    marks: list[Path] = []
+    marks: set[Path] = set()
     written, deadline = 0, time.monotonic() + _PATIENCE
     while True:
         trained = trained_in(folder)
@@ -62,10 +63,10 @@ def _ask_and_wait(folder: RunFolder) -> bool:
         writer = lease.sure_holder(trained.lease)
         if not (holder := writer or launcher):
             break
+        if writer:  # First, as the attempt may crash or hang before it sees the request.
+            marks.update(_forbid_restart(trained))
         for place, each in ((folder, launcher), (trained, writer)):
             if each and (request := place.stop_request(each.token)) not in requests:
-                # First, as the attempt may crash or hang before it sees the request.
-                marks += _forbid_restart(trained) if each is writer else []
                 with failing_to(f"ask {folder} to stop"):
                     request.touch()
                 requests.add(request)
@@ -77,11 +78,12 @@ def _ask_and_wait(folder: RunFolder) -> bool:
             raise _no_answer(folder, holder)
         time.sleep(0.2)
 
-    attempts = read_record(trained).attempts
-    is_answered = attempts and attempts[-1].cause == Cause.REQUEST
-    for path in [*requests, *(marks if is_answered else [])]:
-        with suppress(OSError):
-            path.unlink()
+    if not os.path.exists(trained.lease):  # Else its holder has fallen silent, and may yet wake.
+        attempts = read_record(trained).attempts
+        is_answered = attempts and attempts[-1].cause == Cause.REQUEST
+        for path in requests | marks if is_answered else requests:
+            with suppress(OSError):
+                path.unlink()
     return bool(requests)
 
 

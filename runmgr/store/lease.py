@@ -48,6 +48,13 @@ class Holder(NamedTuple):
             return stat.rpartition(b") ")[2][:1] == b"Z" and self._is_in_sight()
         return False
 
+    def has_open(self, path: Path) -> bool:
+        """Unlike its pid, which may have been reused, this proves that it lives."""
+        with suppress(OSError):
+            opened = Path(f"/proc/{self.pid}/fd").iterdir() if self._is_in_sight() else ()
+            return os.path.realpath(path) in map(os.path.realpath, opened)
+        return False
+
     def has_died(self) -> bool:
         try:
             os.kill(self.pid, 0)  # /proc may hide other users' processes.
@@ -112,8 +119,11 @@ def sure_holder(path: Path) -> Holder | None:
 
 def _live_holder(path: Path, patience: float, is_wary: bool) -> Holder | None:
     holder, beat = first = _read(path, patience)
-    if not holder or beat is None or (age := time.time() - beat) > 2 * DURATION:
+    if not holder or beat is None:
         return None
+    if (age := time.time() - beat) > 2 * DURATION:
+        # Code that hangs with the GIL held stops the heartbeat too.
+        return holder if is_wary and holder.has_open(path) else None
     if not holder.has_died():
         return holder
     if not holder.namespace and (is_wary or compat.filelock_trusts_pids()):

@@ -230,6 +230,16 @@ def test_stop_gives_up_on_a_hung_step_and_its_request_stays(monkeypatch, then, s
     assert is_like_an_unbroken_run()
 
 
+def test_stop_does_not_take_a_run_that_has_long_held_the_gil_for_ended(monkeypatch):
+    monkeypatch.setattr(stop, "_PATIENCE", 0.5)
+    experiment("3 wait_for('faults'); ctypes.PyDLL(None).sleep(10**6)", retries=0)
+    Child(run_main, "launch", "job")
+    wait_until(Path("waiting").exists)
+    time.sleep(1)
+    os.utime(f"{RUN}/.lease", (0, 0))
+    assert "has not stopped" in refused("stop", "job_seed0", code=1)
+
+
 def test_stop_waits_on_while_a_checkpoint_grows(monkeypatch):
     def hold():
         write_all = files.write_all
