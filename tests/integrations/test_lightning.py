@@ -20,7 +20,7 @@ from runmgr.integrations.lightning import RunMixin, Trainer
 from tests.integrations import lit
 from tests.integrations.lit import QUIET, Data, Net, attempt, everything, fit, weights
 from tests.stops import Crash, attempts
-from tests.support import IS_THOROUGH, Child, cli, expect, in_child, run_main, write
+from tests.support import IS_THOROUGH, Child, cli, expect, in_child, run_main, same_weights, write
 
 
 @pytest.fixture(autouse=True)
@@ -365,23 +365,29 @@ def test_without_lightning_the_import_names_the_extra():
 
 
 TWO_PHASES = """
+import os, signal
 from tests.integrations import lit
 
 net = lit.fit(None, max_epochs=1).lightning_module
 net.backbone.requires_grad_(False)
-trainer = lit.fit(None, model=lambda dropout: net, max_epochs=2)
-print(trainer.global_step, lit.weights(net))
+tick = lit.Hidden(lambda: os.environ.get("STOP") and signal.raise_signal(signal.SIGTERM))
+lit.fit(None, tick, model=lambda dropout: net, max_epochs=2)
 """
 
 
 def test_each_trainer_of_a_script_that_names_no_folder_gets_a_run_of_its_own():
     write("train.py", TWO_PHASES)
-    first = cli("launch", "train.py", "--name", "both")
-    assert [Run(each).step for each in ("runs/both", "runs/both_2")] == [5, 10]
-    again = cli("launch", "train.py", "--name", "both")
-    (line,) = [each for each in first.out.splitlines() if each.startswith("10 ")]
-    assert line in again.out
-    assert "RunWarning" not in first.err + again.err
+    cli("launch", "train.py", "--name", "whole")
+    first = cli("launch", "train.py", "--name", "both", env={"STOP": "1"}, code=75)
+    assert [Run(each).step for each in ("runs/both", "runs/both_2")] == [5, 1]
+    assert "RunWarning" not in first.err + cli("launch", "train.py", "--name", "both").err
+    assert same_weights(*(Run(f"runs/{name}_2").latest().load() for name in ("whole", "both")))
+
+
+def test_an_exported_checkpoint_opens_with_load_from_checkpoint():
+    trainer = fit("run", max_epochs=1, callbacks=[callbacks.EMAWeightAveraging(decay=0.5)])
+    cli("export", "run", "-o", "net.ckpt")
+    assert weights(Net.load_from_checkpoint("net.ckpt")) == weights(trainer.lightning_module)
 
 
 @pytest.mark.skipif(not IS_THOROUGH, reason="each of its processes imports Lightning")

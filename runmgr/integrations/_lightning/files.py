@@ -7,6 +7,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from runmgr.checkpoint import Checkpoint
@@ -19,6 +20,8 @@ _CLOCK_SLACK = 1.0  # Seconds by which a file's time may lag behind the clock's.
 def _map_texts(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
         return {_map_texts(key, change): _map_texts(item, change) for key, item in value.items()}
+    if isinstance(value, torch.Tensor):  # Which scores are one tensor differs after a load.
+        return value.clone()
     return change(value) if isinstance(value, str) else value
 
 

@@ -34,6 +34,7 @@ from runmgr.integrations._lightning.state import plain_hparams
 from runmgr.ranks.group import local_device
 from runmgr.run import Run
 from runmgr.store import provenance
+from runmgr.store.record import read_record
 from runmgr.store.snapshot import read_snapshot
 
 _FINDERS = (LearningRateFinder, BatchSizeFinder)
@@ -107,8 +108,8 @@ def _seed(trainer: Any, place: Place) -> int | None:
     if "PL_GLOBAL_SEED" in os.environ:
         return int(os.environ["PL_GLOBAL_SEED"])
     # Whether torch's seed was chosen can only be guessed, so a resume is never refused over it.
-    if (stored := read_snapshot(place.chosen()._folder)) is not None:
-        return stored.get("seed")
+    if read_record(folder := place.chosen()._folder).attempts:
+        return (read_snapshot(folder) or {}).get("seed")
     is_chosen = torch.initial_seed() < 2**32 and trainer.num_devices * trainer.num_nodes == 1
     return torch.initial_seed() if is_chosen else None
 
