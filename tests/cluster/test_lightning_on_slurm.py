@@ -40,6 +40,4 @@ def test_a_preempted_job_comes_back_and_ends_as_the_unbroken_run():
     assert endings == [("stopped", None), ("finished", "exact")], log
     assert "RunWarning" not in log
     expected = lit.attempt(lit.everything, "unbroken", max_epochs=EPOCHS).result
-    # With no default_root_dir, Lightning's own files lie in the current folder.
-    files = sorted(each.name for each in Path("lightning_logs").rglob("*.ckpt"))
-    assert json.loads(Path("summary.json").read_text()) | {"files": files} == expected
+    assert json.loads(Path("summary.json").read_text()) == expected

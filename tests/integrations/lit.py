@@ -141,13 +141,14 @@ def weights(module):
 
 def summary(trainer):
     """All that must be the same at the end, however the run was interrupted."""
+    files = Path(getattr(trainer.checkpoint_callback, "dirpath", trainer.run.path))
     return {
         "weights": weights(trainer.lightning_module),
         "counts": [trainer.global_step, trainer.current_epoch],
         "rates": [group["lr"] for each in trainer.optimizers for group in each.param_groups],
         "metrics": trainer.run.metrics(),
         "latest": {name: float(value) for name, value in trainer.callback_metrics.items()},
-        "files": sorted(each.name for each in trainer.run.path.rglob("*.ckpt")),
+        "files": sorted(each.name for each in files.glob("*.ckpt")),
         "best": Path(getattr(trainer.checkpoint_callback, "best_model_path", "")).name,
     }
 

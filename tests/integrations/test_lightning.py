@@ -118,14 +118,15 @@ def test_test_finds_the_best_file_after_a_resume_and_the_best_checkpoint_without
     assert weights(net) == lit.fingerprint(dict(Run("run").latest().load()))
 
 
-def test_a_file_from_steps_that_are_trained_again_is_replaced():
+@pytest.mark.parametrize("crash_at", [2, 4])
+def test_a_file_from_steps_that_are_trained_again_is_replaced(crash_at):
     def training(folder, tick):
         saving = callbacks.ModelCheckpoint(every_n_train_steps=2, save_top_k=-1)
         saving.on_train_batch_end = lambda *a, save=saving.on_train_batch_end: (save(*a), tick())
         return fit(folder, callbacks=[saving], max_epochs=1)
 
-    attempt(training, "run", stop_at=4, how=Crash)
-    assert Run("run").step == 2
+    attempt(training, "run", stop_at=crash_at, how=Crash)
+    assert Run("run").step == crash_at - 2
     files = attempt(training, "run").result["files"]
     assert files == ["epoch=0-step=2.ckpt", "epoch=0-step=4.ckpt"]
 

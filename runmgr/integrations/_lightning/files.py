@@ -4,13 +4,13 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from runmgr.checkpoint import Checkpoint
 from runmgr.integrations._lightning.swaps import swapped
 
 _RUN = "{run}"
@@ -69,9 +69,9 @@ class Files:
                 callback.dirpath = state["dirpath"]
             vars(callback).update(state["unsaved"])
 
-    def replace_those_after(self, checkpoint: Checkpoint, stack: ExitStack) -> None:
+    def replace_those_after(self, moment: datetime, stack: ExitStack) -> None:
         """A file from the steps that are trained again is written again, and gets no `-v1`."""
-        span = checkpoint.created.timestamp() - _CLOCK_SLACK, time.time()
+        span = moment.timestamp() - _CLOCK_SLACK, time.time()
         for callback in self._callbacks():
             stack.enter_context(swapped(callback, "file_exists", _unless_within(callback, span)))
 

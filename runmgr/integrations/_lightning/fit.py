@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from datetime import datetime
 from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
@@ -18,6 +19,7 @@ from runmgr.integrations._lightning.loaders import Loaders
 from runmgr.integrations._lightning.state import clear_restart
 from runmgr.integrations._lightning.swaps import swapped
 from runmgr.integrations._lightning.tracking import Tracking
+from runmgr.store.record import read_record
 
 _ENDLESS = 2**40  # Epochs.
 
@@ -61,8 +63,14 @@ class Fit:
         self._load_theirs(*arguments)
         self._tracking.track_contents()
         if checkpoint := self._attempt.start.checkpoint:
-            self._files.replace_those_after(checkpoint, self._stack)
+            self._files.replace_those_after(checkpoint.created, self._stack)
+        elif began := self._attempt.ranks.first(self._start_of_earlier_attempts):
+            self._files.replace_those_after(datetime.fromisoformat(began), self._stack)
         averaging.keep_users_scheduler(self._trainer, self._stack)
+
+    def _start_of_earlier_attempts(self) -> str | None:
+        attempts = read_record(self._attempt.role.folder).attempts
+        return attempts[0].started if len(attempts) > 1 else None
 
     def _after_fit_start(self) -> None:
         if self._trainer.ckpt_path:  # A resume compares them with how they were built.
