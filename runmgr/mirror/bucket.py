@@ -117,7 +117,7 @@ class Bucket:
             return _version(self._quick.put(HEAD, data, mode=expected or "create"))
         return None
 
-    def put(self, key: str, data: bytes) -> None:
+    def put(self, key: str, data: bytes | memoryview) -> None:
         # What a kill leaves of a multipart upload is paid for, and no listing shows it.
         with _asking():
             self._bulk.put(f"{PIECES}/{key}", data, use_multipart=False)

@@ -84,7 +84,7 @@ class Folder:
                 files.clear_leftovers(parent, files.unfenced)
         return number
 
-    def put(self, key: str, data: bytes) -> None:
+    def put(self, key: str, data: bytes | memoryview) -> None:
         with _asking():
             files.write_file(self._pieces / key, [data])
 

@@ -31,7 +31,7 @@ class Store(Protocol):
     def swap(self, data: bytes, expected: Version | None) -> Version | None:
         """Replace the head if it is the expected one (None: if there is none). Else None."""
 
-    def put(self, key: str, data: bytes) -> None: ...
+    def put(self, key: str, data: bytes | memoryview) -> None: ...
 
     def get(self, key: str) -> bytes | memoryview | None: ...
 
@@ -45,7 +45,7 @@ class Store(Protocol):
 
 
 def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """The results in order, with only a few items taken ahead."""
+    """The results in order, and an item is taken only while fewer than `AT_ONCE` are in work."""
 
     def carry_out(item: T, future: "Future[R]") -> None:
         try:

@@ -13,9 +13,9 @@ from runmgr.mirror import layout, view
 from runmgr.mirror.layout import Head, Index, Piece
 from runmgr.mirror.offer import Offer
 from runmgr.mirror.sides import Side, in_mirror
-from runmgr.mirror.stores import StoreError, Version, in_parallel
+from runmgr.mirror.stores import AT_ONCE, StoreError, Version, in_parallel
 from runmgr.mirror.view import MovedOnError, Remote, View
-from runmgr.store import catalog, manifest, retention
+from runmgr.store import catalog, files, manifest, retention
 from runmgr.store.catalog import Entry
 from runmgr.store.files import Digest
 from runmgr.store.manifest import Manifest
@@ -153,7 +153,7 @@ class Writer:
             self.look()
             self._swap(self._head)
 
-    def _put(self, data: bytes) -> Piece:
+    def _put(self, data: bytes | memoryview) -> Piece:
         if not (piece := self._by_hash.get(digest := layout.hash_of(data))):
             piece = Piece(layout.new_key(), len(data), digest)
             known = self._by_hash  # If this request outlives its round, a sweep may take the piece.
@@ -163,7 +163,7 @@ class Writer:
             self.remote.note_progress()
         return piece
 
-    def _put_all(self, chunks: Iterable[bytes]) -> list[Piece]:
+    def _put_all(self, chunks: Iterable[bytes | memoryview]) -> list[Piece]:
         pieces = []
         for piece in in_parallel(self._put, chunks):
             pieces.append(piece)
@@ -173,14 +173,17 @@ class Writer:
     def send_checkpoint(self, entry: Entry, open_file: Callable[[str], BinaryIO]) -> None:
         """Raises DamagedCheckpointError if the files are no longer what was saved."""
 
-        def chunks(name: str) -> Iterator[bytes]:
-            hasher = xxhash.xxh3_128()
+        def chunks(name: str) -> Iterator[memoryview]:
+            hasher, size = xxhash.xxh3_128(), 0
             with open_file(name) as file:
-                while data := file.read(layout.PIECE_BYTES):
+                # Filling the page cache would take more CPU time than all the rest of an upload.
+                for data in files.read_uncached(file.fileno(), layout.PIECE_BYTES, AT_ONCE):
                     hasher.update(data)
+                    size += len(data)
                     yield data
-                found = Digest(file.tell(), hasher.hexdigest())
-            manifest.check_digest(entry.path, name, entry.manifest, found)
+            manifest.check_digest(
+                entry.path, name, entry.manifest, Digest(size, hasher.hexdigest())
+            )
 
         try:
             with open_file(MANIFEST) as file:

@@ -7,7 +7,9 @@ over clears such names and renews such files, which leaves the late write nothin
 
 import errno
 import fcntl
+import itertools
 import json
+import mmap
 import os
 import re
 import shutil
@@ -158,6 +160,26 @@ def read_pieces(path: Path, limit: int | None = None) -> Iterator[bytes]:
         while piece := file.read(min(left, 4 << 20)):
             left -= len(piece)
             yield piece
+
+
+def read_uncached(descriptor: int, size: int, buffers: int) -> Iterator[memoryview]:
+    """Read past the page cache, in pieces of whole blocks. The buffers for them take turns."""
+    # Shared, since a fork would otherwise move a page away from under a read in flight.
+    ring = [memoryview(mmap.mmap(-1, size)) for _ in range(buffers)]
+    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+    for turn, buffer in enumerate(itertools.cycle(ring)):
+        try:
+            if not turn:
+                fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | getattr(os, "O_DIRECT", 0))
+            count = os.readv(descriptor, [buffer])
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # The filesystem has no direct reads, or not from here.
+                raise
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
+            count = os.readv(descriptor, [buffer])
+        if not count:
+            return
+        yield buffer[:count]
 
 
 def digest_of(path: Path) -> Digest:
