@@ -6,15 +6,18 @@ import os
 import re
 import runpy
 import sys
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from runmgr.cluster import retries
 from runmgr.commands.entry import search_path
 from runmgr.commands.plans import Plan
 from runmgr.config import hydra
 from runmgr.config.experiment import entry_file
 from runmgr.errors import ConfigError, RunBusyError
+from runmgr.ranks import meeting
 from runmgr.run import Host, Run, hosting
 from runmgr.store import launcher, provenance
 from runmgr.store.claim import claimed
@@ -85,6 +88,7 @@ def run_script(plan: Plan) -> RunFolder | None:
     launch = Launch(path, name, plan.entry, plan.origin.script, plan.origin.version)
     attempts, host = len(read_record(trained_in(plan.folder)).attempts), _Launcher()
     is_lead = provenance.launched_ranks()[0] == 0  # Before the script can change that.
+    meeting.introduce(plan.folder)
     call_script(launch, host)
     folder = host.last or trained_in(plan.folder)
     record = read_record(folder)
@@ -93,9 +97,14 @@ def run_script(plan: Plan) -> RunFolder | None:
         if {"-h", "--help"} & {*launch.script.arguments}:
             return None
         raise no_run_opened(plan.entry)
-    if is_lead and record.attempts[-1].ending == "finished":
+    is_finished = any(each.ending == "finished" for each in record.attempts[-1:])
+    if is_finished and is_lead:
         for each in {folder.path, plan.folder.path}:
             _note_return(RunFolder(each))
+    elif is_finished and {retries.SUPERVISED, "SLURM_STEP_ID"} <= os.environ.keys():
+        # Our srun ends all ranks a minute after the first has left, and rank 0 may have more to do.
+        while (script := read_record(folder).script) and not script.has_returned:
+            time.sleep(0.5)
     return folder
 
 

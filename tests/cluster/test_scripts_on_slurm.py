@@ -64,3 +64,28 @@ def test_a_sweep_is_requeued_on_its_frozen_code_and_ends_like_unbroken_runs(kind
         assert outcome(run.path) == outcome(f"runs/u{lr}")
     assert cli(*command).out.count("already finished") == 2
     assert not list(Path().rglob("x"))
+
+
+def test_a_script_may_start_its_own_process_group_and_rank_0_may_work_on_alone():
+    code = """
+    import os, pathlib, time, torch, runmgr
+    torch.distributed.init_process_group("gloo")
+    with runmgr.Run() as run:
+        run.restore(model=torch.nn.Linear(1, 1))
+        for _ in run.steps(until=2):
+            pass
+    if run.rank:
+        pathlib.Path("pid").write_text(str(os.getpid()))
+    else:
+        time.sleep(6)
+        status = pathlib.Path("/proc", pathlib.Path("pid").read_text(), "stat").read_text()
+        pathlib.Path("other").write_text(status.rpartition(")")[2].split()[0])
+    """
+    write("train.py", code)
+    cli("submit", "train.py", "--nodes=2")
+    wait_until(lambda: not ask("squeue", "-h"), 300, pause=0.5)
+    run = RunFolder("runs/train")
+    record = read_record(run)
+    assert record.script.has_returned, run.job_log.read_text()
+    assert [(each.ranks, each.ending) for each in record.attempts] == [(2, "finished")]
+    assert Path("other").read_text() != "Z"
