@@ -19,7 +19,7 @@ import os, time
 def tick(run):
     if run.step == 4 and "SLURM_RESTART_COUNT" not in os.environ:
         open(f"{run.path}.training", "w").close()
-        while not os.path.exists(f"{run.path}.go"):
+        while not run._attempt.signals.received:
             time.sleep(0.1)
 
 def after():
@@ -48,8 +48,6 @@ def test_a_sweep_is_requeued_on_its_frozen_code_and_ends_like_unbroken_runs(kind
     for job, run in zip(jobs, runs, strict=True):
         wait_until(Path(f"{run.path}.training").exists, 300)
         ask("scancel", "--signal=USR1", job)  # As Slurm warns of the time limit.
-        wait_until(lambda run=run: "got SIGUSR1" in run.job_log.read_text(), 120)
-        Path(f"{run.path}.go").touch()
     wait_until(lambda: not ask("squeue", "-h"), 400, pause=0.5)
 
     os.rename("elsewhere.py", "train.py")
