@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import tempfile
 
@@ -27,6 +28,10 @@ import pytest  # noqa: E402
 import torch._dynamo  # noqa: E402, F401  Optimizers import it; once here spares every child.
 
 from tests import support  # noqa: E402
+
+# `scripts/test --torch VERSION` installs no framework and no tracker.
+if not importlib.util.find_spec("lightning"):
+    collect_ignore_glob = ["*lightning*", "*transformers*", "*test_trackers.py", "*test_lora*"]
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -9,6 +9,8 @@ import pytest
 from tests.support import REPOSITORY, cli, in_child, write
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+NEEDED = {name: [name] for name in ("accelerate", "lightning", "transformers")}
+NEEDED |= {"trackers": ["wandb"], "interchange": ["transformers", "lightning"]}
 
 
 def blocks(page):
@@ -26,6 +28,8 @@ def run_line(line):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p)], ids=lambda page: page.name)
 def test_every_example_runs(page):
+    for name in NEEDED.get(page.stem, ()):
+        pytest.importorskip(name)
     program = ""
     for language, text in blocks(page):
         if path := re.match(r"# (\S+\.(py|yaml))\n", text):

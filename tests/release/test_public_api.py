@@ -23,6 +23,7 @@ COMMANDS = {
         "fork",
         "init",
         "logs",
+        "pull",
         "rehearse",
         "requeue",
         "stop",
