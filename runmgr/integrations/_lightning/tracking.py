@@ -100,7 +100,9 @@ class Tracking:
         self._holders = holders = Holders(self._without_own_state, attempt.checks.tracked() | named)
         self._track(holders.parts(attempt.checks.tracked() | named))
         self._track({"lightning_attributes": holders}, per_rank=["lightning_attributes"])
-        attempt.checks.held = self._users_objects
+        attempt.checks.held = lambda: {
+            name: self.contents.for_checks(each) for name, each in self._users_objects().items()
+        }
 
     def _groups(self) -> list[int]:
         """Finetuning has put back every group, also those that the replay will add again."""
