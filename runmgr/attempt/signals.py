@@ -78,10 +78,10 @@ def _handle(number: int, frame: object) -> None:
         )
         signal.raise_signal(number)
         return
-    if watch := _listening[0]._watch:
-        watch.wake()
     if number != signal.SIGINT:
         _note(number)
+        if watch := _listening[0]._watch:
+            watch.wake()  # Only now, or it could wake, find nothing, and sleep again.
         return
     for each in _listening:
         each.forced, each.interrupted = each.interrupted, True
