@@ -100,5 +100,5 @@ class RunMixin(_Base):
             super().save_checkpoint(*arguments, **options)
 
 
-class Trainer(RunMixin, _lightning.Trainer):
+class Trainer(RunMixin, _lightning.Trainer):  # type: ignore[misc]
     """`lightning.Trainer`, whose `fit` saves on a signal and resumes exactly."""

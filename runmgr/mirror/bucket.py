@@ -51,7 +51,8 @@ def _client(url: Url, timeout: float) -> Any:
     if url.scheme == "gs":
         return GCSStore(bucket, **options)
     login = {"account_name": url.user, "account_key": url.password, "sas_key": url.query}
-    return AzureStore(bucket, **options, **{key: value for key, value in login.items() if value})
+    options |= {key: value for key, value in login.items() if value}
+    return AzureStore(bucket, **options)
 
 
 def _failure(error: Exception) -> StoreError:

@@ -26,7 +26,7 @@ class _Sent(NamedTuple):
     """A checkpoint whose pieces are all in the mirror."""
 
     manifest: Manifest
-    index: Index
+    contents: Index
     piece: Piece  # Of the index.
 
 
@@ -249,7 +249,7 @@ class Writer:
     def _in_use(self) -> Iterator[Piece]:
         for sent in self._checkpoints.values():
             yield sent.piece
-            yield from sent.index.pieces()
+            yield from sent.contents.pieces()
         for pieces in self._logs.values():
             yield from pieces
 

@@ -77,7 +77,8 @@ def attributes(value: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for kind in type(value).__mro__[:-1]:
         members = vars(kind)
-        if type(own := members.get("__dict__")) in _NATIVE_ATTRIBUTES:
+        if type(members.get("__dict__")) in _NATIVE_ATTRIBUTES:
+            own = members["__dict__"]
             found.update(itertools.islice(own.__get__(value).items(), _MOST_ATTRIBUTES))
         for name, slot in members.items() if "__slots__" in members else ():
             if type(slot) is types.MemberDescriptorType:
@@ -131,8 +132,8 @@ def way_to_look_at(kind: type) -> Look:
         (DataLoader, _loader),
         (dataloader._BaseDataLoaderIter, _loader_iterator),
     ]
-    if (way := natives.way_to_digest(kind)) is not None:
-        return functools.partial(_native, way)
+    if (digest := natives.way_to_digest(kind)) is not None:
+        return functools.partial(_native, digest)
     if issubclass(kind, queue.Queue):
         return _queue
     is_ours = kind.__module__ == "runmgr.solver"

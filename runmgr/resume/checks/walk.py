@@ -65,7 +65,7 @@ class Walk:
         self._tracked = tracked
         self._skipped = skipped
         self._shared = shared
-        self._pending: list[tuple[int, int, Root, str, tuple[Any, ...], Any, Any, bool]] = []
+        self._pending: list[tuple[Any, ...]] = []  # A heap.
         self._order = itertools.count()
         self._roots: set[str] = set()
         self._seen: set[tuple[int, int]] = set()
