@@ -11,13 +11,18 @@ from runmgr.importers.huggingface import TRAINER_HPARAMS
 _OWN_TRAINER = "or use transformers.Trainer"
 
 
+def best_metric_of(args: Any) -> str | None:
+    metric = args.metric_for_best_model
+    return f"eval_{metric.removeprefix('eval_')}" if metric else None
+
+
 def hparams_of(args: Any) -> dict[str, Any]:
     """For a run that the Trainer opens itself."""
     values = {name: getattr(args, name) for name in TRAINER_HPARAMS}
     values = {k: v.value if isinstance(v, enum.Enum) else v for k, v in values.items()}
-    if metric := args.metric_for_best_model:
+    if metric := best_metric_of(args):
         values["runmgr"] = {
-            "best_metric": f"eval_{metric.removeprefix('eval_')}",
+            "best_metric": metric,
             "best_mode": "max" if args.greater_is_better else "min",
         }
     return values

@@ -12,6 +12,7 @@ from transformers.trainer_utils import get_last_checkpoint, has_length
 from runmgr.checkpoint import Checkpoint
 from runmgr.config.hparams import SETTINGS_KEY
 from runmgr.errors import ConfigError
+from runmgr.integrations._transformers_arguments import best_metric_of
 from runmgr.integrations._transformers_state import TrainerProgress, trained_objects
 from runmgr.run import Run
 from runmgr.store.paths import MANIFEST, shown
@@ -67,9 +68,12 @@ class Training:
                 f"{trainer.args.world_size}, so they would not train one model. On the CPU, set "
                 "use_cpu=True in the TrainingArguments."
             )
-        self._has_own_retention = "keep_last" in (self._attempt.values.get(SETTINGS_KEY) or {})
+        settings = self._attempt.values.get(SETTINGS_KEY) or {}
+        self._has_own_retention = "keep_last" in settings
         self._attempt.boundary.on_tick = lambda: None  # The Trainer shows its own progress.
         self._attempt.saver.default_to(keep_last=1)  # Besides those that `save` names.
+        if settings.get("best_metric") == best_metric_of(trainer.args):
+            self._attempt.saver.default_to(keep_best=0)  # `save` names the best as well.
         if trainer.args.push_to_hub and trainer.args.hub_strategy != "end":
             self._role.say("checkpoints are not pushed to the Hub; save_model still pushes")
 

@@ -180,7 +180,7 @@ def test_a_checkpoint_that_a_stop_caused_is_not_loaded_as_the_best():
     attempt("unbroken", **options)
     attempt("stopped", 3, code=75, **options)
     attempt("stopped", **options)
-    assert seen("stopped") == seen("unbroken")
+    assert tuning.result("stopped") == tuning.result("unbroken")
 
 
 @pytest.mark.parametrize(("patience", "last"), [(2, 5), (3, 6)], ids=["mid-epoch", "epoch's end"])
