@@ -4,13 +4,16 @@ import os
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import transformers
 from transformers.trainer_utils import get_last_checkpoint, has_length
 
+from runmgr.attempt.attempt import Attempt
 from runmgr.checkpoint import Checkpoint
 from runmgr.config.hparams import SETTINGS_KEY
+from runmgr.data import epochs
+from runmgr.data.parts import parts
 from runmgr.errors import ConfigError
 from runmgr.integrations._transformers_arguments import best_metric_of
 from runmgr.integrations._transformers_state import TrainerProgress, trained_objects
@@ -54,7 +57,7 @@ class Training:
         self.run = run
         self._trainer = trainer
         self._ignore_keys = ignore_keys
-        self._attempt: Any = run._active("epochs")
+        self._attempt = cast(Attempt, run._active("epochs"))
         self._role = self._attempt.role
         self._foreign: str | None = None  # A checkpoint of Transformers' own to start from.
         if self._attempt.replay.loops:
@@ -106,6 +109,8 @@ class Training:
         sizes = trainer.set_initial_training_values(trainer.args, loader)
         self._epochs, self._steps_per_epoch, _, _, _, self._batches_per_epoch, _ = sizes
         self._loader, self._length = loader, len(loader) if has_length(loader) else None
+        # Accelerate may have been imported inside the run, whose watch then misses `set_epoch`.
+        epochs.watch([loader, *parts(loader)])
         trainer.state.compute_steps(trainer.args, trainer.state.max_steps)
         self.progress = progress = TrainerProgress(trainer, self._length)
         self._attempt.checks.called += progress.holders.code()

@@ -1,6 +1,7 @@
 """The Trainer of Transformers: it trains as the original does, and resumes exactly."""
 
 import copy
+import importlib
 import multiprocessing
 import random
 import signal
@@ -8,6 +9,7 @@ import time
 import warnings
 from pathlib import Path
 
+import accelerate
 import datasets
 import peft
 import pytest
@@ -103,6 +105,19 @@ SHAPES = {
 @pytest.mark.parametrize("shape", SHAPES)
 def test_it_resumes_exactly(shape):
     assert_resumes(some(range(1, 6), 4), some(range(1, 6)), **SHAPES[shape])
+
+
+def test_the_order_holds_if_accelerate_is_imported_inside_the_run():
+    def launched(path, stop_at=None):
+        with Run(path):
+            importlib.reload(accelerate.data_loader)
+            tuning.train(path, stop_at, num_train_epochs=3)
+
+    in_child(launched, "unbroken")
+    for step in (3, 6):
+        in_child(launched, "run", step, code=75)
+    in_child(launched, "run")
+    assert seen("run") == seen("unbroken")
 
 
 def test_a_stream_resumes_on_two_ranks():
