@@ -40,6 +40,7 @@ class _Watch:
         self.originals: dict[tuple[type, str], Any] = {}
         self.calls: dict[int, Calls] = {}
         self.is_live: Callable[[], bool] = lambda: True
+        self.modules = 0  # How many had been imported at the last look through all classes.
         self.giving: Any = None  # The object whose `set_epoch` we are calling.
 
 
@@ -109,6 +110,7 @@ def _meeting(init: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(init)
     def met(self: Any, *arguments: Any, **keywords: Any) -> None:
         init(self, *arguments, **keywords)
+        _watch_all()
         held = attributes(self)
         if not has_set_epoch(self):
             calls_of(self).is_live = _watch.is_live()
@@ -147,6 +149,15 @@ def _all_classes() -> Iterable[type]:
     return found.values()
 
 
+def _watch_all() -> None:
+    """Again after further imports: a loader may be wrapped by a class from one of them."""
+    if _watch.attempts and _watch.modules != len(sys.modules):
+        _watch.modules = len(sys.modules)
+        for kind in _all_classes():
+            if "set_epoch" in vars(kind):
+                _replace(kind, "set_epoch", _noting)
+
+
 @contextmanager
 def watching() -> Iterator[None]:
     if not _watch.attempts:
@@ -155,9 +166,8 @@ def watching() -> Iterator[None]:
     _watch.attempts += 1
     try:
         _replace(DataLoader, "__init__", _meeting)
-        for kind in _all_classes():
-            if "set_epoch" in vars(kind):
-                _replace(kind, "set_epoch", _noting)
+        _watch.modules = 0
+        _watch_all()
         yield
     finally:
         _watch.attempts -= 1

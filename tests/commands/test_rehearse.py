@@ -86,5 +86,5 @@ def test_a_buffer_that_no_step_has_used_yet_is_named_and_the_advice_works():
 
     write("experiments/agent.py", AGENT.format(tracked="rb=rb"))
     text = cli("rehearse", "agent", "--steps=6").out
-    assert "step 4 (mid-epoch) and step 5 (mid-epoch)" in text
+    assert "step 3 (mid-epoch) and step 4 (mid-epoch)" in text
     assert "Not seen: no optimizer stepped in these 6 steps." in text

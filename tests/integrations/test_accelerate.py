@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 from runmgr import CheckpointError, Run
+from runmgr.data import epochs
 from tests import stops
 from tests.support import IS_THOROUGH, cli, in_child, on_ranks, outcome, write
 
@@ -76,7 +77,7 @@ def learn(accelerator, model, optimizer, scheduler, batch):
     return loss.item()
 
 
-def training(data=Points, workers=0, group=None, named=True, epochs=2, **config):
+def training(data=Points, workers=0, group=None, named=True, length=2, **config):
     def train(run, tick):
         accelerator = new_accelerator(**config)
         loader = DataLoader(data(), 2, shuffle=data is Points, num_workers=workers)
@@ -84,7 +85,7 @@ def training(data=Points, workers=0, group=None, named=True, epochs=2, **config)
         validation = accelerator.prepare(DataLoader(Points(5, 0), 2))
         rest = {"model": model, "optimizer": optimizer, "scheduler": scheduler} if named else {}
         run.restore(accelerator=accelerator, **rest)
-        for _ in run.epochs(epochs):
+        for _ in run.epochs(length):
             model.train()
             for item in run.steps(loader, accumulate=group):
                 for batch in item if group else [item]:
@@ -106,7 +107,7 @@ def training(data=Points, workers=0, group=None, named=True, epochs=2, **config)
         {"group": 3},
         {"named": False},
         {"use_stateful_dataloader": True},
-        {"use_seedable_sampler": True, "epochs": 3},
+        {"use_seedable_sampler": True, "length": 3},
         {"data": Flow},
         {"data": Flow, "group": 3, "dispatch_batches": False},
     ],
@@ -163,6 +164,28 @@ def test_the_optimizer_steps_where_it_does_without_runmgr(is_stream, first_epoch
         for stop in (None, 3, 4 if group else size):
             got = stops.resumed(train, stop, path=f"run{size}-{group}-{stop}")
             assert (got.result[0], got.said) == (expected, "")
+
+
+def test_the_users_epoch_holds_if_accelerate_is_imported_inside_the_run(monkeypatch):
+    shard = accelerate.data_loader.DataLoaderShard
+    original = shard.set_epoch
+
+    def train(run, tick):
+        # As if the class were younger than the attempt.
+        epochs._watch.originals.pop((shard, "set_epoch"))
+        shard.set_epoch = original
+        monkeypatch.setitem(sys.modules, f"late{len(sys.modules)}", sys)
+        loader = new_accelerator().prepare(DataLoader(range(6), 1, sampler=Rotating(6)))
+        run.restore(seen=(seen := []))
+        for epoch in run.epochs(3):
+            loader.set_epoch(epoch)
+            for batch in run.steps(loader):
+                seen.append(batch.item())
+                tick()
+                break
+        return seen
+
+    assert stops.resumed(train, 1).result[0] == stops.digest([0, 1, 2])
 
 
 def test_a_prepared_loader_does_not_load_the_batches_that_it_skips():

@@ -2,6 +2,7 @@
 
 import ast
 import io
+import os
 import re
 import time
 import types
@@ -68,6 +69,7 @@ class Harmless:
             or self._changed.intersection(_words(leaf))
             or self._is_clock(survey, leaf, then)
             or _is_cache(survey, leaf)
+            or ("pid" in _words(leaf)[-1] and type(leaf.value) is int and leaf.value == os.getpid())
             or _is_set_in_each_turn(survey, leaf)
             or _is_filled_by_a_hook(survey, leaf)
             or _is_mode_set_by_the_code(survey, leaf)
