@@ -23,9 +23,9 @@ except ModuleNotFoundError as error:
     ) from None
 
 from runmgr.integrations._holders import Holders
-from runmgr.integrations._transformers_arguments import hparams_of, refuse_unsupported
-from runmgr.integrations._transformers_loop import Training
-from runmgr.integrations._transformers_state import repeatable
+from runmgr.integrations._transformers.arguments import hparams_of, refuse_unsupported
+from runmgr.integrations._transformers.loop import Training
+from runmgr.integrations._transformers.state import repeatable
 from runmgr.ranks.group import local_device
 from runmgr.state import rng
 

@@ -12,7 +12,7 @@ from transformers import TrainerCallback
 
 from runmgr import ConfigError, Run, RunWarning
 from runmgr.importers.huggingface import TRAINER_HPARAMS
-from runmgr.integrations import _transformers_state
+from runmgr.integrations._transformers.state import _COUNTS, _LEFT_OUT
 from runmgr.integrations.transformers import RunMixin, Trainer
 from tests import tuning
 from tests.support import (
@@ -58,12 +58,12 @@ def test_the_private_names_that_we_use_are_as_we_know_them():
     assert overridden - {"_enter_run"} == methods.keys() - {"_run_epoch"}
 
     source = inspect.getsource(transformers.Trainer) + inspect.getsource(RunMixin)
-    left_out = [path.split(".")[1] for path in _transformers_state._LEFT_OUT]
+    left_out = [path.split(".")[1] for path in _LEFT_OUT]
     for name in ("_total_loss_scalar", *left_out):
         assert f"self.{name} = " in source or f"self.{name}: " in source, name
     # The loop that ours stands in for.
     assert "for epoch in range(epochs_trained, num_train_epochs):" in source
-    assert set(_transformers_state._COUNTS) < vars(transformers.TrainerState()).keys()
+    assert set(_COUNTS) < vars(transformers.TrainerState()).keys()
     fields = transformers.TrainingArguments.__dataclass_fields__
     assert set(TRAINER_HPARAMS) < fields.keys()
 

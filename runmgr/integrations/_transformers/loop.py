@@ -15,8 +15,8 @@ from runmgr.config.hparams import SETTINGS_KEY
 from runmgr.data import epochs
 from runmgr.data.parts import parts
 from runmgr.errors import ConfigError
-from runmgr.integrations._transformers_arguments import best_metric_of
-from runmgr.integrations._transformers_state import TrainerProgress, trained_objects
+from runmgr.integrations._transformers.arguments import best_metric_of
+from runmgr.integrations._transformers.state import TrainerProgress, trained_objects
 from runmgr.run import Run
 from runmgr.store.paths import MANIFEST, shown
 
