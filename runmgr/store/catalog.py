@@ -9,6 +9,7 @@ from typing import NamedTuple
 from runmgr.errors import DamagedCheckpointError
 from runmgr.messages import failing_to
 from runmgr.store import files
+from runmgr.store.annotations import Annotations, read_annotations
 from runmgr.store.manifest import Manifest, read_manifest
 from runmgr.store.paths import RunFolder
 from runmgr.store.record import read_record
@@ -22,10 +23,13 @@ class Entry(NamedTuple):
 
 
 class Catalog(NamedTuple):
+    """A run's checkpoints at one moment. Their metrics include the scores that were added later."""
+
     entries: list[Entry]  # Oldest first. Their manifests are sound; their files are not checked.
     broken: dict[Path, DamagedCheckpointError]  # Those whose manifest is not.
     set_aside: list[Path]
     copies: list[Path]  # Named like checkpoints, but made under another name or by another run.
+    annotations: Annotations
 
 
 def sequence(name: str) -> int:
@@ -66,7 +70,7 @@ def scan(folder: RunFolder, run_id: str | None = None) -> Catalog:
 
 
 def _read(folder: RunFolder, names: list[str], run_id: str | None) -> tuple[Catalog, bool]:
-    catalog, vanished = Catalog([], {}, [], []), False
+    catalog, vanished = Catalog([], {}, [], [], read_annotations(folder)), False
     parent = folder.checkpoints
     for name in names:
         path = parent / name
@@ -81,7 +85,7 @@ def _read(folder: RunFolder, names: list[str], run_id: str | None) -> tuple[Cata
             catalog.broken[path] = error
         else:
             if manifest.name == name and run_id in (None, manifest.run):
-                catalog.entries.append(Entry(path, manifest))
+                catalog.entries.append(Entry(path, catalog.annotations.scored(manifest)))
             else:
                 catalog.copies.append(path)
     return catalog, vanished

@@ -77,6 +77,14 @@ class RunFolder:
         return self.path / "checkpoints"
 
     @property
+    def annotations(self) -> Path:
+        return self.path / "annotations"
+
+    @property
+    def followers(self) -> Path:
+        return self.path / ".followers"
+
+    @property
     def logs(self) -> Path:
         return self.path / "logs"
 
