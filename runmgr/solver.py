@@ -103,7 +103,7 @@ class Solver(ABC):
         optimizer = optimizer or getattr(self, "optimizer", None)
         if optimizer is None or self.mode != "train":
             raise RunError(
-                "backward needs train mode, and self.optimizer or an optimizer as argument."
+                "backward needs train mode and an optimizer: set self.optimizer, or pass one."
             )
         scaler = getattr(self, "scaler", None) or torch.amp.GradScaler("cpu", enabled=False)
         self._lap("forward")

@@ -38,7 +38,9 @@ class Safeguards:
             return
         is_typo = difflib.get_close_matches(settings.best_metric or "", names, 1, 0.85)
         if is_typo or any(each.occasion == Occasion.CODE and each.metrics for each in doomed):
-            self._warn(settings, names, f", and that of step {doomed[0].step} is now pruned")
+            self._warn(
+                settings, names, f", and the checkpoint of step {doomed[0].step} is now pruned"
+            )
 
     def at_the_end(self, settings: Settings, logged: Iterable[str]) -> None:
         manifests = [entry.manifest for entry in self._role.claim.entries]

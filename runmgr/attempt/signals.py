@@ -87,7 +87,7 @@ def _handle(number: int, frame: object) -> None:
         each.forced, each.interrupted = each.interrupted, True
     if _listening[-1].forced or not any(each.has_unsaved_work() for each in _listening):
         raise KeyboardInterrupt
-    _say("\nrunmgr: saving after this step. Ctrl-C again leaves at once.\n")
+    _say("\nrunmgr: saving after this step. Press Ctrl-C again to quit at once.\n")
 
 
 class _Watch:

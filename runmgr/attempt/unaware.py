@@ -35,7 +35,7 @@ class Unaware:
             return  # It is one of ours, in a run of its own.
         for package, ours in (_TRAINERS[name] for name in _TRAINERS if name in modules):
             self._role.warn_once(
-                f"The Trainer of {package} knows nothing of this run: it saves no checkpoint in "
-                "it, and trains on after a signal. Change its import:\n"
+                f"The Trainer of {package} knows nothing of this run, so it will not save "
+                "checkpoints in it or stop on a signal. Change its import:\n"
                 f"  from runmgr.integrations.{ours} import Trainer"
             )

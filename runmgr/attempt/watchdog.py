@@ -112,7 +112,7 @@ class Watchdog:
                 self._set_fuse(seen := latest)
                 if is_stalled:
                     is_stalled = False
-                    self._output.record("runmgr: training has gone on\n")
+                    self._output.record("runmgr: training is making progress again\n")
                     self._record(stalled_since=None)
             pause, step = time.monotonic() - latest, self.step()
             if self._timeout and pause > self._timeout + self._delay:

@@ -28,22 +28,29 @@ def submit(
     sweep: Sweep = None,
     nodes: Annotated[int | None, typer.Option(min=1, help="How many nodes.")] = None,
     gpus: Annotated[str | None, typer.Option(help="GPUs on each node; one rank for each.")] = None,
-    time: Annotated[str | None, typer.Option(help="Each job's limit, such as 4:00:00.")] = None,
+    time: Annotated[
+        str | None, typer.Option(help="Each job's time limit, such as 4:00:00.")
+    ] = None,
     partition: Annotated[str | None, typer.Option(help="The partition.")] = None,
     account: Annotated[str | None, typer.Option(help="The account.")] = None,
     sbatch: Annotated[
-        list[str] | None, typer.Option(metavar="OPTION[=VALUE]", help="Any other option.")
+        list[str] | None, typer.Option(metavar="OPTION[=VALUE]", help="Any other option of sbatch.")
     ] = None,
     setup: Annotated[
-        list[str] | None, typer.Option(metavar="LINE", help="Shell code to run first.")
+        list[str] | None, typer.Option(metavar="LINE", help="Shell code to run before training.")
     ] = None,
-    signal: Annotated[str | None, typer.Option(help="The warning: USR1, USR2 or TERM.")] = None,
+    signal: Annotated[
+        str | None,
+        typer.Option(help="The signal that warns of the time limit: USR1, USR2 or TERM."),
+    ] = None,
     lead_time: Annotated[
-        str | None, typer.Option(help="How long before the limit it comes.")
+        str | None, typer.Option(help="How long before the time limit that signal is sent.")
     ] = None,
-    freeze: Annotated[bool, typer.Option(help="Run a copy of the source.")] = True,
+    freeze: Annotated[
+        bool, typer.Option(help="Run a copy of the source, so that later edits do not affect it.")
+    ] = True,
     refresh_code: Annotated[
-        bool, typer.Option("--refresh-code", help="Copy the source anew.")
+        bool, typer.Option("--refresh-code", help="Replace that copy with the current source.")
     ] = False,
     dry_run: DryRun = False,
     root: Root = None,
@@ -89,7 +96,10 @@ def requeue(
     run: Annotated[str | None, typer.Argument(help="By default, the run of this job.")] = None,
     status: Annotated[int | None, typer.Option(help="The exit status of srun.")] = None,
     if_out_of_time: Annotated[
-        bool, typer.Option("--if-out-of-time", help="Only at the time limit.")
+        bool,
+        typer.Option(
+            "--if-out-of-time", help="Requeue only if the job has reached its time limit."
+        ),
     ] = False,
     root: Root = None,
 ) -> None:

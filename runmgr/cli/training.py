@@ -40,13 +40,15 @@ def launch(
     sweep: Sweep = None,
     nproc: Nproc = 1,
     test: Annotated[bool, typer.Option("--test", help="Run a Solver in test mode.")] = False,
-    checkpoint: Annotated[str | None, typer.Option(help="What to test, if not the best.")] = None,
+    checkpoint: Annotated[
+        str | None, typer.Option(help="The checkpoint to test. By default, the best.")
+    ] = None,
     root: Root = None,
 ) -> None:
     """Start an experiment's run, or carry it on. Without NAME, list the experiments."""
     if (checkpoint and not test) or (test and (sweep or nproc > 1)):
         raise ConfigError(
-            "--checkpoint needs --test, and --test takes neither --sweep nor --nproc."
+            "--checkpoint needs --test, and --test cannot be combined with --sweep or --nproc."
         )
     if experiment is None:
         found = available()
@@ -69,7 +71,7 @@ def resume(
     run: RunName,
     overrides: Overrides = None,
     frozen: Annotated[
-        bool, typer.Option("--frozen", help="Run the code that submit copied.")
+        bool, typer.Option("--frozen", help="Run the copy of the source that submit made.")
     ] = False,
     nproc: Nproc = 1,
     root: Root = None,

@@ -71,7 +71,8 @@ def gather(entry: str, runs: Path) -> Source:
         names = listed((f"{p.relative_to(root)} ({size(sizes[p])})" for p in largest[:3]), 3)
         raise ConfigError(
             f"The source in {root} is {size(total)}, over the limit of {size(MAX_BYTES)} for a "
-            f"frozen copy. The largest: {names}.\nHave git ignore them, or pass --no-freeze."
+            f"frozen copy. The largest: {names}.\n"
+            "Add them to .gitignore, or pass --no-freeze to run the code where it is."
         )
     return Source(root, [path for path in paths if path in sizes or path.is_dir()])
 

@@ -48,4 +48,4 @@ def progress(folder: RunFolder) -> list[int]:
 
 
 def used_up(limit: int) -> str:
-    return f"runmgr.retries is {limit}, and that many retries in a row brought no new checkpoint."
+    return f"runmgr.retries is {limit}, and that many retries in a row saved no new checkpoint."

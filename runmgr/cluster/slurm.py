@@ -96,7 +96,9 @@ def patiently(ask: Callable[[], T], seconds: float) -> T:
 
 def _require(program: str) -> None:
     if not shutil.which(program):
-        raise RunError(f"There is no `{program}` on PATH. Is this a Slurm cluster's node?")
+        raise RunError(
+            f"There is no `{program}` on PATH. Run this command on a machine that has Slurm."
+        )
 
 
 def _call(program: str, *arguments: str) -> subprocess.CompletedProcess[str]:

@@ -18,7 +18,9 @@ def import_run(source: PathLike, *, name: str, root: PathLike | None = None) -> 
     if not os.path.exists(source):
         raise ConfigError(f"There is no file or folder {source}.")
     if RunFolder(source).exists():
-        raise ConfigError(f"{source} is a run already. To branch off from it, use `runmgr fork`.")
+        raise ConfigError(
+            f"{source} is a run already. To start a new run from it, use `runmgr fork`."
+        )
     with creating(folder) as (draft, record):
         values, format, left_out = write_history(Path(source), draft, record.id or "")
         write_snapshot(draft, values)

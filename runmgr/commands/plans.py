@@ -179,7 +179,10 @@ def _restarted(command: list[str], name: str | None, root: PathLike | None) -> P
             try:
                 values = experiments.load(experiments.find(command[0]), command[1:]).values
             except ConfigError as error:
-                warn(f"{error}\nThe job was restarted, so it goes on from {folder}/hparams.yaml.")
+                warn(
+                    f"{error}\nThe job was restarted, so it goes on with the values in "
+                    f"{folder}/hparams.yaml."
+                )
                 values = None
             return Plan(folder, values, Origin(recorded_entry(folder, record)))
     return None

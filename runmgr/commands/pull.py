@@ -18,7 +18,9 @@ def pull(url: PathLike, *, name: str | None = None, root: PathLike | None = None
     except ConfigError as error:
         if name is not None:
             raise
-        raise RunError(f"The run at {remote} needs another name, by --name: {error}") from None
+        raise RunError(
+            f"The run at {remote} needs another name here. Give one with --name. {error}"
+        ) from None
     remote.address.require_apart(folder)
     with claimed(folder) as claim:
         joining.pull(claim, remote)

@@ -143,7 +143,9 @@ class _Stage(Host):
             run._given, run._folder = values, self.scratch.setdefault(run.path, folder)
         is_watched = run.path == self._folder.path
         if not is_watched and not entered_runs():  # It would train to its end.
-            raise ConfigError("A rehearsal follows a script's first run, and that took no steps.")
+            raise ConfigError(
+                "A rehearsal tests only a script's first run, and that run took no steps."
+            )
         run._observer = self._probe if is_watched else None
         yield
         if is_watched and self._probe.attempt.position.step:

@@ -82,7 +82,7 @@ def rehearse(experiment: PathLike, overrides: Sequence[str] = (), *, steps: int 
         if difference := _first_difference(unbroken, again):
             step, culprit = difference
             cause = _why_nondeterministic(unbroken, again, step, culprit)
-            headline = f"{experiment} is not deterministic even unbroken."
+            headline = f"{experiment} is not deterministic, even without interruptions."
             return _failure("nondeterministic", headline, step, culprit, cause)
         *most, last = (f"step {step} ({place})" for step, place in stops.items())
         plan = f"{', '.join(most)} and {last}" if most else last
@@ -169,7 +169,9 @@ def _other_start(a: _Trace, b: _Trace) -> tuple[str, str] | None:
     """What a script makes anew at each start, although it has to stay; and what to do."""
     if a.own_path != b.own_path:
         found = f"it opened {a.own_path}, and then {b.own_path}"
-        return "the run's folder", f"{found}. Leave the path out: Run(hparams=args)."
+        return "the run's folder", (
+            f"{found}. Leave the path out, so that runmgr chooses it: Run(hparams=args)."
+        )
     # One that names a place in the run's folder differs only as our scratch folders do.
     if changes := [each for each in diff(a.hparams, b.hparams) if _SCRATCH not in str(each.old)]:
         return f"the hyperparameter {listed(change.key for change in changes)}", (
@@ -234,8 +236,8 @@ def _why_nondeterministic(a: _Trace, b: _Trace, step: int, culprit: str) -> str:
         return "it depends on the clock. Send timings to run.tensorboard instead."
     if a.is_script and not step:
         return (
-            f"{culprit} is built from generators that are not seeded. Entering the run seeds them, "
-            "so build it inside the `with`, or call torch.manual_seed first."
+            f"{culprit} is built from random generators that are not seeded. Entering the run "
+            "seeds them, so build it inside the `with`, or call torch.manual_seed first."
         )
     return (
         "the clock, an unseeded generator, the order of a set or a folder, or a kernel that is "
@@ -249,7 +251,10 @@ def _why_inexact(resumed: _Trace, culprit: str) -> str:
     if resumed.warnings or resumed.failure:
         return "see below."
     if culprit == "the batch":
-        return "the data keeps a state of its own. Have it draw from the global generators."
+        return (
+            "the data keeps a state of its own. Have it draw random numbers from the global "
+            "generators of torch, NumPy or Python."
+        )
     return (
         "state that no check can see, such as that of a C extension, a file or a library's "
         "globals. Give it state_dict() and load_state_dict(), and pass it to run.restore."
@@ -283,6 +288,9 @@ def _unseen(trace: _Trace) -> list[str]:
         (not last["updates"], f"no optimizer stepped {steps}."),
         (last["epoch"] == first["epoch"], f"no epoch ended {steps}."),
         (idle, f"{listed(idle)} did not change {steps}."),
-        (trace.is_cut_short, f"what the code does after step {last['step']}. --steps runs more."),
+        (
+            trace.is_cut_short,
+            f"what the code does after step {last['step']}. Raise --steps to see more.",
+        ),
     ]
     return [text for is_missing, text in gaps if is_missing]

@@ -103,7 +103,8 @@ def _no_answer(folder: RunFolder, holder: lease.Holder) -> RunError:
         way = f"kill -KILL {holder.pid}  (on {holder.whereabouts()})"
     return RunError(
         f"{folder} has not stopped after {_PATIENCE:g} s: {holder} is in a long step or save, or "
-        "it hangs. The request stays, so it saves and ends as soon as it can, and is not retried.\n"
+        "it hangs. The request stays in force: the run will save and end as soon as it can, and "
+        "will not be retried.\n"
         f"To wait some more:  runmgr stop {folder.argument()}\n"
         f"To end it now, and lose the steps since its last checkpoint:  {way}"
     )

@@ -148,7 +148,7 @@ def _prepare(plan: Plan, script: Script, source: frozen.Source | None, refresh: 
         claim.configure(plan.values, plan.allow_changes, origin)
         claim.write()
         if source and is_kept:
-            notice(f"{folder} keeps its frozen code; --refresh-code takes today's")
+            notice(f"{folder} keeps its frozen code; pass --refresh-code to use the current source")
         elif source:
             frozen.freeze(folder, source)
         files.make_folder(folder.logs)

@@ -48,8 +48,9 @@ def without_credentials(text: str) -> str:
     """For a setting, which is stored. The refusal does not repeat what it refuses."""
     if (url := parse(text)) and url.has_credentials:
         raise ConfigError(
-            f"The URL {url} was given with credentials, and settings are stored with the run. "
-            "Leave them out, and set them in the environment (for S3: AWS_ACCESS_KEY_ID and "
-            "AWS_SECRET_ACCESS_KEY). The URL in RUNMGR_MIRROR may hold them, as it is not stored."
+            f"The URL {url} was given with credentials, which would be stored with the run's "
+            "settings. Remove them from the URL, and set them in the environment (for S3: "
+            "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY). The URL in RUNMGR_MIRROR may include "
+            "them, because it is not stored."
         )
     return text

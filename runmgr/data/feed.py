@@ -161,8 +161,8 @@ class Feed:
                 firsts = beginnings()
             if len(set(firsts)) == 1 and firsts[0] is not None:
                 self._around.role.warn_once(
-                    "Every rank draws the same indices from this DataLoader. Unless each has a "
-                    "dataset of its own, give it a DistributedSampler."
+                    "Every rank draws the same indices from this DataLoader. Unless each rank has "
+                    "a dataset of its own, give the loader a DistributedSampler."
                 )
         if order is not None:
             self.history.note_first(order.beginning())
@@ -211,8 +211,9 @@ class Feed:
         if issubclass(type(data), DataLoader) and data.num_workers != current.workers:
             self._report(
                 f"has another number of workers: num_workers went from {current.workers} to "
-                f"{data.num_workers}. This pass ends with {current.workers}; later ones match an "
-                "unbroken run if the order does not depend on it."
+                f"{data.num_workers}. This pass is finished with {current.workers}. Later passes "
+                "match an uninterrupted run only if their order does not depend on the number of "
+                "workers."
             )
         length = sources.length(data)
         if None not in (length, plan.length) and length != plan.length:
@@ -238,23 +239,24 @@ class Feed:
         history, carried = self.history, self._carried()
         if self.is_unchecked and (lost := history.lost(carried)):
             self._report(
-                f"starts over: earlier passes had moved {', '.join(lost)} on, which is now as it "
-                "was before them. Give the class state_dict() and load_state_dict(), and pass a "
-                "sampler or a generator to run.restore."
+                f"starts over: earlier passes had changed {', '.join(lost)}, and that change was "
+                "lost in the resume. Give the class state_dict() and load_state_dict(). If it is a "
+                "sampler or a generator, also pass it to run.restore."
             )
         elif self.is_unchecked and history.iterator == "place":
             self._report_iterator()
         elif self.is_unchecked and history.has_random_workers:
             self._report(
-                "has persistent workers that draw random numbers, and the new ones draw others. "
-                "Set persistent_workers=False."
+                "has persistent workers that draw random numbers, and their random state cannot be "
+                "restored. Set persistent_workers=False."
             )
         history.begin(sizes, carried)
 
     def _report_iterator(self) -> None:
         self._report(
-            "reads from an iterator that goes on from pass to pass, and that now starts over. "
-            "Pass the DataLoader itself, or use one run.steps(..., until=) for all of the steps."
+            "reads from an iterator that is kept from pass to pass, and the resume starts that "
+            "iterator from the beginning. Pass the DataLoader itself, or use one "
+            "run.steps(..., until=) for all of the steps."
         )
 
     def _follow(self, reader: Iterated, stream: Stream, is_new: bool, has_changed: bool) -> None:

@@ -117,8 +117,8 @@ class Feeds:
         feed.reused = [each for each in feed.iterators if id(each) in earlier]
         if id(feed.data) in earlier or feed.lasting_iterator(look_at_code=False) == "place":
             self._around.role.warn_once(
-                "run.steps was given the same iterator again. A resume cannot find its place "
-                "in that: pass the DataLoader itself, or a new iterator for each loop."
+                "run.steps was given the same iterator again, and a resume cannot restore an "
+                "iterator's position. Pass the DataLoader itself, or a new iterator for each loop."
             )
 
     def look_ahead(self, size: int) -> bool:

@@ -19,8 +19,9 @@ from runmgr.messages import notice
 
 _TRIAL = 8  # Batches that must come again after a state has been taken and loaded.
 _ADVICE = (
-    "Either it has changed, or it depends on state that run.restore was not given, on the clock, "
-    "or on an iterator or on persistent workers that go on from pass to pass."
+    "Either it has changed, or it depends on something that a resume does not restore: state that "
+    "run.restore was not given, the clock, or an iterator or persistent workers that are kept from "
+    "pass to pass."
 )
 
 
@@ -78,8 +79,8 @@ class Finder:
 
     def _report_other_batch(self) -> None:
         self._report(
-            f"gives another batch {self._count + 1:,} than before the stop, so this pass may "
-            f"repeat some samples and miss others. {_ADVICE}"
+            f"differs at batch {self._count + 1:,} from what it gave before the stop, so this pass "
+            f"may repeat some samples and miss others. {_ADVICE}"
         )
 
     def restore(self, holder: Holder, state: Any) -> None:
@@ -94,8 +95,9 @@ class Finder:
             self._report_other_batch()
         elif not is_trusted:
             self._report(
-                "does not go on from its state_dict as it would have, and its pass cannot be "
-                "replayed. Put all that it depends on, such as a buffer, into its state_dict."
+                "gives different batches once its state_dict is loaded, and its pass cannot be "
+                "replayed from the start. Put everything that it depends on, such as a buffer, "
+                "into its state_dict."
             )
 
     def _is_borne_out(self, holder: Holder, state: Any) -> bool:
@@ -140,7 +142,7 @@ class Finder:
             self._open(0, functools.partial(holder.rewind, states))
             if first and self._count and not is_same(self._stream.next_with_digest()[1], first):
                 continue
-            notice(f"replaying {self._count:,} batches, as this data's state_dict falls short")
+            notice(f"replaying {self._count:,} batches, as this data's state_dict is incomplete")
             if self._skip() and self._is_next_right():
                 return True
         return False

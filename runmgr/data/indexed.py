@@ -126,16 +126,17 @@ class Indexed(Reader):
             return False
         if not is_same(once, first):
             self._report(
-                "makes the first batch of this pass otherwise than before the stop. Either it has "
-                "changed, or it depends on state in its workers, or on state that run.restore was "
-                "not given. Draw random numbers from the global generators."
+                "gives a different first batch for this pass than before the stop. Either the data "
+                "has changed, or it depends on state in its workers, or on state that run.restore "
+                "was not given. Have it draw random numbers from the global generators."
             )
         elif loader.num_workers == current.workers:
             return True
         else:
             self._report(
                 f"changes inside its workers, and num_workers went from {current.workers} to "
-                f"{loader.num_workers}. Keep the number, or draw from the global generators."
+                f"{loader.num_workers}. Keep the old number of workers, or have the dataset draw "
+                "random numbers from the global generators."
             )
         return False
 

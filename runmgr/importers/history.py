@@ -111,8 +111,9 @@ def _report(history: list[_Found], latest: Foreign, left_out: list[str]) -> None
     newest = history[-1]
     if others := [each.path for each in history if each.keys != newest.keys]:
         warn(
-            f"These hold other keys than {newest.path}, which is now the run's latest checkpoint: "
-            f"{listed(others)}. If they are different models, import each by itself."
+            f"These files hold other keys than {newest.path}, which is now the run's latest "
+            f"checkpoint: {listed(others)}. If they are different models, import each one "
+            "separately."
         )
     if left_out:
         notice(f"Left out: {listed(left_out, 100)}")

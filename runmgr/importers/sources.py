@@ -65,8 +65,8 @@ def _walk(top: Path) -> Iterator[Path]:
             # It may be the best of them and not the last, and it has no optimizer.
             weights = model_folder.weights_in(folder) or "one of its parts"
             notice(
-                f"Left out: the final model in {folder}, in favour of the checkpoints there. "
-                f"To have it, import {weights}"
+                f"Left out: the final model in {folder}, because the checkpoints there are "
+                f"imported instead. To get the final model, import {weights}"
             )
             folders[:] = inner
         else:

@@ -47,8 +47,8 @@ class RunMixin(_Base):
         """
         if not isinstance(self, _lightning.Trainer):
             raise ConfigError(
-                f"{type(self).__name__} is no lightning.Trainer. For the package "
-                "pytorch_lightning, write:  import lightning.pytorch as pl"
+                f"{type(self).__name__} is not a lightning.Trainer. If you import the package "
+                "pytorch_lightning, write this instead:  import lightning.pytorch as pl"
             )
         super().__init__(*arguments, **options)
         self.run = run

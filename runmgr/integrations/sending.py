@@ -157,7 +157,8 @@ def _follow(tracker: str, folder: RunFolder, attempt: int, training: _Training) 
     if ours.changes and client.last_step > ours.first_step:
         training.say(
             f"steps {ours.first_step + 1} to {client.last_step} may have been sent before the "
-            "hyperparameters changed. They keep those values, as sent steps cannot be replaced."
+            "hyperparameters changed. The tracker keeps the old values for them, because a step "
+            "that has been sent cannot be replaced."
         )
     ending = None
     while not ending:

@@ -159,7 +159,8 @@ class Trackers:
             else:
                 self._role.warn_once(
                     f"Nothing is sent to {name}, because its client is not installed. Training "
-                    f"goes on. After `pip install 'runmgr[{name}]'`, the next attempt sends it all."
+                    f"goes on. After `pip install 'runmgr[{name}]'`, the next attempt sends all "
+                    "the metrics."
                 )
 
     def note_environment(self) -> None:
@@ -171,8 +172,8 @@ class Trackers:
         for sender in self._senders:
             if _has_own_run(sender.name):
                 self._role.say(
-                    f"{sender.name}: the code has opened a run of its own. That is left alone, "
-                    "and what run.log records goes to a separate run."
+                    f"{sender.name}: the code has opened a run of its own. runmgr leaves that run "
+                    "alone, and sends the values from run.log to a separate one."
                 )
 
     def update(self, step: int) -> None:
@@ -202,8 +203,8 @@ class Trackers:
         for sender in senders:
             if not sender.is_done:
                 self._role.say(
-                    f"{sender.name} may lack some steps of {self._role.folder}. "
-                    "The same command sends the rest, even if the run is finished."
+                    f"{sender.name} may lack some steps of {self._role.folder}. Run the same "
+                    "command again to send the rest. That works even if the run is finished."
                 )
 
     def _wait_for(
@@ -227,7 +228,7 @@ class Trackers:
             elif senders and not has_said and time.monotonic() - began > PATIENCE / 3:
                 has_said = True
                 names = listed(each.name for each in senders)
-                self._role.say(f"waiting a little longer for {names} to take the last steps")
+                self._role.say(f"waiting a little longer for {names} to receive the last steps")
 
     def close(self) -> None:
         """For an attempt that is left without an ending."""

@@ -85,7 +85,7 @@ class Retuner:
         new = self._states[name]
         rates = retune.stretched_rates(live.value, old, new, self._rates[key], *self._place)
         if rates is None:
-            notice(f"{name} has its new settings, and sets the rate by them at its next step")
+            notice(f"{name} has its new settings, which change the learning rate at its next step")
             return
         self._scheduled[key] = [{"lr": rate} for rate in rates]
         if key in self._loaded:
@@ -178,6 +178,6 @@ class Retuner:
 
 def _report_kept(name: str) -> None:
     warn(
-        f"{name} is built with other settings than before, and keeps the stored ones. "
-        "To change them, change a hyperparameter."
+        f"{name} is built with other settings than before, but keeps the stored ones from the "
+        "checkpoint. To apply the new settings, resume with a changed hyperparameter."
     )

@@ -27,7 +27,10 @@ class Limits:
             return limit
         is_relative = span and self.was_count_read and limit == count + span[1]
         if span and is_relative and not (start.changes or start.was_finished):
-            self._role.say(f"the loop keeps its limit of {span[0]}, as {limit} counts from here")
+            self._role.say(
+                f"the loop keeps its limit of {span[0]}: the new limit, {limit}, differs only "
+                "because it was computed from the step or epoch at which the run resumed"
+            )
             return span[0]
         return self.note(is_inner, limit, count)
 

@@ -44,15 +44,15 @@ def find_source(folder: RunFolder, reference: str) -> Path | Checkpoint:
             return weights
         raise ConfigError(
             f"runmgr.warm_start: No run or model is in the folder {reference}: it has no "
-            f"{model_folder.WEIGHTS} or the like, only {listed(sorted(os.listdir(reference)))}."
+            f"{model_folder.WEIGHTS} or similar file, only {listed(sorted(os.listdir(reference)))}."
         )
     if Path(reference).suffix in _WEIGHTS_SUFFIXES:
         raise ConfigError(f"runmgr.warm_start: there is no file {reference}.")
     name = name or reference
     others = [each for each, run in all_runs(None).items() if run.path != folder.path]
     raise ConfigError(
-        f"runmgr.warm_start: No run {name}, beside {folder}, in a folder above it, "
-        f"under {runs_root(None)} or as a path.{suggestion(name, others)}"
+        f"runmgr.warm_start: No run {name} was found. It is not beside {folder}, in a folder above "
+        f"that or under {runs_root(None)}, and it is not a path.{suggestion(name, others)}"
     )
 
 
@@ -91,8 +91,8 @@ def _load(
     for name, values in weights.items():
         if name is None:
             raise ConfigError(
-                f"runmgr.warm_start: {source} could be meant for any of {listed(modules)}. "
-                "Track the one that it is for as `model`."
+                f"runmgr.warm_start: {source} could be meant for any of {listed(modules)}. Pass "
+                "the module that should get these weights to run.restore under the name `model`."
             )
         report = load_weights(
             modules[name], values, source, settings.ignore_layers, settings.skip_mismatched

@@ -72,7 +72,10 @@ class _Folder:
             raise CheckpointError(f"{self._folder} names {name}, which is not a file in it.")
         path = self._folder / name
         if place.get("transform_descriptors"):
-            raise CheckpointError(f"{path} is compressed. Save it again without an extension.")
+            raise CheckpointError(
+                f"{path} is compressed, which runmgr cannot read. Save it again without a "
+                "compression extension such as ZStandard."
+            )
         if not path.is_file():
             raise CheckpointError(f"{self._folder} lacks {name}. Copy every rank's files into it.")
         with failing_to(f"read {path}"), open(path, "rb") as file:

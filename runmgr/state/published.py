@@ -114,7 +114,7 @@ def adapter_keys(model: Any, state: Mapping[str, Any]) -> dict[str, Keys]:
 def _keys_of(model: Any, name: str, state: Mapping[str, Any]) -> Keys:
     config = model.peft_config[name]
     computed = ValueError(
-        f"peft computes the file of a {type(config).__name__} from the live model"
+        f"peft needs the live model to write the adapter file of a {type(config).__name__}"
     )
     if config.is_prompt_learning:
         # Asking peft would run the encoder, and its dropout would draw random numbers.

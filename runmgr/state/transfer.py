@@ -75,7 +75,7 @@ def load_weights(
     )
     if shapes and not skip_mismatched:
         raise CheckpointError(
-            f"{source} has other shapes: {listed(shapes.values())}.\n"
+            f"{source} has other shapes than the module: {listed(shapes.values())}.\n"
             "To leave them out, name them in ignore_layers, or set skip_mismatched."
         )
     if not loaded:

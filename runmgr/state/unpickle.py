@@ -393,5 +393,5 @@ def _load(file: IO[bytes], size: int, head: bytes, path: str) -> Any:
         if any(sign in str(error) for sign in ("exhausted", "only", "not enough", "no newline")):
             raise cut_off from None
         raise CheckpointError(
-            f"{path} is damaged, or holds what cannot be read: {error}."
+            f"{path} is damaged, or holds data that runmgr cannot read: {error}."
         ) from None

@@ -100,7 +100,7 @@ def test_nan_on_one_rank_stops_all():
 def test_a_best_metric_that_is_never_logged_is_named_before_anything_is_pruned():
     said = attempt(diverging(1.0), stop_at=4, best_metric="val_los").said
     assert "Did you mean val_loss?" in said
-    assert "that of step 1 is now pruned" in said
+    assert "the checkpoint of step 1 is now pruned" in said
 
 
 def test_a_best_metric_that_comes_late_is_no_fault():

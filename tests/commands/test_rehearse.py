@@ -40,7 +40,7 @@ def test_each_example_resumes_exactly(name, tmp_path):
         (
             "np.random.default_rng()",
             "scheduler=scheduler",
-            "is not deterministic even unbroken",
+            "is not deterministic, even without interruptions",
             "np.random.default_rng() is unseeded at broken.py:10",
         ),
     ],

@@ -112,7 +112,7 @@ class Lines(IterableDataset):
 @pytest.mark.parametrize(
     ("stop_at", "text", "match"),
     [
-        (1, "a x c", "gives another batch 2"),
+        (1, "a x c", "differs at batch 2"),
         (2, "a", "ended before the 2 batches"),
         (6, "a b c d", "had 4 batches in this pass, and 3"),
         (7, "a b", "had 2 batches in this pass, and 3"),

@@ -273,7 +273,9 @@ def test_a_warm_start_takes_the_files_of_older_versions(capsys):
 
 def test_a_folder_without_a_model_is_no_warm_start():
     write("model/config.json", "{}")
-    with pytest.raises(ConfigError, match=r"no model\.safetensors or the like, only config\.json"):
+    with pytest.raises(
+        ConfigError, match=r"no model\.safetensors or similar file, only config\.json"
+    ):
         warm_started(gpt2(), "model")
 
 

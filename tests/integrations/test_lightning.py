@@ -154,7 +154,7 @@ def test_a_second_trainer_in_the_folder_of_a_finished_fit_says_what_it_has_done(
     fit("run", max_epochs=1)
     with pytest.warns(RunWarning, match="trained nothing.*another default_root_dir"):
         net = fit("run", max_epochs=1).lightning_module
-    with pytest.warns(RunWarning, match="carried that on"):
+    with pytest.warns(RunWarning, match="continued it"):
         trainer = fit("run", model=lambda dropout: net)
     trainer.fit_loop.max_epochs = 3
     trainer.fit(net, Data())

@@ -43,8 +43,9 @@ class Connector(_CheckpointConnector):
         ckpt_path = ckpt_path.path if isinstance(ckpt_path, Checkpoint) else ckpt_path
         if state_fn == "fit" and _is_ours(ckpt_path):
             raise ConfigError(
-                f"{ckpt_path} is a checkpoint of a run, and fit resumes its own run by itself. "
-                "To start another from it, use `runmgr fork` or the setting runmgr.warm_start."
+                f"{ckpt_path} is a checkpoint of a run. fit resumes its own run without ckpt_path. "
+                "To start a new run from this checkpoint, use `runmgr fork` or the setting "
+                "runmgr.warm_start."
             )
         wanted = ckpt_path or (None if options["model_provided"] else "best")
         if state_fn != "fit" and wanted in ("best", "last") and (found := self._in_run(wanted)):

@@ -95,8 +95,8 @@ class Fit:
         if self._takes_requests and self._loop._should_accumulate() and not self._has_noted:
             self._has_noted = True
             self._attempt.role.note(
-                "validation falls between two optimizer steps, so the checkpoint that gets its "
-                "scores is one step further on"
+                "validation falls between two optimizer steps, so its scores are stored with the "
+                "checkpoint of the next step"
             )
         return outputs
 
@@ -127,8 +127,9 @@ class Fit:
         self._loaders.rebuild()
         if self._loaders.has_random_workers and self._attempt.replay.is_replaying:
             self._attempt.checks.findings.report(
-                "The validation loader has persistent workers that draw random numbers, and the "
-                "new ones draw others, so its scores may differ. Set persistent_workers=False."
+                "The validation loader has persistent workers that draw random numbers. Their "
+                "random state cannot be restored, so its scores may differ. Set "
+                "persistent_workers=False."
             )
         is_idle = not tracking.resumes and loop.skip
         if not is_idle:

@@ -60,8 +60,8 @@ class Place:
         place, earlier = _fitted.get(key := os.path.realpath(run.path), (None, None))
         _fitted[key] = weakref.ref(self), weakref.ref(module)
         if place and earlier and place() is not self and (earlier() is module or not has_trained):
-            did = "carried that on" if has_trained else "loaded that, and trained nothing"
+            did = "continued it" if has_trained else "loaded its result and trained nothing"
             warn(
-                f"{run.path} holds an earlier fit of this program, so this one has {did}. For "
+                f"{run.path} holds an earlier fit of this program, so this fit has {did}. To train "
                 "another model or another phase, give the Trainer another default_root_dir."
             )

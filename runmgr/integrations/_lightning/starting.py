@@ -81,8 +81,8 @@ def _require_same_ranks(trainer: Any, run: Run) -> None:
     if wanted != run.world_size:
         raise ConfigError(
             f"The Trainer has {wanted} devices in all, but {run.world_size} processes have entered "
-            f"{run.path}. Start one for each device (--nproc, torchrun or srun). Or let Lightning "
-            "start them, and pass run= without entering it first."
+            f"{run.path}. Start one process for each device, with --nproc, torchrun or srun. Or "
+            "let Lightning start them: pass the run as Trainer(run=...), outside any `with run:`."
         )
 
 
@@ -137,7 +137,7 @@ def begin(trainer: Any, module: Any, place: Place, stack: ExitStack) -> tuple[Ru
         stack.enter_context(run)
     _require_same_ranks(trainer, run)
     if not isinstance(attempt := run._attempt, Attempt):
-        raise RunError("Trainer.fit trains, which a run in test mode cannot.")
+        raise RunError("Trainer.fit cannot be used while the run is in test mode.")
     attempt.saver.default_to(**best_settings(trainer, run))
     if opening.is_rehearsal():
         _keep_files_in(trainer, str(run.path))

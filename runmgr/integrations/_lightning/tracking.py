@@ -83,8 +83,8 @@ class Tracking:
             if type(each) is not type(self._learners.get(name)):
                 self._attempt.role.warn_once(
                     f"Training has made a {type(each).__name__} as its {name}, and a resume in a "
-                    "later epoch would not make it again. Have configure_optimizers return it, or "
-                    "give each phase a fit of its own."
+                    "later epoch would not make it again. Return it from configure_optimizers, or "
+                    "call fit once for each phase."
                 )
         self._learners |= new
         self._track(new)

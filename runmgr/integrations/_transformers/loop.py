@@ -62,8 +62,8 @@ class Training:
         self._foreign: str | None = None  # A checkpoint of Transformers' own to start from.
         if self._attempt.replay.loops:
             raise ConfigError(
-                f"{shown(run.path)} has already had a training loop, and a Trainer needs a run "
-                "to itself. Give this one another:  Trainer(..., run=runmgr.Run(PATH))"
+                f"{shown(run.path)} has already had a training loop, and a Trainer needs a run to "
+                "itself. Give this Trainer another run:  Trainer(..., run=runmgr.Run(PATH))"
             )
         if trainer.args.world_size != run.world_size:
             raise ConfigError(
@@ -94,8 +94,9 @@ class Training:
         elif Path(asked, MANIFEST).is_file():
             if Checkpoint(asked) != own:
                 raise ConfigError(
-                    f"resume_from_checkpoint: {shown(run.path)} goes on only from its newest "
-                    f"checkpoint. To start a run from this one:  runmgr fork {asked}"
+                    f"resume_from_checkpoint: {shown(run.path)} can resume only from its newest "
+                    "checkpoint. To start a new run from the one that you named:  "
+                    f"runmgr fork {asked}"
                 )
         elif own:
             self._role.say(f"the run has checkpoints of its own, so {asked} is not read")
@@ -165,9 +166,9 @@ class Training:
             run.save()
         if trainer.state.global_step == first_step and self._attempt.start.was_finished:
             self._role.say(
-                f"{shown(run.path)} has finished at step {first_step}, so nothing was trained. For "
-                "a new training, use another folder; for more of this one, change a hyperparameter "
-                "of the run, such as max_steps"
+                f"{shown(run.path)} has finished at step {first_step}, so nothing was trained. To "
+                "train from the start, use another folder. To train further, change one of the "
+                "run's hyperparameters, such as max_steps"
             )
 
     def _train_epoch(self, epoch: int, start_time: float) -> None:

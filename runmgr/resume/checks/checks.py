@@ -42,7 +42,7 @@ _AT_LEISURE = 10 * SECONDS  # For a look that is taken once, and no save waits f
 
 _TORN = (
     "Its checkpoint was saved after an exception, so it may hold the state of half a step. To go "
-    "back to the one before, delete the newest folder in checkpoints/."
+    "back to the previous checkpoint, delete the newest folder in checkpoints/."
 )
 
 _trackers: weakref.WeakSet[Tracker] = weakref.WeakSet()  # Of every run that is entered.
@@ -65,8 +65,8 @@ def _guarded(
         except Exception as error:
             self._is_blind = True
             self._role.warn_once(
-                f"A check on resumes failed with a {type(error).__name__}, and is left out. "
-                "Training goes on. To stop looking at variables:  runmgr.untracked: all"
+                f"A check on resumes failed with a {type(error).__name__} and was skipped. "
+                "Training goes on. To turn off the checks of variables:  runmgr.untracked: all"
             )
 
     return guarded
@@ -233,8 +233,9 @@ class Checks:
         names, digests = turns.turn(self._survey(deepest=0))
         if names and digests == self._first_turn:
             self.findings.report(
-                f"its loop has started from the beginning: {listed(names)} is as it was at the "
-                "run's first save. Loop over run.epochs or run.steps, or count in a tracked dict."
+                f"its loop has started from the beginning: {listed(names)} has the same value as "
+                "at the run's first save. Loop over run.epochs or run.steps, or keep the counter "
+                "in a dict that you pass to run.restore."
             )
         self._first_turn = self._first_turn or digests
 
@@ -303,10 +304,11 @@ class Checks:
             return
         shown = (number(was), number(now)) if number(was) != number(now) else (was, now)
         self.findings.report(
-            f"step {step} did not repeat itself: {name} was {shown[0]} before the run was cut "
-            f"off, and is {shown[1]} now. Some state is not tracked, or the code or the data has "
-            f"changed; `runmgr rehearse` can show which.\nIf {name} is meant to vary:  "
-            f"runmgr.untracked: [{', '.join(each.name for each in found)}]"
+            f"step {step} did not repeat itself: {name} was {shown[0]} before the run was cut off, "
+            f"and is {shown[1]} now. Either some state was not passed to run.restore, or the code "
+            "or the data has changed; `runmgr rehearse` can show which.\n"
+            f"If {name} is meant to vary:  runmgr.untracked: "
+            f"[{', '.join(each.name for each in found)}]"
         )
 
     @_guarded

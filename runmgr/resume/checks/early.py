@@ -77,8 +77,8 @@ class Early:
         shown = name.replace("{", "{{").replace("}", "}}")
         return (
             f"{{name}} ({{place}}) is no longer the object that run.restore was given as {shown}, "
-            "so checkpoints hold the old one. Change it in place, keep it in a tracked dict, or "
-            "pass the new one to run.restore under the same name."
+            "so checkpoints hold the old one. Pass the new one to run.restore under the same name, "
+            "change the old one in place, or keep it in a dict that you pass to run.restore."
         )
 
 
@@ -103,8 +103,8 @@ def _untracked_optimizer(
     if states & _reached_from(v for v in holders if not isinstance(v, nn.Module)):
         return None
     return (
-        "The optimizer {name} ({place}) steps, but is not tracked, so a resume would start it "
-        "afresh. Pass it to run.restore."
+        "The optimizer {name} ({place}) steps, but is not tracked, so a resume would lose its "
+        "state. Pass it to run.restore."
     )
 
 
@@ -112,9 +112,10 @@ def _second_loader(key: str, leaf: Leaf, survey: Survey, tracked: Any, data: Any
     if id(leaf.value) in _reached_from(data):
         return None
     return (
-        "{name} ({place}) is an iterator over a DataLoader that lives from one step to the next. "
-        "No checkpoint holds its place, so a resume would start it again. Give all the data to "
-        "run.steps: run.steps(loader, until=n), or run.steps(zip(a, b)) for two loaders."
+        "{name} ({place}) is an iterator over a DataLoader that is kept from one step to the next. "
+        "Checkpoints do not hold its position, so a resume would start it from the beginning. Give "
+        "all the data to run.steps: run.steps(loader, until=n), or run.steps(zip(a, b)) for two "
+        "loaders."
     )
 
 

@@ -39,7 +39,7 @@ class Findings:
             self._found += new
             self._role.record(verdict=Verdict.INEXACT, findings=list(self._found))
         if new and self._is_fatal:
-            ending = "Nothing was saved, as runmgr.on_inexact is stop. With warn, it carries on."
+            ending = "Nothing was saved, as runmgr.on_inexact is stop. To go on, set it to warn."
             self.failure = CheckpointError("\n".join([*new, ending]))
         if self.failure:
             raise self.failure

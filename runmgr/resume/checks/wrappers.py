@@ -23,9 +23,9 @@ _PASSING = (*_COUNTING, filter, itertools.chain, itertools.takewhile, tuple)
 _GET_ITER = dis.opmap["GET_ITER"]
 
 _READS_AHEAD = (
-    "Something takes batches from run.steps before the step for the last one is done ({line}), as "
-    "a prefetcher or list() does. A checkpoint would count them as trained, and a resume would "
-    "skip them. Wrap the data instead: run.steps(prefetch(loader))."
+    "Something takes batches from run.steps ahead of the training step ({line}), as a prefetcher "
+    "or list() does. A checkpoint would count those batches as trained, and a resume would skip "
+    "them. Wrap the data instead: run.steps(prefetch(loader))."
 )
 _OUTSIDE = "{wrapper}() is outside run.{call} ({line}), so after a resume {effect}. {remedy}."
 _EFFECTS = {
@@ -144,8 +144,9 @@ def _collecting(users: Callable[[Any], bool]) -> str | None:
         case _:
             return None
     return (
-        f"The expression at {frames.line_of(frame)} gathers the results of all steps, and has "
-        "lost those from before the stop. Write a `for` loop, and keep them in a tracked list."
+        f"The expression at {frames.line_of(frame)} gathers the results of all steps, and has lost "
+        "those from before the stop. Write a `for` loop instead, append the results to a list, and "
+        "pass that list to run.restore."
     )
 
 
