@@ -63,8 +63,6 @@ def submit(
         "gpus-per-node": gpus,
         "time": time,
         "setup": setup or None,
-    }
-    flags |= {
         "partition": partition,
         "account": account,
         "signal": signal,

@@ -26,11 +26,15 @@ def stop(run: PathLike, *, root: PathLike | None = None) -> bool:
     was_running = _ask_and_wait(folder)
 
     # Only a job of `submit`: one that the user started may be their shell, or have other work.
-    job, attempts = slurm.read_job(folder), read_record(trained_in(folder)).attempts
-    is_in_job = job and attempts and attempts[-1].job == slurm.local_id(job.id)
-    if job and (is_in_job or not was_running):
+    job = slurm.read_job(folder)
+    if job and (_last_ran_in(folder, job) or not was_running):
         return slurm.patiently(lambda: _cancel(folder, job.id), slurm.PATIENCE) or was_running
     return was_running
+
+
+def _last_ran_in(folder: RunFolder, job: slurm.Job) -> bool:
+    attempts = read_record(trained_in(folder)).attempts
+    return bool(attempts) and attempts[-1].job == slurm.local_id(job.id)
 
 
 def _cancel(folder: RunFolder, job: str) -> bool:
@@ -96,8 +100,7 @@ def _bytes_being_written(folder: RunFolder) -> int:
 
 
 def _no_answer(folder: RunFolder, holder: lease.Holder) -> RunError:
-    job, attempts = slurm.read_job(folder), read_record(trained_in(folder)).attempts
-    if job and attempts and attempts[-1].job == slurm.local_id(job.id):
+    if (job := slurm.read_job(folder)) and _last_ran_in(folder, job):
         way = shlex.join(slurm.cancel_command(job.id))
     else:
         way = f"kill -KILL {holder.pid}  (on {holder.whereabouts()})"

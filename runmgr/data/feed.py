@@ -110,12 +110,10 @@ class Feed:
             self.prepared.take_count(current.number)
         self.seeding.plan(plan)
         ranks, seeds, is_first = self._around.ranks, self._around.seeds, not current.number
-        if ranks.size > 1 and ranks.agree(_BEGINNING_OF_A_PASS, is_first or self._has_sampler()):
+        has_sampler = isinstance(self.data, DataLoader)
+        if ranks.size > 1 and ranks.agree(_BEGINNING_OF_A_PASS, is_first or has_sampler):
             plan.groups = seeds.groups(ranks.each(lambda: seeds.own(self.data, is_first)), is_first)
         return plan
-
-    def _has_sampler(self) -> bool:
-        return isinstance(self.data, DataLoader)
 
     def _read(self, current: Pass, plan: Plan, is_new: bool) -> Reader:
         order = self._draw_order(current, plan, is_new)

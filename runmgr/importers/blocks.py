@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from runmgr.errors import CheckpointError
 from runmgr.importers.foreign import Foreign, count, numbers
 from runmgr.state import unpickle
+from runmgr.state.model_folder import cut_off
 from runmgr.state.unpickle import fields_of
 
 FILES = ("log", "iterations_state.pkl")
@@ -32,7 +32,7 @@ def read(path: Path) -> Foreign:
         with np.load(path, allow_pickle=False) as archive:
             arrays = {_brick_path(key): archive[key] for key in archive.files if key != "pkl"}
     except (EOFError, zipfile.BadZipFile, zlib.error, MemoryError):
-        raise CheckpointError(f"{path} is cut off or damaged. Copy or download it again.") from None
+        raise cut_off(path) from None
     foreign = Foreign("blocks", {key: torch.from_numpy(array) for key, array in arrays.items()})
     if (path.parent / "log").is_file():
         log = fields_of(unpickle.load(path.parent / "log"))

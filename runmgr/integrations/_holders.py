@@ -6,7 +6,6 @@ nothing, and a setting that the user edits between two attempts takes effect.
 
 import ast
 import os
-import re
 import types
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -29,7 +28,6 @@ from runmgr.state.records import SCALARS
 
 _DEEPEST = 4
 _MOST_VALUES = 2000  # Of one attribute, in telling whether it has changed.
-_CACHE = re.compile(r"cache|memo(?!r)", re.IGNORECASE)
 # They hold files and tables, and keep their own place where they have one.
 _DATA_LIBRARIES = ("datasets", "evaluate", "pandas", "PIL", "pyarrow", "webdataset")
 
@@ -46,7 +44,7 @@ class _Attribute(NamedTuple):
         """Whether each attempt makes its own: code, a resource, a table or a cache."""
         kind = type(self.value)
         is_data = any(base.__module__.partition(".")[0] in _DATA_LIBRARIES for base in kind.__mro__)
-        is_cache = kind is np.memmap or bool(_CACHE.search(self.name))
+        is_cache = kind is np.memmap or derived.sounds_like_a_cache(self.name)
         return is_data or is_cache or plain.is_supplied(kind)
 
     @property

@@ -1,8 +1,6 @@
 """Which run a framework's Trainer works in."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from runmgr.run import Run, entered_runs
@@ -23,17 +21,6 @@ def chosen(run: Run | None, folder: PathLike | None, hparams: Any = None) -> Run
     # A second Trainer with another folder, such as one that fine-tunes, is another run.
     is_launchers = launch and _replaced.setdefault(launch.path, own) == own
     return Run(None if is_launchers else folder, hparams)
-
-
-@contextmanager
-def entered(run: Run | None, folder: PathLike | None, hparams: Any = None) -> Iterator[Run]:
-    """The chosen run, entered unless it already is."""
-    run = chosen(run, folder, hparams)
-    if run in entered_runs():
-        yield run
-    else:
-        with run:
-            yield run
 
 
 def is_rehearsal() -> bool:

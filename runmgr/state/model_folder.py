@@ -42,6 +42,10 @@ def is_index(path: Path) -> bool:
     return bool(_INDEX.fullmatch(path.name))
 
 
+def cut_off(path: Path | str) -> CheckpointError:
+    return CheckpointError(f"{path} is cut off or damaged. Copy or download it again.")
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         with failing_to(f"read {path}"):
@@ -49,7 +53,7 @@ def read_json(path: Path) -> dict[str, Any]:
     except (ValueError, RecursionError):
         found = None
     if not isinstance(found, dict):
-        raise CheckpointError(f"{path} is cut off or damaged. Copy or download it again.")
+        raise cut_off(path)
     return found
 
 

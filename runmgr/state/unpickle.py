@@ -19,6 +19,7 @@ import torch
 
 from runmgr.errors import CheckpointError
 from runmgr.messages import failing_to
+from runmgr.state.model_folder import cut_off
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _DEEPEST_KEY = 20
@@ -372,13 +373,12 @@ def loads(data: bytes, source: str) -> Any:
 
 
 def _load(file: IO[bytes], size: int, head: bytes, path: str) -> Any:
-    cut_off = CheckpointError(f"{path} is cut off or damaged. Copy or download it again.")
     try:
         if head.startswith(b"PK"):
             return _load_zip(file, size, path)
         return resolved(_load_flat(file, size))
     except (EOFError, zipfile.BadZipFile, zlib.error):
-        raise cut_off from None
+        raise cut_off(path) from None
     except (
         ValueError,
         TypeError,
@@ -391,7 +391,7 @@ def _load(file: IO[bytes], size: int, head: bytes, path: str) -> Any:
         if not head.startswith((b"PK", b"\x80")):
             raise CheckpointError(f"{path} is neither a torch file nor a pickle.") from None
         if any(sign in str(error) for sign in ("exhausted", "only", "not enough", "no newline")):
-            raise cut_off from None
+            raise cut_off(path) from None
         raise CheckpointError(
             f"{path} is damaged, or holds data that runmgr cannot read: {error}."
         ) from None

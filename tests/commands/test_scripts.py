@@ -352,9 +352,9 @@ def test_a_path_inside_hydras_dated_folder_is_warned_of():
 
 def test_a_trainer_takes_the_launchers_run_and_else_its_own_folder():
     code = """
-    from runmgr.integrations.opening import entered
+    from runmgr.integrations.opening import chosen
     for folder in ("first", "first", "second"):
-        with entered(None, folder) as run:
+        with chosen(None, folder) as run:
             print("in", run.path.name)
     """
     write("train.py", code)

@@ -20,6 +20,7 @@ _TIMER_WORDS = frozenset(
 _MEASUREMENT_WORDS = _TIMER_WORDS | frozenset(
     "s ms sec second eta speed ips tps mem memory ram vram rss util utilization".split()  # noqa: SIM905
 )
+_CACHE_NAME = re.compile(r"cache|memo(?!r)", re.IGNORECASE)
 _LITERALS = (ast.Dict, ast.List, ast.Tuple, ast.Set)
 
 
@@ -33,6 +34,10 @@ def sounds_like_a_timer(name: str) -> bool:
 
 def sounds_like_a_measurement(name: str) -> bool:
     return not _MEASUREMENT_WORDS.isdisjoint(_words(name))
+
+
+def sounds_like_a_cache(name: str) -> bool:
+    return bool(_CACHE_NAME.search(name))
 
 
 def is_wall_clock(number: float) -> bool:

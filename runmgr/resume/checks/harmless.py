@@ -29,7 +29,6 @@ from runmgr.resume.checks.survey import Survey
 from runmgr.resume.checks.walk import DATA_PLACE, Leaf, Root
 from runmgr.usercode import is_users_file
 
-_CACHE = re.compile(r"cache|memo(?!r)", re.IGNORECASE)
 # Calls that do not read what training's objects hold.
 _LIGHT_CALL = re.compile(
     r"set_\w+|train|eval|zero_grad|print|info|time|perf_counter|min|max|int|float"
@@ -143,7 +142,7 @@ def files_about(survey: Survey, leaf: Leaf) -> set[ast.Module]:
 
 
 def _is_cache(survey: Survey, leaf: Leaf) -> bool:
-    if named := set(filter(_CACHE.search, _symbols(leaf))):
+    if named := set(filter(derived.sounds_like_a_cache, _symbols(leaf))):
         return not any(named & derived.from_themselves(f) for f in files_about(survey, leaf))
     if leaf.value is None and is_a(leaf.owner, Dataset):  # A file that is opened on demand.
         return True

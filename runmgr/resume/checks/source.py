@@ -14,7 +14,6 @@ FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 class Spot(NamedTuple):
     """Where in its source a frame is."""
 
-    file: ast.Module
     scope: Scope
     statements: tuple[ast.stmt, ...]  # The one being run, after all that enclose it.
 
@@ -69,7 +68,7 @@ def spot_of(frame: FrameType) -> Spot | None:
         if (statement := next(inner, None)) is None:
             break
         statements.append(node := statement)
-    return Spot(*found, tuple(statements)) if statements else None
+    return Spot(found[1], tuple(statements)) if statements else None
 
 
 def names_in(*nodes: ast.AST | None) -> set[str]:
