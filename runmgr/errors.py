@@ -28,7 +28,7 @@ class RunBusyError(RunError):
 
 
 class RunWarning(UserWarning):
-    """The run goes on, but something deserves a look."""
+    """Training continues, but something needs the user's attention."""
 
 
 class Stopped(SystemExit):

@@ -1,4 +1,4 @@
-"""Speaking to the user, with their own text kept inert."""
+"""Messages to the user, with control characters in their own text escaped."""
 
 import re
 import sys
@@ -27,7 +27,7 @@ def notice(text: str) -> None:
 
 
 def say(text: str) -> None:
-    """A line on stdout that a run can do without."""
+    """Print a line on stdout. It is dropped if stdout is closed or broken."""
     streams.write(sys.stdout, f"{printable(text)}\n", flush=True)
 
 

@@ -1,4 +1,4 @@
-"""A base class for those who like one. It uses nothing but the public API of `Run`."""
+"""An optional base class for experiments. It uses only the public API of `Run`."""
 
 import math
 import time
@@ -20,10 +20,10 @@ _TIMING_STEPS = 50
 
 
 class Solver(ABC):
-    """Give `load_data`, `set_model` and `exec`, and name the class as an experiment's entry.
+    """Implement `load_data`, `set_model` and `exec`, and name the class as an experiment's entry.
 
-    After `set_model`, each attribute that is a module, an optimizer, a scheduler or a GradScaler
-    is restored under its own name. Pass anything else to `self.run.restore` yourself.
+    After `set_model`, each attribute that is a module, an optimizer, a scheduler or a GradScaler is
+    restored under its own name. Pass anything else to `self.run.restore` yourself.
     """
 
     grad_clip: float | None = None

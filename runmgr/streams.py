@@ -10,7 +10,10 @@ _GONE = (errno.EPIPE, errno.EIO, errno.EBADF)
 
 
 def reopen_closed() -> None:
-    """Or the next file that is opened would take its number, and get whatever is printed."""
+    """Point closed standard streams at /dev/null.
+
+    Otherwise the next file that is opened would take the stream's number, and get its output.
+    """
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
@@ -20,7 +23,7 @@ def reopen_closed() -> None:
 
 
 def write(stream: Any, text: str = "", flush: bool = False) -> None:
-    """What the stream cannot take is dropped."""
+    """Write to a standard stream, and ignore any failure."""
     if stream is None or getattr(stream, "closed", False):
         return
     try:
@@ -28,7 +31,7 @@ def write(stream: Any, text: str = "", flush: bool = False) -> None:
         if flush:
             stream.flush()
     except OSError as error:
-        # For good, or Python's last flush would fail too, and change the exit status.
+        # Redirect a broken stream, or Python's last flush would fail and change the exit status.
         with suppress(OSError), open(os.devnull, "wb") as nowhere:
             if error.errno in _GONE:
                 os.dup2(nowhere.fileno(), stream.fileno())

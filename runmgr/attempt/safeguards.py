@@ -1,4 +1,4 @@
-"""Warnings that come with a save, while the checkpoints that matter are still there."""
+"""Warnings that are given at a save, before pruning deletes a checkpoint that the user may want."""
 
 import difflib
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ from runmgr.store.manifest import Manifest, Occasion
 
 
 class Safeguards:
-    """What rank 0 looks at around each commit: whether weights are finite, and `best_metric`."""
+    """Rank 0's checks at each commit: the weights are finite, and `best_metric` is logged."""
 
     def __init__(self, role: Role) -> None:
         self._role = role
@@ -28,7 +28,11 @@ class Safeguards:
         self._role.warn_once(text)
 
     def before_pruning(self, new: Manifest, settings: Settings, logged: Iterable[str]) -> None:
-        """A metric may simply be yet to come, so it takes a sign that the user meant another."""
+        """Warn if a checkpoint is about to be pruned while none has `best_metric`.
+
+        The metric may simply not have been logged yet. So this warns only on a sign of a mistake: a
+        metric with a similar name, or a pruned checkpoint that the code saved with other metrics.
+        """
         manifests = [*(entry.manifest for entry in self._role.claim.entries), new]
         if not self._is_unscored(manifests, settings):
             return

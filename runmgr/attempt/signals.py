@@ -1,4 +1,4 @@
-"""Signals only leave a note. The loop answers it at its next place for a checkpoint."""
+"""Stop signals. The handler only records them; the loop acts when it can next save."""
 
 import os
 import select
@@ -13,9 +13,9 @@ from typing import Any, Self
 from runmgr.messages import printable
 from runmgr.usercode import is_users_file
 
-PATIENCE = 3.0  # Seconds from a signal to the line that says what is being waited for.
+PATIENCE = 3.0  # Seconds after a signal until we print what the stop is waiting for.
 
-_listening: list["Signals"] = []  # The outermost first. A signal is meant for all of them.
+_listening: list["Signals"] = []  # One for each entered run, outermost first.
 
 
 class Signals:
@@ -48,7 +48,7 @@ class Signals:
             self._previous[number] = signal.signal(number, _handle)
 
     def is_taken_by_another(self) -> bool:
-        """Whether a signal has come that the user's code can know of, through its own handler."""
+        """Whether a signal has come while the user's own handler for SIGTERM is installed."""
         return bool(self.received) and signal.getsignal(signal.SIGTERM) is not _handle
 
     def catch_up(self) -> None:
@@ -81,7 +81,7 @@ def _handle(number: int, frame: object) -> None:
     if number != signal.SIGINT:
         _note(number)
         if watch := _listening[0]._watch:
-            watch.wake()  # Only now, or it could wake, find nothing, and sleep again.
+            watch.wake()  # After the note, or the thread could wake, find nothing, and sleep again.
         return
     for each in _listening:
         each.forced, each.interrupted = each.interrupted, True
@@ -98,7 +98,8 @@ class _Watch:
         self._reading, self._writing = os.pipe()
         for descriptor in (self._reading, self._writing):
             os.set_blocking(descriptor, False)
-        # Python writes each signal's number there. If an event loop has that role, it keeps it.
+        # Python writes each signal's number to this pipe. If an event loop has already set its own,
+        # that one is put back.
         self._others = signal.set_wakeup_fd(self._writing, warn_on_full_buffer=False)
         if self._others != -1:
             signal.set_wakeup_fd(self._others)
@@ -165,7 +166,7 @@ _forking = threading.local()
 
 
 def _before_fork() -> None:
-    # Until the child has let go of the watch, a signal to it would be taken for one to us.
+    # Until the child has closed the shared pipe, a signal to it would look like one to us.
     caught = {number for each in _listening for number in each._previous}
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, caught)
 

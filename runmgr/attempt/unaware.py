@@ -8,7 +8,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from runmgr.ranks.lead import Role
 
-# By the module that holds a Trainer's loop: its package, and ours for it.
+# For the module that holds each Trainer's loop: its package, and our integration for it.
 _TRAINERS = {
     "transformers.trainer": ("transformers", "transformers"),
     "lightning.pytorch.trainer.trainer": ("lightning", "lightning"),
@@ -17,7 +17,7 @@ _TRAINERS = {
 
 
 class Unaware:
-    """A watch on who steps an optimizer, which lasts until the code comes to one of our loops."""
+    """Warns if such a Trainer steps an optimizer. It watches until one of our loops begins."""
 
     def __init__(self, role: Role) -> None:
         self._role = role

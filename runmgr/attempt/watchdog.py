@@ -19,13 +19,16 @@ from runmgr.ranks.lead import Role
 from runmgr.store.record import Cause
 
 SHORTEST_STALL = 30.0  # Seconds.
-_TIMES_LONGER = 10  # Than the longest pause so far.
+_TIMES_LONGER = 10  # A step is stalled once it takes this many times the longest one so far.
 _TICK = 1.0
 _LAST_WORDS = 10.0  # Seconds for recording a hang, on a disk that may be its cause.
 
 
 class _Fuse:
-    """Python's one timer that needs no GIL. It writes every thread's stack and exits with 1."""
+    """faulthandler's timer, which fires even if the GIL is held.
+
+    It writes every thread's stack and exits with 1. A process has only one, so runs share it.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -76,7 +79,7 @@ class Watchdog:
     def __init__(self, timeout: float | None, role: Role, rank: int, output: Output) -> None:
         self.step: Callable[[], int | None] = lambda: None  # None outside the loops.
         self._timeout = timeout
-        # Rank 0 goes first, as a launcher kills it once another rank has gone.
+        # The other ranks wait longer, as a launcher kills rank 0 once another rank has exited.
         self._delay = 3 * _TICK if rank else 0.0
         self._role = role
         self._output = output
@@ -125,7 +128,7 @@ class Watchdog:
                 self._record(stalled_since=since.isoformat(timespec="seconds"))
 
     def _record(self, **values: object) -> None:
-        with suppress(RunError):  # Training learns of that by itself.
+        with suppress(RunError):  # The training thread will meet the same error by itself.
             self._role.record(**values)
 
     def _write_stacks(self, why: str) -> None:
@@ -138,7 +141,7 @@ class Watchdog:
         self._output.record(f"runmgr: {why}. The threads are here:\n{''.join(stacks)}")
 
     def _end(self, pause: float, step: int | None) -> None:
-        """No exception can reach a thread that hangs, and half a step must not be saved."""
+        """Exit without saving: no exception reaches a hung thread, and the step is half done."""
         try:
             _fuse.set(self, time.monotonic() + _LAST_WORDS, self._output.fileno())
             reason = f"hung: no step has ended for {duration(pause)}"

@@ -45,7 +45,7 @@ def launch(
     ] = None,
     root: Root = None,
 ) -> None:
-    """Start an experiment's run, or carry it on. Without NAME, list the experiments."""
+    """Start an experiment's run, or resume it. Without NAME, list the experiments."""
     if (checkpoint and not test) or (test and (sweep or nproc > 1)):
         raise ConfigError(
             "--checkpoint needs --test, and --test cannot be combined with --sweep or --nproc."
@@ -76,7 +76,7 @@ def resume(
     nproc: Nproc = 1,
     root: Root = None,
 ) -> None:
-    """Carry a run on from its snapshot, with changes if any are given."""
+    """Resume a run with its stored hyperparameters, and with any changes that you give."""
     from runmgr.commands.launch import resume
 
     resume(run, overrides or (), frozen=frozen, nproc=nproc, root=root)
@@ -84,7 +84,7 @@ def resume(
 
 @app.command(rich_help_panel=PANEL)
 def stop(run: RunName, root: Root = None) -> None:
-    """Have a run save and end, here or on Slurm, without a requeue."""
+    """Ask a run to save and end, here or on Slurm. It is not requeued."""
     from runmgr.commands.stop import stop
 
     print(printable(f"{run} is {'stopped' if stop(run, root=root) else 'not running'}."))

@@ -1,1 +1,1 @@
-"""Slurm. No torch."""
+"""Running on Slurm. Nothing here imports torch."""

@@ -2,9 +2,9 @@
 
 import os
 
-# From the user's profile, these would hide jobs, ask another cluster or change the answer's form.
+# If the user's profile sets these, they hide jobs, ask another cluster or change the output.
 _FILTERS = ("SQUEUE_", "SCANCEL_", "SCONTROL_", "SLURM_CLUSTERS", "SLURM_TIME_FORMAT")
-# The options that make a job come back, and `submit` return, are ours alone.
+# These would change the job's array or log, keep it from being requeued, or make `submit` block.
 _OUR_OPTIONS = {"SBATCH_ARRAY_INX", "SBATCH_ERROR", "SBATCH_NO_REQUEUE", "SBATCH_WAIT"}
 GPU_OPTIONS = {
     "SBATCH_GRES": "gres",
@@ -13,8 +13,8 @@ GPU_OPTIONS = {
     "SBATCH_GPUS_PER_TASK": "gpus-per-task",
 }
 
-# What describes the job or the rank that this process is part of. Slurm hands all of it on, and
-# overwrites only what the new job has a value for.
+# These describe the job or rank that this process belongs to. Slurm would pass them all on to the
+# new job, and overwrite only those for which that job has a value.
 _OF_A_JOB = (
     *("SLURM_", "SLURMD_", "SRUN_", "SBATCH_MEM_BIND", "PMI_", "PMIX_"),
     *("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK"),
@@ -27,12 +27,16 @@ _OF_A_RANK = {
 
 
 def for_questions() -> dict[str, str]:
-    """For squeue, scontrol and scancel."""
+    """The environment for squeue, scontrol and scancel."""
     return {name: value for name, value in os.environ.items() if not name.startswith(_FILTERS)}
 
 
 def for_sbatch() -> dict[str, str]:
-    """Other SBATCH_ variables stay, as defaults. Those for GPUs are in the script already."""
+    """The environment for sbatch.
+
+    Most SBATCH_ variables stay, and act as defaults. Those for GPUs are left out, because the
+    script already has them as options.
+    """
     is_in_job = "SLURM_JOB_ID" in os.environ
     is_in_rank = is_in_job or "RANK" in os.environ or "RUNMGR_STORE" in os.environ
 

@@ -28,7 +28,7 @@ class Frozen(NamedTuple):
     dirty: bool | None
 
     def inside(self, folder: RunFolder, path: str | Path) -> Path | None:
-        """The copy of a path, if it has one."""
+        """Where the frozen copy of `path` is, or None if it was not copied."""
         original = Path(os.path.realpath(Path(path).parent), Path(path).name)
         if not original.is_relative_to(self.root):
             return None
@@ -56,7 +56,7 @@ def _walked(root: Path, runs: Path) -> Iterator[Path]:
 
 
 def gather(entry: str, runs: Path) -> Source:
-    """Git's tracked and unignored files; outside git, the entry's folder."""
+    """The files to freeze: all that git does not ignore, or outside git the entry's folder."""
     file, runs = entry_file(entry), runs.resolve()
     home = (file.parent if file else Path()).resolve()
     top = provenance.git(home, "rev-parse", "--show-toplevel")

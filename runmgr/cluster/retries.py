@@ -9,23 +9,25 @@ from runmgr.store import catalog
 from runmgr.store.paths import RunFolder
 from runmgr.store.record import AttemptRecord, Cause, Verdict
 
-# In the environment of a process that something else will start again: `launch`, or Slurm.
+# This variable is set for a process that `launch` or Slurm will start again if it fails.
 SUPERVISED = "RUNMGR_SUPERVISED"
-EXIT_MISTAKE = 2  # Of a ConfigError, and of argparse.
+EXIT_MISTAKE = 2  # The exit status after a ConfigError, and after an error in argparse.
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
-# As a shell reports a process that a stop signal reached after it had a handler, or before.
+# The status is ours if a stop signal was handled, and 128 + N if it came before the handler.
 STOP_STATUSES = {EXIT_STOPPED, *(128 + each for each in STOP_SIGNALS)}
 EXIT_INTERRUPTED = 128 + signal.SIGINT
-# A mistake under a launcher that hides the exit status; and another writer has taken the run.
+# No retry helps after a user's mistake, or once another writer has taken the run. They are
+# recognised by the recorded reason, as some launchers hide the exit status.
 _FINAL_ERRORS = (f"{ConfigError.__name__}:", f"{RunBusyError.__name__}:")
 
 
 def is_worth_retrying(
     attempt: AttemptRecord | None, statuses: Collection[int | None], settings: Settings
 ) -> bool:
-    """Whether a start that has gone wrong was a crash, a kill or a hang.
+    """Whether a failed start was a crash, a kill or a hang.
 
-    `attempt` is None if it did not get as far as one. `statuses` are those of its processes.
+    `attempt` is None if it failed before an attempt began. `statuses` are the exit statuses of its
+    processes.
     """
     if EXIT_MISTAKE in statuses or EXIT_INTERRUPTED in statuses:
         return False
@@ -41,7 +43,8 @@ def is_worth_retrying(
 def progress(folder: RunFolder) -> list[int]:
     """The step and epoch of the latest checkpoint.
 
-    Not its name: code that saves as it starts and then crashes would be started for ever.
+    The checkpoint's name would not do: code that saves as it starts and then crashes gets a new
+    name each time, and would be retried for ever.
     """
     entries = catalog.scan(folder).entries
     return [entries[-1].manifest.step, entries[-1].manifest.epoch] if entries else [0, 0]

@@ -55,12 +55,12 @@ class Script(NamedTuple):
     """What sbatch is given."""
 
     text: str
-    # For sbatch: every option, as SBATCH_ variables beat a directive, and some fit in none.
+    # Every option again, as SBATCH_ variables override directives, and some values fit in none.
     arguments: list[str]
 
 
 def _seconds(limit: str) -> int | None:
-    """Of a time limit, in any of Slurm's six forms."""
+    """A time limit in seconds, from any of Slurm's six forms."""
     if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", limit)):
         return None
     parts = [int(part) for part in match[2].split(":")]
@@ -85,7 +85,7 @@ def _count(request: str | None, resource: str = "") -> int:
 
 
 def _ranks(options: Options) -> Options:
-    """One for each GPU, or for each `gpus-per-task`, unless the number of tasks is given."""
+    """Options for one task per GPU, or per `gpus-per-task`, unless the user gave a number."""
     if any(f"ntasks{each}" in options for each in ("", "-per-node", "-per-gpu", "-per-socket")):
         return {}
     per_node = _count(options.get("gpus-per-node")) or _count(options.get("gres"), "gpu")
@@ -100,7 +100,7 @@ def _ranks(options: Options) -> Options:
 
 
 def _inherited(options: Options) -> Options:
-    """The defaults from SBATCH_ variables that other options are worked out from."""
+    """The time limit and GPUs that SBATCH_ variables set, as other options depend on them."""
     variables = {"SBATCH_TIMELIMIT": "time"} | environment.GPU_OPTIONS
     found: Options = {
         option: value for name, option in variables.items() if (value := os.environ.get(name))
@@ -130,7 +130,7 @@ def _options(folders: Sequence[RunFolder], name: str, settings: SlurmSettings) -
 def compose(
     folders: Sequence[RunFolder], name: str, settings: SlurmSettings, frozen: bool
 ) -> Script:
-    """One run is a job; several are an array."""
+    """The script for these runs: a plain job for one, and a job array for several."""
     arguments = [
         f"--{option}" if value is None else f"--{option}={value}"
         for option, value in _options(folders, name, settings).items()

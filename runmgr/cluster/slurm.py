@@ -1,6 +1,7 @@
 """Asking Slurm about jobs, and remembering which job is a run's.
 
-A job's id is as `scontrol` wants it. If it was sent to a named cluster, `NAME:` stands before it.
+A job's id has the form that `scontrol` takes, with the prefix `NAME:` if the job was sent to a
+named cluster.
 """
 
 import json
@@ -24,7 +25,7 @@ from runmgr.store.record import RunRecord
 
 T = TypeVar("T")
 
-PATIENCE = 60.0  # How long a command that somebody has typed keeps asking a silent controller.
+PATIENCE = 60.0  # Seconds for which an interactive command retries a silent controller.
 _FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 30.0
 # Slurm's words for a controller that is busy, restarting or out of reach (slurm_errno.c).
 _PASSING = re.compile(
@@ -40,7 +41,7 @@ class NoAnswerError(RunError):
 
 
 class JobState(NamedTuple):
-    """As squeue shows it."""
+    """A job's state and the reason for it, as squeue shows them."""
 
     state: str
     reason: str
@@ -50,10 +51,10 @@ class Job(NamedTuple):
     """`slurm.json`: the run's latest job, and when it last made progress."""
 
     id: str
-    checkpoint: str | None = None  # The latest one seen,
-    since_restart: int = 0  # and the first restart that has not got beyond it.
-    reached: list[int] | None = None  # The step and epoch that were saved at the last crash,
-    retries: int = 0  # and how many retries have started from there.
+    checkpoint: str | None = None  # The name of the latest checkpoint seen.
+    since_restart: int = 0  # The first restart that has not saved a newer one.
+    reached: list[int] | None = None  # The step and epoch that were saved at the last crash.
+    retries: int = 0  # How many retries have started from there.
 
 
 def read_job(folder: RunFolder) -> Job | None:
@@ -64,24 +65,24 @@ def read_job(folder: RunFolder) -> Job | None:
 
 
 def write_job(folder: RunFolder, job: Job) -> None:
-    # The first release takes a file with other keys than the first three for damaged.
+    # The first release treats the file as damaged if it has more than the first three keys.
     files.replace_json(folder.job, dict(list(job._asdict().items())[: None if job.retries else 3]))
 
 
 def local_id(job: str) -> str:
-    """The id by which the job knows itself."""
+    """The id without the cluster's name, as the job itself sees it."""
     return job.rpartition(":")[2]
 
 
 def job_ids(folder: RunFolder, record: RunRecord) -> list[str]:
-    """Those that may be this run's now: the one submitted, and the one it last ran in."""
+    """The jobs that may be this run's now: the one submitted, and the one it last ran in."""
     ids = [submitted.id] if (submitted := read_job(folder)) else []
     last = record.attempts[-1].job if record.attempts else None
     return [*ids, last] if last and last not in map(local_id, ids) else ids
 
 
 def patiently(ask: Callable[[], T], seconds: float) -> T:
-    """Call it again while the controller does not answer."""
+    """Call `ask`, and retry for up to `seconds` while the controller does not answer."""
     deadline, pause = time.monotonic() + seconds, _FIRST_PAUSE
     while True:
         try:
@@ -131,7 +132,7 @@ def _on(clusters: str) -> list[str]:
 
 
 def states(ids: Iterable[str]) -> dict[str, JobState]:
-    """Of those that are still in the queue."""
+    """The state of each of these jobs that is still in the queue."""
     bases: dict[str, set[str]] = {}
     for each in ids:
         bases.setdefault(each.rpartition(":")[0], set()).add(local_id(each).partition("_")[0])
@@ -139,7 +140,7 @@ def states(ids: Iterable[str]) -> dict[str, JobState]:
     for cluster, own in bases.items():
         options = "--noheader", "--array", "--format=%i %T %r", f"--jobs={','.join(sorted(own))}"
         result = _call("squeue", *options, *_on(cluster))
-        if "Invalid job id" not in result.stderr:  # Else it is long gone.
+        if "Invalid job id" not in result.stderr:  # Otherwise the jobs left the queue long ago.
             for job, *state in re.findall(r"^(\d\S*) (\S+) (.*)", _checked(result), re.MULTILINE):
                 found[f"{cluster}:{job}" if cluster else job] = JobState(*state)
     return found
@@ -151,8 +152,8 @@ def is_cut_off(job: str, state: JobState | None) -> bool:
         return False
     if state.reason == "TimeLimit":
         return True
-    # PreemptMode=CANCEL looks like scancel, except that it ends the job as it preempts it.
-    # scancel in the grace time comes later, and a job that is being requeued has no end.
+    # Preemption with PreemptMode=CANCEL looks like scancel, except that EndTime equals PreemptTime.
+    # After a scancel in the grace time EndTime is later, and a job that is being requeued has none.
     times = _call("squeue", "--noheader", "--Format=PreemptTime:30,EndTime:30", f"--jobs={job}")
     return bool(re.match(r"(\d\S+) +\1\s", times.stdout))
 
@@ -160,7 +161,7 @@ def is_cut_off(job: str, state: JobState | None) -> bool:
 def submit(script: str, arguments: Sequence[str]) -> str:
     """Queue the script once, even if an answer is lost. Returns the job's id."""
     _require("sbatch")
-    # The queue shows the name of a job's script, so by that it can be found again.
+    # squeue shows the name of a job's script, so this name lets us find the job again.
     name = f"runmgr-{xxhash.xxh3_64_hexdigest(script.encode(errors='surrogateescape'))}.sbatch"
     with failing_to("hand the script to sbatch"), tempfile.TemporaryDirectory() as scratch:
         (path := Path(scratch, name)).write_text(script, errors="surrogateescape")
@@ -197,7 +198,7 @@ def _send(script: Path, arguments: Sequence[str]) -> str:
 
 
 def _clusters(arguments: Sequence[str]) -> str:
-    """Those that sbatch chooses among, if it is told of any."""
+    """The clusters that sbatch will choose among, or "" if none is named."""
     variables = environment.for_sbatch()
     named = [variables.get("SLURM_CLUSTERS"), variables.get("SBATCH_CLUSTERS")]
     named += [each.partition("=")[2] for each in arguments if re.match("--clusters?=", each)]
@@ -207,7 +208,7 @@ def _clusters(arguments: Sequence[str]) -> str:
 def _queued_as(script_name: str, clusters: str) -> str | None:
     options = "--me", "--all", "--states=PENDING,CONFIGURING,RUNNING,SUSPENDED", "--format=%F %o"
     prefix = ""
-    # If squeue refuses, sbatch will say better what is wrong.
+    # An error from squeue is ignored, as sbatch will give a better one.
     for line in _call("squeue", *options, *_on(clusters)).stdout.splitlines():
         if line.startswith("CLUSTER: "):
             prefix = f"{line.split()[1]}:"
@@ -217,7 +218,7 @@ def _queued_as(script_name: str, clusters: str) -> str | None:
 
 
 def requeue(job: str) -> None:
-    """From within the job."""
+    """Requeue a job. Called from inside that job."""
     _checked(_call("scontrol", "requeue", job))
 
 

@@ -1,4 +1,4 @@
-"""`launch --test`."""
+"""`launch --test`: running a Solver in test mode on a checkpoint."""
 
 from collections.abc import Sequence
 

@@ -13,7 +13,7 @@ from runmgr.store.snapshot import write_snapshot
 
 
 def import_run(source: PathLike, *, name: str, root: PathLike | None = None) -> Run:
-    """Make a run of a file or a folder of them. Nothing in them is imported, called or changed."""
+    """Make a run from a checkpoint file or a folder of them. They are only read, never executed."""
     folder = named_run(name, root)
     if not os.path.exists(source):
         raise ConfigError(f"There is no file or folder {source}.")

@@ -21,7 +21,7 @@ def logs(
     slurm: bool = False,
     root: PathLike | None = None,
 ) -> Iterator[str]:
-    """The text so far; with `follow`, also what comes while the run is running or queued."""
+    """The output so far. With `follow`, also new output while the run is running or queued."""
     folder = find_run(run, root)
     path = folder.output(rank)
     # A job that failed before its attempt began has printed only to Slurm's log.

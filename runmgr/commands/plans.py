@@ -32,7 +32,7 @@ from runmgr.store.record import (
 
 class Plan(NamedTuple):
     folder: RunFolder
-    values: Values | None  # None: as the snapshot has them.
+    values: Values | None  # None means the values in the run's snapshot.
     origin: Origin
     allow_changes: bool = False
 
@@ -48,7 +48,7 @@ class Plan(NamedTuple):
         return values, bool(changes)
 
     def is_finished(self) -> bool:
-        """Unless something has changed, or its last checkpoint has been damaged or removed."""
+        """Whether the run is finished, with nothing changed and its last checkpoint intact."""
         if script := self.origin.script:
             last = read_record(self.folder).script
             if not (last and last.has_returned) or arguments_of(last) != arguments_of(script):
@@ -130,14 +130,17 @@ def _launched_script(
 
 
 def new_script(file: PathLike, words: Sequence[str]) -> tuple[str, ScriptRecord]:
-    """The entry, and the command that runs it here."""
+    """The script's entry, and a record of how it is called from the current folder."""
     settings, given = arguments.split_settings(words)
     script = ScriptRecord(os.getcwd(), given, settings=_script_settings({}, settings))
     return experiments.script_entry(os.path.abspath(file)), script
 
 
 def continued(script: ScriptRecord, words: Sequence[str]) -> ScriptRecord:
-    """With more settings and arguments. Those that the script has never accepted are replaced."""
+    """The script's record with the settings and arguments in `words` added.
+
+    New arguments replace any that were added earlier but that the script never accepted.
+    """
     settings, more = arguments.split_settings(words)
     script = replace(script, settings=_script_settings(script.settings, settings))
     if not more:
@@ -154,20 +157,26 @@ def _script_settings(before: Values, overrides: Sequence[str]) -> Values:
 
 
 def script_plan(folder: RunFolder, entry: str, script: ScriptRecord) -> Plan:
-    """Its hyperparameters are known only once it runs, so here they stay as they are."""
+    """The plan for a script.
+
+    It keeps the stored hyperparameters, as new ones show only at run time.
+    """
     last = launcher.require_same_arguments(folder, script.arguments)
     if last and last.added != script.added:
         if arguments.essence(script.arguments) == arguments.essence(last.arguments):
             notice(f"{folder} keeps what `resume` added: {shlex.join(last.added)}")
             script = replace(script, added=last.added)
-        else:  # It spells them out.
+        else:  # The command already includes the added arguments.
             script = replace(script, arguments=last.arguments, added=last.added)
     values = launcher.with_settings(launcher.stored_values(folder), script)
     return Plan(folder, values, Origin(entry, script=script))
 
 
 def _restarted(command: list[str], name: str | None, root: PathLike | None) -> Plan | None:
-    """A requeued job finds its run by job id: by now the YAML may be broken, or name another."""
+    """The plan of a requeued job, which finds its run by the job's id.
+
+    The YAML cannot be relied on: by now it may be broken, or name another run.
+    """
     if not (provenance.is_restart() and (job := provenance.job_id())):
         return None
     for folder in [named_run(name, root)] if name else all_runs(root).values():

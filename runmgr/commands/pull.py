@@ -1,4 +1,4 @@
-"""`pull`."""
+"""`pull`: copying a mirrored run onto this disk."""
 
 from runmgr.errors import ConfigError, RunError
 from runmgr.mirror import address, joining

@@ -54,7 +54,7 @@ class _Probe(Observer):
             file.write(json.dumps(facts) + "\n")
 
     def record(self, batch: Any) -> None:
-        """The state after the steps so far, and the batch of the next."""
+        """Record the state after the steps so far, and the batch of the next step."""
         attempt = self.attempt
         tracked = attempt.tracker.objects
         states = {
@@ -89,7 +89,7 @@ class _Probe(Observer):
             signal.raise_signal(signal.SIGTERM)
 
     def watch(self) -> None:
-        """For optimizer steps, warnings, and generators that no variable ever holds."""
+        """Start recording optimizer steps, warnings, and calls of `default_rng` with no seed."""
         default_rng, show = np.random.default_rng, warnings.showwarning
 
         def on_update(*arguments: Any) -> None:
@@ -111,7 +111,7 @@ class _Probe(Observer):
 
     @contextmanager
     def to_the_end(self) -> Iterator[None]:
-        """Around the code that trains."""
+        """Wraps the training code, and records the state in which it ends."""
         try:
             yield
         except SystemExit as error:
@@ -134,7 +134,7 @@ class _Stage(Host):
 
     @contextmanager
     def around(self, run: Run) -> Iterator[None]:
-        if run._launch:  # Else it has been here before.
+        if run._launch:  # Otherwise this Run was redirected when it was first entered.
             values = _for_rehearsal(run._launch.values(run._given, run._folder))
             if not self.scratch and not run.path.is_relative_to(self._folder.path):
                 self._probe.note(own_path=str(run.path))
@@ -142,7 +142,7 @@ class _Stage(Host):
             run._origin, run._launch = run._launch.origin, None
             run._given, run._folder = values, self.scratch.setdefault(run.path, folder)
         is_watched = run.path == self._folder.path
-        if not is_watched and not entered_runs():  # It would train to its end.
+        if not is_watched and not entered_runs():  # Nothing would stop it before its end.
             raise ConfigError(
                 "A rehearsal tests only a script's first run, and that run took no steps."
             )

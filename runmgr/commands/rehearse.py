@@ -34,8 +34,8 @@ class Verdict(NamedTuple):
 
     outcome: str  # exact, nondeterministic or inexact.
     text: str
-    step: int | None = None  # The first that differs,
-    culprit: str | None = None  # and what does.
+    step: int | None = None  # The first step that differs.
+    culprit: str | None = None  # What differs at that step.
 
 
 class _Trace(NamedTuple):
@@ -45,11 +45,11 @@ class _Trace(NamedTuple):
     rows: dict[int, list[dict[str, Any]]]
     unseeded: list[str]
     warnings: list[str]
-    findings: list[str]  # Of the checks that every resume has.
-    suspects: dict[str, str]  # The variables that those name, and their classes.
+    findings: list[str]  # What the checks on each resume found.
+    suspects: dict[str, str]  # The variables that the findings name, with their classes.
     is_cut_short: bool  # Whether the experiment has more steps.
-    failure: str | None  # What a resumed process said as it failed.
-    own_path: str | None  # Where a script would have kept its run, if not where it was told to.
+    failure: str | None  # The output of a resumed process that failed.
+    own_path: str | None  # The path that a script chose for its run, if it chose one.
     hparams: Values
     is_script: bool
 
@@ -148,7 +148,7 @@ def _perform(job: dict[str, Any], folder: Path, stops: list[int]) -> _Trace:
 
 
 def _stops(trace: _Trace) -> dict[int, str]:
-    """After an epoch's last step, and after an odd and an even step in the middle of one."""
+    """Where to stop: after an epoch's last step, and after an odd and an even step within one."""
     records = trace.records
     usable = [step for step in records if {step - 1, step + 1} <= records.keys()]
     if not usable:
@@ -166,13 +166,13 @@ def _stops(trace: _Trace) -> dict[int, str]:
 
 
 def _other_start(a: _Trace, b: _Trace) -> tuple[str, str] | None:
-    """What a script makes anew at each start, although it has to stay; and what to do."""
+    """What differs between two starts of a script but must not, and the advice for it."""
     if a.own_path != b.own_path:
         found = f"it opened {a.own_path}, and then {b.own_path}"
         return "the run's folder", (
             f"{found}. Leave the path out, so that runmgr chooses it: Run(hparams=args)."
         )
-    # One that names a place in the run's folder differs only as our scratch folders do.
+    # A value that holds a path in the run's folder differs only because our scratch folders do.
     if changes := [each for each in diff(a.hparams, b.hparams) if _SCRATCH not in str(each.old)]:
         return f"the hyperparameter {listed(change.key for change in changes)}", (
             f"it is new at every start ({changes[0]}). Give it a fixed value, or leave it out of "
@@ -209,7 +209,7 @@ def _failure(outcome: str, headline: str, step: int, culprit: str, cause: str) -
 
 
 def _unseeded_generators(a: _Trace, b: _Trace, until: int) -> dict[str, str]:
-    """Those that are not tracked and differ by that step, with their classes."""
+    """The untracked generators that differ by step `until`, with their classes."""
     return {
         name: kind
         for step in a.records.keys() & b.records.keys()

@@ -15,7 +15,7 @@ from runmgr.store.record import Cause, read_record, trained_in
 from runmgr.store.snapshot import read_snapshot
 from runmgr.store.stop_requests import no_restart
 
-_PATIENCE = 1800.0  # With a silent controller. To give up is to end the chain of jobs.
+_PATIENCE = 1800.0  # Seconds to retry a silent controller. Giving up ends the chain of jobs.
 
 
 def requeue(
@@ -27,8 +27,8 @@ def requeue(
 ) -> bool:
     """Requeue this job if its run was interrupted, or has crashed and has `retries` left.
 
-    `status` is the exit status of its tasks. Without `run`, it is the one that this job last
-    worked on. Returns whether it did.
+    `status` is the exit status of its tasks. `run` defaults to the run that this job last worked
+    on. Returns whether the job was requeued.
     """
     if not (job := provenance.job_id()):
         raise ConfigError(
@@ -43,7 +43,8 @@ def requeue(
         state = slurm.states([job]).get(job)
         is_cut_off = slurm.is_cut_off(job, state)
         is_running = state is not None and state.state == "RUNNING"
-        # Otherwise it was cancelled, which a requeue would undo, or Slurm is requeueing it itself.
+        # In any other state the job was cancelled, which a requeue would undo, or Slurm is already
+        # requeueing it.
         if not (is_cut_off or (is_running and not if_out_of_time)) or start.was_asked_to_stop():
             return False
         if start.is_interrupted(is_cut_off):
@@ -89,10 +90,13 @@ class _Start:
         self._own = [each for each in self._attempts if (each.job, each.restart) == this]
         self._attempt = self._own[-1] if self._own and self._own[-1] is self._attempts[-1] else None
         script = folder and read_record(folder).script
-        self._has_code_left = bool(script and not script.has_returned)  # After its `with`.
+        self._has_code_left = bool(script and not script.has_returned)  # After `with run:`.
 
     def is_interrupted(self, is_cut_off: bool) -> bool:
-        """`is_cut_off`: whether Slurm is ending the job, for its time limit or another job."""
+        """Whether the run was stopped from outside, and has more to do.
+
+        `is_cut_off` says that Slurm is ending the job, at its time limit or to preempt it.
+        """
         attempt, is_signalled = self._attempt, self._status in retries.STOP_STATUSES
         if not (attempt and attempt.ending):
             return is_cut_off or is_signalled
@@ -107,7 +111,7 @@ class _Start:
         return self._may_be_sweep and is_late  # The signal came between two runs.
 
     def has_crashed(self) -> bool:
-        """Or was killed, or hung; and has `retries`."""
+        """Whether the run crashed, was killed or hung, and has the setting `retries`."""
         attempt = self._attempt
         if attempt and attempt.ending != "finished":
             is_unfinished = True
@@ -125,7 +129,7 @@ class _Start:
 
     @functools.cached_property
     def may_go_on(self) -> bool:
-        """Unless `max_stalls` starts in a row, this one included, have saved nothing."""
+        """False once `max_stalls` starts in a row, this one included, have saved nothing."""
         seen = self._seen()
         stalls = self._starts - (seen.since_restart if self._remember(seen) else 0)
         if stalls >= _settings(self._folder).slurm.max_stalls:
@@ -142,7 +146,7 @@ class _Start:
         used = seen.retries if seen.reached and reached <= seen.reached else 0
         used += len(list(takewhile(lambda each: not each.has_saved, reversed(self._own[1:]))))
         limit = _settings(self._folder).retries
-        # A crash is no stall.
+        # A crash counts towards `retries`, not towards `max_stalls`.
         since = min(seen.since_restart + 1, self._starts)
         seen = seen._replace(since_restart=since, reached=reached, retries=used + 1)
         if used < limit and not self._remember(seen):
@@ -167,7 +171,11 @@ class _Start:
         return seen
 
     def _remember(self, seen: slurm.Job) -> bool:
-        """If it cannot, as on a full disk, every start must count, or there would be no end."""
+        """Write `slurm.json`, and return whether that worked.
+
+        If it fails, as on a full disk, the caller counts every start. Otherwise the job would be
+        requeued for ever.
+        """
         with suppress(OSError):
             if self._folder:
                 if seen != slurm.read_job(self._folder):

@@ -29,7 +29,7 @@ _IMPORTS_HYDRA = re.compile(rb"^\s*(import|from) hydra\b", re.MULTILINE)
 
 
 class _Launcher(Host):
-    """The last run that the script has entered in this process."""
+    """Remembers the last run that the script has entered in this process."""
 
     last: RunFolder | None = None
 
@@ -53,7 +53,7 @@ def _environment(variables: dict[str, str]) -> Iterator[None]:
 
 
 def call_script(launch: Launch, host: Host) -> None:
-    """In this process, so that signals, ranks and exit statuses need no go-between."""
+    """Run the script in this process, so that signals and exit statuses need no forwarding."""
     assert launch.entry
     with contextlib.ExitStack() as stack:
         stack.enter_context(launcher.where_started(launch.script))
@@ -82,7 +82,7 @@ def call_script(launch: Launch, host: Host) -> None:
 
 
 def run_script(plan: Plan) -> RunFolder | None:
-    """Returns the folder that it trained in; None if it was only asked for its help."""
+    """Returns the folder that the script trained in, or None if it was called with --help."""
     assert plan.origin.script
     path, name = str(plan.folder.path), plan.folder.name
     launch = Launch(path, name, plan.entry, plan.origin.script, plan.origin.version)

@@ -25,7 +25,8 @@ def stop(run: PathLike, *, root: PathLike | None = None) -> bool:
     folder = find_run(run, root)
     was_running = _ask_and_wait(folder)
 
-    # Only a job of `submit`: one that the user started may be their shell, or have other work.
+    # Cancel only a job from `submit`. One that the user started may be their shell, or have other
+    # work to do.
     job = slurm.read_job(folder)
     if job and (_last_ran_in(folder, job) or not was_running):
         return slurm.patiently(lambda: _cancel(folder, job.id), slurm.PATIENCE) or was_running
@@ -82,7 +83,8 @@ def _ask_and_wait(folder: RunFolder) -> bool:
             raise _no_answer(folder, holder)
         time.sleep(0.2)
 
-    if not os.path.exists(trained.lease):  # Else its holder has fallen silent, and may yet wake.
+    # If the lease is still there, its holder may yet wake and must find the request.
+    if not os.path.exists(trained.lease):
         attempts = read_record(trained).attempts
         is_answered = attempts and attempts[-1].cause == Cause.REQUEST
         for path in requests | marks if is_answered else requests:

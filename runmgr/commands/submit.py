@@ -42,10 +42,10 @@ def submit(
     dry_run: bool = False,
     root: PathLike | None = None,
 ) -> list[Submission]:
-    """Queue each run that is neither finished nor in the queue. `experiment` may also be a run,
-    or a script, as for `launch`.
+    """Queue each run that is neither finished nor in the queue.
 
-    `slurm` goes on top of the setting of that name.
+    `experiment` may also be a run, or a script as for `launch`. The options in `slurm` override
+    those in the setting `runmgr.slurm`.
     """
     if refresh_code and not freeze:
         raise ConfigError("--refresh-code and --no-freeze contradict each other.")
@@ -98,7 +98,7 @@ def _plans(
 
 @contextmanager
 def _taking_turns(root: PathLike | None) -> Iterator[None]:
-    """Or two submissions at once would each find the run not queued yet."""
+    """Hold a lock, so that two submissions at once cannot both queue the same run."""
     with ExitStack() as stack:
         with failing_to(f"write to {runs_root(root)}"):
             files.make_folder(runs_root(root).absolute())
@@ -129,7 +129,7 @@ def _under_way(plans: list[Plan], dry_run: bool) -> dict[PathLike, Submission]:
 
 
 def _checked(plan: Plan) -> SlurmSettings:
-    """Whatever can be found wrong now, rather than after hours in the queue."""
+    """The plan's Slurm settings. Raises now for mistakes that would show only after queueing."""
     check_entry(plan.entry)
     settings = read_settings(plan.settled()[0])
     if settings.warm_start and not catalog.has_checkpoints(plan.folder):

@@ -11,14 +11,14 @@ from runmgr.config.hparams import SETTINGS_KEY
 from runmgr.errors import ConfigError
 
 _OPTION = re.compile(r"--?[^\W\d]")  # Not a negative number.
-_OVERRIDE = re.compile(r"[+~]*[^\W\d][\w.@/-]*=|~\w")  # Hydra's.
+_OVERRIDE = re.compile(r"[+~]*[^\W\d][\w.@/-]*=|~\w")  # An override in Hydra's syntax.
 _SETTING = re.compile(rf"{SETTINGS_KEY}\.[\w.-]+=")
-# What launchers add for one rank, and what says how a run is kept rather than what it trains.
+# Arguments that do not affect what is trained: a launcher's rank, and Hydra's and our settings.
 _NOT_TRAINING = re.compile(rf"--local[-_]rank\b|\+*(hydra[./]|{SETTINGS_KEY}\.)")
 
 
 def split_settings(words: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Those of the form `runmgr.KEY=VALUE`, and the script's."""
+    """Split into settings of the form `runmgr.KEY=VALUE`, and the script's own arguments."""
     return [w for w in words if _SETTING.match(w)], [w for w in words if not _SETTING.match(w)]
 
 
@@ -36,7 +36,7 @@ def grouped(arguments: Sequence[str]) -> list[list[str]]:
 
 
 def essence(arguments: Sequence[str]) -> list[list[str]]:
-    """The same for the same command, however its options are ordered or joined to their values."""
+    """A normal form that ignores the order of options, and `--a=1` against `--a 1`."""
     found = [
         [*group[0].split("=", 1), *group[1:]] if _is_named(group) else group
         for group in grouped(arguments)
@@ -63,7 +63,10 @@ def script_name(script: str | os.PathLike[str], arguments: Sequence[str]) -> str
 
 
 def extended(arguments: Sequence[str], more: Sequence[str]) -> list[str]:
-    """`more` comes last, and so wins. Hydra takes its overrides only in one unbroken row."""
+    """The arguments with `more` after them, so that it wins.
+
+    Hydra needs all its overrides side by side, so new overrides go right after the old ones.
+    """
     groups = grouped(arguments)
     places = [index + 1 for index, group in enumerate(groups) if _OVERRIDE.match(group[0])]
     end = places[-1] if places and all(map(_OVERRIDE.match, more)) else len(groups)
@@ -88,7 +91,7 @@ def swept(words: Sequence[str], sweeps: Sequence[str]) -> list[tuple[list[str], 
 
 
 def _placeholder(keys: Sequence[str]) -> re.Pattern[str]:
-    # `${lr}` is Hydra's.
+    # `${lr}` is Hydra's interpolation, and is left alone.
     return re.compile(rf"(?<!\$)\{{({'|'.join(map(re.escape, keys))})\}}")
 
 

@@ -40,7 +40,10 @@ class Hparams(Mapping[Any, Any]):
 
     @property
     def to_dict(self) -> Any:
-        """Call it for a copy as plain dicts and lists, without the settings."""
+        """`to_dict()` gives a copy as plain dicts and lists, without the settings.
+
+        It is a property so that a hyperparameter of the same name stays reachable.
+        """
         if "to_dict" in self._values:
             return self["to_dict"]
         return lambda: plain(without_settings(self._values))

@@ -12,9 +12,9 @@ _RESOLVER = re.compile(r"\$\{\s*[\w.-]+\s*:")
 class Job(NamedTuple):
     """The job that Hydra is running in this process."""
 
-    directory: str  # From which it was started; Hydra may have left it since.
+    directory: str  # Where the script was started. Hydra may have changed folder since.
     overrides: list[str]
-    is_one_of_many: bool  # Of a `--multirun`.
+    is_one_of_many: bool  # Whether it is part of a `--multirun`.
     dated_output: Path | None  # Its output folder, if that has the time in its name.
 
 
@@ -33,7 +33,7 @@ def current_job() -> Job | None:
 
 
 def default_output_to(folder: Path) -> None:
-    """In place of `outputs/DATE/TIME`, which jobs that start together would share.
+    """Make Hydra write to `folder`, as jobs that start together would share `outputs/DATE/TIME`.
 
     A `hydra.run.dir` in the user's configuration or arguments still wins.
     """
@@ -90,7 +90,7 @@ def _interpolations(config: Any, skipped: str | None = None) -> Any:
 
 
 def _read(config: Any, key: Any, written: Any) -> Any:
-    """A value that is missing (`???`), or cannot be resolved, is one that the script leaves be."""
+    """The value, or its text if it is missing (`???`) or unresolvable, as it may be unused."""
     from omegaconf.errors import OmegaConfBaseException
 
     try:

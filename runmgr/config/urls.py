@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 from runmgr.errors import ConfigError
 
-# One slash is what `Path` leaves of two. A secret may hold a slash or an @ that is not escaped.
+# `Path` turns `s3://` into `s3:/`, so accept both. A secret may hold an unescaped slash or @.
 _URL = re.compile(
     r"(?P<scheme>[A-Za-z][A-Za-z0-9+]*(?=://)|s3|gs|az|file):(?://|(?=/))"
     r"(?:/?(?P<login>[^/@:]*:[^@]*(?:@[^/@]*)*|[^/]+)@)?(?P<path>[^?]*)(?:\?(?P<query>.*))?",
@@ -32,7 +32,7 @@ class Url(NamedTuple):
 
 
 def parse(text: str) -> Url | None:
-    """None for what is no URL, such as a name or a path."""
+    """The URL's parts, or None for anything else, such as a name or a path."""
     if not (match := _URL.fullmatch(text)):
         return None
     if (scheme := match["scheme"].lower()) == "file":
@@ -45,7 +45,7 @@ def parse(text: str) -> Url | None:
 
 
 def without_credentials(text: str) -> str:
-    """For a setting, which is stored. The refusal does not repeat what it refuses."""
+    """Returns the text of a setting, or raises if it holds credentials, without showing them."""
     if (url := parse(text)) and url.has_credentials:
         raise ConfigError(
             f"The URL {url} was given with credentials, which would be stored with the run's "

@@ -40,7 +40,7 @@ def is_same(a: Digest | None, b: Digest | None) -> bool:
 
 
 def hashed(*values: Any) -> int:
-    """Of values of Python's own types."""
+    """A hash of values of Python's built-in types."""
     return xxhash.xxh3_64_intdigest(ascii(values).encode()) >> 12
 
 
@@ -121,7 +121,7 @@ def _is_clock_or_address(sample: np.ndarray) -> bool:
     readings = [(time.time(), scale) for scale in (1, 1e3, 1e6, 1e9)]
     for now in (time.monotonic(), time.perf_counter()):
         readings += [(now, 1e9 if is_whole else 1)]
-    # Workers may have made the batch a while ago. But small numbers are no readings.
+    # Allow ten minutes, as workers make batches ahead. `now / 2` keeps small numbers out.
     return any(
         max(now - 600, now / 2) * scale <= low and high <= now * scale for now, scale in readings
     )

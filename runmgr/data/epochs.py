@@ -1,4 +1,4 @@
-"""Who calls `set_epoch`. runmgr does it for a user who does not, and never against one who does.
+"""Calling `set_epoch` for users who do not, without overriding the calls of those who do.
 
 A call leaves no trace if its value is the default, and it comes before `run.steps` has seen the
 data. So for the length of an attempt, every class's `set_epoch` takes a note of its calls.
@@ -40,7 +40,7 @@ class _Watch:
         self.originals: dict[tuple[type, str], Any] = {}
         self.calls: dict[int, Calls] = {}
         self.is_live: Callable[[], bool] = lambda: True
-        self.modules = 0  # How many had been imported at the last look through all classes.
+        self.modules = 0  # The size of `sys.modules` at the last search through all classes.
         self.giving: Any = None  # The object whose `set_epoch` we are calling.
 
 
@@ -116,7 +116,7 @@ def _meeting(init: Callable[..., None]) -> Callable[..., None]:
             calls_of(self).is_live = _watch.is_live()
         for value in (self, held.get("dataset"), held.get("sampler"), held.get("batch_sampler")):
             if has_set_epoch(value) and id(value) not in _watch.calls:
-                watch(parts(value))  # Its class may be younger than the attempt.
+                watch(parts(value))  # Its class may have been defined during the attempt.
                 if not _is_set(value):
                     calls_of(value).is_live = _watch.is_live()
 
@@ -150,7 +150,7 @@ def _all_classes() -> Iterable[type]:
 
 
 def _watch_all() -> None:
-    """Again after further imports: a loader may be wrapped by a class from one of them."""
+    """Watch every class's `set_epoch`. Repeated after imports, which may bring new classes."""
     if _watch.attempts and _watch.modules != len(sys.modules):
         _watch.modules = len(sys.modules)
         for kind in _all_classes():
@@ -187,7 +187,7 @@ def _is_set(value: Any) -> bool:
 
 
 def note_earlier_call(value: Any) -> None:
-    """A call that came before the attempt shows only in its effect."""
+    """Detect a call from before the attempt, by the `epoch` attribute that it left."""
     calls = calls_of(value)
     if calls.given is None and _is_set(value):
         calls.is_users = True

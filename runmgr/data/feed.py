@@ -28,7 +28,7 @@ from runmgr.ranks.lead import Role
 from runmgr.state.objects import has_state
 from runmgr.state.tracker import Tracker
 
-_BEGINNING_OF_A_PASS = 7  # A place for `Ranks.agree`, other than any of the boundary's.
+_BEGINNING_OF_A_PASS = 7  # A tag for `Ranks.agree` that differs from all of the boundary's.
 
 
 class Surroundings(NamedTuple):
@@ -52,7 +52,7 @@ class Feed:
         self.bar = None if given is loader else given
         is_prepared = libraries.is_prepared(loader)
         self.prepared = Prepared(loader, loader is not data) if is_prepared else None
-        self.follows_first_release = False  # Whether the checkpoint is one of that release's.
+        self.follows_first_release = False  # Whether the first release wrote the checkpoint.
         self.holder: Holder | None = None
         self.workers = sources.workers_of(data)
         self.is_rebuilt = False  # Whether each epoch gives this loop another object.
@@ -63,9 +63,11 @@ class Feed:
         self.interrupted: Plan | None = None  # The pass that the checkpoint lies in.
         self.plan: Plan | None = None
         self.iterators = self._iterators()
-        self._loaders = self._persistent_iterators()  # Now: an exhausted wrapper lets go of them.
-        self.reused: list[Any] = []  # Those that an earlier loop has read from too.
-        self._reader: Callable[[], Reader | None] = lambda: None  # Weak: it owns the workers.
+        # Found now, as an exhausted wrapper drops them.
+        self._loaders = self._persistent_iterators()
+        self.reused: list[Any] = []  # The iterators that an earlier loop has also read from.
+        # A weak reference, or it would keep the workers alive.
+        self._reader: Callable[[], Reader | None] = lambda: None
 
     def _iterators(self) -> list[Any]:
         data = self.data
@@ -87,11 +89,12 @@ class Feed:
     # Beginning a pass.
 
     def read(self, current: Pass) -> Reader:
-        """All ranks call this."""
+        """Begin a pass, or continue the interrupted one. All ranks call this."""
         plan, self.interrupted = self.interrupted, None
         is_new, self.workers = plan is None, current.workers
         self.plan = plan = plan or self._new_plan(current)
-        if plan.is_old and self._given is not self.data:  # The first release did not look into it.
+        # The first release read wrapped data as a stream, so its pass is finished that way.
+        if plan.is_old and self._given is not self.data:
             if self.prepared:
                 self.prepared.loader.iteration = current.number
             reader = self._read_stream(self._given, current, plan, is_new)
@@ -106,7 +109,7 @@ class Feed:
 
     def _new_plan(self, current: Pass) -> Plan:
         plan = Plan(current.number, batch_size=sources.batch_size_of(self.data))
-        if self.prepared and self.follows_first_release:  # Which stored no count of its own.
+        if self.prepared and self.follows_first_release:  # That release did not store the count.
             self.prepared.take_count(current.number)
         self.seeding.plan(plan)
         ranks, seeds, is_first = self._around.ranks, self._around.seeds, not current.number
@@ -124,10 +127,10 @@ class Feed:
         return self._read_stream(self.data, current, plan, is_new)
 
     def _draw_order(self, current: Pass, plan: Plan, is_new: bool) -> Order | None:
-        """None if the data has no indices.
+        """The order of the pass, or None if the data has no indices.
 
-        The ranks get the same seeds, as some samplers each take a slice of one permutation. Only
-        if that gives them the same indices do the user's seeds by rank come into it.
+        All ranks first get the same seeds, as some samplers each take a slice of one permutation.
+        If ranks that the user seeded differently then get the same indices, they are seeded apart.
         """
         ranks, is_indexed = self._around.ranks, sources.is_indexed(self.data)
 
@@ -233,7 +236,10 @@ class Feed:
         return carried_state(found, [*tracked, *sources.reseeded_generators(data)])
 
     def _begin(self, sizes: int) -> None:
-        """A new pass. If it is the first after a resume, nothing can be compared with a batch."""
+        """Note a new pass.
+
+        The first after a resume has no batch to compare, so check the history.
+        """
         history, carried = self.history, self._carried()
         if self.is_unchecked and (lost := history.lost(carried)):
             self._report(
@@ -281,7 +287,7 @@ class Feed:
     # Around a checkpoint.
 
     def take_over(self, history: History) -> None:
-        """From a checkpoint: put back what the code that is replayed may not."""
+        """Restore the epochs in a checkpoint's history, as the replayed code may not set them."""
         for name, calls in history.calls.items():
             if name in self.seeding.settable:
                 epochs.make_up_for(self.seeding.settable[name], *calls)
@@ -307,7 +313,7 @@ class Feed:
             self.holder.remember()
 
     def look_ahead(self, size: int) -> bool:
-        """Within a step: whether the data has another."""
+        """Whether the data has another step. Called during a step."""
         self.remember()
         return bool((reader := self._reader()) and reader.has_step(size))
 
@@ -321,7 +327,8 @@ class Feed:
             lasting = [each for each in self.iterators if parts.outlives_the_loop(each)]
             if not parts.is_iterator(self.data) and parts.outlives_the_loop(self.data):
                 lasting = [a for a in self._iterators() if any(a is b for b in self.iterators)]
-        # A generator that reads from no other may have no place, and only draw random numbers.
+        # A generator that reads from no other iterator may only draw random numbers, and have no
+        # position to lose.
         has_place = not all(map(inspect.isgenerator, parts.iterators(*lasting)))
         return "place" if has_place else "unknown" if lasting else None
 
@@ -351,7 +358,7 @@ class Feed:
 
     def managed(self) -> list[Any]:
         data = self.data
-        # Not the loader, nor a plain sampler: nothing puts back their data or their settings.
+        # The loader and plain samplers are left out, as nothing restores their data or settings.
         found = sources.reseeded_generators(data)
         found += [each for each in sources.place_keepers(data)[1:] if has_state(each)]
         found += self.seeding.stages.values()

@@ -17,8 +17,8 @@ from runmgr.state.tracker import Tracker
 
 __all__ = ["Feed", "Feeds"]
 
-_MOST_CHECKED = 64  # Loops of one epoch.
-_MOST_EARLIER = 8  # Kinds of data from earlier loops that a later one may be given again.
+_MOST_CHECKED = 64  # How many `run.steps` loops of one epoch are checked.
+_MOST_EARLIER = 8  # How many kinds of data from earlier loops are remembered, in case one returns.
 
 
 class Feeds:
@@ -37,7 +37,8 @@ class Feeds:
         # From the checkpoint, for data that has not been met since.
         self._states: dict[int, dict[str, Any]] = {}
         self._histories: dict[int, History] = {}
-        self._unmet: set[int] = set()  # Kinds among the earlier ones.
+        # The kinds in `_earlier` that have had no pass since the resume.
+        self._unmet: set[int] = set()
         self._plan: Plan | None = None
         self._is_from_first_release = False
 
@@ -122,7 +123,7 @@ class Feeds:
             )
 
     def look_ahead(self, size: int) -> bool:
-        """Within a step of `size` batches: whether its pass has another."""
+        """Whether the pass has another step of `size` batches. Called during a step."""
         return bool(self._latest and self._latest.look_ahead(size))
 
     def holders(self) -> list[Any]:
@@ -147,7 +148,7 @@ class Feeds:
         return self._histories | {slot: feed.history for slot, feed in self._feeds.items()}
 
     def _kept_histories(self) -> dict[int, History]:
-        """An epoch may have any number of loops. The later ones go unchecked, not unrestored."""
+        """The histories to store. Later loops of an epoch are restored too, but not checked."""
         needed = {*self._states, *(slot for slot, f in self._feeds.items() if f.holder)}
         return {
             slot: each
@@ -196,7 +197,7 @@ class Feeds:
             self._keep_only_the_order()
 
     def _keep_only_the_order(self) -> None:
-        """Each rank now has other batches, so nothing can be restored or compared."""
+        """After a change in the number of ranks, batches can be neither restored nor compared."""
         self._states, self._earlier = {}, {}
         for slot, old in self._histories.items():
             self._histories[slot] = History(

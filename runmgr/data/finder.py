@@ -1,7 +1,7 @@
-"""Bringing a stream to a checkpoint's place: by its own state if that is borne out, else by replay.
+"""Bringing a stream to a checkpoint's place: by its state if that works, or else by replay.
 
-The digest of the next batch alone does not bear a state out. A shuffle buffer that the state lacks
-gives the right batch now and then, and loses its other samples all the same.
+A correct next batch does not prove that the state works. If the state leaves out a shuffle buffer,
+that batch is sometimes right, and the buffer's other samples are still lost.
 """
 
 import functools
@@ -17,7 +17,7 @@ from runmgr.data.sources import END
 from runmgr.data.streams import Stream
 from runmgr.messages import notice
 
-_TRIAL = 8  # Batches that must come again after a state has been taken and loaded.
+_TRIAL = 8  # How many batches must repeat after a state is saved and loaded, to trust it.
 _ADVICE = (
     "Either it has changed, or it depends on something that a resume does not restore: state that "
     "run.restore was not given, the clock, or an iterator or persistent workers that are kept from "
@@ -84,7 +84,7 @@ class Finder:
         )
 
     def restore(self, holder: Holder, state: Any) -> None:
-        """In mid-pass."""
+        """Continue in mid-pass from the data's own state, or replay if that state does not work."""
         is_trusted = not holder.can_start_over
         with suppress(Exception):  # What is truly broken raises again below.
             is_trusted = is_trusted or self._is_borne_out(holder, state)
@@ -118,7 +118,7 @@ class Finder:
 
     def _look_for_stickiness(self, holder: Holder, state: Any, batch: Digest) -> None:
         """Some data starts every later pass from the state that it was given, too."""
-        if self._stream.has_drawn:  # Under the next pass's seeds, the batch would look different.
+        if self._stream.has_drawn:  # Random data must be tested now, under this pass's seeds.
             self._open(self._count)
             holder.is_sticky = is_same(batch, self._stream.next_with_digest()[1])
             self._open(self._count, lambda: holder.load(state))
@@ -136,8 +136,9 @@ class Finder:
     def _replay_instead(self, holder: Holder) -> bool:
         first = self._plan.first
         if first is None and self._count and not holder.is_hugging_face:
-            return False  # Nothing would show whether the replay begins where the pass did.
-        # Some data tells, between two passes, of the end of the last and not the start of the next.
+            return False  # We could not tell whether the replay begins where the pass did.
+        # Between two passes, some data's state describes the end of the last pass rather than the
+        # start of the next. So try the fresh state too.
         for states in [self._plan.states, holder.fresh] if self._plan.states else [holder.fresh]:
             self._open(0, functools.partial(holder.rewind, states))
             if first and self._count and not is_same(self._stream.next_with_digest()[1], first):
@@ -158,7 +159,7 @@ class Finder:
         return found
 
     def begin(self, holder: Holder) -> None:
-        """A new pass, from where the data stands."""
+        """Begin a new pass from the data's current state."""
         holder.forget_place()
         suspect, holder.resumed_with = holder.resumed_with, None
         if suspect is None:
@@ -168,7 +169,7 @@ class Finder:
             self._first(holder, lambda: holder.rewind(fresh))
 
     def begin_after(self, holder: Holder, state: Any, after_loading: Callable[[], None]) -> None:
-        """A new pass, from the state that the last one left. It is not to go on with that one."""
+        """Begin a new pass from the state that the last pass left, without continuing that pass."""
 
         def load() -> None:
             holder.load(state)

@@ -12,7 +12,7 @@ from runmgr.data.parts import attributes, carried_attributes, named
 from runmgr.state import rng
 from runmgr.state.compare import fingerprint
 
-# Passes of one length, after which another length is taken for a fault.
+# After this many passes of equal length, a different length is reported.
 _ENOUGH_PASSES = 2
 _ENOUGH_RANDOM_PASSES = 6
 _CARRIED = (int, list, np.ndarray, *rng.GENERATOR_TYPES)
@@ -22,20 +22,21 @@ _CARRIED = (int, list, np.ndarray, *rng.GENERATOR_TYPES)
 class History:
     """Digests and counts only. `Feed` keeps it up to date, and a checkpoint stores it."""
 
-    kind: int = 0  # Of the data's classes, to know it again in a later loop.
+    kind: int = 0  # A hash of the data's classes, to recognise it in a later loop.
     passes: int = 0
-    first: Digest | None = None  # How the first pass began.
-    has_varied: bool = False  # Whether a later one began otherwise.
+    first: Digest | None = None  # The digest of the first pass's beginning.
+    has_varied: bool = False  # Whether a later pass began differently.
     is_random: bool = False
-    sizes: int | None = None  # Of the data's numbers and lengths, as the last pass began.
+    sizes: int | None = None  # A hash of the data's numbers and lengths at the last pass's start.
     length: int | None = None
     steady: int = 0  # Passes that had that length and those sizes; -1 once one has not.
-    was_left: bool = False  # Whether the last pass has not come to its end.
-    initial: dict[str, int] = field(default_factory=dict)  # What it carries, before any pass.
+    was_left: bool = False  # Whether the last pass was left before its end.
+    initial: dict[str, int] = field(default_factory=dict)  # `carried` before the first pass.
 
     # As at the checkpoint.
     carried: dict[str, int] = field(default_factory=dict)
-    iterator: str | None = None  # One that goes on: "place" if it has one, else "unknown".
+    # An iterator kept across passes: "place" if it has a position, else "unknown".
+    iterator: str | None = None
     has_random_workers: bool = False
     calls: dict[str, tuple[int | None, int | None, bool]] = field(default_factory=dict)
     stages: dict[str, int] = field(default_factory=dict)
@@ -44,7 +45,8 @@ class History:
     def begin(self, sizes: int, carried: dict[str, int]) -> None:
         if not self.passes:
             self.initial = carried
-        else:  # The user resets these, or makes the data anew.
+        else:
+            # Drop values that are back at their start: the user resets them or rebuilds the data.
             self.initial = {k: v for k, v in self.initial.items() if carried.get(k, v) != v}
         if self.sizes not in (None, sizes):
             self.steady = -1
@@ -57,7 +59,7 @@ class History:
             self.has_varied = True
 
     def lost(self, carried: dict[str, int]) -> list[str]:
-        """What earlier passes had moved on, and is now as it was before them."""
+        """The attributes that earlier passes had changed, but that have their first values now."""
         if self.passes > 1 and not self.has_varied:
             return []  # It has made no difference.
         return [
@@ -67,7 +69,10 @@ class History:
         ]
 
     def is_odd(self, length: int, has_changed: bool) -> bool:
-        """`has_changed`: the data's sizes are not what they were when this same pass began."""
+        """Whether a pass's length differs from a steady one, and so should be reported.
+
+        `has_changed` says that the data's sizes differ from those at the start of this same pass.
+        """
         enough = _ENOUGH_RANDOM_PASSES if self.is_random or self.has_varied else _ENOUGH_PASSES
         return length != self.length and self.steady >= (1 if has_changed else enough)
 

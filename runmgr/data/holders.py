@@ -20,19 +20,21 @@ class Holder:
         self.value = value
         self._is_tracked = is_tracked
         self.pending: Any = END  # The saved state that its next pass starts from.
-        self.is_loaded = False  # Whether it has been given that already.
+        self.is_loaded = False  # Whether that state has been loaded into it.
         self.was_left = False  # Whether that state is from a pass that was left before its end.
         self.has_been_read = False
         self.is_sticky = False  # Whether every pass would start from the state that it was given.
-        self.resumed_with: Any = None  # The digest of the batch that would show that.
-        self.is_spoilt = False  # Whether its workers, if they persist, have settings of ours.
+        # The digest of the first batch after the resume, to detect that.
+        self.resumed_with: Any = None
+        # Whether we changed its settings, which persistent workers would keep.
+        self.is_spoilt = False
         self.fresh: list[Any] = []  # Its state before we loaded any, if it has one.
         self._streams: list[tuple[Any, Any]] | None = None  # Hugging Face's, with their own states.
         self._remembered: Any = END
 
         is_loader = issubclass(type(value), DataLoader)
         self._is_torchdata = is_loader and type(value).__iter__.__module__.startswith("torchdata.")
-        # Accelerate's loaders count each `iter`, and talk to the other ranks in it.
+        # Accelerate's loaders count each `iter` and talk to other ranks in it, so allow only one.
         self.can_start_over = not hasattr(value, "use_stateful_dataloader")
         self._dataset = value.dataset if self._is_torchdata else value
         self.is_hugging_face = libraries.is_hugging_face(self._dataset)
@@ -50,7 +52,7 @@ class Holder:
 
     def opening(self) -> list[Any]:
         """The state that `rewind` needs to begin the coming pass again, if it needs one."""
-        # Workers change only their copies; and torchdata would start them to tell its own state.
+        # Workers change only their own copies, and asking torchdata for its state would start them.
         is_copied = self._is_torchdata and self.value.num_workers
         if self.can_start_over and has_state(self._dataset):
             with suppress(Exception):  # Some have no state before their first pass.
@@ -79,7 +81,7 @@ class Holder:
             self._dataset.load_state_dict(copy.deepcopy(state))
 
     def restart(self) -> None:
-        """Drop a loaded place that it has no use for: its workers', or a Hugging Face stream's."""
+        """Clear the loaded state of a torchdata loader and of Hugging Face streams."""
         if self._is_torchdata:
             self.value.load_state_dict({})
             self.value.next_iter_state = None  # A state that made `iter` fail is still there.
@@ -87,7 +89,7 @@ class Holder:
             stream.load_state_dict(state)
 
     def forget_place(self) -> None:
-        """A pass follows the one that a loaded state was meant for."""
+        """Keep a later pass from starting at the state that was loaded for an earlier one."""
         if self.is_hugging_face and self._is_tracked(self._dataset):
             self._before_loading()
         if self.is_sticky:
@@ -97,7 +99,7 @@ class Holder:
         self.is_sticky, self._streams = False, None
 
     def settle(self) -> None:
-        """Its loop is over, perhaps without a pass, and the code after it may read the data."""
+        """Leave the data as an unbroken run would, as the code after its loop may read it."""
         if self.pending is END:
             for stream, state in self._streams or ():
                 stream.load_state_dict(state)
@@ -106,7 +108,7 @@ class Holder:
             self.is_loaded = True
 
     def remember(self) -> None:
-        """Called before a fetch: a checkpoint that follows it must not count that batch."""
+        """Keep the state from before a fetch, so that a checkpoint does not count that batch."""
         if self._remembered is END:  # Else the step has already looked ahead.
             self._remembered = self.state()
 

@@ -1,4 +1,4 @@
-"""Reading a loader whose batches are told by lists of indices."""
+"""Reading a loader whose batches are determined by lists of indices."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -76,7 +76,7 @@ def _stand_in(loader: Any, workers: int, is_persistent: bool) -> Any:
         multiprocessing_context=loader.multiprocessing_context,
         prefetch_factor=loader.prefetch_factor if workers else None,
         persistent_workers=is_persistent,
-        generator=torch.Generator(),  # Or `iter` would draw from training's.
+        generator=torch.Generator(),  # Otherwise `iter` would draw from the global generator.
     )
     if is_persistent:
         persistent[loader] = stand_in
@@ -84,9 +84,10 @@ def _stand_in(loader: Any, workers: int, is_persistent: bool) -> Any:
 
 
 class Indexed(Reader):
-    """Loads nothing before the checkpoint's place, so the dataset meets the state of that place.
+    """Skips to the checkpoint's place without loading the batches before it.
 
-    Workers are the exception, if their copies of the dataset change as they are read.
+    The exception is a dataset that changes inside its workers as it is read. Only loading those
+    batches again brings the workers' copies to the same state.
     """
 
     def __init__(
@@ -115,7 +116,10 @@ class Indexed(Reader):
             )
 
     def _must_load_skipped(self) -> bool:
-        """Ask one worker twice for the pass's first batch, which it must make as it was made."""
+        """Whether the dataset changes inside its workers as it is read.
+
+        A worker makes the pass's first batch twice. If only the second differs, the dataset does.
+        """
         loader, current, first = self._loader, self._pass, self._plan.first
         if first is None or batch_size_of(loader) != self._plan.batch_size:
             return False

@@ -42,7 +42,7 @@ class Iterated(Reader):
         return batch
 
     def has_step(self, size: int) -> bool:
-        """Only a fetch shows it."""
+        """Fetches the step's batches, as a stream cannot tell otherwise whether it has any."""
         while len(self._fetched) < size and (batch := self._next()) is not END:
             self._fetched.append(batch)
         return bool(self._fetched)

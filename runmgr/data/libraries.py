@@ -27,7 +27,7 @@ def only_passes_on(value: Any) -> bool:
 
 
 def is_hugging_face(value: Any) -> bool:
-    """Such a stream starts over in each pass, but from a state that it was given, if any."""
+    """Whether it is a Hugging Face stream, which starts every pass from its last loaded state."""
     return _is(value, "datasets.iterable_dataset", "IterableDataset")
 
 
@@ -36,7 +36,7 @@ def given_state(stream: Any) -> Any:
 
 
 def has_shuffle_buffer(found: Iterable[Any]) -> bool:
-    """A Hugging Face stream's state lacks what is in that."""
+    """Whether a Hugging Face stream has a shuffle buffer, whose content its state leaves out."""
     return any(_is(x, "datasets.iterable_dataset", "BufferShuffledExamplesIterable") for x in found)
 
 
@@ -61,7 +61,7 @@ def _draw_seed() -> int:
 
 
 def replace_clock_seeds(found: Iterable[Any]) -> None:
-    """A webdataset that was given no seed shuffles by the clock, which no replay can repeat."""
+    """Make an unseeded webdataset use Python's global generator, as it would use the clock."""
     for stage in found:
         if _is(stage, "webdataset.filters", "FilterFunction"):
             is_shuffle = getattr(stage.f, "__name__", "") == "_shuffle" and len(stage.args) < 3

@@ -16,11 +16,11 @@ from runmgr.data.sources import batch_size_of
 from runmgr.state import rng
 
 Request = tuple[int, Any]  # A batch's seed and its indices.
-_PIECE = 64  # Batches drawn at once, since a sampler may have no end.
+_PIECE = 64  # Batches are drawn this many at a time, since a sampler may have no end.
 
 
 def _sum(indices: Any) -> int:
-    """The same for the same samples, in batches of any size. 0 where they are not numbers."""
+    """A checksum of indices that does not depend on the batch size. 0 if they are not integers."""
     with suppress(TypeError):
         return sum(map(operator.index, indices if isinstance(indices, Collection) else [indices]))
     return 0
@@ -43,7 +43,7 @@ class _Shortened:
 
 
 class Order:
-    """Iterates over the requests that are left. Workers take them long before a step does."""
+    """The requests left in a pass. Workers take them long before a step uses the batches."""
 
     def __init__(self, loader: Any, current: Pass, plan: Plan, seeding: Seeding, rank: int) -> None:
         self._pass = current
@@ -75,9 +75,9 @@ class Order:
         return digest([indices for _, indices in self._waiting]) if self.has_more() else None
 
     def skip(self, load: Callable[[], object] | None = None) -> bool:
-        """Go to the pass's place; by way of `load`, if each batch before it is to be made.
+        """Skip to the checkpoint's place in the pass. With `load`, each skipped batch is also made.
 
-        Returns whether the samples on the way were those that had been trained on.
+        Returns whether the skipped samples were those that had been trained on.
         """
         current = self._pass
         self.has_more()
@@ -95,7 +95,7 @@ class Order:
             self._waiting[0], self._unused[0] = (seed, rest), (len(rest), _sum(rest))
         is_same = current.index_sum in (None, total)
         current.samples, current.index_sum = samples, total
-        # As far as the checkpoint had drawn, which is where a tracked sampler's state stands.
+        # Draw as far as the earlier attempt had, as a tracked sampler's state is from there.
         while self._pieces < current.pieces and not self._has_ended:
             self._draw()
         return is_same

@@ -19,7 +19,7 @@ from runmgr.state import rng
 from runmgr.usercode import is_users_file
 
 _MOST_PARTS = 200
-_MOST_ITEMS = 32  # Of one container.
+_MOST_ITEMS = 32  # Looked at in each container.
 _VALUES = (int, float, str, bytes, type(None), range, torch.Tensor, np.ndarray, np.generic)
 _NO_PARTS = (*_VALUES, type, types.ModuleType, types.CodeType, torch.nn.Module)
 
@@ -65,7 +65,7 @@ def parts(*roots: Any, without: Iterable[Any] = ()) -> list[Any]:
 
 
 def named(values: Iterable[Any]) -> dict[str, Any]:
-    """Under names that the same data has in the next attempt too."""
+    """The values by class name and number, which are the same in the next attempt."""
     counts, found = Counter[str](), {}
     for value in values:
         counts[kind := type(value).__name__] += 1
@@ -88,7 +88,7 @@ def sizes(found: Iterable[Any]) -> list[int]:
 
 
 def iterators(*roots: Any) -> list[Any]:
-    """Those among the roots, and those that they read from, whose place nothing can restore."""
+    """The iterators in the roots, or read by them, whose position cannot be restored."""
     found: dict[int, Any] = {}
     pending = deque(roots)
     for _ in range(_MOST_PARTS):
@@ -97,7 +97,7 @@ def iterators(*roots: Any) -> list[Any]:
         if type(value := pending.popleft()) in (tuple, types.CellType):
             pending.extend(_held_by(value))
         elif is_iterator(value) and id(value) not in found:
-            # A file is read from where it is told to; persistent workers start each pass anew.
+            # Files are assumed to be read by seeking, and persistent workers restart each pass.
             is_reset = issubclass(type(value), io.IOBase) or is_persistent(value)
             if not is_reset and not hasattr(type(value), "load_state_dict"):
                 found[id(value)] = value
@@ -110,7 +110,7 @@ def is_persistent(iterator: Any) -> bool:
 
 
 def code_of(function: types.FunctionType) -> types.CodeType:
-    """Beneath its decorators."""
+    """The function's own code, beneath its decorators."""
     inner = vars(function).get("__wrapped__")
     return code_of(inner) if type(inner) is types.FunctionType else function.__code__
 
@@ -122,10 +122,10 @@ def _instructions(code: types.CodeType) -> list[dis.Instruction]:
 
 @functools.lru_cache(256)
 def carried_attributes(kind: type) -> dict[str, bool]:
-    """Those that the class's own code builds on from pass to pass, and never sets afresh.
+    """The attributes that the class's code reads but never resets, so that they outlast a pass.
 
-    A count that is only kept, or a place that `__iter__` resets, decides nothing in the next pass.
-    With each comes whether the code may shuffle it in place.
+    A counter that is only incremented, or a position that `__iter__` resets, cannot affect the next
+    pass. Each name maps to whether the code may shuffle that attribute in place.
     """
     used, reset, shuffled = set[str](), set[str](), set[str]()
     for function in (each for base in kind.__mro__ for each in vars(base).values()):
@@ -145,7 +145,7 @@ def carried_attributes(kind: type) -> dict[str, bool]:
                 reset.add(name)
             elif step.opname == "STORE_ATTR":
                 if any(each.opname == "BINARY_OP" for each in steps[max(0, index - 3) : index]):
-                    read.remove(name)  # This read only served the sum.
+                    read.remove(name)  # That read was only part of an increment.
                 else:
                     reset.add(name)
         used.update(read)
@@ -163,7 +163,8 @@ def outlives_the_loop(value: Any) -> bool:
         return False
     names = {name for name, held in frame.f_locals.items() if held is value}
     steps = list(dis.get_instructions(frame.f_code)) if names else []
-    # The checkpoint at an epoch's end is taken from the `for` itself, which knows where it ends.
+    # At an epoch's end the frame stands at the `for` itself, whose jump target gives the extent of
+    # the loop.
     loops = [
         range(step.offset, step.argval)
         for step in steps

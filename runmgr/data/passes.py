@@ -16,9 +16,9 @@ class Pass:
     workers: int
     batches: int = 0
     samples: int = 0
-    index_sum: int | None = None  # Of those samples, to notice another order.
-    pieces: int = 0  # Drawn from the sampler.
-    # By name: the tracked objects that decide the order, as a resume must show them to the data.
+    index_sum: int | None = None  # The sum of those samples' indices, to notice a changed order.
+    pieces: int = 0  # How many chunks of batches have been drawn from the sampler.
+    # The state of the tracked objects that decide the order, as the pass began, by name.
     opening: dict[str, Any] = field(default_factory=dict)
 
 
@@ -28,7 +28,7 @@ class Plan:
 
     number: int = -1
     is_old: bool = False  # Begun by the first release, whose rules hold until its end.
-    epochs: dict[str, int | None] = field(default_factory=dict)  # The user's, by part.
+    epochs: dict[str, int | None] = field(default_factory=dict)  # The user's epoch for each part.
     seeded: list[str] = field(default_factory=list)  # Parts that the user's call has just seeded.
     stages: dict[str, int] = field(default_factory=dict)  # The epochs of a webdataset's stages.
     # By generator: for each rank, the lowest rank that is to draw the same numbers from it.
@@ -36,14 +36,14 @@ class Plan:
     iteration: int | None = None  # A prepared loader's own count of its passes.
     batch_size: int | None = None
     length: int | None = None
-    first: list[int | None] | None = None  # The digest of its first batch,
-    upcoming: list[int | None] | None = None  # and of the one after the checkpoint.
-    # After a change of batch size: the batches of the old size, and the further samples, used.
+    first: list[int | None] | None = None  # The digest of the first batch.
+    upcoming: list[int | None] | None = None  # The digest of the batch after the checkpoint.
+    # After a change of batch size: how many batches of the old size, plus samples, have been used.
     place: tuple[int, int] | None = None
     states: list[Any] = field(default_factory=list)  # The data's own state at the start, if known.
 
 
 def from_record(kind: type[T], record: Mapping[str, Any]) -> T:
-    """A later release may have stored more."""
+    """Build the dataclass from a record, ignoring keys that a later release has added."""
     names = {each.name for each in fields(kind)}  # type: ignore[arg-type]
     return kind(**{name: value for name, value in record.items() if name in names})

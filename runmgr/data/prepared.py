@@ -13,7 +13,7 @@ from runmgr.data import epochs
 
 
 class _LastBatches(list[Any]):
-    """The batches of a pass's last step. Only while the last is in hand has the pass ended."""
+    """The batches of a pass's last step. It sets `end_of_dataloader` only for the last one."""
 
     loader: Any
 
@@ -36,7 +36,7 @@ class Prepared:
         self._is_bypassed = is_bypassed
 
     def take_count(self, passes: int) -> None:
-        """From a checkpoint; unless the code has since made the loader anew, or set its epoch."""
+        """Restore the count of passes, unless live code has rebuilt the loader or set its epoch."""
         owners = self.loader, self.loader.base_dataloader
         if not any(epochs.calls_of(each).is_live for each in owners):
             self.loader.iteration = passes

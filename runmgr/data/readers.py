@@ -8,7 +8,10 @@ from runmgr.data.prepared import Prepared
 
 
 class Reader:
-    """A checkpoint's place is between `has_step` and `take`. This one has no data."""
+    """The reader for a loop without data, and the base of the others.
+
+    Checkpoints are taken between `has_step` and `take`.
+    """
 
     def __init__(self, current: Pass) -> None:
         self.bar: Any = None  # A progress bar to advance.
@@ -32,5 +35,5 @@ class Reader:
         return [None]
 
     def upcoming(self) -> Digest | None:
-        """Of the next batch, if it has been fetched. No step has touched it yet."""
+        """The digest of the next batch, if it has been fetched but not yet used."""
         return None

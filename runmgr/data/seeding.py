@@ -48,7 +48,7 @@ class Seeding:
             self.stages[name].epoch = values[name]
 
     def plan(self, plan: Plan) -> None:
-        """Note how things stand at the start of a new pass."""
+        """Record in `plan` the epochs that the parts have at the start of a new pass."""
         plan.stages = self.stage_epochs()
         if self._prepared is not None:
             plan.iteration = self._prepared.iteration
@@ -58,7 +58,11 @@ class Seeding:
             calls.is_fresh = False
 
     def set_users_epochs(self, plan: Plan, again: bool = False) -> None:
-        """`again`: a state has been loaded over the calls that the user has made since the stop."""
+        """Give the parts the epochs in `plan`.
+
+        With `again`, also repeat the user's calls since the resume, which a loaded state has
+        undone.
+        """
         for name, epoch in plan.epochs.items():
             if epoch is not None and (part := self.settable.get(name)) is not None:
                 calls = epochs.calls_of(part)
@@ -74,7 +78,7 @@ class Seeding:
         if plan.iteration is not None:
             users.add(id(self._data))
         is_ours = users.isdisjoint(map(id, (self._data, *self._samplers)))
-        # It would pass its own count on to the samplers.
+        # Otherwise the loader would pass its own count on to the samplers.
         if hasattr(self._data, "set_epoch") and id(self._data) not in users:
             epochs.give(self._data, current.number)
         for index, sampler in enumerate(self._samplers):
@@ -95,7 +99,7 @@ class Seeding:
 
     @contextmanager
     def apart(self, seed: int, plan: Plan) -> Iterator[None]:
-        """The global generators as a sampler is to meet them."""
+        """Seed the global generators for a sampler, and put them back afterwards."""
         with rng.Apart(seed):
             for name in _GLOBALS if plan.groups else ():
                 if (own := self._own(seed, plan, name)) != seed:
@@ -109,7 +113,7 @@ def _is_seeded_by_it(sampler: Any, attribute: str) -> bool:
 
 
 class RankSeeds:
-    """Which ranks the user has seeded alike, as found before our own seeds hide it."""
+    """Which ranks the user gave equal seeds, noted before our own seeding hides that."""
 
     def __init__(self) -> None:
         self.of_globals: dict[str, list[int]] = {}
@@ -133,7 +137,10 @@ class RankSeeds:
         return found
 
     def groups(self, everyones: list[dict[str, int]], is_first_pass: bool) -> dict[str, list[int]]:
-        """For each generator that differs among the ranks: each one's lowest equal."""
+        """For each generator that differs among the ranks: the group of each rank.
+
+        A group is named by its lowest rank, and its ranks have the same state.
+        """
         found = {}
         for name in everyones[0]:
             values = [each.get(name) for each in everyones]

@@ -44,13 +44,13 @@ def _has_only_a_place(sampler: Any) -> bool:
 
 
 def is_indexed(data: Any) -> bool:
-    """Whether its batches are fully told by lists of indices."""
+    """Whether lists of indices fully determine its batches."""
     if not isinstance(data, DataLoader) or isinstance(data.dataset, IterableDataset):
         return False
     if type(data).__iter__ is DataLoader.__iter__:
         return not has_state(data)
-    # Where a StatefulDataLoader's state is only its place, indices do better: its own state
-    # restores neither the workers' random numbers nor onto another number of them.
+    # If a StatefulDataLoader's state is only its position, skipping indices is better: that state
+    # lacks the workers' random numbers, and fits only the same number of workers.
     return (
         type(data).__iter__.__module__.startswith("torchdata.")
         and not has_state(data.dataset)
@@ -59,7 +59,7 @@ def is_indexed(data: Any) -> bool:
 
 
 def place_keepers(data: Any) -> list[Any]:
-    """Those whose state is only a place in the pass, which skipping indices makes needless."""
+    """The objects whose state is only a position in the pass. Skipping indices replaces it."""
     return [data, *filter(_is_torchs, samplers(data))] if is_indexed(data) else []
 
 
@@ -72,7 +72,7 @@ def order_sources(data: Any) -> list[Any]:
 
 
 def held_generators(loader: Any) -> dict[tuple[int, str], Any]:
-    """The samplers' own, by the sampler's number and the attribute."""
+    """The generators that the samplers hold, by sampler number and attribute name."""
     return {
         (index, name): value
         for index, sampler in enumerate(samplers(loader))
@@ -89,7 +89,7 @@ def reseeded_generators(data: Any) -> list[Any]:
 
 
 def state_holder(data: Any) -> Any:
-    """What knows its own place in the data, if anything does."""
+    """The object whose `state_dict` holds the position in the data, or None."""
     if is_indexed(data):
         return None
     # Accelerate's loader has the methods even where it keeps no state.
@@ -105,7 +105,7 @@ def workers_of(data: Any) -> int:
 
 
 def batch_size_of(data: Any) -> int | None:
-    """None unless torch's own code makes the batches, so that we can have them made otherwise."""
+    """The batch size, or None unless torch's code makes the batches, so that we can rebatch."""
     if issubclass(type(data), DataLoader) and data.batch_sampler is not None:
         is_torchs = type(data).__iter__.__module__.startswith(("torch.", "torchdata."))
         if is_torchs and _is_torchs(data.batch_sampler):
@@ -114,7 +114,7 @@ def batch_size_of(data: Any) -> int | None:
 
 
 def length(data: Any) -> int | None:
-    """In batches."""
+    """The length in batches, or None if it is not known."""
     inner = unwrapped(data)
     # len() of a loader over an IterableDataset makes torch check it, and warn.
     if is_indexed(inner) or not isinstance(inner, DataLoader):

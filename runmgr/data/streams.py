@@ -34,9 +34,9 @@ class Stream:
     ) -> None:
         self.data = data
         self.has_workers = current.workers > 0
-        self.count = 0  # Of the next batch.
-        self.has_drawn = False  # From the global generators, where that was looked at.
-        # Under another batch size it gives lists of samples, of the size that the pass began with.
+        self.count = 0  # The number of the next batch.
+        self.has_drawn = False  # Whether it was seen to draw from the global generators.
+        # After a change of batch size it yields uncollated lists of samples, in the old size.
         size = batch_size_of(data)
         self.is_raw = bool(size and plan.batch_size and (size != plan.batch_size or plan.place))
         self._pass = current
@@ -51,8 +51,8 @@ class Stream:
         # By type, as a wrapper may only pose as a DataLoader.
         if not issubclass(type(data), DataLoader):
             return settings
-        # A stream's order depends on its workers, so a pass ends with as many as it began with.
-        # Persistent ones would carry random state from pass to pass, which nothing can store.
+        # A stream's order depends on the number of workers, so that stays fixed within a pass.
+        # Persistent workers would carry random state between passes, which we cannot store.
         if data.num_workers != workers or not self._has_state or self.is_raw:
             settings["num_workers"], settings["persistent_workers"] = workers, False
             settings["prefetch_factor"] = (data.prefetch_factor or 2) if workers else None

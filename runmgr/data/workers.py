@@ -44,7 +44,7 @@ def _catch_signals() -> None:
     forking = threading.local()
 
     def before_fork() -> None:
-        # Until the child has the usual handlers, a signal to it would be lost.
+        # Until the child has the default handlers again, a signal to it would be lost.
         forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
 
     def after_fork() -> None:
@@ -65,7 +65,7 @@ def _catch_signals() -> None:
 
 def _obey_parent(parent: int, dismissal: Connection) -> None:
     while not dismissal.poll(1.0):
-        # torch misses a parent that died as the worker started, and no SIGTERM could end it.
+        # torch misses a parent that died while the worker started, and SIGTERM would not end it.
         try:
             os.kill(parent, 0)
         except OSError:
@@ -79,7 +79,7 @@ def _dismiss(dismissal: Connection) -> None:
 
 
 class _Start:
-    """What a worker runs first, and its `collate_fn` where that must see what it has drawn."""
+    """A worker's `worker_init_fn`. Its `collate` detects if a persistent worker draws numbers."""
 
     def __init__(self, loader: Any, dismissal: Connection) -> None:
         self.has_drawn: Any = multiprocessing.RawValue("b") if loader.persistent_workers else None
@@ -99,7 +99,7 @@ class _Start:
 
     def collate(self, samples: Any) -> Any:
         batch = self._collate(samples)
-        if self._states is not None:  # Once: data that draws at all does so for its first batch.
+        if self._states is not None:  # Check only the first batch: random data draws for every one.
             if not all(map(rng.is_same, self._states, _random_states())):
                 self.has_drawn.value = 1
             self._states = None
@@ -130,7 +130,7 @@ def _shielded(start: Callable[[Any], Any]) -> Callable[[Any], Any]:
         if not loader.num_workers:
             return start(loader)
         if (loader.multiprocessing_context or multiprocessing).get_start_method() != "fork":
-            # Starting this helper unblocks signals, so it must not happen below.
+            # Starting the resource tracker unblocks signals, so start it before they are blocked.
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
             multiprocessing.resource_tracker.ensure_running()
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -151,7 +151,8 @@ def _shielded(start: Callable[[Any], Any]) -> Callable[[Any], Any]:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             loader.worker_init_fn, loader.generator, loader.collate_fn = users
-        # torch, and Python at its exit, end a worker with SIGTERM and then wait for it.
+        # torch, and Python at its exit, end a worker with SIGTERM and wait for it. Ours survive
+        # that signal, so they are told through the pipe.
         for worker in getattr(iterator, "_workers", ()):
             worker._popen.terminate = functools.partial(_dismiss, dismissal)
         if first.has_drawn is not None:

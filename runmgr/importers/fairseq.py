@@ -23,7 +23,7 @@ def read(fields: dict[Any, Any], path: Path) -> Foreign:
         "fairseq",
         find_weights(fields, path),
         step=count(latest.get("num_updates")),
-        # Counted from 1, it is the epoch to go on with.
+        # fairseq stores the epoch to continue with, counted from 1.
         epochs_done=(count(iterator.get("epoch")) or 1) - 1,
         is_mid_epoch=bool(count(iterator.get("iterations_in_epoch"))),
         metrics=numbers(extra, "val_loss"),

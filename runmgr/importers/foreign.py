@@ -1,4 +1,4 @@
-"""One checkpoint of another project, in our terms, and what every format needs to get there."""
+"""A checkpoint of another project in our terms, and the helpers that the formats share."""
 
 import random
 import re
@@ -47,7 +47,7 @@ class Foreign:
     notes: list[str] = field(default_factory=list)  # What the user should know before training on.
 
     def keep(self, name: str, kind: str, state: Any) -> None:
-        """A name becomes a file's, and the user has to write it as a keyword."""
+        """Keep a state, if its name is free and valid both as a file name and as a keyword."""
         is_taken = name in (*self.states, TRAINER_STATE) or (name == "model" and self.weights)
         if is_taken or not _NAME.fullmatch(name):
             self.left_out.append(name)
@@ -59,7 +59,7 @@ class Foreign:
             self.keep(name, kind, state)
 
     def add_rest(self, fields: dict[Any, Any], *taken: Any, prefix: str = "") -> None:
-        """Keep what can be told by its shape under a name like its key, and name all else."""
+        """Keep each other field whose shape we recognise, and report the rest as left out."""
         for key, value in fields.items():
             if key in taken:
                 continue
@@ -80,7 +80,7 @@ class Foreign:
         self.left_out += [f"{prefix}{key}" for key in rest]
 
     def add_random_state(self, name: str, state: Any) -> bool:
-        """Returns whether it is a state that this global generator takes."""
+        """Keep the state of a global generator if it is valid, and return whether it was."""
         generator = _GENERATORS[name]()
         try:
             (generator.setstate if name == "python" else generator.set_state)(as_data(state))
@@ -206,7 +206,7 @@ def as_data(value: Any, for_yaml: bool = False) -> Any:
 
 
 def _without_omegaconf(item: Any) -> Any:
-    """Each of its nodes also refers to its parent, which would be followed for ever."""
+    """An OmegaConf node's content, without the link to its parent, which would form a cycle."""
     fields = item.fields if isinstance(item, StandIn) else {}
     if {"_metadata", "_parent"} <= fields.keys():
         return fields.get("_content", fields.get("_val"))

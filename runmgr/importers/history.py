@@ -32,7 +32,7 @@ class _Found:
     epochs_done: int
     created: datetime
     metrics: dict[str, float]
-    weights: str  # Their fingerprint.
+    weights: str  # The fingerprint of the weights.
     states: int
     keys: int  # A hash of the weights' keys.
     has_step: bool
@@ -83,7 +83,7 @@ def _survey(source: Path) -> list[_Found]:
 
 
 def _in_order(found: list[_Found]) -> list[_Found]:
-    """By epoch first, as some formats count their steps within it."""
+    """Oldest first, without duplicates. Sorted by epoch, as some formats count steps within one."""
     ordered: list[_Found] = []
     for each in sorted(found, key=lambda each: (each.epochs_done, each.step)):
         last = ordered[-1] if ordered else None
@@ -97,7 +97,7 @@ def _in_order(found: list[_Found]) -> list[_Found]:
 
 
 def _hparams(foreign: Foreign) -> Values:
-    """With the two keys that mean something to us moved aside, unless they mean the same."""
+    """The hyperparameters, with `runmgr` and a `seed` that is not an integer renamed."""
     values = plain(foreign.hparams)
     if SETTINGS_KEY in values:
         values[f"imported_{SETTINGS_KEY}"] = values.pop(SETTINGS_KEY)

@@ -50,7 +50,7 @@ def recognises(folder: Path) -> bool:
 
 
 def _models(folder: Path) -> dict[str, Path]:
-    """The main model; or else what diffusers keeps in a folder or a file for each."""
+    """The main model's weights, or else those of each component, as diffusers stores them."""
     if weights := model_folder.weights_in(folder):
         return {"model": weights}
     found = {path.stem: path for path in sorted(folder.glob("*.safetensors"))}
@@ -69,7 +69,7 @@ class _Files:
         self.unread = sorted(each.name for each in folder.iterdir() if each.name[0] != ".")
 
     def take(self, *names: str) -> Path | None:
-        """The first of these that is there."""
+        """Mark the first of these files that exists as read, and return it."""
         for name in names:
             if name in self.unread:
                 self.unread.remove(name)
@@ -112,7 +112,7 @@ def read(folder: Path) -> Foreign:
 
 
 def _description(files: _Files, weights: Path) -> str | None:
-    """So that `export` can write such a folder again."""
+    """What `export` needs to write such a folder again, as JSON."""
     is_adapter = weights.name.startswith("adapter_model")
     names = [ADAPTER_CONFIG] if is_adapter else [CONFIG, GENERATION]
     if not _has(weights.parent, names[0]):

@@ -66,7 +66,7 @@ def read(fields: dict[Any, Any], path: Path) -> Foreign:
 
 
 def _description(fields: dict[Any, Any]) -> str:
-    """So that `export` can write a `.ckpt` again."""
+    """What `export` needs to write a `.ckpt` again, as JSON."""
     version, hparams = fields.get("pytorch-lightning_version"), fields.get("hyper_parameters")
     is_omegaconf = isinstance(hparams, StandIn) and hparams.kind == "DictConfig"
     described = published.lightning_fields(
@@ -78,9 +78,10 @@ def _description(fields: dict[Any, Any]) -> str:
 
 
 def _epochs_done(fields: dict[Any, Any]) -> tuple[int, bool]:
-    """And whether another has been begun.
+    """The number of finished epochs, and whether another has begun.
 
-    Files without `loops` hold the next epoch; those with, the one that they were saved in.
+    In files without `loops`, `epoch` is the next epoch. Files with `loops` record the epoch that
+    they were saved in.
     """
     loop = fields_of(fields_of(fields.get("loops")).get("fit_loop"))
     epochs = fields_of(fields_of(loop.get("epoch_progress")).get("current"))

@@ -25,7 +25,7 @@ def read(fields: dict[Any, Any], path: Path) -> Foreign:
     foreign.leave_out(meta, "epoch", "iter", "seed", prefix="meta.")
     taken = ["state_dict", "meta", "optimizer"]
     if ema := as_weights(fields.get("ema_state_dict")):
-        # Its hook saves the two swapped, so that `state_dict` is what one would deploy.
+        # EMAHook saves the average as `state_dict` and the trained weights as the EMA. Swap back.
         for key in foreign.weights.keys() & {key.removeprefix("module.") for key in ema}:
             if (other := f"module.{key}") in ema:
                 foreign.weights[key], ema[other] = ema[other], foreign.weights[key]
@@ -40,7 +40,7 @@ def read(fields: dict[Any, Any], path: Path) -> Foreign:
         foreign.add(name.removesuffix("optimizer") + "scaler", objects.STATEFUL, scaler)
         foreign.add_optimizer(name, state)
     if isinstance(schedulers := fields.get("param_schedulers"), list):
-        # Not as `scheduler`: one of torch's would take this state, and make nothing of it.
+        # Not named `scheduler`: one of torch's would load this state without error or effect.
         for index, state in enumerate(schedulers):
             foreign.add_scheduler(f"param_scheduler{index or ''}", state)
         taken.append("param_schedulers")

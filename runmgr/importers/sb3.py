@@ -1,4 +1,4 @@
-"""The zip of Stable-Baselines3. What its `data` holds as pickles is named, and never decoded."""
+"""The zip of Stable-Baselines3. The pickles in its `data` are reported as left out, not decoded."""
 
 from pathlib import Path
 from typing import Any

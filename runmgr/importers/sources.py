@@ -35,7 +35,7 @@ _MISREADINGS = TypeError, ValueError, LookupError, AttributeError, RuntimeError,
 
 
 def find(source: Path) -> list[Path]:
-    """Each a file, or a folder where the format spreads one checkpoint over several."""
+    """The checkpoints in `source`: files, or folders where one checkpoint has several files."""
     if source.is_file():
         return [
             source.parent
@@ -62,7 +62,7 @@ def _walk(top: Path) -> Iterator[Path]:
         elif format is huggingface.read and (
             inner := [each for each in folders if huggingface.is_from_training(folder / each)]
         ):
-            # It may be the best of them and not the last, and it has no optimizer.
+            # The final model may be the best checkpoint rather than the last, and has no optimizer.
             weights = model_folder.weights_in(folder) or "one of its parts"
             notice(
                 f"Left out: the final model in {folder}, because the checkpoints there are "
@@ -89,7 +89,7 @@ def _files(folder: Path, names: list[str]) -> Iterator[Path]:
 def _may_be_checkpoint(path: Path) -> bool:
     if not path.is_file():
         return False
-    if path.suffix in _SUFFIXES:  # Even if it is empty or a pointer: that is to be said.
+    if path.suffix in _SUFFIXES:  # Even an empty file or an LFS pointer, so that it is reported.
         return True
     with open(path, "rb") as file:
         head = file.read(16)
@@ -99,7 +99,7 @@ def _may_be_checkpoint(path: Path) -> bool:
 
 
 def _natural(path: Path) -> list[tuple[int, str]]:
-    """So that step_9 comes before step_10, where the content does not say."""
+    """A sort key that puts step_9 before step_10, for files that do not record their step."""
     return [
         (len(part), part) if part.isdigit() else (0, part)
         for part in re.split("([0-9]+)", str(path))

@@ -1,4 +1,4 @@
-"""What training changes on callbacks, datasets and other objects that nobody has named.
+"""What training changes on callbacks, datasets and other objects that the user has not tracked.
 
 Only an attribute that differs from how the code built it is stored. So a dataset's samples cost
 nothing, and a setting that the user edits between two attempts takes effect.
@@ -27,8 +27,8 @@ from runmgr.state.codec import Encoder
 from runmgr.state.records import SCALARS
 
 _DEEPEST = 4
-_MOST_VALUES = 2000  # Of one attribute, in telling whether it has changed.
-# They hold files and tables, and keep their own place where they have one.
+_MOST_VALUES = 2000  # How many values of one attribute are looked at to detect a change.
+# Their objects hold files and tables, and store their own position if they have one.
 _DATA_LIBRARIES = ("datasets", "evaluate", "pandas", "PIL", "pyarrow", "webdataset")
 
 
@@ -58,7 +58,7 @@ class _Attribute(NamedTuple):
 
     @property
     def is_from_the_clock(self) -> bool:
-        """Restoring the start of a time limit would end the resumed training at once."""
+        """Such values are not restored: an old start time would end a time limit at once."""
         value = self.value
         if isinstance(value, datetime) or (type(value) is float and derived.is_wall_clock(value)):
             return True
@@ -66,7 +66,7 @@ class _Attribute(NamedTuple):
         return any(f".{self.name}" in derived.from_the_clock(file) for file in files)
 
     def glance(self) -> list[Any]:
-        """What differs once the value has changed, at a cost that does not grow with its size."""
+        """A summary that changes with the value, at a cost that does not grow with its size."""
         found, pending = list[Any](), deque([self.value])
         while pending and len(found) < _MOST_VALUES:
             kind = type(value := pending.popleft())
@@ -76,11 +76,11 @@ class _Attribute(NamedTuple):
             found.append(seen[1] if seen else repr(value) if kind in SCALARS else kind)
             pending.extend(item for _, item in (seen[2] if seen else ()))
             if isinstance(value, torch.Tensor) and not value.is_inference():
-                found.append(value._version)  # The digest of a large one is of a sample.
+                found.append(value._version)  # A large tensor's digest covers only a sample.
         return found
 
     def fill(self, value: Any) -> None:
-        """In place if it can be, as the user's code may refer to the same list."""
+        """Set the value, in place if possible, as the user's code may refer to the same list."""
         live = self.value
         is_alike = type(live) is type(value) and live is not value
         if is_alike and isinstance(live, dict | set):
@@ -133,7 +133,8 @@ class Holders:
         self._left_out = frozenset(left_out)
         self._named: dict[int, Any] = {}
         self._warned: set[str] = set()
-        self._loaded: set[str] = set()  # Training made them, so no attempt names them.
+        # Paths of values that training made. They are never tracked by name.
+        self._loaded: set[str] = set()
         self._built: set[str] | None = None  # The paths of the holders that were there at first.
         self.parts(tracked)
         self._first = {path: (each.value, each.glance()) for path, each in self._values().items()}
@@ -154,7 +155,7 @@ class Holders:
                 yield path, _Attribute(holder, name, value)
 
     def _is_holder(self, path: str, each: _Attribute) -> bool:
-        """One that training has made is a value like any other: a resume has none to fill."""
+        """Whether to look inside the object. One that training made is stored whole instead."""
         kind = type(each.value)
         return (
             plain.is_plain(kind)
@@ -242,7 +243,7 @@ class Holders:
         holders, values = self._holders(), self._values()
         self._loaded = set(state["changed"])
         stored = state["changed"] | dict.fromkeys(state["pids"], os.getpid())
-        # A flag may stand for a file that training opened, and that this attempt has yet to open.
+        # Do not restore a flag that says a file is open, if this attempt has yet to open the file.
         lacking = set[str]()
         for path in state["opened"]:
             owner, _, name = path.rpartition(".")
@@ -257,7 +258,7 @@ class Holders:
                 values[path].fill(value)
             else:
                 plain.set_attribute(holders[owner], name, value)
-        # What the code has changed on its way back to the checkpoint, where it was as built.
+        # Undo changes by the replayed code to values that were still as built at the checkpoint.
         for path in values.keys() & self._first.keys() - {*stored, *state["opened"]}:
             each, first = values[path], self._first[path][0]
             is_plain = {type(each.value), type(first)} <= SCALARS and each.value != first

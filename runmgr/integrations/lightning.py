@@ -27,7 +27,7 @@ else:
 
 
 class _CtrlC(BaseException):
-    """A KeyboardInterrupt on its way past Lightning, which would make it status 1."""
+    """Carries a KeyboardInterrupt past Lightning, which would turn it into exit status 1."""
 
 
 class RunMixin(_Base):
@@ -67,7 +67,7 @@ class RunMixin(_Base):
         try:
             super().fit(*arguments, **options)
         except (Stopped, _CtrlC) as stop:
-            # Lightning's launcher kills rank 0 as soon as another rank has any other status.
+            # Lightning's launcher kills rank 0 as soon as another rank exits with an error.
             if _starting.is_child_of_rank_zero(self):
                 raise SystemExit(0) from None
             if isinstance(stop, _CtrlC):

@@ -24,7 +24,7 @@ _LONGEST_VALUE = 6000
 
 
 class _Keys(dict[str, str]):
-    """A key that MLflow accepts for each name. The same names in the same order give the same."""
+    """Maps names to distinct keys that MLflow accepts. The same order gives the same keys."""
 
     def __missing__(self, name: str) -> str:
         parts = re.sub(r"[^/\w.\- :]", "_", name[:_LONGEST_KEY]).split("/")
@@ -43,7 +43,7 @@ class _Client:
         run = self._find_or_create(subject)
         self._id = run.info.run_id
         self._keys = _Keys()
-        # By metric: a request may have been cut off in the middle of a step.
+        # The last step of each metric, as a request may have been cut off in the middle of a step.
         self._sent = {each.key: each.step for each in run.data.to_proto().metrics}
         self.last_step = max(self._sent.values(), default=-1)
         self.place = f"sending to run {self._id} at {self._client.tracking_uri}"
@@ -101,7 +101,7 @@ class _Client:
 
 
 def _create_database(uri: str) -> None:
-    """MLflow builds a new one in many steps. A kill, or a second run, would leave it broken."""
+    """Create a SQLite store atomically. MLflow's own way breaks on a kill or a second run."""
     match = re.fullmatch(r"sqlite:///([^?%]+)", uri)
     if not match or (path := Path(match[1])).exists():
         return
@@ -116,7 +116,8 @@ def _create_database(uri: str) -> None:
 
 
 def connect(subject: Subject) -> _Client:
-    # A request whose answer was lost may have been carried out. Before we repeat it, we ask.
+    # No blind retries: a request whose answer was lost may have been carried out. Our own retry
+    # first asks the server what it has.
     os.environ["MLFLOW_HTTP_REQUEST_MAX_RETRIES"] = "0"
     _create_database(get_tracking_uri())
     return _Client(subject)

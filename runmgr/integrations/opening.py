@@ -7,13 +7,14 @@ from runmgr.run import Run, entered_runs
 from runmgr.store import launcher
 from runmgr.store.paths import PathLike
 
-_replaced: dict[str, str | None] = {}  # For the launcher's run, the folder that it stands for.
+# For a launcher's run: the folder of the Trainer that took it.
+_replaced: dict[str, str | None] = {}
 
 
 def chosen(run: Run | None, folder: PathLike | None, hparams: Any = None) -> Run:
-    """The given run; else the one that the code is inside, the launcher's, or that at `folder`.
+    """The first of: the given run, the entered run, the launcher's run, and the run at `folder`.
 
-    With no folder either, it is the one that `Run()` names after the script.
+    If `folder` is None too, it is the run that `Run()` names after the script.
     """
     if run or entered_runs():
         return run or entered_runs()[-1]
@@ -24,6 +25,6 @@ def chosen(run: Run | None, folder: PathLike | None, hparams: Any = None) -> Run
 
 
 def is_rehearsal() -> bool:
-    """If so, a Trainer should write nothing outside the run's folder."""
+    """Whether this is a rehearsal, in which a Trainer must write only inside the run's folder."""
     launch = launcher.announced()
     return bool(launch and launch.is_rehearsal)

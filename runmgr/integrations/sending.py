@@ -47,20 +47,20 @@ class Client(Protocol):
     """One tracker's remote run. Creating a client finds that run, or starts it."""
 
     place: str  # Where the user finds it.
-    last_step: int  # The latest that it had by then, or -1.
+    last_step: int  # The latest step that the tracker had on connecting, or -1.
 
     def send(self, steps: list[Step]) -> int:
         """Send what it lacks of these steps, and return how many values that was."""
 
     def finish(self, last: Step, ending: str) -> None:
-        """`last`: the step at which the attempt ended, to which the next may add."""
+        """End the remote run. `last` is the attempt's last step, which a resume may add to."""
 
 
 class _Training:
     """What the training process has told us, and the way to report to it."""
 
     def __init__(self, descriptor: int, pid: int) -> None:
-        self.step = 0  # All before it is in the file.
+        self.step = 0  # Everything before this step is in the file.
         self.ending: str | None = None
         self.has_news = threading.Event()
         self._pid = pid
@@ -70,7 +70,7 @@ class _Training:
         threading.Thread(target=self._listen, daemon=True).start()
 
     def _listen(self) -> None:
-        # Not the socket's closing: a DataLoader's workers hold it too, and may outlive a kill.
+        # Watch the parent's pid: a DataLoader's workers keep the socket open, even after a kill.
         while os.getppid() == self._pid:
             with suppress(TimeoutError):
                 news = json.loads(self._socket.recv(1 << 16))
@@ -98,7 +98,7 @@ class _Steps:
         self.open = Step(0, {})  # It may still get more rows.
 
     def before(self, limit: int) -> Iterator[Step]:
-        """Those that are new and complete, given that all before `limit` is in the file."""
+        """The new steps that are complete, given that everything before `limit` is in the file."""
         for row in self._new_rows():
             number = row.pop("step")
             if number > self.open.number:
@@ -128,7 +128,10 @@ class _Steps:
 
 
 def _batches(steps: Iterator[Step]) -> Iterator[list[Step]]:
-    """The last may be empty, so that a client can report a failure while nothing is logged."""
+    """The steps in batches.
+
+    The last may be empty, so that an idle client can still report errors.
+    """
     batch, size = [], 0
     for step in steps:
         batch.append(step)
@@ -190,7 +193,7 @@ def main() -> None:
         training.report(failure=_tidy(f"{type(error).__name__}: {error}"))
     else:
         training.report(done=True)
-    # Until we are killed: if our socket closed first, Linux could drop the report unread.
+    # Wait to be killed: if our socket closed first, Linux could drop the report unread.
     threading.Event().wait()
 
 

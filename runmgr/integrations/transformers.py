@@ -86,10 +86,10 @@ class RunMixin(_Base):
         with ExitStack() as stack:
             self.run = run = self._enter_run(stack, bool(resume_from_checkpoint))
             if opening.is_rehearsal():
-                self.args.output_dir = str(run.path)  # Or `save_model` would overwrite a real one.
+                self.args.output_dir = str(run.path)  # Keeps `save_model` off the real output.
             stack.enter_context(_set_for_now(self.args, "ignore_data_skip", False))
             self._training = training = Training(self, run, ignore_keys_for_eval)
-            stack.callback(setattr, self, "_training", None)  # It holds a copy of the weights.
+            stack.callback(setattr, self, "_training", None)  # Frees a copy of the weights.
             foreign = training.foreign_checkpoint(resume_from_checkpoint)
             return super().train(
                 resume_from_checkpoint=foreign, ignore_keys_for_eval=ignore_keys_for_eval, **options
@@ -127,7 +127,7 @@ class RunMixin(_Base):
 
     def _init_training_state(self, *arguments: Any, **options: Any) -> tuple[int, int]:
         super()._init_training_state(*arguments, **options)
-        # Its own loop over the epochs is left with nothing to do, and ours follows it.
+        # Make the Trainer's own loop skip all epochs. Ours runs in `_finalize_training`.
         return self.state.num_train_epochs, 0
 
     def _prepare_for_training(self, *arguments: Any, **options: Any) -> Any:
@@ -159,7 +159,7 @@ class RunMixin(_Base):
             super()._save_checkpoint(*arguments, **options)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        """The run does that, at the checkpoint's very place."""
+        """Nothing to do: the run restores the random state, at the checkpoint's exact place."""
 
     def _load_best_model(self) -> None:
         if os.path.isfile(os.path.join(path := self.state.best_model_checkpoint, MANIFEST)):

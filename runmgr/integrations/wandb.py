@@ -21,7 +21,7 @@ _OF_ANOTHER_RUN = ("SERVICE", "RUN_ID", "RESUME", "RESUME_FROM", "FORK_FROM", "S
 
 
 class _Stderr(io.TextIOWrapper):
-    """What the client prints. Only there does it tell that it has given up on the server."""
+    """Watches stderr, the only place where the client says that it has given up on the server."""
 
     has_given_up = False
 
@@ -60,13 +60,14 @@ class _Client:
                 x_save_requirements=False,
             ),
         )
-        self._run.config.update(config, allow_val_change=True)  # A resume brings the old one back.
+        # On a resume, W&B restores the old config.
+        self._run.config.update(config, allow_val_change=True)
         self.last_step = self._run.step - 1
         if given.mode == "disabled":
             self.place = "disabled, so nothing is sent"
             return
-        # A sync of two offline folders overwrites the one with the other. So each holds the run
-        # from its first step, and replaces those before it.
+        # Syncing a second offline folder overwrites the first. So each folder holds the run from
+        # its first step, and the earlier ones are deleted.
         for folder in earlier:
             shutil.rmtree(folder, ignore_errors=True)
         if self._is_offline:

@@ -23,7 +23,7 @@ _FLUSH_SECONDS = 0.5
 
 
 class CheckpointEntry:
-    """A checkpoint's entry in the queue, which learns what had been logged before it."""
+    """A checkpoint's marker in the queue. The writer fills in what was logged before it."""
 
     def __init__(self, step: int | None) -> None:
         self.step = step
@@ -49,7 +49,7 @@ def arrived(number: Any) -> Any:
 
 
 def to_number(name: str, value: Any) -> Any:
-    """Taken now, so that neither a later change nor the graph behind a tensor is kept."""
+    """The value as a number, so that later changes do not affect it and no graph is kept."""
     if isinstance(value, torch.Tensor):
         if value.numel() == 1 and not value.is_complex():
             return (
@@ -68,7 +68,7 @@ def to_number(name: str, value: Any) -> Any:
 
 
 class Logbook:
-    """Holds what is logged until it is opened. On ranks other than 0 it keeps nothing."""
+    """The queue of logged values, held back until `open`. Only rank 0 keeps any."""
 
     def __init__(self, role: Role, values: Values) -> None:
         self._role = role
@@ -101,7 +101,7 @@ class Logbook:
             self._queue.append(event)
 
     def discard(self) -> None:
-        """Drop what is held: it came from code that has run, and logged, before."""
+        """Drop what is held back: it comes from replayed code, which logged it the first time."""
         self._queue.clear()
 
     def open(self, cut: LogLengths | None, step: int, metrics: Mapping[str, float]) -> None:
@@ -113,7 +113,7 @@ class Logbook:
             threading.Thread(target=self._keep_flushing, name="runmgr-logs", daemon=True).start()
 
     def add_checkpoint(self, step: int | None) -> CheckpointEntry:
-        """`step`: whose metrics the checkpoint is to have."""
+        """Mark a checkpoint's place in the queue. It gets the metrics logged at `step`."""
         self.add_event(entry := CheckpointEntry(step))
         return entry
 
@@ -129,7 +129,7 @@ class Logbook:
             try:
                 self.flush()
             except Exception:
-                return  # The loop raises `error`.
+                return  # The training loop raises `self.error`.
             self.trackers.update(step)
 
     def flush(self) -> None:
@@ -176,6 +176,6 @@ class Logbook:
             self._writer = None
 
     def end(self, ending: Ending) -> None:
-        """The logs are closed, and the attempt's ending is recorded."""
-        if self.is_open:  # Else the file may hold steps that a resume will cut away.
+        """Tell the trackers how the attempt ended. Called once the logs are closed."""
+        if self.is_open:  # Before that, the file may hold steps that a resume will cut away.
             self.trackers.end(ending)

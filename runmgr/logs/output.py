@@ -54,7 +54,7 @@ class Output:
         return self._descriptor
 
     def record(self, text: str) -> None:
-        """To the log alone."""
+        """Write to the log file, but not to the terminal."""
         if self._descriptor is not None and text:
             self._at_line_start = text.endswith("\n")
             with suppress(OSError):
@@ -64,7 +64,7 @@ class Output:
         streams.write(self._terminal, text, flush=True)
 
     def show_status(self, line: str) -> None:
-        # Not over a line that the user has begun, such as their own progress bar.
+        # Do not draw over an unfinished line of the user's, such as their own progress bar.
         if self._at_line_start:
             self._draw(_CLEAR_LINE + line)
             self._has_status = True

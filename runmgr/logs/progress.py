@@ -54,12 +54,12 @@ class Progress:
 
 
 def _with_bar(line: str, step: int, total: int | None) -> str:
-    """One row of the terminal, less its last column, after which some terminals wrap."""
+    """The line with a bar before it, one column short of the width, as some terminals wrap."""
     console, row = Console(stderr=True), Table.grid(padding=(0, 1))
     text = Text(line, no_wrap=True, overflow="crop")
     if total:
         row.add_column(width=_BAR, no_wrap=True)
     row.add_row(*([ProgressBar(total, step, _BAR)] if total else []), text)
     options = console.options.update_width(console.width - 1)
-    console.no_color = True  # Or the part still to do would be drawn like the part done.
+    console.no_color = True  # With colour, only the colour would tell the done part from the rest.
     return "".join(piece.text for piece in console.render_lines(row, options)[0]).rstrip()

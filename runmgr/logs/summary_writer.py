@@ -25,14 +25,14 @@ class _Events(FileWriter):
         self._add_event(event)
 
     def flush(self) -> None:
-        """The queue is written twice a second."""
+        """Nothing to do: the run's queue is written out twice a second."""
 
     def close(self) -> None:
-        """The attempt closes the file."""
+        """Nothing to do: the attempt closes the file."""
 
 
 class RunSummaryWriter(SummaryWriter):
-    """Without `global_step`, it writes at the run's step."""
+    """A SummaryWriter whose `global_step` defaults to the run's step."""
 
     def __init__(
         self, folder: Path, add_event: Callable[[Any], None], step: Callable[[], int]
@@ -50,6 +50,6 @@ class RunSummaryWriter(SummaryWriter):
         global_step: int | None = None,
         walltime: float | None = None,
     ) -> None:
-        # torch would open a folder for each, which no resume would cut back.
+        # torch would write each tag to a folder of its own, which a resume would not cut back.
         for tag, value in tag_scalar_dict.items():
             self.add_scalar(f"{main_tag}/{tag}", value, global_step, walltime)

@@ -26,11 +26,12 @@ from runmgr.store import files
 from runmgr.store.paths import shown
 from runmgr.store.record import Cause, Ending
 
-PATIENCE = 30.0  # Seconds for which the end of an attempt waits for the trackers,
-HURRIED_PATIENCE = 2.0  # and after a signal.
+PATIENCE = 30.0  # Seconds for which the end of an attempt waits for the trackers.
+HURRIED_PATIENCE = 2.0  # The same, after a signal.
 FIRST_RETRY, LATEST_RETRY = 10.0, 600.0
-_LAST_TRIES = 2  # At the end of an attempt.
-_BRISK = 1000  # Values a second. A tracker that takes this many is waited for until it has all.
+_LAST_TRIES = 2  # How often a tracker's process may be started at the end of an attempt.
+# Values per second. A tracker that is at least this fast is waited for until it has them all.
+_BRISK = 1000
 
 
 class _Sender:
@@ -86,7 +87,7 @@ class _Sender:
 
     def tell(self, news: dict[str, Any]) -> None:
         if self._socket:
-            with suppress(OSError):  # Each message repeats all that the one before it said.
+            with suppress(OSError):  # A lost message does no harm, as the next one supersedes it.
                 self._socket.send(json.dumps(news).encode())
 
     def listen(self) -> int:
@@ -164,7 +165,10 @@ class Trackers:
                 )
 
     def note_environment(self) -> None:
-        """By its first metric, the user's code has said where the trackers are, if it does."""
+        """Capture the environment for the trackers' processes.
+
+        This waits for the first metric, so that variables which the user's code sets are included.
+        """
         if self._environment or not self._senders:
             return
         path = os.pathsep.join(os.path.abspath(self._workdir / each) for each in sys.path)
@@ -177,7 +181,7 @@ class Trackers:
                 )
 
     def update(self, step: int) -> None:
-        """All that was logged before `step` is in the file."""
+        """Tell the trackers that everything logged before `step` is in the file."""
         with self._lock:
             for sender in self._senders:
                 sender.listen()
@@ -186,7 +190,7 @@ class Trackers:
                 sender.tell({"step": step})
 
     def end(self, ending: Ending) -> None:
-        """Give the trackers a little time to take the rest, and the ending."""
+        """Give the trackers a little time to send the remaining steps, and the ending."""
         self.note_environment()
         with self._lock:
             senders, self._senders = self._senders, []
@@ -231,7 +235,7 @@ class Trackers:
                 self._role.say(f"waiting a little longer for {names} to receive the last steps")
 
     def close(self) -> None:
-        """For an attempt that is left without an ending."""
+        """Kill any process that is left, for an attempt that never called `end`."""
         if os.getpid() == self._pid:
             with self._lock:
                 while self._senders:
@@ -240,7 +244,7 @@ class Trackers:
 
 def _is_installed(name: str) -> bool:
     with suppress(ImportError, ValueError):
-        # The folder `wandb`, which the client leaves where it runs, is a package with no origin.
+        # The client leaves a folder `wandb` where it runs. That imports too, but has no origin.
         return bool((spec := importlib.util.find_spec(name)) and spec.origin)
     return False
 

@@ -19,19 +19,20 @@ _AS_STORED = Scope(keeps_sharing=True)
 
 
 class Retuner:
-    """What replaces stored settings, where the code now builds an object differently."""
+    """Replaces stored settings with new ones where the code now builds an object differently."""
 
     def __init__(self, changes: Sequence[Change], step: int, epoch: int) -> None:
         """`changes`: how the hyperparameters differ from those of the checkpoint at this step."""
         self._place = step, epoch
         self._changes = changes
         self._states: dict[str, Any] = {}  # What replaces the stored state, by name.
-        self._groups: dict[int, Groups] = {}  # What replaces stored settings, by id of optimizer,
-        self._scheduled: dict[int, Groups] = {}  # and what a recomputed schedule made of them.
-        self._rates: dict[int, list[float]] = {}  # As stored,
-        self._ratios: dict[int, list[float]] = {}  # and by what a change has scaled them.
+        # New settings. This and the next three go by optimizer id.
+        self._groups: dict[int, Groups] = {}
+        self._scheduled: dict[int, Groups] = {}  # The settings from a recomputed schedule.
+        self._rates: dict[int, list[float]] = {}  # The stored learning rates.
+        self._ratios: dict[int, list[float]] = {}  # The factors by which a change scaled them.
         self._siblings: dict[int, dict[str, Stored]] = {}  # Schedulers that wait to be compared.
-        self._loaded: set[int] = set()  # The objects of earlier calls.
+        self._loaded: set[int] = set()  # The ids of the objects that earlier calls have loaded.
 
     def retuned(self, name: str, value: Any, state: Any) -> Any:
         if name in self._states:
@@ -46,12 +47,13 @@ class Retuner:
         self, tracked: Mapping[str, Tracked], ready: Mapping[str, Stored], others: Others
     ) -> None:
         comparisons = {OPTIMIZER: self._optimizer, SCHEDULER: self._scheduler}
-        # Optimizers first: what is made of a schedule depends on its optimizer's rates.
+        # Optimizers first, as a recomputed schedule depends on its optimizer's rates.
         for name, stored in sorted(ready.items(), key=lambda item: item[1].kind != OPTIMIZER):
             live = tracked[name]
             self._states.pop(name, None)
             if stored.replaced_in != live.replaced_in:
-                # The code that built the stored object has not run again; this one stands in.
+                # The code that built the stored object has not run again, so a difference in this
+                # one is not a change by the user.
                 live.first, live.replaced_in = stored.first, stored.replaced_in
             else:
                 comparisons.get(stored.kind, self._other)(name, live, stored)
@@ -62,7 +64,10 @@ class Retuner:
 
     @property
     def _is_trusted(self) -> bool:
-        """What is built after something was loaded may differ for that reason alone."""
+        """Whether a difference in how an object is built can be taken as the user's change.
+
+        An object that is built after another was loaded may differ for that reason alone.
+        """
         return bool(self._changes) or not self._loaded
 
     def _other(self, name: str, live: Tracked, stored: Stored) -> None:
@@ -74,7 +79,7 @@ class Retuner:
             self._adopt(name, stored.first, live.first, stored.state, self._changes)
 
     def _stretch(self, name: str, live: Tracked, stored: Stored) -> None:
-        """A schedule that is not one of torch's: all that it is built with counts as a setting."""
+        """Retune a scheduler from outside torch. All of its arguments count as settings."""
         old, key = copied(stored.state, name, _AS_STORED), id(unwrapped(live.value.optimizer))
         self._adopt(name, stored.first, live.first, stored.state, None)
         if name not in self._states or key not in self._rates:
@@ -123,7 +128,7 @@ class Retuner:
     def _schedules(
         self, key: int, tracked: Mapping[str, Tracked], stored: Mapping[str, Stored], others: Others
     ) -> None:
-        """The schedulers of one optimizer: each moves the same rate, so all are redone or none."""
+        """Recompute all of one optimizer's schedulers or none, as they all move the same rate."""
         live = {name: tracked[name].value for name in stored}
         leaves = {
             name: (stored[name].first["leaves"], tracked[name].first["leaves"]) for name in live
@@ -157,11 +162,11 @@ class Retuner:
         rates = self._rates.get(key)
         last = {name: [float(r) for r in stored[name].state.get("_last_lr", ())] for name in live}
         outer = [name for name in live if id(live[name]) not in nested]
-        # The one that set the stored rate has the last word.
+        # Replay last the scheduler that set the stored rate, so that it sets the new one.
         for name in sorted(outer, key=lambda name: last[name] == rates):
             retune.replay(name, live[name], stored[name].state)
         if rates and len(outer) == 1:
-            # What the code has made of the rate since the scheduler's last step stays.
+            # Keep any factor that the user's code applied after the scheduler's last step.
             for group, rate, scheduled in zip(groups, rates, last[outer[0]], strict=False):
                 if scheduled and rate != scheduled:
                     optimizers.set_setting(group, "lr", float(group["lr"]) * rate / scheduled)
@@ -169,7 +174,8 @@ class Retuner:
             self._states[name] = copied(tracked[name].state(), name, tracked[name].scope(others))
         self._scheduled[key] = optimizers.settings(groups)
         if key not in self._loaded:
-            # What the schedule does not touch may have been changed in training, and stays so.
+            # A setting that the schedule does not touch keeps its stored value, as training may
+            # have changed it.
             for was, now in zip(before, self._scheduled[key], strict=True):
                 for name in was.keys() - {"lr"}:
                     if not retune.settings_differ([{name: was[name]}], [now]):

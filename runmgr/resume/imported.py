@@ -1,4 +1,4 @@
-"""Fitting what `import` has stored to the live objects, which it never saw."""
+"""Fitting the state that `import` stored to the live objects, which the importer never saw."""
 
 from collections.abc import Container, Mapping
 
@@ -14,17 +14,20 @@ from runmgr.state.kinds.base import (
 )
 from runmgr.state.modules import View
 
-# A file does not say which of these its dict was taken from.
+# An imported file does not say which of these kinds a dict came from.
 _ALIKE = (SCHEDULER, STATEFUL, CONTAINER)
 
 
 def is_imported(stored: Stored) -> bool:
-    """Whether no live object has had this state yet. It stays so while it is only carried."""
+    """Whether the state is as imported: no live object has been loaded from it and saved."""
     return stored.first is None and stored.extras.keys() <= {"names"}
 
 
 def wanted(carried: Mapping[str, Stored], names: Container[str]) -> dict[str, Stored]:
-    """Without what merely came along with an import, such as an EMA. `names`: all that it has."""
+    """The stored objects that the code is expected to restore, given all stored `names`.
+
+    This leaves out extras that came along with an import, such as an EMA.
+    """
 
     def is_vital(name: str, kind: str) -> bool:
         return kind == OPTIMIZER or (kind == MODULE and (name == "model" or "model" not in names))

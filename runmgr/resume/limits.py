@@ -8,7 +8,7 @@ from runmgr.resume.start import Start
 
 
 class Limits:
-    """For the current outer and inner loop: its limit, and how far off that was as it began."""
+    """The limits of the current outer and inner loop, and how far away each was at its start."""
 
     def __init__(self, start: Start, role: Role) -> None:
         self.was_count_read = False  # Whether the code has asked for `run.step` or `run.epoch`.
@@ -21,7 +21,10 @@ class Limits:
         return limit
 
     def as_before(self, is_inner: bool, limit: int | None, count: int) -> int | None:
-        """For the loop that the checkpoint lies in. A finished run may be asked for more."""
+        """The limit for the loop that the checkpoint lies in: the old one, if it is relative.
+
+        A finished run, or one with changed hyperparameters, takes the new limit.
+        """
         span, start = self._spans[is_inner], self._start
         if span and limit == span[0]:
             return limit

@@ -40,7 +40,7 @@ def look_up(reference: str) -> Path:
 
 @contextmanager
 def source(folder: RunFolder, reference: str) -> Iterator[tuple[Checkpoint, str] | None]:
-    """A passing copy of the checkpoint, and what to call it. None if it is not in a mirror."""
+    """A temporary copy of the checkpoint and a name for messages, or None if it is not mirrored."""
     if not is_mirrored(reference):
         yield None
         return

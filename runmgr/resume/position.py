@@ -28,13 +28,13 @@ class Position:
     """The counts that tell one moment of the user's loops from any other. `Replay` writes them."""
 
     step: int = 0
-    epoch: int = 0  # Completed.
+    epoch: int = 0  # Epochs completed.
     epoch_of_step: int = 0
-    passes: int = 0  # Begun.
+    passes: int = 0  # Passes begun.
     is_finished: bool = False  # By `run.finish`.
 
     loop: int = 0  # Outermost loops begun.
-    limit: int | None = None  # The latest one's `n` or `until`.
+    limit: int | None = None  # The `n` or `until` of the latest of those loops.
     has_loop_ended: bool = False
     saves_after_loop: int = 0
     saves_before_loops: int = 0

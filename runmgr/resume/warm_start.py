@@ -66,7 +66,7 @@ def _places(folder: RunFolder) -> list[Path]:
 
 
 def warm_start(folder: RunFolder, settings: Settings, modules: Mapping[str, "nn.Module"]) -> None:
-    """Fill the modules from `runmgr.warm_start`. A copy from a mirror lasts only for that."""
+    """Load the weights that `runmgr.warm_start` names into the modules."""
     assert settings.warm_start
     with mirrored.source(folder, settings.warm_start) as fetched:
         found = fetched[0] if fetched else find_source(folder, settings.warm_start)
@@ -76,7 +76,7 @@ def warm_start(folder: RunFolder, settings: Settings, modules: Mapping[str, "nn.
 def _load(
     found: Path | Checkpoint, source: str, settings: Settings, modules: Mapping[str, "nn.Module"]
 ) -> None:
-    """From a checkpoint, each module that it has by name; else the main module alone."""
+    """A checkpoint fills each module whose name it has. Other sources fill only the main module."""
     # Imported late: `submit` checks the source without torch.
     from runmgr.state.transfer import load_weights
     from runmgr.state.weights import read_weights

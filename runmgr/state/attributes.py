@@ -22,7 +22,7 @@ from runmgr.state.modules import View
 from runmgr.state.records import SCALARS
 
 _TORCHS_OWN = frozenset(vars(nn.Module()))
-_SMALL = 1 << 16  # Elements. Up to here a value is compared in full, and a copy of it is kept.
+_SMALL = 1 << 16  # A value with up to this many elements is copied, and compared in full.
 _MOST_ITEMS = 1000
 _LARGEST_CACHE = 1 << 20
 _SAMPLES = 1024
@@ -39,7 +39,7 @@ def _is_constant(value: Any) -> bool:
 
 
 def _size(value: Any, depth: int = 0) -> int | None:
-    """The elements of plain data; None for anything else."""
+    """The number of elements in plain data, or None for anything else."""
     if type(value) is torch.Tensor:
         is_dense = value.layout is torch.strided and not (value.is_meta or value.is_quantized)
         is_trained = value.requires_grad and value.is_leaf
@@ -104,9 +104,9 @@ class _Part(NamedTuple):
     kind: type
     counts: tuple[int, int]
     hooks: int
-    names: list[str]  # Of the values that cannot change without being replaced,
+    names: list[str]  # The names of the values that change only by being replaced.
     values: list[Any]
-    mutable: dict[str, _First]  # and the others.
+    mutable: dict[str, _First]  # The values that can change in place.
 
 
 def _counts(part: nn.Module) -> tuple[int, int]:
@@ -141,7 +141,7 @@ def _look(part: nn.Module) -> _Part:
 
 
 def _is_pruned(part: nn.Module, name: str) -> bool:
-    """Further pruning goes by this tensor, which is as old as the last forward."""
+    """Whether this is a pruned weight. It must be stored, as further pruning reads it."""
     return f"{name}_mask" in part._buffers and f"{name}_orig" in part._parameters
 
 
@@ -213,8 +213,9 @@ class Attributes:
             sizes = {name: _size(_as_data(value)) for name, value in changed.items()}
             others = {name for name, size in sizes.items() if size is None}
             values = {name: value for name, value in changed.items() if name not in others}
-            # A flag may stand for an object or a hook that training made, and a resume lacks.
-            # A metric's sums stand for nothing else.
+            # If training made an object or a hook that we cannot store, restore none of the part's
+            # values: a flag such as `is_set_up` would make the resumed code skip making it again. A
+            # torchmetrics metric has no such flags.
             has_new_hooks = _hooks(part) != self._hooks_at_loop.get(prefix, first.hooks)
             is_left = bool(others - early or has_new_hooks) and not hasattr(part, "add_state")
             if is_left:
@@ -235,14 +236,18 @@ class Attributes:
             found[prefix] = {
                 "values": {name: _as_data(value) for name, value in values.items()},
                 "is_left": is_left,
-                "kept": kept,  # The very objects that were tracked.
+                "kept": kept,  # Those that are still the objects that were tracked.
                 "buffers": [name for name in values if name in part._buffers],
                 "early": [name for name in values if name in early and _is_constant(values[name])],
             }
         return found
 
     def load(self, view: View, changes: Changes, updater: Updater, keeps_early: bool) -> None:
-        """`keeps_early`: what code before the loop has set stays; it may follow a new setting."""
+        """Put the stored changes back.
+
+        With `keeps_early`, values that the code set before the loop stay as they are, as they may
+        follow from a changed hyperparameter.
+        """
         changes = {prefix: each for prefix, each in changes.items() if prefix in view.parts}
         # In place first, so that whatever shared one of these is given the live one.
         for is_in_place in (True, False):

@@ -1,4 +1,4 @@
-"""The mean of many sets of weights, holding one at a time."""
+"""The mean of many sets of weights, with only one set in memory at a time."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +10,7 @@ from runmgr.messages import listed
 
 
 class Average:
-    """Sums in 64 bits. What has no mean (integers, bools, extra state) is taken from the last."""
+    """A running mean in 64 bits. Integers, bools and extra state are taken from the last set."""
 
     def __init__(self) -> None:
         self._count = 0

@@ -88,11 +88,15 @@ class _Folder:
 
 
 def _with_lists(content: dict[Any, Any]) -> Any:
-    """In a path, a number is a place in a list: the keys of dicts have all been made text."""
+    """Turn dicts with the keys 0, 1, ... back into lists.
+
+    DCP stores the keys of real dicts as text, so an integer in a path is a list's index.
+    """
     found = {k: _with_lists(v) if type(v) is dict else v for k, v in content.items()}
     if found and all(type(key) is int for key in found) and sorted(found) == [*range(len(found))]:
         return [found[index] for index in range(len(found))]
-    # Such as an optimizer's positions and a schedule's milestones. A weight's key stays text.
+    # Keys that were integers, such as an optimizer's positions and a schedule's milestones. The key
+    # of a weight stays text.
     if all(str(key).isdecimal() and not torch.is_tensor(value) for key, value in found.items()):
         return {int(key): value for key, value in found.items()}
     return found

@@ -1,4 +1,4 @@
-"""Which files hold a model that is spread over several. No torch: `submit` looks too."""
+"""Finding the files of a model folder. `submit` uses this too, so it imports no torch."""
 
 import json
 import re
@@ -34,7 +34,7 @@ def is_safetensors(head: bytes) -> bool:
 
 
 def is_dcp(path: Path) -> bool:
-    """Also without its metadata, which is then reported as missing."""
+    """Whether it is a DCP folder. Missing metadata is reported later, when it is read."""
     return path.is_dir() and any(path.glob("__*.distcp"))
 
 

@@ -103,7 +103,10 @@ def _adapter_folder(model: Any, state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def adapter_keys(model: Any, state: Mapping[str, Any]) -> dict[str, Keys]:
-    """For each adapter, the keys of its file. A ValueError if that file is no mere selection."""
+    """For each adapter, the keys of its file.
+
+    Raises ValueError if peft computes the file's tensors, rather than picking them from `state`.
+    """
     layout = [(key, getattr(value, "shape", None)) for key, value in state.items()]
     if _adapter_keys.get(model, (None,))[0] != layout:
         found = {name: _keys_of(model, name, state) for name in model.peft_config}
@@ -173,7 +176,7 @@ def lightning_fields(version: str | None, hparams: Mapping[Any, Any], name: Any)
 
 
 def _literal(value: Any) -> str:
-    """Raises TypeError for what has none."""
+    """The value as a Python literal. Raises TypeError if it has none."""
     if type(value) in (str, int, bool, type(None)):
         return repr(value)
     if isinstance(value, float) and value == value:

@@ -1,4 +1,4 @@
-"""Weights from one place into a module that may differ: inference, and warm starts."""
+"""Loading weights into a module that may differ from their source, as in a warm start."""
 
 import copy
 from collections.abc import Iterable, Mapping
@@ -45,7 +45,7 @@ def load_weights(
     skip_mismatched: bool = False,
     strict: bool = False,
 ) -> LoadReport:
-    """Changes nothing unless it succeeds."""
+    """Load the weights that fit, and report on the rest. If it raises, the module is unchanged."""
     view = modules.View(module)
     live = view.state()
     weights, dropped, excused = key_names.match(view, live, weights)
@@ -104,7 +104,7 @@ def load_weights(
 
 
 def _doubtful(view: modules.View, live: Mapping[str, Any], loaded: Mapping[str, Any]) -> list[str]:
-    """The keys that the module may write and yet not read, or that are tied to another's value."""
+    """The keys to verify after loading: custom code may skip them, or a tie overwrite them."""
     own = [*view.tensors("_parameters").values(), *view.tensors("_buffers").values()]
     copied_by_torch = set(map(id, own))
     picky = tuple(prefix for prefix, part in view.parts.items() if _has_own_loader(part))
@@ -135,7 +135,7 @@ def _copy(value: Any) -> Any:
 
 
 def _holds(live: Any, offered: Any) -> bool:
-    """What cannot be compared, such as a shard or a quantized tensor, is taken on trust."""
+    """Whether the value was loaded. Shards and quantized tensors cannot be compared, and pass."""
     if type(offered) in SCALARS:
         return repr(live) == repr(offered)  # Also for NaN.
     if type(offered) is not torch.Tensor or offered.layout is not torch.strided:

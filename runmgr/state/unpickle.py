@@ -96,7 +96,7 @@ def _tensor(storage: _Storage, offset: int, shape: Any, strides: Any, *rest: Any
 
 
 def _key(value: Any, depth: int = 0) -> Any:
-    # Hashing follows every reference, so shared tuples could take for ever, or the whole stack.
+    # Hashing a key visits every nested tuple, which could take for ever or overflow the stack.
     if isinstance(value, tuple | frozenset):
         if depth > _DEEPEST_KEY or (
             depth and len(value) > 1 and any(type(v) is tuple for v in value)
@@ -368,7 +368,7 @@ def load(path: Path) -> Any:
 
 
 def loads(data: bytes, source: str) -> Any:
-    """For a torch file inside another file."""
+    """As `load`, for a torch file that is embedded in another file."""
     return _load(io.BytesIO(data), len(data), data[:2] or b"PK", source)
 
 

@@ -16,7 +16,7 @@ def _callbacks(trainer: Any) -> list[Any]:
 
 
 def keep_users_scheduler(trainer: Any, stack: ExitStack) -> None:
-    """On a resume it would drop that before it is tracked. It replaces it later in any case."""
+    """Keep the callback from dropping the user's scheduler on a resume, before it is tracked."""
     for each in _callbacks(trainer):
         stack.enter_context(swapped(each, "_clear_schedulers", lambda _: None))
 
@@ -40,7 +40,8 @@ def load(trainer: Any, states: list[Any]) -> None:
     module, count = trainer.lightning_module, trainer.fit_loop.epoch_progress.current
     for each, state in zip(_callbacks(trainer), states, strict=False):
         if (epoch := count.completed) > each.swa_end and not each._initialized:
-            count.completed = each.swa_end  # Only until then does it make its scheduler.
+            # The callback makes its scheduler only up to this epoch.
+            count.completed = each.swa_end
             each.on_train_epoch_start(trainer, module)
             count.completed = epoch
         if state["accumulate"] is not None:

@@ -19,12 +19,12 @@ from runmgr.store.paths import MANIFEST
 
 @contextmanager
 def in_run(trainer: Any, run: Run | None) -> Iterator[None]:
-    """What goes to Lightning's loggers goes to the run too, also if it has no logger."""
+    """Send what Lightning logs to the run as well, even if the Trainer has no logger."""
     connector = trainer._logger_connector
     log_metrics = connector.log_metrics
 
     def log_both(metrics: dict[str, Any], step: int | None = None) -> None:
-        if run and metrics and step is None:  # Else it is of one batch of a validation.
+        if run and metrics and step is None:  # With a step, they are for one batch of a validation.
             run.log(metrics)
         log_metrics(metrics, step)
 
@@ -53,7 +53,7 @@ class Connector(_CheckpointConnector):
         return super()._parse_ckpt_path(state_fn, ckpt_path, **options)
 
     def _in_run(self, which: str) -> Checkpoint | None:
-        """None if a ModelCheckpoint has a file for it."""
+        """The run's "best" or "last" checkpoint, or None if a ModelCheckpoint has a file for it."""
         trainer: Any = self.trainer
         attribute = "best_model_path" if which == "best" else "last_model_path"
         path = getattr(trainer.checkpoint_callback, attribute, "")

@@ -20,7 +20,7 @@ _CLOCK_SLACK = 1.0  # Seconds by which a file's time may lag behind the clock's.
 def _map_texts(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
         return {_map_texts(key, change): _map_texts(item, change) for key, item in value.items()}
-    if isinstance(value, torch.Tensor):  # Which scores are one tensor differs after a load.
+    if isinstance(value, torch.Tensor):  # Cloned, as a load changes which scores share a tensor.
         return value.clone()
     return change(value) if isinstance(value, str) else value
 
@@ -70,7 +70,7 @@ class Files:
             vars(callback).update(state["unsaved"])
 
     def replace_those_after(self, moment: datetime, stack: ExitStack) -> None:
-        """A file from the steps that are trained again is written again, and gets no `-v1`."""
+        """Let steps that are trained again overwrite their old files, rather than add a `-v1`."""
         span = moment.timestamp() - _CLOCK_SLACK, time.time()
         for callback in self._callbacks():
             stack.enter_context(swapped(callback, "file_exists", _unless_within(callback, span)))

@@ -28,7 +28,7 @@ class Fit:
     """The loop that stands in for Lightning's. Each batch and each hook is still Lightning's."""
 
     def __init__(self, trainer: Any, attempt: Attempt, stack: ExitStack, stays_open: bool) -> None:
-        """`stack` ends with the fit. `stays_open`: the run does not."""
+        """`stack` is closed when the fit ends. With `stays_open`, the run outlasts the fit."""
         self.has_trained = False
         self._trainer = trainer
         self._attempt = attempt
@@ -50,7 +50,7 @@ class Fit:
             (connector, "restore_training_state", self._after_fit_start),
             (validation, "run", self._validate_and_save),
             (loop, "run", self._run),
-            # Its handlers would end the process in mid-step, with status 0, or requeue the job.
+            # Lightning's handlers would exit in mid-step with status 0, or requeue the job.
             (trainer._signal_connector, "register_signal_handlers", lambda: None),
         ]:
             stack.enter_context(swapped(owner, name, function))
@@ -73,7 +73,8 @@ class Fit:
         return attempts[0].started if len(attempts) > 1 else None
 
     def _after_fit_start(self) -> None:
-        if self._trainer.ckpt_path:  # A resume compares them with how they were built.
+        # Track them before Lightning loads them, as a resume compares how they were built.
+        if self._trainer.ckpt_path:
             self._tracking.track_learners()
         self._load_their_optimizers()
 
@@ -83,11 +84,15 @@ class Fit:
 
     @contextmanager
     def writing_file(self) -> Iterator[None]:
-        """A `.ckpt` file. Its hooks may draw random numbers, and it may be due by the clock."""
+        """Wraps the writing of a `.ckpt` file, and puts the random state back afterwards.
+
+        Its hooks may draw random numbers, and the clock may decide when it is written.
+        """
         before = self._attempt.generators.global_state()
         yield
         self._attempt.generators.set_global_state(before)
-        self._ask_for_checkpoint()  # The last one may name a file that is now deleted.
+        # Our last checkpoint may name a `.ckpt` file that is now deleted.
+        self._ask_for_checkpoint()
 
     def _validate_and_save(self) -> Any:
         outputs = self._validate()
@@ -102,7 +107,10 @@ class Fit:
 
     @contextmanager
     def _in_lightning(self) -> Iterator[None]:
-        """The module's table of its metrics goes by their ids, so no checkpoint may find it."""
+        """Give the module its table of metrics only while Lightning's code runs.
+
+        The table is keyed by `id`, so it must stay out of our checkpoints.
+        """
         module = self._trainer.lightning_module
         module._metric_attributes = self._metric_names
         try:
@@ -148,7 +156,7 @@ class Fit:
         progress.increment_by(epochs)
 
     def _take_counts_from_lightning(self) -> None:
-        """Its checkpoint lacks the order of the data, so an unfinished epoch starts over."""
+        """Start from a `.ckpt` file. It lacks the data's order, so an unfinished epoch restarts."""
         trainer, epochs = self._trainer, self._loop.epoch_progress.current
         batches = self._loop.epoch_loop.batch_progress
         is_inside = epochs.started > epochs.processed
@@ -160,7 +168,7 @@ class Fit:
             self._attempt.replay.start_at(trainer.global_step, trainer.current_epoch)
 
     def _take_counts_from_run(self) -> None:
-        """An imported checkpoint has only these."""
+        """Set Lightning's counts from the run's step and epoch, all that an import records."""
         position, inner = self._attempt.position, self._loop.epoch_loop
         self._set_epochs_done(position.epoch)
         inner._batches_that_stepped = position.step
@@ -168,12 +176,12 @@ class Fit:
         inner.manual_optimization.optim_step_progress.increment_by(position.step)
 
     def _epochs_in_all(self) -> int:
-        """As the run counts them, which is from the start of its first fit."""
+        """The limit for `run.epochs`, which counts from the start of the run's first fit."""
         trainer = self._trainer
-        if trainer.max_epochs == -1:  # With `max_steps` in it, a higher one is a higher limit.
+        if trainer.max_epochs == -1:  # Add `max_steps`, so that raising it raises the limit.
             return _ENDLESS + trainer.max_steps
         position = self._attempt.position
-        # An earlier fit that has ended in mid-epoch counts that epoch once this one begins.
+        # If an earlier fit ended in mid-epoch, that epoch is counted once this fit begins.
         is_pending = bool(position.inner) and self._attempt.replay.loops >= position.loop
         return int(position.epoch + is_pending + max(0, trainer.max_epochs - trainer.current_epoch))
 
@@ -212,7 +220,8 @@ class Fit:
     def _begin_epoch(self) -> None:
         trainer, loop = self._trainer, self._loop
         with self._in_lightning(), ExitStack() as stack:
-            if self._attempt.replay.is_replaying:  # These hooks have had their say once.
+            # These hooks gave their warnings in an earlier attempt.
+            if self._attempt.replay.is_replaying:
                 stack.enter_context(warnings.catch_warnings())
                 warnings.filterwarnings("ignore", module=r"lightning\.")
             else:
@@ -229,10 +238,10 @@ class Fit:
             )
 
     def _run_steps(self) -> bool:
-        """A step is the batches of one optimizer step. Returns whether it left in mid-epoch."""
+        """Train one epoch, an optimizer step at a time. Returns whether it ended in mid-epoch."""
         trainer, attempt, inner = self._trainer, self._attempt, self._loop.epoch_loop
         fetcher = self._loop._data_fetcher
-        # Weight averaging has an epoch with no optimizer step, which must not be loaded at once.
+        # Weight averaging adds an epoch with no optimizer step. Read that one batch at a time.
         size = 1 if self._loop._skip_backward else trainer.accumulate_grad_batches
         length = min(sized_len(fetcher.combined_loader) or math.inf, self._loop.max_batches)
         whole = sized_len(data := fetcher.data())

@@ -17,7 +17,7 @@ from runmgr.state import rng
 
 
 class Handover(_DataFetcher):
-    """Lightning's fetcher for training. It reads nothing, and gives the batch that it was given."""
+    """Replaces Lightning's fetcher for training. It only hands over the batch given to `put`."""
 
     _batch: Any = None
 
@@ -34,7 +34,10 @@ class Handover(_DataFetcher):
         return batch, 0, 0
 
     def data(self) -> Any:
-        """For `run.steps`, which can skip ahead only in a loader that it is given by itself."""
+        """The data for `run.steps`.
+
+        A single loader is unwrapped, so that a resume can skip ahead.
+        """
         loaders = self.combined_loader.flattened
         return loaders[0] if len(loaders) == 1 else combined(loaders, self.combined_loader._mode)
 
@@ -79,7 +82,7 @@ class Loaders:
 
         stack.enter_context(swapped(train, "setup_data", on_train))
         stack.enter_context(swapped(validation, "setup_data", on_validation))
-        # The loaders' own states, which do not follow what `run.steps` reads.
+        # Leave out the loaders' own states, which do not reflect what `run.steps` has read.
         stack.enter_context(swapped(train, "on_save_checkpoint", dict))
 
     def _without_reading(self) -> None:
@@ -107,7 +110,7 @@ class Loaders:
                 data.load_state_dict(copy.deepcopy(state[0]))
 
     def rebuild(self) -> None:
-        """With the checkpoint loaded: build each loader as it was last built."""
+        """Build each loader as it was last built. Called once the checkpoint is loaded."""
         trainer, self.has_training_begun = self._trainer, True
         if not self._built:
             return

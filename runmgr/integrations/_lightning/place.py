@@ -12,9 +12,9 @@ from runmgr.messages import warn
 from runmgr.run import Run, entered_runs
 from runmgr.store.paths import PathLike
 
-# What this process has fitted to the end: by run, the last Trainer's place and module,
+# For each run that this process has fitted to the end: the last Trainer's place and module.
 _fitted: dict[str, tuple["weakref.ref[Place]", "weakref.ref[Any]"]] = {}
-_unnamed = Counter[str]()  # and by the script's run, the Trainers that had no folder.
+_unnamed = Counter[str]()  # For the script's run: how many Trainers had no folder.
 
 
 class Place:
@@ -26,7 +26,8 @@ class Place:
         self._given = run
         # Lightning's default is the current folder, which is no place for a run; nor is a bucket.
         self._folder = root if root and "://" not in str(root) else None
-        self._number: int | None = None  # Among the Trainers with no folder, once it has fitted.
+        # Its number among the Trainers with no folder, after a fit.
+        self._number: int | None = None
 
     def entered(self) -> Run | None:
         """The run, if the code is inside it."""
@@ -38,7 +39,7 @@ class Place:
         return self._folder is None and not (self._given or entered_runs())
 
     def chosen(self, hparams: Values | None = None, is_new: bool = True) -> Run:
-        """`is_new`: for a fit, which must not take over the run of the script's last Trainer."""
+        """The run to use. With `is_new`, a Trainer with no folder gets a run of its own."""
         if not self._is_unnamed():
             return opening.chosen(self._given, self._folder or "", hparams)
         run = Run(hparams=hparams)
@@ -53,7 +54,7 @@ class Place:
         return run if run._folder.exists() else None
 
     def note_fitted(self, run: Run, module: Any, has_trained: bool) -> None:
-        """After a fit for which the run was opened. Two with one folder count as a resume."""
+        """Note a finished fit. Warn if it resumed another Trainer's fit in the same folder."""
         if self._is_unnamed() and self._number is None:
             _unnamed[key := str(Run().path)] += 1
             self._number = _unnamed[key]

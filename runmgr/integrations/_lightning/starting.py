@@ -41,13 +41,13 @@ _FINDERS = (LearningRateFinder, BatchSizeFinder)
 
 
 def is_training(trainer: Any) -> bool:
-    """Whether a `fit` is meant to last, as against a trial by `fast_dev_run` or the Tuner."""
+    """Whether this `fit` is real training, and not a trial by `fast_dev_run` or the Tuner."""
     is_tuning = any(isinstance(each, _FINDERS) and each._early_exit for each in trainer.callbacks)
     return not (trainer.fast_dev_run or is_tuning)
 
 
 def refuse_unsupported(trainer: Any, place: Place) -> None:
-    """Before Lightning starts any other process."""
+    """Raise for what cannot resume exactly. Called before Lightning starts other processes."""
     strategy, advice = trainer.strategy, 'Use strategy="ddp" or a single device'
     is_ddp = isinstance(strategy, DDPStrategy)
     if (
@@ -104,10 +104,10 @@ def best_settings(trainer: Any, run: Run | None = None) -> dict[str, Any]:
 
 
 def _seed(trainer: Any, place: Place) -> int | None:
-    """Entering a run seeds the generators, and must not undo the user's choice of a seed."""
+    """The user's seed, if any. Entering a run seeds the generators, and must use the same one."""
     if "PL_GLOBAL_SEED" in os.environ:
         return int(os.environ["PL_GLOBAL_SEED"])
-    # Whether torch's seed was chosen can only be guessed, so a resume is never refused over it.
+    # We can only guess whether the user set torch's seed, so a resume keeps the stored one.
     if read_record(folder := place.chosen()._folder).attempts:
         return (read_snapshot(folder) or {}).get("seed")
     is_chosen = torch.initial_seed() < 2**32 and trainer.num_devices * trainer.num_nodes == 1
@@ -155,7 +155,7 @@ def _keep_files_in(trainer: Any, folder: str) -> None:
 
 
 def _expect_earlier_files(trainer: Any, stack: ExitStack) -> None:
-    """Lightning takes what an earlier attempt wrote for the files of another experiment."""
+    """Keep Lightning from treating an earlier attempt's files as another experiment's."""
     for each in trainer.callbacks:
         if isinstance(each, SaveConfigCallback):
             each.overwrite = True

@@ -41,7 +41,7 @@ def with_weights(state: Mapping[str, Any], weights: Mapping[str, Any]) -> dict[s
 
 
 def clear_restart(loop: Any) -> None:
-    """Lightning's own way to resume skips hooks and scheduler steps, so it must not know of one."""
+    """Hide the resume from Lightning, which would skip hooks and scheduler steps for it."""
     loop.on_iteration_done()
     for inner in vars(loop).values():
         if isinstance(inner, _Loop):
@@ -104,7 +104,7 @@ class Contents(_Part):
         self._loaded: dict[int, set[str]] = {}  # By a callback's id: what its loading has set.
 
     def for_checks(self, value: Any) -> Any:
-        """A callback's likeness without what it has loaded, which it may keep in any form."""
+        """A copy of a callback for the checks, without the attributes that it has loaded itself."""
         if not (names := self._loaded.get(id(value))):
             return value
         likeness = object.__new__(type(value))
@@ -132,7 +132,7 @@ class Contents(_Part):
         if callbacks := state.get("callbacks"):
             self._files.to_record(callbacks)
             for each in trainer.callbacks if opening.is_rehearsal() else ():
-                if isinstance(each, Timer):  # It would be taken for a difference.
+                if isinstance(each, Timer):  # Its elapsed time would count as a difference.
                     callbacks.pop(each.state_key, None)
         return state
 
@@ -164,7 +164,8 @@ class Progress(_Part):
 
     def __init__(self, trainer: Any, loaders: Loaders, has_changes: bool) -> None:
         super().__init__(trainer)
-        self.groups: list[int] = []  # How many each optimizer had as the epoch began.
+        # Each optimizer's number of parameter groups as the epoch began.
+        self.groups: list[int] = []
         self.left_at: dict[str, Any] | None = None  # If training has ended in mid-epoch.
         self._loaders = loaders
         self._has_changes = has_changes
@@ -172,7 +173,7 @@ class Progress(_Part):
         self._changed: dict[str, Any] = {}  # The Trainer's settings that the checkpoint has.
 
     def begin(self) -> None:
-        """After `on_train_start`, in which callbacks check the Trainer's arguments."""
+        """Apply the stored settings. Only after `on_train_start`, where callbacks check them."""
         super().begin()
         vars(self._trainer).update(self._changed)
 

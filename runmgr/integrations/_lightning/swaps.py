@@ -1,4 +1,4 @@
-"""Standing in for a method of one of Lightning's objects, for a while."""
+"""Temporarily replacing a method of one of Lightning's objects."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -105,7 +105,10 @@ class Tracking:
         }
 
     def _groups(self) -> list[int]:
-        """Finetuning has put back every group, also those that the replay will add again."""
+        """How many parameter groups each optimizer keeps before the replay.
+
+        BaseFinetuning restores all groups, including those that the replay will add again.
+        """
         has_put_back = any(isinstance(each, BaseFinetuning) for each in self._trainer.callbacks)
         return self.progress.groups if has_put_back and self._attempt.position.inner else []
 

@@ -17,7 +17,7 @@ def best_metric_of(args: Any) -> str | None:
 
 
 def hparams_of(args: Any) -> dict[str, Any]:
-    """For a run that the Trainer opens itself."""
+    """The hyperparameters for a run that the Trainer opens itself."""
     values = {name: getattr(args, name) for name in TRAINER_HPARAMS}
     values = {k: v.value if isinstance(v, enum.Enum) else v for k, v in values.items()}
     if metric := best_metric_of(args):

@@ -34,7 +34,8 @@ class _Pass:
         for batches in run.steps(self._loader, accumulate=accumulate):
             yield from batches
             if len(batches) < accumulate:
-                break  # It is still gathering this step's, so here is no place for a checkpoint.
+                # The Trainer is still gathering this step's batches, so no checkpoint may be taken.
+                break
         self.has_run_out = True
 
     def __iter__(self) -> Iterator[Any]:
@@ -83,7 +84,7 @@ class Training:
     # The start.
 
     def foreign_checkpoint(self, asked: Any) -> str | None:
-        """What of `resume_from_checkpoint` is left for the Trainer itself to load."""
+        """The checkpoint that the Trainer must load itself for `resume_from_checkpoint`, if any."""
         run, own = self.run, self._attempt.start.checkpoint
         if not asked:
             return None
@@ -105,7 +106,7 @@ class Training:
         return self._foreign
 
     def begin(self, loader: Any) -> None:
-        """The Trainer has made its optimizer, and called no callback yet."""
+        """Restore the state. Called once the optimizer exists, and before any callback."""
         trainer = self._trainer
         sizes = trainer.set_initial_training_values(trainer.args, loader)
         self._epochs, self._steps_per_epoch, _, _, _, self._batches_per_epoch, _ = sizes
@@ -128,7 +129,7 @@ class Training:
         return self.run.restore(named, per_rank="trainer")
 
     def _take_over(self, step: int) -> tuple[int, int]:
-        """Carry on where another program has come to. Returns that step and its epoch."""
+        """Continue from a step that another program reached. Returns that step and its epoch."""
         progress, state = self.progress, self._trainer.state
         epoch, done = divmod(step, self._steps_per_epoch)
         progress.first_step = state.global_step = step
@@ -158,7 +159,7 @@ class Training:
         for epoch in run.epochs(limit if first_step < trainer.state.max_steps else 0):
             self._train_epoch(epoch, start_time)
             if progress.opening:
-                break  # In mid-epoch, where a longer run would carry on.
+                break  # It stopped in mid-epoch, where a longer run would continue.
             if trainer.control.should_training_stop and epoch + 1 < limit:
                 run.finish()
         if progress.opening:
@@ -233,7 +234,7 @@ class Training:
     # The end.
 
     def best_path(self) -> str | None:
-        """Of the run's best checkpoint, if it has one."""
+        """The path of the run's best checkpoint, if it has one."""
         if (step := self.progress.best) is None:
             return None
         at_step = [str(each.path) for each in self.run.checkpoints() if each.step == step]
@@ -242,6 +243,6 @@ class Training:
         return found[-1] if found else None
 
     def mean_loss(self) -> float:
-        """Over all attempts, where the Trainer would divide by the steps of this one."""
+        """The mean loss over all attempts. The Trainer would divide by this attempt's steps."""
         steps = self._trainer.state.global_step - self.progress.first_step
         return self._trainer._total_loss_scalar / max(steps, 1)

@@ -49,7 +49,7 @@ def trained_objects(trainer: Any) -> dict[str, Any]:
 
 
 def _callbacks(trainer: Any) -> dict[str, Any]:
-    """Not those of Transformers that only report, as each attempt sets them up again."""
+    """The callbacks by name, except Transformers' own reporters, which each attempt sets up."""
     found, counts = {}, Counter[str]()
     for callback in trainer.callback_handler.callbacks:
         kind = type(callback)
@@ -69,10 +69,10 @@ class TrainerProgress:
 
     def __init__(self, trainer: Any, batches_per_epoch: int | None) -> None:
         self._trainer = trainer
-        self._lengths = {batches_per_epoch}  # Of an epoch, in all attempts.
+        self._lengths = {batches_per_epoch}  # The lengths that an epoch has had, over all attempts.
         self.is_loaded = False
-        self.first_step = 0  # At which this run took the training over,
-        self.skipped = 0  # and the batches of that epoch which were done by then.
+        self.first_step = 0  # The step at which this run took over the training.
+        self.skipped = 0  # How many batches of that epoch were done by then.
         # In mid-epoch: `state.epoch` and `state.global_step` as it began, and its length in steps.
         self.opening: tuple[float, int, int] | None = None
         self.best: int | None = None  # The step of the best checkpoint.

@@ -38,7 +38,7 @@ from runmgr.store.record import Verdict
 # How far a metric may differ through rounding alone: kernels on an accelerator sum in any order.
 _NOISE_ON_CPU = 1e-5
 _NOISE_ELSEWHERE = 1e-2
-_AT_LEISURE = 10 * SECONDS  # For a look that is taken once, and no save waits for.
+_AT_LEISURE = 10 * SECONDS  # The time for a survey that is taken once, and delays no save.
 
 _TORN = (
     "Its checkpoint was saved after an exception, so it may hold the state of half a step. To go "
@@ -88,7 +88,7 @@ class Checks:
         self.findings = findings
         self.frames = Frames()
         self.called: list[Any] = []  # Classes and functions that a framework's loop calls.
-        self.held: Callable[[], Mapping[str, Any]] = dict  # Its objects of the user's, by name.
+        self.held: Callable[[], Mapping[str, Any]] = dict  # The user's objects in that framework.
         self._untracked = settings.untracked
         self._role = role
         self._device = device
@@ -146,7 +146,7 @@ class Checks:
 
     @_guarded
     def before_call(self) -> None:
-        """Of restore, save or a loop."""
+        """Called before each restore, save or loop."""
         self.frames.note_caller()
         if self._once("given"):
             self.variables.note_given(survey := self._survey(_AT_LEISURE, with_entry=True))
@@ -158,14 +158,14 @@ class Checks:
 
     @_guarded
     def before_loop(self) -> None:
-        """An outermost one."""
+        """Called before each outermost loop."""
         self.wrappers.clear()
         self._noted = None
         if self._once("loop"):
             self.variables.note_first_loop(self._survey(_AT_LEISURE))
 
     def between_steps(self, is_first: bool) -> None:
-        """At the end of a step or an epoch. `is_first`: of its loop, in this attempt."""
+        """Called after each step and epoch. `is_first`: it is this attempt's first in its loop."""
         if is_first and self._once(self._call_site()):
             self._look_early()
         if self._is_second_look_due:
@@ -204,7 +204,7 @@ class Checks:
 
     @_guarded
     def on_break(self) -> None:
-        """An outermost loop is left. If it is saved at the exit, its variables are gone by then."""
+        """Record the variables as an outermost loop is left, as they are gone at a save on exit."""
         self._noted = self.variables.to_record(self._survey())
 
     # Checkpoints.
@@ -313,7 +313,7 @@ class Checks:
 
     @_guarded
     def explain(self, error: BaseException) -> None:
-        """A resumed attempt has failed. Say so if it missed what a skipped step had defined."""
+        """Explain a resumed attempt's error, if it is about a name that skipped code had set."""
         quoted = (
             re.findall(r"'(\w+)'", str(error))
             if isinstance(error, NameError | AttributeError)

@@ -16,7 +16,7 @@ _TIMER_WORDS = frozenset(
     "time times timer timers timing timings runtime walltime clock elapsed duration latency "  # noqa: SIM905
     "seconds secs minutes hours throughput fps sps wps mfu flops tflops".split()
 )
-# A metric of such a name is not repeatable, but a variable may well be a buffer or a step size.
+# A metric with such a name is a measurement. A variable may well be a buffer or a step size.
 _MEASUREMENT_WORDS = _TIMER_WORDS | frozenset(
     "s ms sec second eta speed ips tps mem memory ram vram rss util utilization".split()  # noqa: SIM905
 )
@@ -47,7 +47,7 @@ def is_wall_clock(number: float) -> bool:
 
 
 def _symbol(node: ast.AST) -> str:
-    """A variable's name; or, after a dot, that of an attribute or a key, whatever holds it."""
+    """`name` for a variable, and `.name` for an attribute or a key of any object."""
     word = last_word(node)
     return word if isinstance(node, ast.Name) or not word else f".{word}"
 
@@ -62,7 +62,10 @@ def _pairs(target: ast.AST, value: ast.AST) -> Iterator[tuple[str, ast.AST]]:
 
 
 def _assignments(tree: ast.AST) -> Iterator[tuple[str, ast.AST]]:
-    """Also what is fed to a meter, and what is passed under a name, as to `run.log`."""
+    """Each symbol with a value assigned to it.
+
+    Feeding a meter counts as an assignment, and so does passing a keyword, as to `run.log`.
+    """
     for node in ast.walk(tree):
         match node:
             case ast.Assign():
@@ -103,7 +106,7 @@ def _derived(
 
 
 def _varies(value: ast.AST) -> bool:
-    """Not so `0.0`, `None`, `[]` or `Meter("time")`, with which a variable starts."""
+    """Whether it reads a variable, unlike an initial value such as `0.0` or `Meter("time")`."""
     called = {id(node.func) for node in ast.walk(value) if isinstance(node, ast.Call)}
     names = (node for node in ast.walk(value) if isinstance(node, ast.Name))
     return any(id(node) not in called and not node.id[0].isupper() for node in names)
@@ -120,7 +123,7 @@ def from_the_clock(tree: ast.AST) -> frozenset[str]:
 
 @functools.lru_cache(64)
 def from_constants(tree: ast.AST) -> frozenset[str]:
-    """The symbols that only arithmetic on constants and on each other assigns: no clock does."""
+    """The symbols that are only ever computed from constants and each other, never a clock."""
     assignments = list(_assignments(tree))
     found = {name for name, _ in assignments}
 
@@ -157,7 +160,7 @@ def from_themselves(tree: ast.AST) -> frozenset[str]:
 
 
 def _operands(value: ast.AST) -> set[str]:
-    """What it does arithmetic on, or joins. Not so `x.to(device)`."""
+    """The symbols that it does arithmetic on or concatenates. `x.to(device)` has none."""
     sums = [
         node
         for node in ast.walk(value)
@@ -182,7 +185,10 @@ def overwritten_by(function: ast.AST) -> frozenset[str]:
 
 
 def from_the_resume(tree: ast.AST, runs: Set[str]) -> frozenset[str]:
-    """Such as `start = run.step`. `runs`: the variables that hold a `Run`."""
+    """The symbols that the set-up reads from the run, as in `start = run.step`.
+
+    `runs` names the variables that hold a `Run`.
+    """
 
     def asks_the_run(node: ast.AST) -> bool:
         asked = ("step", "epoch", "restore", "latest", "best", "checkpoints", "metrics")

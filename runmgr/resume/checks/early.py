@@ -19,7 +19,7 @@ _MOST_WEIGHTS = 6
 
 
 class Early:
-    """Which variables the tracked objects were named by."""
+    """The early warnings. It remembers which variable held each tracked object."""
 
     def __init__(self, untracked: Sequence[str]) -> None:
         self._untracked = untracked
@@ -37,7 +37,7 @@ class Early:
     def warnings(
         self, survey: Survey, tracked: Mapping[str, Any], data: Iterable[Any]
     ) -> list[str]:
-        """At a place between two steps. `data`: what `run.steps` has been given."""
+        """The new warnings. Called between two steps, with the `data` given to `run.steps`."""
         texts: dict[int, str] = {}
         for key, leaf, find in self._suspects(survey):
             if (key, id(leaf.value)) in self._judged or id(leaf.value) in texts:
@@ -120,7 +120,7 @@ def _second_loader(key: str, leaf: Leaf, survey: Survey, tracked: Any, data: Any
 
 
 def weights(modules: Mapping[str, nn.Module]) -> dict[tuple[str, str], int]:
-    """A glance at some of each module's weights, which shows if they are swapped or stepped."""
+    """Digests of a few weights of each module, enough to show a swap or an optimizer step."""
     found = {}
     for name, module in modules.items():
         first = itertools.islice(module.named_parameters(), 512)

@@ -10,7 +10,7 @@ class Findings:
     """The ways in which this attempt's resume is not exact."""
 
     def __init__(self, ranks: Ranks, role: Role, step: int, is_fatal: bool) -> None:
-        self.pending: list[str] = []  # This rank's, until all ranks come to `share`.
+        self.pending: list[str] = []  # This rank's findings that wait for `share`.
         self.failure: CheckpointError | None = None
         self._ranks = ranks
         self._role = role
@@ -19,19 +19,19 @@ class Findings:
         self._found: list[str] = []
 
     def report(self, text: str) -> None:
-        """`text` is whole sentences, or else carries on from "resumed at step 9, but"."""
+        """Add a finding: whole sentences, or in lower case the rest of "resumed at step 9, but"."""
         joint = "not exactly. " if text[0].isupper() else ""
         self.pending.append(f"{self._opening}{joint}{text}")
         if self._ranks.size == 1:
             self.share()
 
     def share(self) -> None:
-        """All ranks call this."""
+        """Gather every rank's findings, then warn or raise. All ranks call this."""
         own, self.pending = self.pending, []
         new: dict[str, str] = {}
         for rank, texts in enumerate(self._ranks.each(lambda: own)):
             for text in texts:
-                # Ranks differ in their numbers, and one of them is enough to show.
+                # Ranks find the same fault with different numbers, so show only the first rank's.
                 kind = text.partition("\n")[0] if rank else text
                 if not any(known.startswith(kind) for known in (*self._found, *new)):
                     new[f"{text}\n(on rank {rank})" if rank else text] = kind
@@ -47,6 +47,6 @@ class Findings:
             self._role.warn_once(text)
 
     def conclude(self, verdict: Verdict) -> None:
-        """The verdict, unless something has been found or is found later."""
+        """Record the verdict, unless there is a finding. A later finding overrides it."""
         if not self._found:
             self._role.record(verdict=verdict)

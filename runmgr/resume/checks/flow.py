@@ -42,8 +42,8 @@ class Flow:
 
     def __init__(self, spot: Spot, plain: Names, counts_printing: bool) -> None:
         """`plain`: variables that hold only data, so that their methods change nothing else."""
-        self.in_body = _NONE  # If the spot is a `for`: as its body begins, its own targets too.
-        self.after = _NONE  # Once the spot's statement is over.
+        self.in_body = _NONE  # What matters as the spot's `for` body begins, with its targets.
+        self.after = _NONE  # What matters once the spot's statement is over.
         self._spot = spot
         self._plain = plain
         self._clocks = derived.from_the_clock(spot.scope)
@@ -145,7 +145,7 @@ class Flow:
         if node is self._spot.statement:
             self.in_body |= in_body
         if isinstance(header, ast.Call) and last_word(header.func) == "steps":
-            top &= in_body | targets  # A pass has at least one step.
+            top &= in_body | targets  # The body runs at least once, as a pass has a step.
             top -= targets
         return top | (
             self._use(header) if self._effects > before else self._side_effects(header, top)

@@ -31,7 +31,7 @@ def locals_of(frame: FrameType) -> dict[str, Any]:
     copy = dict(found)
     # Before Python 3.13 the frame keeps that dict, and with it values that the code lets go of.
     is_cached = type(found) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
-    if is_cached and sys.getrefcount(found) <= 3:  # Else the code has it too, from `locals()`.
+    if is_cached and sys.getrefcount(found) <= 3:  # Otherwise the code holds it, from `locals()`.
         found.clear()
     return copy
 
@@ -59,7 +59,7 @@ class Frames:
     """Which of the frames on the stack are training code, as against what launched it."""
 
     def __init__(self) -> None:
-        """Made as the run is entered."""
+        """Call this as the run is entered, so that it can note the frame of the `with`."""
         self._entry = next(stack()).f_code
         self._callers: set[CodeType] = set()
 
@@ -72,7 +72,10 @@ class Frames:
         return is_users_file(filename) or (code in self._callers and not is_our_file(filename))
 
     def current(self, with_entry: bool = False) -> list[FrameType]:
-        """Innermost first: all inside the `with`, and that frame too if it takes part."""
+        """The user's frames, innermost first.
+
+        These are the frames inside the `with`, and the frame of the `with` itself if it trains.
+        """
         frames = list(stack())
         codes = [frame.f_code for frame in frames]
         if self._entry in codes:

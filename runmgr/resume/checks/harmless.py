@@ -52,14 +52,14 @@ class Harmless:
     def __init__(self, untracked: Sequence[str], changes: Sequence[Change]) -> None:
         self._untracked = untracked
         self._changed = frozenset(change.key.rpartition(".")[2] for change in changes)
-        self._began = time.monotonic() - 3600  # The program's set-up came before.
+        self._began = time.monotonic() - 3600  # Allow an hour for the program's set-up.
         self._expected: dict[str, tuple[bool, bool]] = {}  # By the variable's key.
 
     def covers(self, survey: Survey, leaf: Leaf, then: Reading) -> bool:
         if leaf.root.key not in self._expected:
             self._expected[leaf.root.key] = self._is_expected(survey, leaf.root)
         always, if_unmoved = self._expected[leaf.root.key]
-        # The loader was not there before the loop, so nothing shows what training did to it.
+        # The loader is first seen inside the loop, so `has_moved` says nothing about it.
         has_moved = then.has_moved and leaf.root.place != DATA_PLACE
         return bool(
             always
@@ -77,7 +77,7 @@ class Harmless:
         )
 
     def _is_expected(self, survey: Survey, root: Root) -> tuple[bool, bool]:
-        """Whether a variable is meant to differ; and whether it is, if the set-up made it."""
+        """Two answers: may the variable always differ, and may it if training never changed it?"""
         runs = {v.name for v in survey.variables() if type(v.value).__module__ == "runmgr.run"}
         sources = [source_of(frame.f_code) for frame in survey.holders(root)]
         always, if_unmoved = set[str](), set[str]()
@@ -100,7 +100,7 @@ class Harmless:
             return True
         *holders, own = _words(leaf)
         files, symbols = files_about(survey, leaf), _symbols(leaf)
-        # A timer's count of calls is no more state than its total.
+        # Every number in a timer is exempt, also its count of calls.
         if any(map(derived.sounds_like_a_timer, holders)):
             return leaf.sort in (Sort.NUMBER, Sort.HOLDER)
         if leaf.sort is Sort.NUMBER and not then.number.is_integer():
@@ -121,7 +121,10 @@ def _words(leaf: Leaf) -> list[str]:
 
 
 def _is_simple(survey: Survey, root: Root) -> bool:
-    """An optimizer or a buffer that was built from a changed value still has a state to lose."""
+    """Whether it holds only numbers and text.
+
+    An optimizer or a buffer has state to lose, even if it was built from a changed value.
+    """
     leaves = (leaf for leaf in survey.leaves.values() if leaf.root is root)
     return root in survey.plain and not any(
         leaf.path and leaf.sort is Sort.VALUES for leaf in leaves
@@ -137,7 +140,7 @@ def _methods(owner: Any, *names: str) -> list[tuple[ast.Module, Scope]]:
 
 
 def files_about(survey: Survey, leaf: Leaf) -> set[ast.Module]:
-    """Those that may assign this attribute or key."""
+    """The source files that may assign this attribute or key."""
     return {*survey.files(), *(file for file, _ in _methods(leaf.owner))}
 
 
@@ -151,7 +154,7 @@ def _is_cache(survey: Survey, leaf: Leaf) -> bool:
 
 
 def _is_set_in_each_turn(survey: Survey, leaf: Leaf) -> bool:
-    """An attribute that the loop at hand assigns first thing, itself or through a setter."""
+    """Whether the running loop assigns this attribute first thing, directly or by a setter."""
     spots = (spot.statement for frame in survey.frames[:1] if (spot := spot_of(frame)))
     loop = next((each for each in spots if isinstance(each, ast.For)), None)
     attributes = [part[1:] for part in leaf.path if isinstance(part, str)]
@@ -172,7 +175,7 @@ def _is_set_in_each_turn(survey: Survey, leaf: Leaf) -> bool:
 
 
 def _is_mode_set_by_the_code(survey: Survey, leaf: Leaf) -> bool:
-    """Code that calls both `train` and `eval` on a module calls them before it matters."""
+    """Whether it is a module's `training` flag, which the code sets itself before it matters."""
     if leaf.path[-1:] != (".training",):
         return False
     nodes = (node for file in survey.files() for node in ast.walk(file))
@@ -183,7 +186,7 @@ def _is_mode_set_by_the_code(survey: Survey, leaf: Leaf) -> bool:
 
 
 def _is_filled_by_a_hook(survey: Survey, leaf: Leaf) -> bool:
-    """Such as a dict of features, which each forward pass writes before the loss reads it."""
+    """Whether a hook fills it in each forward pass, as with a dict of features for the loss."""
     if not (leaf.value is None or (is_a(leaf.value, dict) and not dict.__len__(leaf.value))):
         return False
     if any(asks_whether_filled(file, _words(leaf)[-1]) for file in files_about(survey, leaf)):
@@ -196,7 +199,7 @@ def _is_filled_by_a_hook(survey: Survey, leaf: Leaf) -> bool:
 
 
 def _is_read_at_random(survey: Survey, leaf: Leaf) -> bool:
-    """A file whose place means nothing: the code seeks before it reads, or a library does."""
+    """Whether it is a file whose position is irrelevant, as the code or a library seeks in it."""
     if not is_a(leaf.value, io.IOBase):
         return False
     is_users = (

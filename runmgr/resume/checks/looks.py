@@ -41,7 +41,7 @@ _UNRELATED = tuple(
     "torch.distributed.distributed_c10d torch.distributed.device_mesh torch.utils.hooks "
     "lightning.pytorch".split()
 )
-# A Trainer of ours sees to its subclass's state; a tokenizer notes which warnings it has given.
+# Our Trainers store their subclasses' state, and a tokenizer only notes the warnings it has given.
 _UNRELATED_BASES = "runmgr.integrations.", "transformers.tokenization_utils_base"
 _MODULE_PARTS = frozenset(vars(nn.Module())) - {"training"}
 _NATIVE_ATTRIBUTES = types.GetSetDescriptorType, types.MemberDescriptorType
@@ -73,7 +73,7 @@ def is_a(value: Any, *kinds: type) -> bool:
 
 
 def attributes(value: Any) -> dict[str, Any]:
-    """Past any property, `__getattr__` or `__getattribute__`."""
+    """The object's attributes, read without running a property or `__getattr__`."""
     found: dict[str, Any] = {}
     for kind in type(value).__mro__[:-1]:
         members = vars(kind)
@@ -168,7 +168,7 @@ def _tensor(value: Any, is_tracked: bool) -> Seen:
 
 
 def _queue(value: Any, is_tracked: bool) -> Seen:
-    """What it holds is chance, if a thread may be filling or emptying it."""
+    """A queue is skipped if a thread may be using it, as its content then depends on timing."""
     threads = [each for each in threading.enumerate() if each is not threading.current_thread()]
     if any(not each.name.startswith("runmgr-") and _runs_users_code(each) for each in threads):
         return None
@@ -183,7 +183,7 @@ def _runs_users_code(thread: threading.Thread) -> bool:
 
 
 def _optimizer(value: Any, is_tracked: bool) -> Seen:
-    """A checkpoint holds all of a library's optimizer but the user's hooks."""
+    """Of a tracked optimizer from a library, only the user's hooks are not in the checkpoint."""
     if not is_tracked or is_users_class(type(value)):
         return _object(value, is_tracked)
     kinds = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
@@ -279,7 +279,7 @@ def _running_generator(value: Any, is_tracked: bool) -> Seen:
         return None if frame else _holder(value, -1, ())
     if f"{frame.f_globals.get('__name__')}.".startswith(_UNRELATED):
         return None
-    # What it is iterating over is in no variable.
+    # The iterators that it is reading from are in no variable.
     inner = [each for each in gc.get_referents(value) if hasattr(type(each), "__next__")]
     found = frames.locals_of(frame) | {f"iterator{i}": each for i, each in enumerate(inner)}
     return _holder(value, value.gi_suspended, named(found))
@@ -307,7 +307,7 @@ def _loader_iterator(value: Any, is_tracked: bool) -> Seen:
 
 
 def _of_accelerate(value: Any, is_tracked: bool) -> Seen:
-    """What it wraps, and an Accelerator's count. The rest is made anew in each pass or step."""
+    """Only what the object wraps, and an Accelerator's step. The rest is rebuilt as it runs."""
     found = attributes(value)
     wrapped = "base_dataloader", "batch_sampler", "sampler", "dataset", "optimizer", "scheduler"
     return _holder(
@@ -336,7 +336,8 @@ def _module(module: nn.Module, is_tracked: bool) -> Seen:
     changes += "forward" in found
     own |= dict(itertools.islice(found["_modules"].items(), _WIDEST * 2))
     if not (is_tracked or found["_parameters"] or found["_modules"]):
-        # Such as a loss. The class of any other may be a lazy one, or made up by a wrapper.
+        # The class counts only for a module like a loss. Other modules may change class by
+        # themselves: lazy ones do, and so do those that a wrapper adapts.
         changes += hashed(kind.__name__) >> 1
     return Sort.HOLDER, changes, named(own)
 
@@ -359,7 +360,7 @@ def hooks_of(module: nn.Module) -> list[Any]:
 
 
 def _is_users_hook(hook: Any) -> bool:
-    """Libraries add and remove their own as they go."""
+    """Only the user's hooks count, as libraries add and remove their own while they run."""
     function = hook.__func__ if type(hook) is types.MethodType else hook
     is_function = type(function) is types.FunctionType
     return (
@@ -368,7 +369,7 @@ def _is_users_hook(hook: Any) -> bool:
 
 
 def _defaults(kind: type) -> dict[str, Any]:
-    """A class's numbers, which stand in until the code gives an instance its own."""
+    """The class's numeric attributes, which apply until an instance gets its own."""
     bases = filter(is_users_class, reversed(kind.__mro__))
     return {k: v for base in bases for k, v in vars(base).items() if type(v) in SCALARS}
 

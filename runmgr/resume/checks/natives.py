@@ -15,7 +15,7 @@ import torch
 from runmgr.resume.checks import samples
 from runmgr.resume.checks.samples import hashed
 
-Way = Callable[[Any], int | None]  # None: this one is no state of the training.
+Way = Callable[[Any], int | None]  # Returns None for a value that is not training state.
 
 _MOST_BLOCKS = 32
 
@@ -47,7 +47,7 @@ def _table(value: Any) -> int:
 
 
 def _place_in_file(file: Any) -> int | None:
-    """Of one that is being read. What is written goes nowhere that training could see."""
+    """The position of a file that is being read. One that is written cannot affect training."""
     file = file.buffer if type(file) is io.TextIOWrapper else file
     if type(file) is io.BytesIO:
         return file.tell() if file.tell() < file.getbuffer().nbytes else None

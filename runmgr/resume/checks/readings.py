@@ -19,7 +19,7 @@ class Reading(NamedTuple):
 
     digest: int
     number: float  # NaN unless it was a number.
-    has_moved: bool  # Since the attempt's first loop began.
+    has_moved: bool  # Whether it had changed since the attempt's first loop began.
     is_recent: bool  # Whether it could have been a reading of the monotonic clock.
 
 
@@ -33,7 +33,10 @@ def number_in(leaf: Leaf) -> float:
 
 
 def packed(readings: Mapping[str, Reading]) -> bytes:
-    """Not as an array, whose changing size would make each save lay out its tensors anew."""
+    """The readings as bytes.
+
+    An array of changing size would alter the tensors' layout at each save.
+    """
     return b"".join([_ENTRY.pack(hashed(key), *reading) for key, reading in readings.items()])
 
 

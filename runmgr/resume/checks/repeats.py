@@ -49,7 +49,10 @@ class Repeats:
                     self.mismatches.append(Mismatch(name, step, was, now))
 
     def first_mismatches(self) -> list[Mismatch]:
-        """Those of the first step that has any, once. Later ones only show how they have grown."""
+        """The mismatches of the first step that has any.
+
+        Comparing ends: later ones follow from them.
+        """
         found, self.mismatches = self.mismatches, []
         self._last_step = -1
         return [each for each in found if each.step == found[0].step]

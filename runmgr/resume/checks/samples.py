@@ -21,7 +21,10 @@ def hashed(data: Any) -> int:
 
 @functools.lru_cache(64)
 def _places(count: int) -> np.ndarray[Any, Any]:
-    """Both ends, where buffers fill, and an uneven spread, which no row length can hide from."""
+    """The indices to sample: both ends, where buffers fill, and a spread between them.
+
+    The spread uses the golden ratio, so that it lines up with no row length.
+    """
     spread = (np.arange(512) * 0.6180339887 % 1 * count).astype(np.int64)
     return np.concatenate([np.arange(256), np.sort(spread), np.arange(count - 256, count)])
 
@@ -55,6 +58,6 @@ def of_array(values: np.ndarray[Any, Any]) -> int:
 
 
 def of_numbers(items: list[Any] | tuple[Any, ...]) -> int | None:
-    """None unless they are all plain numbers."""
+    """A hash of the items, or None unless they are all plain numbers."""
     taken = items[:: len(items) // _WHOLE_ITEMS + 1]
     return hashed(array.array("d", taken)) if set(map(type, taken)) <= _NUMBERS else None

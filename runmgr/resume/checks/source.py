@@ -15,7 +15,7 @@ class Spot(NamedTuple):
     """Where in its source a frame is."""
 
     scope: Scope
-    statements: tuple[ast.stmt, ...]  # The one being run, after all that enclose it.
+    statements: tuple[ast.stmt, ...]  # The enclosing statements, then the one being run.
 
     @property
     def statement(self) -> ast.stmt:

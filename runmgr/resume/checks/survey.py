@@ -86,13 +86,13 @@ class Survey:
                 v for f, v in zip(self.frames, self._in_frame, strict=True) if defines(f.f_code)
             )
             if (owner := next(owners, None)) is None:
-                # A callback's hold on the variables of whatever launched the training.
+                # Skip the cell if it is a variable of the code that launched the training.
                 return not any(map(defines, self._others))
             root = owner.get(name)
         else:
             values = function.__globals__
             root = self._global(code, values, name) if name in values else None
-        # What a running function does with it is known from where it stands.
+        # For a running function, the liveness analysis tells whether it still uses the variable.
         if root and not any(frame.f_code is code for frame in self.frames):
             root.is_used_elsewhere = True
         return root or False
@@ -131,7 +131,10 @@ class Survey:
         return list({id(found[0]): found[0] for found in sources if found}.values())
 
     def shown(self, leaf: Leaf) -> str:
-        """As the user would write it. A key that is not in the source may be a secret."""
+        """The leaf's path as code.
+
+        Keys that are not in the source are hidden: they may be secret.
+        """
 
         def part(step: Any) -> str:
             if isinstance(step, str):

@@ -10,14 +10,14 @@ from runmgr.resume.checks.survey import Survey
 def turn(survey: Survey) -> tuple[list[str], list[int]]:
     """The counters of the loops around this `run.save`, and their digests.
 
-    Nothing if a loop's header uses a tracked object, through which it can find its place.
+    Both lists are empty if a loop's header uses a tracked object, as the loop can then resume.
     """
     sorts = {leaf.root: leaf for leaf in survey.leaves.values() if not leaf.path}
     counters = []
     for frame in survey.frames:
         spot = spot_of(frame)
         statements = spot.statements if spot else ()
-        # A loop around the `with` is one of attempts.
+        # A loop around the `with` repeats whole attempts, and does not count.
         withs = [i for i, each in enumerate(statements) if isinstance(each, ast.With)]
         inside = statements[withs[0] :] if withs and frame is survey.frames[-1] else statements
         own = {root.name: leaf for root, leaf in sorts.items() if frame in survey.holders(root)}

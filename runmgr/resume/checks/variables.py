@@ -35,12 +35,12 @@ class Variables:
         self._given: set[tuple[str, int]] = set()
         self._before_loops: dict[str, int] = {}
         self._then: dict[int, Reading] = {}
-        self._present: set[str] = set()  # The keys at re-entry,
-        self._unset: set[str] = set()  # and those of them that were None, and may be caches.
+        self._present: set[str] = set()  # The keys that were there as the resume went live.
+        self._unset: set[str] = set()  # Those that were None, and may be caches.
         self._missing: set[int] = set()  # Hashes of the names that the resume lacks.
 
     def note_given(self, survey: Survey) -> None:
-        """Plain values that are there before `restore`, and stay as they are, are arguments."""
+        """Note the plain values from before `restore`. Those that never change are arguments."""
         leaves = survey.leaves.items()
         self._given = {_as_given(key, leaf) for key, leaf in leaves if leaf.sort is not Sort.VALUES}
 
@@ -61,7 +61,7 @@ class Variables:
         return {"values": readings.packed(found), "names": names.tobytes()}
 
     def compare(self, record: Mapping[str, bytes], survey: Survey, goes_on: bool) -> Differences:
-        """At re-entry. `goes_on`: whether a step or an epoch follows, as against the loop's end."""
+        """Compare as the resume goes live. `goes_on` is False if the loop is about to end."""
         self._then, self._present = readings.unpacked(record["values"]), set(survey.leaves)
         stored = set(np.frombuffer(record["names"], "<u4").tolist())
         self._missing = stored - _names(survey.leaves.values())
@@ -72,7 +72,8 @@ class Variables:
         printed = survey.needed(roots - needed, goes_on, counts_printing=True)
         differing = {key: leaf for key, leaf in differing.items() if leaf.root in needed}
 
-        # With no step to come, nothing shows what is a cache. A module's attribute usually is.
+        # Only a further step can show that a None is an empty cache. If none follows, assume so for
+        # a module's attributes.
         unset = {key for key, leaf in differing.items() if leaf.value is None}
         self._unset = {key for key in unset if goes_on or is_a(differing[key].owner, nn.Module)}
         if differing.keys() - self._unset:  # Then one warning names the plain variables too.
@@ -81,7 +82,7 @@ class Variables:
         return Differences(self._text(survey, certain), sorted(root.name for root in printed))
 
     def compare_again(self, survey: Survey) -> str | None:
-        """One step later: what was missing is a cache if that step has made it as it was."""
+        """Compare again after one step. A missing value was a cache if the step has rebuilt it."""
         within = tuple(f"{key}\0" for key in self._unset)
         late = {
             key: leaf
@@ -94,7 +95,7 @@ class Variables:
         return text
 
     def lacks(self, name: str) -> bool:
-        """Whether the checkpoint knew a variable or attribute of this name, and re-entry none."""
+        """Whether a variable or attribute of this name existed at the checkpoint, but not now."""
         return hashed(name) % 2**32 in self._missing
 
     def _differing(self, survey: Survey, leaves: Mapping[str, Leaf]) -> dict[str, Leaf]:
@@ -120,7 +121,7 @@ class Variables:
 
 
 def _as_given(key: str, leaf: Leaf) -> tuple[str, int]:
-    """By its last name alone, under which it is usually passed on to other functions."""
+    """Identify a value by its last name, which it usually keeps when passed to a function."""
     last = leaf.path[-1] if leaf.path else leaf.root.name
     name = last.lstrip(".") if isinstance(last, str) else last[0]
     return name if isinstance(name, str) else key, leaf.digest
@@ -135,7 +136,8 @@ def _is_made_on_demand(survey: Survey, leaf: Leaf) -> bool:
     last = leaf.path[-1] if leaf.path else None
     if not isinstance(last, str):
         return False
-    # A library's source is not read. What it adds to an object, as by fitting it, is state.
+    # We do not read a library's source, so assume that an array which it adds to an object, as by
+    # fitting it, is state.
     kind = type(leaf.owner)
     is_librarys = not (is_users_class(kind) or kind.__module__.partition(".")[0] in _KNOWN)
     if is_librarys and not is_a(leaf.owner, nn.Module) and leaf.sort is Sort.VALUES:

@@ -1,7 +1,8 @@
 """A small digest of all that some variables lead to, made without calling the user's code.
 
-Each value passes an equal share of its weight to what it holds, and the heaviest is looked at
-first. So what a limit cuts off is inside something large, and never beside it.
+Each value splits its weight equally among what it holds, and the heaviest value is visited first.
+So when time runs out, what is skipped lies deep inside a large container, and the small variables
+beside it have been seen.
 """
 
 import gc
@@ -21,7 +22,7 @@ from runmgr.usercode import is_users_file
 DATA = "data"  # The name of the loader in `run.steps`, as if it were a variable.
 DATA_PLACE = "run.steps"
 DEEPEST = 10
-FEWEST_VALUES = 200  # However long they take.
+FEWEST_VALUES = 200  # Visited even if time has run out.
 _MOST_VALUES = 4000
 SECONDS = 0.005
 
@@ -32,7 +33,7 @@ class Root:
 
     key: str  # The same in every attempt.
     name: str
-    place: str  # Its file and function, for people.
+    place: str  # Its file and function, for messages.
     value: Any
     is_used_elsewhere: bool = False  # By a function other than those that are running.
 
@@ -49,7 +50,7 @@ class Leaf(NamedTuple):
 
 
 class Walk:
-    """One digest: its leaves by their keys."""
+    """One walk through the variables. It yields their leaves, by key."""
 
     def __init__(
         self,
@@ -57,9 +58,10 @@ class Walk:
         skipped: set[int],
         shared: Callable[[types.FunctionType, str, bool], Root | bool],
     ) -> None:
-        """`tracked` and `skipped` go by id. `shared` finds a function's global or cell.
+        """`tracked` and `skipped` hold the ids of objects.
 
-        It returns a variable to look at, True for a cell that is the function's own, or False.
+        `shared` looks up a global or a closure cell of a function. It returns the variable to
+        visit, True if the cell belongs to the function alone, or False to skip it.
         """
         self.leaves: dict[str, Leaf] = {}
         self._tracked = tracked
@@ -72,13 +74,13 @@ class Walk:
         self._ways: dict[int, Look] = {}  # By id of class.
 
     def add(self, root: Root, is_tracked: bool = False) -> None:
-        """Of a tracked object, only what its checkpoint may have left out is looked at."""
+        """Add a variable. In a tracked object, only what a checkpoint may miss is visited."""
         if root.key not in self._roots:
             self._roots.add(root.key)
             self._push(1, root, root.key, (), None, root.value, is_tracked)
 
     def _push(self, rarity: int, *rest: Any) -> None:
-        """`rarity`: one over its share."""
+        """`rarity` is the inverse of the value's weight."""
         heapq.heappush(self._pending, (rarity, next(self._order), *rest))
 
     def run(self, seconds: float = SECONDS, deepest: int = DEEPEST) -> dict[str, Leaf]:
@@ -106,7 +108,7 @@ class Walk:
             except Exception:  # A check must not fail on an object that it does not understand.
                 continue
         self._pending.clear()
-        self._ways.clear()  # Or a cycle would keep the user's values alive.
+        self._ways.clear()  # Otherwise a reference cycle would keep the user's values alive.
         return self.leaves
 
     def _look(self, value: Any, is_tracked: bool, is_root: bool) -> Seen:

@@ -20,7 +20,7 @@ Pairs = list[tuple[Leaf, Reading]]  # Values as they are, and as they were.
 
 
 def describe(survey: Survey, found: Mapping[Root, Pairs], were_unset: bool) -> str:
-    """It carries on from "resumed at step 9, but"."""
+    """The text of the warning, to follow "resumed at step 9, but"."""
     order = {root: index for index, root in enumerate(survey.variables())}
     roots = sorted(found, key=lambda root: order.get(root, len(order)))
     rows = [(r.name, f"({r.place})", _detail(survey, found[r], were_unset)) for r in roots]

@@ -1,4 +1,4 @@
-"""Code between `run.steps` and the loop's body, whose own place no checkpoint holds."""
+"""Finding wrappers around `run.steps`, such as `zip`, whose position no checkpoint holds."""
 
 import ast
 import dis
@@ -47,7 +47,7 @@ def is_plain_for() -> bool:
 
 
 def _consumers() -> list[FrameType]:
-    """From the loop outwards, up to the first frame that is no generator."""
+    """The frames that consume the loop, outwards up to the first that is not a generator."""
     found = []
     for frame in frames.stack():
         found.append(frame)
@@ -64,7 +64,7 @@ def _leads_to(value: Any, running: list[FrameType], depth: int = 0) -> bool:
 
 
 def _has_a_place(iterator: Any) -> bool:
-    """Not so a constant, nor the loop of another run, which keeps its own."""
+    """Whether a resume loses its position. `repeat` has none, and another run keeps its own."""
     is_ours = type(iterator) is GeneratorType and is_our_file(iterator.gi_code.co_filename)
     return not is_ours and type(iterator) is not itertools.repeat
 
@@ -72,7 +72,7 @@ def _has_a_place(iterator: Any) -> bool:
 def _counting(call: str, users: Callable[[Any], bool]) -> list[str]:
     """A warning for each built-in that counts the steps for itself.
 
-    Those are on no stack and in no variable, so they have to be searched for.
+    They are on no stack and in no variable, so the garbage collector's list is searched for them.
     """
     outer = _consumers()
     # Not this frame: the cycle would keep the loop's reader, and its workers, alive.
@@ -110,7 +110,7 @@ def _needs_count(spot: Spot | None, frame: FrameType) -> bool:
     ]
     calls = [call for call in calls if call in set(ast.walk(loop.iter))] or calls
     starts = [each for call in calls for each in (*call.args[1:], *call.keywords)]
-    if not calls or names_in(*starts):  # The user has seen to where it starts.
+    if not calls or names_in(*starts):  # The user passes a start of their own.
         return False
     count = loop.target.elts[0] if isinstance(loop.target, ast.Tuple) else loop.target
     plain = derived.from_the_clock(scope) | _meters(loop)
@@ -118,14 +118,14 @@ def _needs_count(spot: Spot | None, frame: FrameType) -> bool:
 
 
 def _meters(loop: ast.For) -> set[str]:
-    """Before the first step there is only their use to tell them by: `progress.display(i)`."""
+    """Variables that only display progress, recognised by calls like `progress.display(i)`."""
     calls = (n.func for n in ast.walk(loop) if isinstance(n, ast.Call))
     shows = ("display", "show", "report", "print", "log_every")
     return {last_word(f.value) for f in calls if isinstance(f, ast.Attribute) and f.attr in shows}
 
 
 def _collecting(users: Callable[[Any], bool]) -> str | None:
-    """If the steps' results are gathered in an expression, as `sum(step(b) for b in ...)` does."""
+    """A warning if an expression such as `sum(step(b) for b in ...)` gathers the results."""
     inline = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
     outer = (f for f in frames.stack() if users(f.f_code) and f.f_code.co_name not in inline)
     frame = next(outer, None)
@@ -165,7 +165,7 @@ class _Handover:
         return id(frame), frame.f_lasti, {k: id(v) for k, v in frames.locals_of(frame).items()}
 
     def was_read_ahead(self) -> bool:
-        """Nothing has trained, and no loop has so much as bound a variable to that batch."""
+        """Whether the next batch was asked for before any training, or any use of the first."""
         asker = self._look()
         has_arrived = asker[:2] == self._asker[:2] and asker[2] != self._asker[2]
         return not has_arrived and self._pulse() == self._before
@@ -180,7 +180,7 @@ class Wrappers:
         self._pulse = pulse
         self._thread = threading.current_thread()
         self._found: dict[Any, list[str]] = {}  # By the place that asks for the first item.
-        self._running: dict[str, list[str]] = {}  # Those of the loops that are running.
+        self._running: dict[str, list[str]] = {}  # The warnings for the loops that are running.
         self._handover: tuple[_Handover, str] | None = None
 
     def doubts(self) -> list[str]:
@@ -219,7 +219,10 @@ class Wrappers:
         self._role.warn_once(text)
 
     def ended(self, call: str, is_outermost: bool) -> None:
-        """Batches that were read ahead are still untrained at the loop's last checkpoint."""
+        """Drop the loop's warnings, except that about reading ahead.
+
+        Batches that were read ahead are still untrained at the loop's last checkpoint.
+        """
         texts = self._running.get(call, []) if is_outermost else []
         self._running[call] = [text for text in texts if text.startswith(_READS_AHEAD[:20])]
 
