@@ -62,7 +62,7 @@ class Attempt:
 
         self.start = start = Start(values, ranks, role, device, tracker, logbook)
         if start.checkpoint:
-            saver.follow(start.checkpoint._manifest)
+            saver.follow(start.checkpoint, start.frozen)
         step = start.checkpoint.step if start.checkpoint else 0
         findings = Findings(ranks, role, step, is_fatal=settings.on_inexact == "stop")
         self.feeds = feeds = Feeds(tracker, ranks, role, findings.report)

@@ -4,12 +4,14 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
+from itertools import chain
 from typing import Any
 
 import torch
 
 from runmgr import forks
 from runmgr.attempt.safeguards import Safeguards
+from runmgr.checkpoint import Checkpoint
 from runmgr.config import yaml_io
 from runmgr.config.hparams import SETTINGS_KEY, Values
 from runmgr.config.settings import read_settings
@@ -19,12 +21,28 @@ from runmgr.ranks.group import Ranks
 from runmgr.ranks.lead import Role
 from runmgr.resume.position import Position
 from runmgr.state import snapshot as snapshots
+from runmgr.state.frozen import Plan, Sharing, Shelf, frozen_bytes
 from runmgr.state.snapshot import Buffers, Documents, Late, Snapshot
 from runmgr.state.tracker import Capture
 from runmgr.store import commit, files
 from runmgr.store.commit import Files
 from runmgr.store.files import Digest
 from runmgr.store.manifest import Manifest, NotFinite, Occasion
+from runmgr.store.paths import TRAINER_STATE, state_file
+
+_WORTH_A_HINT = 100_000_000  # Bytes of frozen tensors.
+
+
+def _size(documents: Documents) -> int:
+    return sum(tensor.nbytes for each in documents.values() for tensor in each.tensors.values())
+
+
+def _copied(parts: Documents) -> Files | None:
+    """In memory that is given back once they are written. None if there is not enough."""
+    try:
+        return Snapshot(parts, [], Buffers(torch.device("cpu"))).complete()
+    except MemoryError:
+        return None
 
 
 class Saver:
@@ -46,6 +64,8 @@ class Saver:
         self._hparams = yaml_io.dump(values)
         self._logbook = logbook
         self._buffers = Buffers(device)
+        self._shelf = Shelf()
+        self._is_first = True  # Whether the run has yet to save.
         self._thread: threading.Thread | None = None
         self._snapshot: Snapshot | None = None
         self._overlaps = True
@@ -57,8 +77,10 @@ class Saver:
         self._not_finite: NotFinite | None = None
         self.needs: tuple[int, ...] = ()  # Steps whose checkpoints the code wants kept.
 
-    def follow(self, manifest: Manifest) -> None:
-        """All ranks call this, with the checkpoint that is resumed from."""
+    def follow(self, checkpoint: Checkpoint, frozen: Mapping[str, Any]) -> None:
+        """All ranks call this, with the checkpoint that is resumed from and its frozen tensors."""
+        manifest, self._is_first = checkpoint._manifest, False
+        self._shelf.follow(checkpoint.path, manifest.files, frozen)
         self.needs, self._not_finite = manifest.needs, manifest.not_finite
         if manifest.not_finite:
             self._ranks.first(lambda: self._safeguards.check_weights(self._settings))
@@ -94,8 +116,26 @@ class Saver:
     def prepare(self, capture: Callable[[], Capture]) -> None:
         """Get the buffers ready for the first save, now that the size of the state is known."""
         if self._settings.background_save and self._thread is None:
-            outlines = snapshots.outlines(capture().documents)
+            outlines = snapshots.outlines(self._expected(capture()))
             self._start(lambda: self._buffers.prepare(outlines))
+
+    def _expected(self, capture: Capture) -> Documents:
+        frozen = capture.frozen if self._settings.share_frozen else {}
+        return self._shelf.expected(capture.documents, frozen)
+
+    def _plan(self, documents: Documents, frozen: dict[str, list[str]]) -> Plan:
+        is_first, self._is_first = self._is_first, False
+        plan = self._shelf.plan(documents, frozen if self._settings.share_frozen else {})
+        if record := plan.sharing.record:
+            documents[state_file(TRAINER_STATE, self._ranks.rank)].tree["frozen"] = record
+        if is_first and not self._settings.share_frozen and self._named.get("share_frozen") is None:
+            gain, whole = frozen_bytes(documents, frozen), _size(documents)
+            if gain > max(_WORTH_A_HINT, whole / 2):
+                self._role.say(
+                    f"{size(gain)} of each checkpoint's {size(whole)} are frozen weights. To store "
+                    "them only once, set runmgr.share_frozen: true"
+                )
+        return plan
 
     def release_optimizers(self) -> None:
         if snapshot := self._snapshot:
@@ -131,7 +171,14 @@ class Saver:
                 "Optimizer state was changed outside optimizer.step() while it was being copied. "
                 "That save was dropped and is taken again; from now on all is copied at once."
             )
-        documents, late, kinds, weights, format = capture()
+        documents, late, kinds, weights, frozen, format = capture()
+        documents, parts, sharing = self._plan(documents, frozen)
+        weights = {
+            file: {name: label for name, label in labels.items() if name in documents[file].tensors}
+            for file, labels in weights.items()
+        }
+        if self.needs or sharing.written or sharing.links:
+            format = max(format, 2)  # The first release would prune those, and not find these.
         entry = self._logbook.add_checkpoint(position.step if metrics else None)
         manifest = Manifest(
             name="",
@@ -146,7 +193,7 @@ class Saver:
             ranks=self._ranks.size,
             seconds=started - self.began,
             blocked=self.blocked,
-            format=max(format, 2) if self.needs else format,  # The first release would prune them.
+            format=format,
             occasion=occasion,
             needs=self.needs,
         )
@@ -155,35 +202,40 @@ class Saver:
             pieces: Files, tensors: Callable[[str], Mapping[str, Any]], is_torn: Callable[[], bool]
         ) -> None:
             found = (snapshots.first_not_finite(tensors(file), weights[file]) for file in weights)
-            self._write(pieces, manifest, entry, is_torn, next(filter(None, found), None))
+            self._write(pieces, sharing, manifest, entry, is_torn, next(filter(None, found), None))
 
-        if snapshot := self._take_snapshot(documents, late if self._overlaps and not wait else []):
+        late = late if self._overlaps and not wait else []
+        copied = _copied(parts) if self._settings.background_save else None
+        if copied is not None and (snapshot := self._take_snapshot(documents, late)):
             self._snapshot = snapshot
-            self._start(lambda: write(snapshot.complete(), snapshot.tensors, snapshot.is_torn))
+            self._start(
+                lambda: write(
+                    chain(snapshot.complete(), copied), snapshot.tensors, snapshot.is_torn
+                )
+            )
         else:
-            write(snapshots.stream_files(documents), lambda f: documents[f].tensors, lambda: False)
+            pieces = snapshots.stream_files(documents | parts)
+            write(pieces, lambda file: documents[file].tensors, lambda: False)
         self.blocked += time.monotonic() - started
         if wait:
             self.wait()
 
     def _take_snapshot(self, documents: Documents, late: list[Late]) -> Snapshot | None:
         try:
-            return (
-                Snapshot(documents, late, self._buffers) if self._settings.background_save else None
-            )
+            return Snapshot(documents, late, self._buffers)
         except MemoryError:
             self._settings = self._settings._replace(background_save=False)
-            needed = sum(t.nbytes for each in documents.values() for t in each.tensors.values())
             warn(
-                f"There is no memory for a copy of the state ({size(needed)}), so training now "
-                "waits while each checkpoint is written. Ask for more memory, or choose this with "
-                "runmgr.background_save: false."
+                f"There is no memory for a copy of the state ({size(_size(documents))}), so "
+                "training now waits while each checkpoint is written. Ask for more memory, or "
+                "choose this with runmgr.background_save: false."
             )
             return None
 
     def _write(
         self,
         pieces: Files,
+        sharing: Sharing,
         manifest: Manifest,
         entry: CheckpointEntry,
         is_torn: Callable[[], bool],
@@ -196,13 +248,13 @@ class Saver:
         def write_own() -> tuple[dict[str, Digest], bool, str | None, int]:
             with failing_to(action, advice):
                 digests = commit.stage(staging, pieces)
+                digests |= self._shelf.stage(staging, sharing, manifest)
             with forks.held_off():
                 return digests, is_torn(), not_finite, manifest.format
 
-        def publish() -> None:
+        def publish() -> str:
             with failing_to(action, advice):
                 lengths, metrics = self._logbook.make_durable(entry)
-                digests = {name: Digest(*each) for own, *_ in written for name, each in own.items()}
                 # The first release would prune the last finite checkpoint.
                 format = max(2 if self._not_finite else 1, *(format for *_, format in written))
                 whole = manifest._replace(
@@ -215,6 +267,7 @@ class Saver:
                 self._safeguards.before_pruning(whole, self._settings, self._logbook.latest)
                 self._role.publish(staging, whole, self._settings)
             self._safeguards.check_weights(self._settings)
+            return self._role.claim.entries[-1].path.name
 
         try:
             written = ranks.each(write_own)
@@ -223,6 +276,8 @@ class Saver:
                 tensor = next((tensor for _, _, tensor, _ in written if tensor), None)
                 first = tensor and (self._not_finite or NotFinite(manifest.step, tensor))
                 self._not_finite = first or None
-                ranks.first(publish)
+                digests = {name: Digest(*each) for own, *_ in written for name, each in own.items()}
+                path = self._folder.checkpoints / ranks.first(publish)
+                self._shelf.follow(path, digests, sharing.record)
         finally:
             self._role.discard(staging)

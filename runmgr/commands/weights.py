@@ -14,10 +14,11 @@ from runmgr.checkpoint import (
     rank_checkpoints,
 )
 from runmgr.errors import CheckpointError, ConfigError
-from runmgr.messages import listed, notice
+from runmgr.messages import failing_to, listed, notice
 from runmgr.state.average import Average
 from runmgr.state.exporting import lightning_content, write_folder
 from runmgr.state.published import within
+from runmgr.state.reader import Saved
 from runmgr.state.weights import write_torch_file, write_weights
 from runmgr.store.paths import MANIFEST, PathLike, find_run, shown
 
@@ -30,20 +31,41 @@ def export(
     output: PathLike,
     *,
     module: str | None = None,
+    trainable: bool = False,
     root: PathLike | None = None,
 ) -> None:
     """Write a module's weights, or a dict of tensors, in the form that `output` is named for.
 
     That is `.safetensors`, a plain `.pt`, Lightning's `.ckpt`, or else a Hugging Face folder.
+    `trainable` leaves out the parameters that were frozen at this checkpoint.
     """
     _check_output(Path(output))
+    if trainable and Path(output).suffix not in _WEIGHTS_SUFFIXES:
+        raise ConfigError(
+            f"--trainable writes a .safetensors or .pt file, which {output} is not. To get a peft "
+            "adapter's folder, leave out --trainable."
+        )
     source = find_checkpoint(checkpoint, root)
     name, prefix = _place(source, module)
     weights = source._weights(name)
+    if trainable:
+        weights = _without_frozen(weights, source, name)
     if Path(output).suffix == ".ckpt" and not prefix:
         # A callback may have put an average in their place, as in Lightning's own files.
         weights |= _lightnings_state(source, name).get("state_dict", {})
     _write(Path(output), weights, source, name, prefix)
+
+
+def _without_frozen(weights: dict[str, Any], source: Checkpoint, name: str) -> dict[str, Any]:
+    """Buffers stay: training changes some, such as the statistics of a frozen BatchNorm."""
+    with failing_to(f"read {shown(source.path)}"):
+        saved = Saved(source.path, source._manifest)
+        frozen = saved.frozen_keys(name) if name in source._modules() else set()
+    if not frozen:
+        notice(f"{shown(source.path)} records no frozen parameter of {name}, so all are written")
+    if not (kept := {key: value for key, value in weights.items() if key not in frozen}):
+        raise CheckpointError(f"Every parameter of {name} is frozen. Leave out --trainable.")
+    return kept
 
 
 def _check_output(path: Path) -> None:

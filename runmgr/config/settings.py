@@ -35,6 +35,7 @@ class Settings(NamedTuple):
     base: tuple[str, ...] = ()
     save_every: Interval = Interval(seconds=600)
     background_save: bool = True
+    share_frozen: bool = False
     keep_last: int | None = 3  # None keeps all.
     keep_best: int = 1
     keep_every: Interval | None = None
@@ -110,6 +111,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "base": _texts,
     "save_every": _interval,
     "background_save": _flag,
+    "share_frozen": _flag,
     "keep_last": lambda value: None if value == "all" else _whole(value, 1, "1 or more, or all"),
     "keep_best": lambda value: _whole(value, 0),
     "keep_every": _interval,

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import torch
+
 from runmgr.errors import DamagedCheckpointError
 from runmgr.messages import failing_to, listed, warn
 from runmgr.ranks.group import Ranks
@@ -18,7 +20,7 @@ _WAYS_ON = (
 )
 
 
-def newest_sound(role: Role, ranks: Ranks) -> Saved | None:
+def newest_sound(role: Role, ranks: Ranks, device: torch.device) -> Saved | None:
     """None only for a run that has no checkpoint, sound or damaged."""
     folder = role.folder
 
@@ -44,7 +46,7 @@ def newest_sound(role: Role, ranks: Ranks) -> Saved | None:
     damage: dict[Path, str] = {}
     for name in names:
         try:
-            saved = _read(folder.checkpoints / name, ranks)
+            saved = _read(folder.checkpoints / name, ranks, device)
         except DamagedCheckpointError as error:
             damage[folder.checkpoints / name] = str(error)
         else:
@@ -71,13 +73,13 @@ def vanished(claim: Claim) -> str | None:
     )
 
 
-def _read(path: Path, ranks: Ranks) -> Saved:
+def _read(path: Path, ranks: Ranks, device: torch.device) -> Saved:
     read: list[Saved] = []
 
     def read_share() -> None:
         advice = "This is not damage: nothing was changed, so try again once it can be read."
         with failing_to(f"read {shown(path)}", advice):
-            read.append(Saved(path, read_manifest(path), ranks.rank))
+            read.append(Saved(path, read_manifest(path), ranks.rank, device))
             read[0].read_share(ranks.size)
 
     ranks.each(read_share)

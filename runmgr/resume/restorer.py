@@ -268,9 +268,10 @@ class Restorer:
         tracked = self._tracker.objects
         self._tracker.carried.clear()
         self.carry_the_rest()
-        self._saved = None
+        saved, self._saved = self._saved, None
         for each in tracked.values():
             each.let_go()
+        saved.close()
         carried = imported.wanted(self._tracker.carried, self._kinds)
         for kind in (MODULE, OPTIMIZER):
             left = [name for name, each in carried.items() if each.kind == kind]

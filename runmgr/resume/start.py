@@ -39,6 +39,7 @@ class Start:
         """All ranks come here together, and read the newest sound checkpoint."""
         self.checkpoint: Checkpoint | None = None
         self.records: dict[str, Any] = {"rng": None}  # The checkpoint's `loop` section.
+        self.frozen: dict[str, Any] = {}  # What the next checkpoint may share with it.
         self.changes: list[Change] = []  # How the hyperparameters differ from the checkpoint's.
         self.ranks = ranks.size  # How many saved it.
         self.has_same_ranks = True
@@ -52,11 +53,12 @@ class Start:
         self._restorer: Restorer | None = None
         self._awaits_warm_start = False
 
-        if (saved := newest_sound(role, ranks)) is None:
+        if (saved := newest_sound(role, ranks, device)) is None:
             self._start_afresh()
             return
         self.checkpoint, self.ranks = Checkpoint(saved.path, saved.manifest), saved.manifest.ranks
         self.records |= {k: v for k in _RECORDS if (v := saved.get("loop", k)) is not None}
+        self.frozen = saved.frozen_record()
         self.changes = diff(checkpoint_hparams(saved.manifest), values)
         self._restorer = Restorer(saved, tracker, ranks, device, self.changes)
         role.record(first_step=saved.manifest.step)

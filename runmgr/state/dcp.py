@@ -8,7 +8,7 @@ import torch
 
 from runmgr.errors import CheckpointError
 from runmgr.messages import failing_to
-from runmgr.state import sharded, tensorfile, unpickle
+from runmgr.state import sharded, tensorread, unpickle
 from runmgr.state.model_folder import DCP_METADATA, is_safetensors
 from runmgr.state.unpickle import fields_of
 
@@ -81,7 +81,7 @@ class _Folder:
         with failing_to(f"read {path}"), open(path, "rb") as file:
             if is_safetensors(file.read(16)):
                 if path not in self._safetensors:
-                    self._safetensors[path] = tensorfile.read(path).tensors
+                    self._safetensors[path] = tensorread.read(path).tensors
                 return self._safetensors[path][key]
             file.seek(place["offset"])
             return unpickle.loads(file.read(min(place["length"], self._bytes)), str(path))

@@ -1,4 +1,4 @@
-"""Safetensors files, written and read in one pass that also hashes them.
+"""The safetensors format, and writing it. `tensorread.py` reads it.
 
 The safetensors library reads these files. It cannot hash while it reads, nor write without a
 second copy, which is why the few lines of its format are spelled out here.
@@ -8,20 +8,16 @@ import ctypes
 import json
 import math
 import mmap
-import os
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import xxhash
 
 from runmgr.store import files
-from runmgr.store.files import BLOCK, Digest
+from runmgr.store.files import BLOCK
 
+# A checkpoint stores tensors of other types as plain bytes, which every release can read.
 DTYPE_NAMES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -40,11 +36,16 @@ DTYPE_NAMES = {
     torch.bool: "BOOL",
     torch.complex64: "C64",
 }
-_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
-_LARGE = 2 << 20
-_BATCH_BYTES = 8 << 20
-_BATCH_PARTS = 1024  # IOV_MAX
-_READERS = 4
+_NEWER = {
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
+    "float4_e2m1fn_x2": "F4",  # Torch counts pairs of these, and the header single values.
+}
+ALL_DTYPE_NAMES = DTYPE_NAMES | {
+    getattr(torch, kind): name for kind, name in _NEWER.items() if hasattr(torch, kind)
+}
+_DTYPES = {name: dtype for dtype, name in ALL_DTYPE_NAMES.items()}
 _MADV_WIPEONFORK = 18
 
 
@@ -54,12 +55,6 @@ class Slot(NamedTuple):
     shape: tuple[int, ...]
     start: int
     end: int
-
-
-class Contents(NamedTuple):
-    metadata: dict[str, str]
-    tensors: dict[str, torch.Tensor]
-    digest: Digest
 
 
 Outline = list[tuple[str, torch.dtype, torch.Size]]
@@ -81,10 +76,14 @@ def layout(tensors: Outline) -> list[Slot]:
 def describe(slots: list[Slot]) -> str:
     """The tensors' part of a header, which stays the same from one save to the next."""
     return "".join(
-        f',{json.dumps(name)}:{{"dtype":"{DTYPE_NAMES[dtype]}","shape":{list(shape)},'
-        f'"data_offsets":[{start},{end}]}}'
+        f',{json.dumps(name)}:{{"dtype":"{ALL_DTYPE_NAMES[dtype]}",'
+        f'"shape":{_in_values(shape, dtype)},"data_offsets":[{start},{end}]}}'
         for name, dtype, shape, start, end in slots
     )
+
+
+def _in_values(shape: tuple[int, ...], dtype: torch.dtype) -> list[int]:
+    return [*shape[:-1], 2 * shape[-1]] if ALL_DTYPE_NAMES[dtype] == "F4" else list(shape)
 
 
 def header(described: str, metadata: dict[str, str]) -> bytes:
@@ -125,14 +124,19 @@ def allocate(size: int, hide_from_children: bool = False) -> mmap.mmap:
     return memory
 
 
-def _parse(text: bytes, data_size: int) -> tuple[dict[str, str], list[Slot]]:
+def _slot(name: str, entry: dict[str, Any]) -> Slot:
+    shape = list(entry["shape"])
+    if entry["dtype"] == "F4":
+        shape[-1] = -1 if shape[-1] % 2 else shape[-1] // 2
+    return Slot(name, _DTYPES[entry["dtype"]], tuple(shape), *entry["data_offsets"])
+
+
+def parse(text: bytes, data_size: int) -> tuple[dict[str, str], list[Slot]]:
+    """A header's metadata and tensors. Raises ValueError if it is not one."""
     try:
         entries = json.loads(text)
         metadata = dict(entries.pop("__metadata__", {}))
-        slots = [
-            Slot(name, _DTYPES[entry["dtype"]], tuple(entry["shape"]), *entry["data_offsets"])
-            for name, entry in entries.items()
-        ]
+        slots = [_slot(name, entry) for name, entry in entries.items()]
         slots.sort(key=lambda slot: slot[3:])
         end = 0
         for slot in slots:
@@ -142,86 +146,6 @@ def _parse(text: bytes, data_size: int) -> tuple[dict[str, str], list[Slot]]:
             end = slot.end
         if end != data_size:
             raise ValueError
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
         raise ValueError("its header cannot be understood") from None
     return metadata, slots
-
-
-def _empty(slot: Slot) -> tuple[torch.Tensor, memoryview]:
-    size = int(slot.end - slot.start)
-    if size >= _LARGE:
-        memory = allocate(size)
-        return torch.frombuffer(memory, dtype=slot.dtype).view(slot.shape), memoryview(memory)
-    tensor = torch.empty(slot.shape, dtype=slot.dtype, device="cpu")
-    return tensor, _memory(tensor)
-
-
-def _batches(parts: Iterable[memoryview]) -> Iterator[tuple[list[memoryview], int]]:
-    batch: list[memoryview] = []
-    size = 0
-    for whole in parts:
-        for start in range(0, len(whole), _BATCH_BYTES):
-            batch.append(whole[start : start + _BATCH_BYTES])
-            size += len(batch[-1])
-            if size >= _BATCH_BYTES or len(batch) == _BATCH_PARTS:
-                yield batch, size
-                batch, size = [], 0
-    if batch:
-        yield batch, size
-
-
-def _fill(descriptor: int, batch: list[memoryview], offset: int, size: int) -> list[memoryview]:
-    if os.preadv(descriptor, batch, offset) < size:
-        # A network filesystem may answer with less than was asked for.
-        for part in batch:
-            while part:
-                if not (count := os.preadv(descriptor, [part], offset)):
-                    raise ValueError("it ends early")
-                part, offset = part[count:], offset + count
-    return batch
-
-
-@torch.inference_mode(False)  # Or training could not change these tensors.
-def read(path: Path, wanted: Callable[[str], bool] | None = None) -> Contents:
-    """Read each byte once, into memory of its own: the file may be pruned while that is in use.
-
-    Raises ValueError for a file that is not safetensors.
-    """
-    tensors: dict[str, torch.Tensor] = {}
-
-    def parts(slots: list[Slot]) -> Iterator[memoryview]:
-        for slot in slots:
-            if wanted is None or wanted(slot.name):
-                tensors[slot.name], memory = _empty(slot)
-                yield memory
-            else:
-                for start in range(slot.start, slot.end, _BATCH_BYTES):
-                    yield memoryview(bytearray(min(_BATCH_BYTES, slot.end - start)))
-
-    def hash_next() -> None:
-        for part in reading.popleft().result():
-            hasher.update(part)
-
-    with open(path, "rb") as file, ThreadPoolExecutor(_READERS) as pool:
-        size = os.fstat(file.fileno()).st_size
-        prefix = file.read(8)
-        offset = 8 + int.from_bytes(prefix, "little")
-        text = file.read(offset - 8) if offset <= size else b""
-        metadata, slots = _parse(text, size - offset)
-        hasher = xxhash.xxh3_128(prefix + text)
-        reading: deque[Future[list[memoryview]]] = deque()
-        for batch, length in _batches(parts(slots)):
-            reading.append(pool.submit(_fill, file.fileno(), batch, offset, length))
-            offset += length
-            if len(reading) > _READERS:
-                hash_next()
-        while reading:
-            hash_next()
-    return Contents(metadata, tensors, Digest(size, hasher.hexdigest()))
-
-
-def open_lazily(path: Path) -> Any:
-    """For reading slices of a file that has been verified."""
-    import safetensors
-
-    return safetensors.safe_open(path, "pt")

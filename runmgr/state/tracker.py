@@ -20,6 +20,7 @@ from runmgr.store.paths import TRAINER_STATE, state_file
 
 _AS_STORED = Scope(keeps_sharing=True)
 _WIDEST = 4096
+_STATISTICS = "running_mean", "running_var"
 
 
 class Capture(NamedTuple):
@@ -27,6 +28,7 @@ class Capture(NamedTuple):
     late: list[Late]
     kinds: dict[str, str]
     weights: dict[str, dict[str, str]]  # By file and name: what to call each that must be finite.
+    frozen: dict[str, list[str]]  # By a module's file: the tensors that take no gradient.
     format: int = 1  # The oldest that can hold this state.
 
 
@@ -214,7 +216,8 @@ class Tracker:
         everything = self.carried | {
             name: each.stored(others) for name, each in self.objects.items()
         }
-        capture = Capture({}, [], {name: stored.kind for name, stored in everything.items()}, {})
+        kinds = {name: stored.kind for name, stored in everything.items()}
+        capture = Capture({}, [], kinds, {}, {})
         for name, stored in sorted(everything.items(), key=lambda item: KINDS[item[1].kind].turn):
             tracked = self.objects.get(name)
             kind, extras = KINDS[stored.kind], stored.extras
@@ -232,6 +235,7 @@ class Tracker:
 
             if kind.has_own_file and (is_own or encoder.tensors):
                 capture.documents[state_file(name, self._rank)] = encoder.document(node)
+                capture.frozen[state_file(name, self._rank)] = _frozen_in(name, encoder, others)
             elif is_own:
                 tree["objects"][name] = node
             if tracked and (found := _weights_in(tracked, encoder, known, others)):
@@ -262,8 +266,17 @@ def _weights_in(tracked: Tracked, encoder: Encoder, known: int, others: Others) 
     return {
         key: f"{name}.{key}"
         for key in encoder.tensors
-        if f"{name}/{key}" in parameters or key.endswith(("running_mean", "running_var"))
+        if f"{name}/{key}" in parameters or key.endswith(_STATISTICS)
     }
+
+
+def _frozen_in(name: str, encoder: Encoder, others: Others) -> list[str]:
+    def learns(key: str, tensor: Any) -> bool:
+        # Neither a shard nor what a state_dict hook has detached says that it takes a gradient.
+        return tensor.requires_grad or others.parameters.get(f"{name}/{key}", tensor).requires_grad
+
+    pairs = encoder.tensors.items()
+    return [key for key, tensor in pairs if not (learns(key, tensor) or key.endswith(_STATISTICS))]
 
 
 def _names_by_id(tracked: Mapping[str, Tracked]) -> dict[int, str]:

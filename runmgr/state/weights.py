@@ -13,11 +13,12 @@ import torch
 
 from runmgr.errors import CheckpointError
 from runmgr.messages import failing_to, listed, warn
-from runmgr.state import dcp, model_folder, tensorfile, unpickle
+from runmgr.state import dcp, model_folder, tensorfile, tensorread, unpickle
 from runmgr.state.model_folder import is_safetensors
 from runmgr.state.records import everything_in
 from runmgr.state.unpickle import Name, StandIn, fields_of
 from runmgr.store import files
+from runmgr.store.parts import frozen_parity
 
 WEIGHT_KEYS = ("state_dict", "model_state_dict", "model")
 _MOST_MODULES = 1_000_000
@@ -74,11 +75,13 @@ def _read_file(path: Path) -> Any:
         return unpickle.load(path)
     try:
         with failing_to(f"read {path}"):
-            metadata, tensors, _ = tensorfile.read(path)
+            metadata, tensors, _ = tensorread.read(path)
     except ValueError:
         raise CheckpointError(f"{path} is cut off or damaged. Copy or download it again.") from None
     if {"state", "offsets"} <= metadata.keys() and json.loads(metadata["offsets"]):
         raise CheckpointError(f"{path} holds one rank's shards. Name its checkpoint's folder.")
+    if "state" in metadata and (path.parent / frozen_parity(path.name)).exists():
+        raise CheckpointError(f"{path} lacks the frozen tensors. Name its checkpoint's folder.")
     return tensors
 
 
@@ -216,7 +219,7 @@ def write_weights(path: Path, weights: Mapping[str, Any]) -> None:
     tensors = {
         key: value.to_dense()
         for key, value in weights.items()
-        if isinstance(value, torch.Tensor) and value.dtype in tensorfile.DTYPE_NAMES
+        if isinstance(value, torch.Tensor) and value.dtype in tensorfile.ALL_DTYPE_NAMES
     }
     if others := weights.keys() - tensors.keys():
         warn(f"Safetensors cannot hold {listed(sorted(others))}; export to .pt to keep them.")

@@ -19,12 +19,33 @@ def stage(staging: Path, contents: Files) -> dict[str, Digest]:
     digests = {}
     staging.mkdir(exist_ok=True)
     for name, pieces in contents:
-        if "/" in name:
-            (staging / name).parent.mkdir(exist_ok=True)
+        _make_parents(staging, name)
         digests[name] = files.write_file(staging / name, pieces)
-    for folder in {(staging / name).parent for name in digests} - {staging}:
-        files.sync(folder)
+    _sync_parents(staging, digests)
     return digests
+
+
+def link(staging: Path, source: Path, names: list[str]) -> list[str]:
+    """Give a staging folder hard links to a checkpoint's files. Returns those left to copy."""
+    refused = []
+    for name in names:
+        _make_parents(staging, name)
+        try:
+            os.link(source / name, staging / name)
+        except OSError:  # Some filesystems have none, or only so many. A copy reports all else.
+            refused.append(name)
+    _sync_parents(staging, names)
+    return refused
+
+
+def _make_parents(staging: Path, name: str) -> None:
+    for folder in reversed(Path(name).parents[:-1]):
+        (staging / folder).mkdir(exist_ok=True)
+
+
+def _sync_parents(staging: Path, names: Iterable[str]) -> None:
+    for folder in {folder for name in names for folder in Path(name).parents[:-1]}:
+        files.sync(staging / folder)
 
 
 def commit(folder: RunFolder, staging: Path, manifest: Manifest, fence: Fence) -> Entry:

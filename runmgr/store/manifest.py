@@ -17,7 +17,7 @@ from runmgr.store.paths import FORMAT, MANIFEST, shown
 
 # The first line holds the hash of every byte after it.
 _HASH_LINE = b'{"xxh3": "%s",\n'
-_FILE_NAME = re.compile(r"(rank[0-9]+/)?[^/\0]+\.safetensors")
+_FILE_NAME = re.compile(r"(rank[0-9]+/)?(frozen/)?[^/\0]+\.(safetensors|parity)")
 _MAX_BYTES = 64 << 20
 
 
@@ -173,7 +173,7 @@ def check_size(folder: Path, name: str, manifest: Manifest) -> None:
         raise damaged(folder, f"{name} has {size:,} bytes instead of {manifest.files[name].size:,}")
 
 
-def check_digest(folder: Path, name: str, manifest: Manifest, found: Digest) -> None:
+def check_digest(folder: Path, name: str, manifest: Manifest, found: Digest | None) -> None:
     if found != manifest.files[name]:
         raise damaged(folder, f"{name} does not match its hash")
 

@@ -9,12 +9,12 @@ import torch
 import torch._dynamo  # Optimizers import it; once here spares every process.
 
 import runmgr.attempt.lifetime  # noqa: F401
-from benchmarks import checks, mirror, overhead, reading, saving
+from benchmarks import checks, frozen, memory, mirror, overhead, reading, saving
 from benchmarks.harness import in_new_process
 from benchmarks.ways import WAYS
 from runmgr.ranks.group import local_device
 
-PARTS = ("saving", "checks", "overhead", "reading", "mirror")
+PARTS = ("saving", "memory", "frozen", "checks", "overhead", "reading", "mirror")
 
 
 def main() -> None:
@@ -38,8 +38,9 @@ def main() -> None:
             for tensors in options.tensors:
                 counts = options.rounds, options.saves
                 saving.compare(scratch, options.ways, size, tensors, *counts, options.recycle)
-        if "checks" in options.only:
-            checks.compare(scratch)
+        for name, part in {"memory": memory, "frozen": frozen, "checks": checks}.items():
+            if name in options.only:
+                part.compare(scratch)
         if "overhead" in options.only:
             in_new_process(overhead.compare, scratch)
         if "reading" in options.only:

@@ -74,9 +74,9 @@ def _restore(name: str, folder: Path, gigabytes: float, tensors: int, recycle: b
     way = WAYS[name](work, folder)
     with suppress(_Done), way.stack:
         way.restore(folder / "0")
+        work.step()  # Whatever a way has put off is paid for here.
         seconds = work.now() - began
-        assert all(state["step"] > 0 for state in work.optimizer.state.values())
-        assert len(work.optimizer.state) == len(work.model)
+        assert all(state["step"] > 1 for state in work.optimizer.state.values())
         raise _Done
     return seconds
 
@@ -109,7 +109,7 @@ def compare(
     print_table(
         f"{gigabytes:g} GB in {tensors:,} tensors; a step takes {step} ms. "
         f"Medians in ms, of {rounds} rounds of {saves} saves.",
-        ["way", "blocked", "first save", "lost", "durable", "restore", "extra copies"],
+        ["way", "blocked", "first save", "lost", "durable", "restore + step", "extra copies"],
         (
             [name, *(cell(each[key]) for key in times), f"{median(each['memory']):.2f}"]
             for name, each in samples.items()

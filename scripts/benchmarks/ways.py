@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import runmgr
 from benchmarks.workload import Workload
-from runmgr.state.tensorfile import allocate, as_bytes
+from runmgr.state.tensorfile import allocate
 from runmgr.store import commit, files
 
 
@@ -179,28 +179,20 @@ class Accelerate(Way):
         self.accelerator.load_state(target)
 
 
-class OneCopy(Way):
+class CopyOfWeights(Way):
+    """The least that must happen before the next forward pass, into memory that is ready."""
+
     can_restore = False
-    copies: list[torch.Tensor] | None = None
+
+    def __init__(self, work: Workload, folder: Path) -> None:
+        super().__init__(work, folder)
+        self.weights = list(work.model.state_dict().values())
+        pinned = work.device.type != "cpu"
+        self.copies = [torch.zeros(each.shape, pin_memory=pinned) for each in self.weights]
 
     def save(self, target: Path) -> None:
-        tensors = list(self.work.flat_state().values())
-        pinned = self.work.device.type != "cpu"
-        self.copies = self.copies or [
-            torch.empty(each.shape, dtype=each.dtype, pin_memory=pinned) for each in tensors
-        ]
-        torch._foreach_copy_(self.copies, tensors)
+        torch._foreach_copy_(self.copies, self.weights)
         self.durable_at = time.perf_counter()
-
-
-class RawWrite(Way):
-    can_restore = False
-
-    def save(self, target: Path) -> None:
-        with open(target / "bytes", "wb") as file:
-            for tensor in self.work.flat_state().values():
-                file.write(as_bytes(tensor))
-        self.sync(target)
 
 
 class DirectWrite(Way):
@@ -229,7 +221,6 @@ WAYS: dict[str, type[Way]] = {
     "DCP async, overlapped": DcpOverlapped,
     "Lightning async": Lightning,
     "Accelerate": Accelerate,
-    "limit: one copy": OneCopy,
-    "limit: write + fsync": RawWrite,
+    "limit: copy the weights": CopyOfWeights,
     "limit: direct write": DirectWrite,
 }

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_strategies
 
 from runmgr import CheckpointError
-from runmgr.state import tensorfile
+from runmgr.state import tensorfile, tensorread
 from runmgr.state.codec import Decoder, Encoder
 from runmgr.store import files
 
@@ -33,7 +33,7 @@ def round_trip(value):
     path = Path("file.safetensors")
     path.unlink(missing_ok=True)
     path.write_bytes(b"".join(tensorfile.stream(document.tensors, document.metadata())))
-    metadata, tensors, digest = tensorfile.read(path)
+    metadata, tensors, digest = tensorread.read(path)
     assert digest == files.digest_of(path)
     assert safetensors.torch.load_file(path).keys() == tensors.keys()
     return Decoder(tensors).decode(json.loads(metadata["state"], parse_constant=pytest.fail))
@@ -235,6 +235,6 @@ def test_a_mangled_tensor_file_is_refused_or_has_another_hash(at, junk):
     Path("sound").write_bytes(data)
     Path("mangled").write_bytes(mangled := data[:at] + junk + data[at + len(junk) :])
     with contextlib.suppress(ValueError):
-        assert (tensorfile.read(Path("mangled")).digest == files.digest_of(Path("sound"))) == (
+        assert (tensorread.read(Path("mangled")).digest == files.digest_of(Path("sound"))) == (
             mangled == data
         )

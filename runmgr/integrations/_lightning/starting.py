@@ -138,7 +138,7 @@ def begin(trainer: Any, module: Any, place: Place, stack: ExitStack) -> tuple[Ru
     _require_same_ranks(trainer, run)
     if not isinstance(attempt := run._attempt, Attempt):
         raise RunError("Trainer.fit cannot be used while the run is in test mode.")
-    attempt.saver.default_to(**best_settings(trainer, run))
+    attempt.saver.default_to(share_frozen=True, **best_settings(trainer, run))
     if opening.is_rehearsal():
         _keep_files_in(trainer, str(run.path))
     if attempt.ranks.first(lambda: attempt.role.previous_attempt() is not None):

@@ -76,6 +76,7 @@ class Training:
         self._has_own_retention = "keep_last" in settings
         self._attempt.boundary.on_tick = lambda: None  # The Trainer shows its own progress.
         self._attempt.saver.default_to(keep_last=1)  # Besides those that `save` names.
+        self._attempt.saver.default_to(share_frozen=True)
         if settings.get("best_metric") == best_metric_of(trainer.args):
             self._attempt.saver.default_to(keep_best=0)  # `save` names the best as well.
         if trainer.args.push_to_hub and trainer.args.hub_strategy != "end":
