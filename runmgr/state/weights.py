@@ -64,7 +64,7 @@ def _read_agent(path: Path) -> dict[str, Any]:
                 if name.endswith(".pth")
             }
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RecursionError):
-        raise CheckpointError(f"{path} is cut off or damaged. Copy or download it again.") from None
+        raise model_folder.cut_off(path) from None
 
 
 def _read_file(path: Path) -> Any:
@@ -77,7 +77,7 @@ def _read_file(path: Path) -> Any:
         with failing_to(f"read {path}"):
             metadata, tensors, _ = tensorread.read(path)
     except ValueError:
-        raise CheckpointError(f"{path} is cut off or damaged. Copy or download it again.") from None
+        raise model_folder.cut_off(path) from None
     if {"state", "offsets"} <= metadata.keys() and json.loads(metadata["offsets"]):
         raise CheckpointError(f"{path} holds one rank's shards. Name its checkpoint's folder.")
     if "state" in metadata and (path.parent / frozen_parity(path.name)).exists():

@@ -391,7 +391,7 @@ def test_a_scripts_help_is_shown():
 
 def test_run_needs_a_path_where_there_is_no_script():
     def interactive():
-        del sys.modules["__main__"].__file__
+        vars(sys.modules["__main__"]).pop("__file__", None)
         Run()
 
     assert "Give it a folder" in in_child(interactive, code=1).err

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import transformers
 from transformers.trainer_utils import get_last_checkpoint, has_length
@@ -14,7 +14,7 @@ from runmgr.checkpoint import Checkpoint
 from runmgr.config.hparams import SETTINGS_KEY
 from runmgr.data import epochs
 from runmgr.data.parts import parts
-from runmgr.errors import ConfigError
+from runmgr.errors import ConfigError, RunError
 from runmgr.integrations._transformers.arguments import best_metric_of
 from runmgr.integrations._transformers.state import TrainerProgress, trained_objects
 from runmgr.run import Run
@@ -58,7 +58,9 @@ class Training:
         self.run = run
         self._trainer = trainer
         self._ignore_keys = ignore_keys
-        self._attempt = cast(Attempt, run._active("epochs"))
+        if not isinstance(attempt := run._active("epochs"), Attempt):
+            raise RunError("Trainer.train cannot be used while the run is in test mode.")
+        self._attempt = attempt
         self._role = self._attempt.role
         self._foreign: str | None = None  # A checkpoint of Transformers' own to start from.
         if self._attempt.replay.loops:
