@@ -14,18 +14,19 @@ from runmgr.config.hparams import SETTINGS_KEY, Values, merge, plain
 from runmgr.config.settings import read_settings, with_nested_settings
 from runmgr.config.yaml_io import Places
 from runmgr.errors import ConfigError
-from runmgr.messages import listed, suggestion
+from runmgr.messages import listed, notice, suggestion
 
 FOLDER = Path("experiments")
 SUFFIXES = (".yaml", ".yml")
 MAX_BASE_FILES = 100
 _LONGEST_LABEL = 80
+_noticed: set[Path] = set()  # A sweep loads its experiment once for each run.
 
 
 class Experiment(NamedTuple):
     path: Path
     values: Values
-    entry: str  # A file in it is absolute.
+    entry: str  # If it names a file, the path is absolute.
 
 
 def available() -> dict[str, Path]:
@@ -51,11 +52,13 @@ def find(name: str | os.PathLike[str]) -> Path:
 
 
 def load(path: Path, overrides: Sequence[str] = ()) -> Experiment:
-    """The file over its bases, under the overrides, with its settings checked."""
+    """Merge the base files, the file itself and the overrides, and check the settings."""
     values: Values = {}
     places: Places = {}
     declared = beside = None
-    for file, layer, layer_places in _layers(path, (), []):
+    layers = _layers(path, (), [])
+    _note_foreign_includes(path, layers)
+    for file, layer, layer_places in layers:
         settings = read_settings(layer, layer_places)
         if settings.entry:
             declared = absolute_entry(settings.entry, file.parent)
@@ -80,7 +83,7 @@ def _layers(
     path: Path, above: tuple[Path, ...], seen: list[Path]
 ) -> list[tuple[Path, Values, Places]]:
     if path.resolve() in above:
-        raise ConfigError(f"{path} is its own base, by way of {listed(above)}.")
+        raise ConfigError(f"{path} is its own base: these files name each other: {listed(above)}.")
     seen.append(path)
     if len(seen) > MAX_BASE_FILES:
         raise ConfigError(f"{seen[0]} has more than the limit of {MAX_BASE_FILES} base files.")
@@ -95,6 +98,34 @@ def _layers(
             raise ConfigError(f"{place}: the base {candidates[0]} does not exist.")
         layers += _layers(found, (*above, path.resolve()), seen)
     return [*layers, (path, values, places)]
+
+
+def _note_foreign_includes(path: Path, layers: list[tuple[Path, Values, Places]]) -> None:
+    """Other tools merge the files that these keys name. Here, their values would be missing."""
+    found = [
+        (key, places.get((key,), file))
+        for file, values, places in layers
+        for key, value in values.items()
+        # A mapping called `defaults` is the user's own, often an anchor. Hydra's is a list.
+        if value and (key in ("_BASE_", "_base_") or (key == "defaults" and _names_files(value)))
+        if not read_settings(values).base
+    ]
+    if not found or path.resolve() in _noticed or os.environ.get("RANK", "0") != "0":
+        return
+    _noticed.add(path.resolve())
+    key, place = found[0]
+    lines = [
+        f"{place}: `{key}` is kept as a plain value. The files that it names are not read.",
+        "  To build on other YAML files, list them:  runmgr.base: [FILE.yaml]",
+    ]
+    if key == "defaults":
+        lines.append("  To let Hydra compose them, launch its script:  runmgr launch SCRIPT.py")
+    notice("\n".join(lines))
+
+
+def _names_files(value: object) -> bool:
+    is_list = isinstance(value, list) and all(isinstance(item, str | dict) for item in value)
+    return is_list and value != ["_self_"]
 
 
 def entry_file(entry: str) -> Path | None:
@@ -124,7 +155,7 @@ def absolute_entry(entry: str, folder: Path) -> str:
 def run_name(
     experiment: Experiment, overrides: Sequence[str], sweep: Sequence[str], name: str | None
 ) -> str:
-    """The same for the same command, however its overrides are ordered or spelled."""
+    """The same command gives the same name, however its overrides are ordered or spelled."""
     settings = read_settings(experiment.values)
     if (given := settings.name if name is None else name) is not None:
         return given + _label(sweep, skip_seed=False)
@@ -142,7 +173,7 @@ def _label(overrides: Sequence[str], skip_seed: bool) -> str:
 
 
 def safe_label(label: str) -> str:
-    """For a folder's name: what is long or unsafe is hashed."""
+    """Text that can be part of a folder's name. A long or unsafe label ends in a hash."""
     safe = re.sub(r"[^A-Za-z0-9_.=+-]+", "-", label)
     if safe == label and len(label) <= _LONGEST_LABEL:
         return label

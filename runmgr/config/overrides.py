@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from runmgr.config import yaml_io
-from runmgr.config.hparams import SETTINGS_KEY, Values, flatten, plain
+from runmgr.config.hparams import SETTINGS_KEY, Values, flatten, plain, without_settings
 from runmgr.config.scalars import typed
 from runmgr.config.settings import Settings
 from runmgr.errors import ConfigError
@@ -29,17 +29,19 @@ def parse(text: str) -> Override:
     key = key.strip()
     if not equals or not all(key.removeprefix("+").split(".")):
         raise ConfigError(f"Expected key=value, such as lr=3e-4 or model.width=64; found {text!r}.")
-    return Override(key.removeprefix("+"), _value(value, text), key.startswith("+"))
+    return Override(key.removeprefix("+"), value_of(value, text), key.startswith("+"))
 
 
-def _value(text: str, override: str) -> Any:
+def value_of(text: str, override: str) -> Any:
+    """The value that `text` spells. Errors quote `override`, the whole argument."""
     quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
     if quoted or text.startswith(("[", "{")):
         try:
             return yaml_io.parse(text, override)[0]
         except ConfigError as error:
-            raise ConfigError(f"{error}\nFor plain text, quote it twice: key='\"[text\"'") from None
-    # Not through YAML, to which `#` starts a comment and `: ` a mapping.
+            advice = "To pass it as text, quote it twice, for the shell and for YAML"
+            raise ConfigError(f"{error}\n{advice}: key='\"[text\"'") from None
+    # Not parsed as YAML, which would take `#` for a comment and `: ` for a mapping.
     value = typed(text.strip())
     return text if isinstance(value, str) else value
 
@@ -90,14 +92,27 @@ def _child(holder: Any, parts: list[str]) -> tuple[Any, list[str]]:
 
 
 def _unknown(values: Values, key: str, holder: Any) -> ConfigError:
-    keys = [*flatten(values), "seed"]
-    if key.partition(".")[0] in Settings._fields and key.partition(".")[0] not in values:
-        keys.append(f"{SETTINGS_KEY}.{key}")
+    if not isinstance(holder, dict | None):
+        parent = yaml_io.dump_inline(holder)
+        return ConfigError(f"Unknown key {key}: it leads into {parent}, which has no such part.")
+    keys = [*flatten(without_settings(values)), "seed"]
+    settings = [name for name in Settings._fields if name != "seed"]
     nested = [known for known in keys if known.endswith(f".{key}")]
-    hint = f" Did you mean {nested[0]}?" if nested else suggestion(key, keys)
-    if isinstance(holder, dict) or holder is None:
-        return ConfigError(f"Unknown key {key}.{hint} To add it, write +{key}=VALUE.")
-    return ConfigError(f"Unknown key {key}: it leads into {yaml_io.dump_inline(holder)}.{hint}")
+    if key.partition(".")[0] in settings and key.partition(".")[0] not in values:
+        nested.append(f"{SETTINGS_KEY}.{key}")
+    hint = f" Did you mean {' or '.join(nested[:3])}?" if nested else _nearest(key, keys, settings)
+    return ConfigError(f"Unknown key {key}.{hint} To add it, write +{key}=VALUE.")
+
+
+def _nearest(key: str, keys: list[str], settings: list[str]) -> str:
+    """A setting is suggested only for a near miss: most unknown keys are the user's own."""
+    import difflib
+
+    prefixed = [f"{SETTINGS_KEY}.{name}" for name in settings]
+    spellings = dict(zip([*settings, *prefixed], 2 * prefixed, strict=True))
+    spellings |= {known: known for known in keys}
+    close = difflib.get_close_matches(key, spellings, 1, 0.8)
+    return f" Did you mean {spellings[close[0]]}?" if close else suggestion(key, keys)
 
 
 def combinations(sweeps: Sequence[str]) -> list[list[str]]:
@@ -105,7 +120,7 @@ def combinations(sweeps: Sequence[str]) -> list[list[str]]:
     axes: dict[str, list[str]] = {}
     for sweep in sweeps:
         key, _, text = sweep.partition("=")
-        choices = _split(text)
+        choices = split(text)
         if not all(choices):
             raise ConfigError(f"Expected --sweep key=a,b,c; found {sweep!r}.")
         if key in axes:
@@ -116,7 +131,7 @@ def combinations(sweeps: Sequence[str]) -> list[list[str]]:
     return [list(combination) for combination in itertools.product(*axes.values())]
 
 
-def _split(text: str) -> list[str]:
+def split(text: str) -> list[str]:
     """Split at the commas that are outside brackets and quotes."""
     choices, depth = [""], 0
     for token in _SWEEP_TOKEN.findall(text):

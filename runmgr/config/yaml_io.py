@@ -71,7 +71,7 @@ class _Loader:
             self._refuse(event, f"nested deeper than the limit of {MAX_DEPTH} levels")
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
-                self._refuse(event, f"*{event.anchor} names no finished &{event.anchor} above it")
+                self._refuse(event, f"*{event.anchor} needs a complete &{event.anchor} above it")
             value, values, text = self._anchors[event.anchor]
             self._count(event, values, text)
             return value
@@ -134,7 +134,7 @@ class _Loader:
                         self._refuse(event, "`<<` takes a mapping, or a list of them")
                     merged = other | merged
                 continue
-            # An indented `width:128` is valid YAML: a text, where a key was meant.
+            # YAML reads an indented `width:128` as text, although a key was meant.
             below = start.start_mark.line > event.start_mark.line
             is_plain = isinstance(start, yaml.ScalarEvent) and not start.style
             if below and is_plain and _GLUED_KEY.match(start.value):

@@ -50,6 +50,11 @@ def test_overrides_reach_nested_keys_list_items_and_new_keys():
     [
         ("model.widht=1", r"Did you mean model\.width\? To add it, write \+model\.widht"),
         ("width=1", r"Did you mean model\.width"),
+        ("save_every=5", r"Did you mean runmgr\.save_every\?"),
+        ("save_evry=5", r"Did you mean runmgr\.save_every\?"),
+        ("runmngr.keep_last=5", r"Did you mean runmgr\.keep_last\?"),
+        ("slurm.time=5", r"Did you mean runmgr\.slurm\.time\?"),
+        ("notes=x", r"Did you mean note\?"),
         ("lr", "Expected key=value"),
         ("lr.x=1", "leads into 0.1"),
         ("lr=0,1", "decimals with a point"),

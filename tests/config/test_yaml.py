@@ -121,7 +121,7 @@ def test_a_file_as_people_save_it_equals_a_clean_one(content):
         ("a: 1\nb: é\nc: 1".encode("latin-1"), r"x.yaml:2: .*UTF-8"),
         ("- a", r"x.yaml:1: expected `key: value`"),
         ("a: 1\n---\nb: 2", r"x.yaml:3: a second document"),
-        ("a: &a [*a]", r"x.yaml:1: \*a names no finished"),
+        ("a: &a [*a]", r"x.yaml:1: \*a needs a complete"),
         ("a: 1\nrunmgr:\n  keep_lst: 2", r"x.yaml:3: .*Did you mean keep_last"),
         ("runmgr:\n  save_every: often", r"x.yaml:2: runmgr.save_every must be a number of steps"),
         ("runmgr:\n  keep_last: 0", r"x.yaml:2: runmgr.keep_last must be 1 or more, or all"),
@@ -222,3 +222,35 @@ def test_other_peoples_configs_load(samples):
         read("lightning_hparams_python_tags.yaml")
     with pytest.raises(ConfigError, match=":4: the tag !apply:"):
         read("speechbrain_ctc.yaml")
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [
+        ("_BASE_: base.yaml", "runmgr.base"),
+        ("_base_: [a.yml, b.yml]", "runmgr.base"),
+        ("defaults:\n  - model: small\n  - _self_", "runmgr launch SCRIPT.py"),
+    ],
+)
+def test_another_tools_includes_get_one_notice_and_stay_plain_values(text, advice, capsys):
+    for _ in range(3):  # As in a sweep.
+        assert load(f"lr: 1\n{text}") == yaml.safe_load(f"lr: 1\n{text}")
+    said = capsys.readouterr().err
+    assert said.count("x.yaml:2:") == 1
+    assert advice in said
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "defaults: &defaults {lr: 1}\nmodel: {<<: *defaults}",
+        "defaults: [0.9, 0.99]",
+        "defaults: [_self_]",
+        "optimizer: {defaults: [a]}",
+        "_BASE_: base.yaml\nrunmgr: {base: base.yaml}",
+    ],
+)
+def test_a_key_that_only_looks_like_an_include_gets_no_notice(text, capsys):
+    write("base.yaml", "lr: 1")
+    load(text)
+    assert capsys.readouterr().err == ""
