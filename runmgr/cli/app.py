@@ -57,6 +57,16 @@ NewName = Annotated[str, typer.Option(help="The new run's name.")]
 Sweep = Annotated[
     list[str] | None, typer.Option(metavar="KEY=A,B", help="One run for each combination.")
 ]
+Where = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="KEY=VALUE", help="Only the runs with this value. Also KEY=A,B and != < <= > >=."
+    ),
+]
+MeanOver = Annotated[
+    list[str] | None,
+    typer.Option(metavar="KEY", help="Average the runs that differ only in this, such as seed."),
+]
 Nproc = Annotated[int, typer.Option(min=1, help="Ranks to start on this machine.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only print what would be done.")]

@@ -59,7 +59,7 @@ def _users_line(error: BaseException) -> str | None:
 def main() -> None:
     reopen_closed()
     _plain_warnings()
-    # A name that the locale cannot spell is no reason to fail.
+    # Escape the characters that the locale's encoding lacks, instead of failing.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="runmgr")

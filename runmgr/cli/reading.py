@@ -1,16 +1,19 @@
-"""Commands that only look."""
+"""The commands that read runs, and change nothing in them."""
 
 import gc
 import re
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from runmgr.cli import views
-from runmgr.cli.app import CheckpointName, Json, Root, RunName, app, complete_runs
+from runmgr.cli import listing, views
+from runmgr.cli.app import CheckpointName, Json, MeanOver, Root, RunName, Where, app, complete_runs
 from runmgr.commands import reports
+from runmgr.commands.listing import listing as read_listing
 from runmgr.config import urls
+from runmgr.errors import ConfigError
 from runmgr.messages import printable
 from runmgr.store.paths import runs_root
 
@@ -19,7 +22,8 @@ PANEL = "Look"
 
 def _finish_with(text: str) -> None:
     print(text)
-    gc.freeze()  # Or a tenth of the command's time goes to collecting garbage as Python exits.
+    # Otherwise a tenth of the command's time goes to collecting garbage as Python exits.
+    gc.freeze()
 
 
 def _shown(place: object) -> str:
@@ -29,18 +33,84 @@ def _shown(place: object) -> str:
 @app.command(rich_help_panel=PANEL)
 def ls(
     url: Annotated[
-        str | None, typer.Argument(metavar="[URL]", help="List a mirror, not this disk.")
+        list[str] | None,
+        typer.Argument(
+            metavar="[PATTERN]...",
+            help="Names such as 'digits*', paths, or a mirror's URL. By default, all runs.",
+            autocompletion=complete_runs,
+        ),
     ] = None,
-    sort: Annotated[str | None, typer.Option(metavar="METRIC", help="Best first.")] = None,
-    reverse: Annotated[bool, typer.Option("--reverse", help="Turn the order round.")] = False,
+    where: Where = None,
+    columns: Annotated[
+        list[str] | None,
+        typer.Option(metavar="A,B", help="The hyperparameters and metrics to show."),
+    ] = None,
+    mean_over: MeanOver = None,
+    sort: Annotated[
+        str | None, typer.Option(metavar="KEY", help="Order by this column, the best first.")
+    ] = None,
+    reverse: Annotated[bool, typer.Option("--reverse", help="Reverse the order.")] = False,
+    csv: Annotated[bool, typer.Option("--csv", help="Print CSV, for a spreadsheet.")] = False,
     json: Json = False,
     root: Root = None,
 ) -> None:
     """List the runs, with the hyperparameters in which they differ."""
-    runs = reports.ls(url, sort=sort, reverse=reverse, root=root)
-    where = _shown(url or runs_root(root))
-    empty = printable(f"No runs under {where}. Start one: runmgr launch NAME")
-    _finish_with(views.as_json(runs) if json else views.runs_table(runs, sort) if runs else empty)
+    if csv and json:
+        raise ConfigError("Choose either --csv or --json.")
+    table = read_listing(
+        url or (), where or (), columns or (), mean_over or (), sort, reverse, root
+    )
+    if json:
+        _finish_with(views.as_json(table.as_data()))
+    elif csv:
+        _finish_with(listing.as_csv(table))
+    elif table.fields.runs:
+        _finish_with(listing.as_text(table))
+    elif not (url or where):  # Else a warning has said what matched nothing.
+        print(printable(f"No runs under {runs_root(root)}. Start one: runmgr launch NAME"))
+
+
+@app.command(rich_help_panel=PANEL)
+def plot(
+    patterns: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[PATTERN]...",
+            help="Names such as 'digits*', or paths. By default, all runs.",
+            autocompletion=complete_runs,
+        ),
+    ] = None,
+    metric: Annotated[
+        list[str] | None,
+        typer.Option(metavar="A,B", help="One chart for each. By default, the best_metric."),
+    ] = None,
+    where: Where = None,
+    mean_over: MeanOver = None,
+    smooth: Annotated[
+        float, typer.Option(metavar="WEIGHT", help="A moving average, such as 0.9. 0 is none.")
+    ] = 0.0,
+    log: Annotated[bool, typer.Option("--log", help="A log scale for the values.")] = False,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="A .png, .svg or .pdf file, in place of the terminal."),
+    ] = None,
+    root: Root = None,
+) -> None:
+    """Draw the curves of several runs on one chart."""
+    from runmgr.cli.chart import chart
+    from runmgr.commands.plot import plot
+
+    charts = plot(
+        *patterns or (),
+        metric=metric or (),
+        where=where or (),
+        mean_over=mean_over or (),
+        smooth=smooth,
+        log=log,
+        output=output,
+        root=root,
+    )
+    print(printable(f"Wrote {output}.") if output else "\n\n".join(map(chart, charts)))
 
 
 @app.command(rich_help_panel=PANEL)
@@ -71,9 +141,9 @@ def diff(a: CheckpointName, b: CheckpointName, json: Json = False, root: Root = 
 def logs(
     run: RunName,
     follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Go on until the run ends.")
+        bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")
     ] = False,
-    rank: Annotated[int, typer.Option(min=0, help="Whose output.")] = 0,
+    rank: Annotated[int, typer.Option(min=0, help="The rank whose output to print.")] = 0,
     slurm: Annotated[bool, typer.Option("--slurm", help="The batch job's own log.")] = False,
     root: Root = None,
 ) -> None:

@@ -1,4 +1,4 @@
-"""Aligned columns. Plain strings, as a layout engine takes half a second for a thousand rows."""
+"""Aligned columns, made of plain strings: rich takes half a second for a thousand rows."""
 
 import os
 import shutil
@@ -9,15 +9,24 @@ from typing import NamedTuple
 from runmgr.messages import listed, printable
 
 _GAP = "  "
-_COLOURS = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
+_COLOURS = {
+    "bold": 1,
+    "dim": 2,
+    "red": 31,
+    "green": 32,
+    "yellow": 33,
+    "blue": 34,
+    "magenta": 35,
+    "cyan": 36,
+}
 
 
 class Column(NamedTuple):
     title: str
     cells: Sequence[str]
     right: bool = False
-    optional: bool = False  # Left out, last first, where the terminal is too narrow.
-    colours: dict[str, str] | None = None  # By a cell's first word.
+    optional: bool = False  # A narrow terminal leaves these out, starting from the right.
+    colours: dict[str, str] | None = None  # The colour of a cell, by its first word.
 
 
 def styled(text: str, colour: str | None) -> str:
@@ -57,5 +66,5 @@ def render(columns: Sequence[Column]) -> str:
 
     lines = [_GAP.join(padded(i, row) for i in shown).rstrip() for row in range(len(texts[0]))]
     if hidden:
-        lines.append(styled(f"No room for {listed(hidden, 3)}; see --json.", "dim"))
+        lines.append(styled(f"No room for {listed(hidden, 3)}. --json has them all.", "dim"))
     return "\n".join(lines)

@@ -4,7 +4,8 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,11 @@ from runmgr.store.paths import RunFolder, shown
 
 Row = dict[str, Any]
 
-# Readers order event files by name, so it holds a counter where TensorBoard puts the clock.
+# TensorBoard reads event files in the order of their names, so ours have a counter, not the time.
 _EVENT_FILE = re.compile(r"events\.out\.tfevents\.([0-9]{10})\.runmgr")
 _TAIL = 1 << 16
+_BLOCK = 1 << 20
+_MOST_ROWS_OF_A_STEP = 100
 
 
 def event_file(folder: RunFolder, number: int) -> Path:
@@ -39,22 +42,85 @@ def _row(line: bytes) -> Row | None:
     return row if is_row and all(isinstance(value, int | float) for value in row.values()) else None
 
 
+def _all_rows(lines: list[bytes]) -> list[Row] | None:
+    """Parse many lines in one call, which is several times quicker. None if any is not a row."""
+    try:
+        rows = json.loads(b"[%s]" % b",".join(lines))
+        steps = {type(row["step"]) for row in rows}
+        values = set(map(type, itertools.chain.from_iterable(map(dict.values, rows))))
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return None
+    is_sound = len(rows) == len(lines) and steps == {int} and values <= {int, float, bool}
+    return rows if is_sound else None
+
+
 def read_rows(folder: RunFolder) -> Iterator[Row]:
     if not folder.metrics.exists():
         return
-    unreadable = []
+    unreadable, count = [], 0
     with failing_to(f"read the metrics of {folder}"), open(folder.metrics, "rb") as file:
-        for number, line in enumerate(file, 1):
-            if row := _row(line):
-                yield row
-            # A last line without its end is being written, or was cut off by a kill.
-            elif line.endswith(b"\n") and line.strip():
-                unreadable.append(number)
+        while lines := file.readlines(_TAIL):
+            if rows := _all_rows(lines):
+                yield from rows
+            else:
+                for number, line in enumerate(lines, count + 1):
+                    if row := _row(line):
+                        yield row
+                    elif line.endswith(b"\n") and line.strip():
+                        unreadable.append(number)
+            count += len(lines)
+            # A line without its end is still being written, or was cut off by a kill.
+            if not lines[-1].endswith(b"\n"):
+                break
     if unreadable:
+        more = f", and so were {len(unreadable) - 1} more lines" if unreadable[1:] else ""
         warn(
-            f"{shown(folder.metrics)}:{unreadable[0]} is not a row of metrics; "
-            f"{len(unreadable)} such in all, skipped."
+            f"{shown(folder.metrics)}:{unreadable[0]} is not a row of metrics. "
+            f"It was skipped{more}."
         )
+
+
+def _blocks_backwards(path: Path, end: int | None) -> Iterator[bytes]:
+    """The bytes before `end`, in blocks of whole lines. The last block comes first."""
+    with suppress(FileNotFoundError), files.opened(path, os.O_RDONLY) as descriptor:
+        length = os.fstat(descriptor).st_size
+        end, size, rest = length if end is None else min(end, length), files.BLOCK, b""
+        while end > 0:
+            start = max(0, end - size)
+            block = os.pread(descriptor, end - start, start) + rest
+            if start:
+                rest, _, block = block.partition(b"\n")
+            yield block
+            end, size = start, min(4 * size, _BLOCK)
+
+
+def _last_in(block: bytes, name: str) -> Row:
+    key, at = json.dumps(name).encode(), len(block)
+    while (at := block.rfind(key, 0, at)) >= 0:
+        line = block[block.rfind(b"\n", 0, at) + 1 :].partition(b"\n")[0]
+        if (row := _row(line)) and name in row:
+            return {name: row[name]}
+    return {}
+
+
+def last_values(folder: RunFolder, names: Iterable[str], end: int | None = None) -> Row:
+    """The last step and its metrics, and the last value of each of `names`, however far back.
+
+    Only the first `end` bytes of the file count.
+    """
+    found: Row = {}
+    missing, count, is_in_last_step = list(names), 0, True
+    for block in _blocks_backwards(folder.metrics, end):
+        for row in filter(None, map(_row, block.splitlines()[::-1] if is_in_last_step else ())):
+            found, count = row | found, count + 1
+            if count >= (_MOST_ROWS_OF_A_STEP if row["step"] == found["step"] else 3):
+                is_in_last_step = False
+                break
+        for name in missing:
+            found |= {} if name in found else _last_in(block, name)
+        if not (missing := [name for name in missing if name not in found]) and not is_in_last_step:
+            break
+    return found
 
 
 def last_rows(folder: RunFolder) -> list[Row]:
@@ -90,7 +156,7 @@ def _whole_lines(path: Path, limit: int) -> int:
 
 
 def renew(folder: RunFolder, fence: Fence) -> None:
-    """Replace the files that the last attempt wrote to by copies: it may be frozen, not dead."""
+    """Replace the log files by copies, so that a frozen attempt that wakes cannot write to them."""
     newest = [event_file(folder, number) for number in event_numbers(folder)[-1:]]
     for path in (folder.metrics, *newest):
         if path.exists():

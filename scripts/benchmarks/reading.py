@@ -1,5 +1,6 @@
 """How long the reading commands take, and how that grows."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -18,6 +19,7 @@ from runmgr.store.manifest import write_manifest
 from runmgr.store.paths import RunFolder
 
 _ROUNDS = 5
+_PLOTTED = 20
 # The peak is read by the process itself: the kernel's count would include this one's memory.
 _PEAK = "import atexit; atexit.register(lambda: print(open('/proc/self/status').read()))"
 
@@ -39,6 +41,13 @@ def _repeat_checkpoint(path: Path, count: int) -> None:
         for file in manifest.files:
             os.link(first / file, folder / file)
         write_manifest(folder, manifest._replace(name=name, step=step, metrics={"loss": 1 / step}))
+
+
+def _repeat_run(source: Path, root: Path) -> None:
+    """Four rates with five seeds each. Quicker than training: they have the same curve."""
+    for index in range(_PLOTTED):
+        shutil.copytree(source, run := root / f"run{index}")
+        (run / "hparams.yaml").write_text(json.dumps({"lr": 10 ** (index // 5), "seed": index % 5}))
 
 
 def _timed(code: str, *arguments: object) -> tuple[float, float]:
@@ -65,6 +74,14 @@ def compare(scratch: Path) -> None:
     for count in (100_000, 1_000_000):
         in_new_process(_train, run := scratch / f"logged{count}", count, count)
         commands[f"`show`, {count:,} logged steps"] = main, "show", run
+    for count in (10_000, 100_000):
+        in_new_process(_train, run := scratch / f"curve{count}", count, count)
+        _repeat_run(run, root := scratch / f"sweep{count}")
+        plot = main, "plot", f"--root={root}", "--metric=loss", "--smooth=0.9"
+        runs = f"{_PLOTTED} runs of {count:,} steps"
+        commands[f"`plot`, {runs}"] = plot
+        figure = "--mean-over=seed", f"--output={scratch}/figure.pdf"
+        commands[f"`plot --mean-over seed -o FILE.pdf`, {runs}"] = *plot, *figure
 
     samples = defaultdict(list)
     for _ in range(_ROUNDS):

@@ -1,0 +1,103 @@
+"""The chart that `plot` draws in the terminal."""
+
+import itertools
+import string
+import textwrap
+from typing import NamedTuple
+
+import numpy as np
+
+from runmgr.cli.plot import Canvas
+from runmgr.cli.table import styled, terminal_width
+from runmgr.commands.curves import Array, Chart, Curve
+from runmgr.messages import number, printable
+
+_ROWS = 17
+_ROWS_BETWEEN_TICKS = 4
+_WIDEST = 120
+_COLOURS = ("blue", "red", "green", "magenta", "yellow", "cyan")
+_LETTERS = string.ascii_uppercase + string.ascii_lowercase
+
+
+class _Trace(NamedTuple):
+    """A curve with one value for each column of dots in which it has any."""
+
+    columns: list[int]
+    values: Array
+    band: tuple[Array, Array] | None
+
+
+def _trace(curve: Curve, first: float, last: float, width: int, log: bool) -> _Trace:
+    places = np.rint((curve.steps - first) / (last - first or 1) * (width - 1)).astype(np.intp)
+    columns = np.flatnonzero(np.bincount(places))
+
+    def means(values: Array) -> Array:
+        is_finite = np.isfinite(values)
+        sums = np.bincount(places, np.where(is_finite, values, 0))[columns]
+        with np.errstate(invalid="ignore", divide="ignore"):
+            found = sums / np.bincount(places, is_finite)[columns]
+            return np.log10(np.where(found > 0, found, np.nan)) if log else found
+
+    band = curve.band and (means(curve.band[0]), means(curve.band[1]))
+    return _Trace(columns.tolist(), means(curve.values), band)
+
+
+def _draw(canvas: Canvas, trace: _Trace, low: float, high: float, colour: str) -> None:
+    def heights(values: Array) -> Array:
+        # The ticks are at the middle of their rows, so the top and bottom half rows stay empty.
+        share = (high - values) / (high - low) if high > low else values * 0 + 0.5
+        return 1.5 + share * 4 * (_ROWS - 1)
+
+    dots = zip(trace.columns, heights(trace.values).tolist(), strict=True)
+    for is_finite, stretch in itertools.groupby(dots, lambda dot: dot[1] == dot[1]):
+        if is_finite:
+            canvas.line(list(stretch), colour)
+    if trace.band:
+        columns = range(trace.columns[0], trace.columns[-1] + 1)
+        edges = (np.interp(columns, trace.columns, heights(edge)) for edge in trace.band)
+        for column, bottom, top in zip(columns, *edges, strict=True):
+            if bottom >= top:
+                canvas.shade(column, top, bottom, colour)
+
+
+def _steps_line(first: float, last: float, cells: int) -> str:
+    line = f"step {first:.0f}"
+    for share in (0.25, 0.5, 0.75, 1) if last - first >= 20 else (1,) if last > first else ():
+        text = f"{first + share * (last - first):.0f}"
+        start = min(round(share * cells - len(text) / 2), cells - len(text))
+        line = line.ljust(start) + text if start > len(line) else line
+    return line
+
+
+def chart(found: Chart) -> str:
+    width = min(terminal_width() or 80, _WIDEST)
+    margin = 10
+    cells = max(20, width - margin - 2)
+    first = min(curve.steps[0] for curve in found.curves)
+    last = max(curve.steps[-1] for curve in found.curves)
+    traces = [_trace(curve, first, last, 2 * cells, found.log) for curve in found.curves]
+    drawn = np.concatenate([part for t in traces for part in (t.values, *(t.band or ()))])
+    low, high = float(np.nanmin(drawn)), float(np.nanmax(drawn))
+
+    canvas, legend = Canvas(cells, _ROWS), []
+    marks = zip(itertools.cycle(_LETTERS), itertools.cycle(_COLOURS))
+    for index, (curve, trace) in enumerate(zip(found.curves, traces, strict=True)):
+        letter, colour = next(marks)
+        _draw(canvas, trace, low, high, colour)
+        # Letters tell the curves apart where there is no colour. Each is at another step.
+        canvas.mark(letter, (index + 1) / (len(traces) + 1), colour)
+        finite = curve.values[np.isfinite(curve.values)]
+        ending = f", last {number(float(finite[-1]))}" if len(finite) else ""
+        lines = textwrap.wrap(printable(curve.label) + ending, max(20, width - margin - 5))
+        legend += [f"{'':{margin}}  {styled(letter, colour)}  {lines[0]}"]
+        legend += [f"{'':{margin + 5}}{line}" for line in lines[1:]]
+
+    remarks = filter(None, [printable(found.caption), "log scale" if found.log else ""])
+    lines = [f"{styled(printable(found.title), 'bold')}  {', '.join(remarks)}".rstrip()]
+    for row, text in enumerate(canvas.rows()):
+        value = high - (high - low) * row / (_ROWS - 1)
+        is_tick = row % _ROWS_BETWEEN_TICKS == 0 if high > low else row == _ROWS // 2
+        label = number(10**value if found.log else value) if is_tick else ""
+        lines.append(f"{label:>{margin}} {'┤' if is_tick else '│'}{text}")
+    lines += [f"{'':{margin}} └{'─' * cells}", f"{'':{margin}}  {_steps_line(first, last, cells)}"]
+    return "\n".join([*lines, *legend])

@@ -1,0 +1,130 @@
+"""`--mean-over`: which runs belong together, and the mean and deviation of their values."""
+
+import itertools
+import math
+import re
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+from runmgr.commands.fields import Field, Fields, rank, spelled
+from runmgr.config.hparams import ABSENT
+from runmgr.errors import ConfigError
+from runmgr.messages import listed, warn
+
+
+class Group(NamedTuple):
+    """Runs that differ only in what is averaged over, as indices into the list of all runs."""
+
+    name: str  # Such as `digits_lr=0.003_seed*`.
+    members: list[int]
+    finished: list[int]
+
+
+class Mean(NamedTuple):
+    mean: float | None
+    std: float | None  # The sample's, with n - 1.
+    count: int  # type: ignore[assignment]
+
+
+def mean_of(values: Sequence[Any]) -> Mean:
+    """A NaN is not left out: the mean of the other runs would hide that one has diverged."""
+    numbers = [float(value) for value in values if value is not ABSENT]
+    if not (count := len(numbers)):
+        return Mean(None, None, 0)
+    # Counted from the first, so that equal values have exactly their own mean and no deviation.
+    first = numbers[0] if math.isfinite(numbers[0]) else 0.0
+    mean = first + sum((number - first) / count for number in numbers)
+    spread = math.hypot(*(number - mean for number in numbers))
+    return Mean(mean, spread / math.sqrt(count - 1) if count > 1 else None, count)
+
+
+def grouped(fields: Fields, over: Sequence[str]) -> list[Group]:
+    """In the order of the hyperparameters in which the groups differ."""
+    runs, code, keys = fields.runs, fields.code(), _keys(fields, over)
+    others = [fields.hparam(key) for key in fields.own_keys() if key not in keys]
+    varied = [fields.hparam(key) for key in keys]
+
+    def identity(index: int) -> Hashable:
+        unreadable = "" if "hparams" in runs[index] else runs[index]["name"]
+        return *(_comparable(field.values[index]) for field in others), code[index], unreadable
+
+    def choice(index: int) -> Hashable:
+        return tuple(_comparable(field.values[index]) for field in varied)
+
+    def stem(index: int) -> Hashable:
+        name = runs[index]["name"]
+        for field in varied:  # Take out the last place at which the name spells the value.
+            if (value := field.values[index]) is not ABSENT:
+                name = re.sub(rf"(.*)(?<!\d){re.escape(spelled(value))}(?!\d)", r"\1", name)
+        return name
+
+    groups = []
+    for same in _split(range(len(runs)), identity):
+        # A seed that occurs twice means two sweeps, such as before and after a change to the code.
+        for members in _split(same, stem) if len(_split(same, choice)) < len(same) else [same]:
+            finished = [index for index in members if runs[index]["status"] == "finished"]
+            groups.append(Group(_pattern([runs[i]["name"] for i in members]), members, finished))
+    if len(groups) == len(runs) > 1:
+        rest = [field.name for field in fields.differing() if field.name not in keys]
+        advice = f" They also differ in {listed(rest)}. To ignore a key, add it to --mean-over."
+        cause = f"No two runs differ only in {listed(keys)}, so each mean is of one run."
+        warn(cause + advice if rest else cause)
+    differing = labelling(fields, groups)
+    return sorted(groups, key=lambda g: [rank(each.values[g.members[0]]) for each in differing])
+
+
+def labelling(fields: Fields, groups: Sequence[Group]) -> list[Field]:
+    """The hyperparameters that are constant within each group, and differ between them."""
+
+    def distinct(field: Field, members: Sequence[int]) -> int:
+        return len({_comparable(field.values[index]) for index in members})
+
+    return [
+        field
+        for field in fields.differing()
+        if all(distinct(field, group.members) == 1 for group in groups)
+    ]
+
+
+def _keys(fields: Fields, over: Sequence[str]) -> list[str]:
+    """A name may stand for a whole mapping: `data` for `data.fold` and `data.path`."""
+    known, keys = fields.own_keys(), []
+    for name in over:
+        if not (found := [key for key in known if f"{key}.".startswith(f"{name}.")]):
+            differing = [field.name for field in fields.differing()]
+            raise ConfigError(
+                f"--mean-over takes a hyperparameter, and no run has one called {name}."
+                f"{fields.hint(name, known)} The runs differ in: {listed(differing, 12)}."
+            )
+        keys += found
+    return keys
+
+
+def _comparable(value: Any) -> Hashable:
+    """Equal for 1 and 1.0, and for two NaNs, but not for 1 and true, or 1 and "1"."""
+    if type(value) in (int, float) and value == value:
+        return value
+    if isinstance(value, dict):
+        return frozenset((key, _comparable(item)) for key, item in value.items())
+    return tuple(map(_comparable, value)) if isinstance(value, list) else repr(value)
+
+
+def _split(indices: Sequence[int], key: Callable[[int], Hashable]) -> list[list[int]]:
+    parts: dict[Hashable, list[int]] = {}
+    for index in indices:
+        parts.setdefault(key(index), []).append(index)
+    return list(parts.values())
+
+
+def _pattern(names: list[str]) -> str:
+    """What the names share at both ends, with * for the rest."""
+    if len(names) == 1:
+        return names[0]
+    start = _shared_start(names)
+    return f"{start}*{_shared_start([name[len(start) :][::-1] for name in names])[::-1]}"
+
+
+def _shared_start(texts: list[str]) -> str:
+    """Without digits at its end, so that seed10 and seed11 give `seed` and not `seed1`."""
+    shared = itertools.takewhile(lambda letters: len(set(letters)) == 1, zip(*texts, strict=False))
+    return "".join(letters[0] for letters in shared).rstrip("0123456789")

@@ -1,0 +1,126 @@
+"""From the patterns on a command line to the runs that they mean."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from runmgr.config import urls
+from runmgr.messages import suggestion, warn
+from runmgr.store.nearest import nearest_folder, warn_if_missing
+from runmgr.store.paths import PathLike, RunFolder, all_runs, runs_root, shown
+
+if TYPE_CHECKING:
+    from runmgr.mirror.address import Address
+
+_WILDCARD = re.compile(r"[*?\[]")
+
+
+class Selection(NamedTuple):
+    """Runs by their names."""
+
+    on_disk: dict[str, RunFolder]
+    in_mirror: dict[str, "Address"]
+
+
+def select(patterns: Sequence[PathLike], root: PathLike | None) -> Selection:
+    """Every run under the root, or those that a pattern matches. It warns of one that matches none.
+
+    A pattern is tried as a name under the root, then as a path. A URL is a mirror.
+    """
+    named = all_runs(root)
+    if root:  # The default root is missing only because nothing has been launched yet.
+        warn_if_missing(runs_root(root), "it has no runs")
+    if not patterns:
+        return Selection(named, {})
+    found = Selection({}, {})
+    for pattern in map(os.fspath, patterns):
+        if not urls.parse(pattern):
+            matches = {name: named[name] for name in _matching(named, pattern)}
+            if matches := matches or _at_path(pattern, named):
+                _add(found.on_disk, matches)
+                continue
+        if mirrored := _in_mirror(pattern):
+            _add(found.in_mirror, mirrored)
+        else:
+            warn(_no_match(pattern, named))
+    return Selection(dict(sorted(found.on_disk.items())), dict(sorted(found.in_mirror.items())))
+
+
+def _add(runs: dict, more: dict) -> None:
+    """Two roots or mirrors may each have a run of one name. The second goes by its whole path."""
+    for name, run in more.items():
+        runs[name if str(runs.get(name, run)) == str(run) else str(run)] = run
+
+
+def _matching(names: Iterable[str], pattern: str) -> list[str]:
+    """A pattern that matches `g` also matches `g/x`. A name with [ or * in it matches itself."""
+    pattern = pattern.rstrip("/")
+    exact = [name for name in names if f"{name}/".startswith(f"{pattern}/")]
+    return exact or [
+        name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}/*")
+    ]
+
+
+def _split(pattern: str) -> tuple[str, str]:
+    """The folder before the first wildcard, and the rest: `a/b*/c` gives `a/` and `b*/c`."""
+    wildcard = _WILDCARD.search(pattern)
+    if not wildcard or os.path.isdir(pattern):
+        return pattern, ""
+    cut = pattern.rfind("/", 0, wildcard.start()) + 1
+    return pattern[:cut], pattern[cut:]
+
+
+def _at_path(pattern: str, named: dict[str, RunFolder]) -> dict[str, RunFolder]:
+    top, rest = _split(os.path.expanduser(pattern))
+    if not os.path.isdir(top):
+        return {}
+    inside = all_runs(top)
+    if rest:
+        folders = [inside[name] for name in _matching(inside, rest)]
+    else:
+        folders = [each for each in [RunFolder(top)] if each.exists()] + list(inside.values())
+    names = {folder.path: name for name, folder in named.items()}
+    return {names.get(folder.path) or shown(folder.path): folder for folder in folders}
+
+
+def _in_mirror(pattern: str) -> dict[str, "Address"]:
+    # Imported late, so that listing a disk stays quick.
+    from runmgr.mirror import address, view
+
+    url = address.parse(pattern).url
+    top, rest = _split(url.path)
+    if url.scheme == "file" and not (os.path.isdir(top) and ("/" in pattern or not rest)):
+        return {}
+    if not top:  # The name of a bucket cannot be a pattern.
+        top, rest = url.path, ""
+    runs = view.all_runs(address.Address(url._replace(path=top.rstrip("/") or "/")))
+    return {name: runs[name] for name in _matching(runs, rest)} if rest else runs
+
+
+def _no_match(pattern: str, named: dict[str, RunFolder]) -> str:
+    if url := urls.parse(pattern):
+        return f"There is no mirrored run at {url}."
+    if os.path.isfile(pattern):
+        return (
+            f"{pattern} is a file, not a run. If you typed a pattern with *, put it in quotes, "
+            "so that the shell does not replace it by the names of files."
+        )
+    if os.path.isdir(pattern):
+        return f"There is no run in the folder {pattern}."
+    return f"No run matches {pattern}.{_nearest(pattern, named)}"
+
+
+def _nearest(pattern: str, named: dict[str, RunFolder]) -> str:
+    for wider in (f"{pattern}*", f"*{pattern}*"):
+        if _matching(named, wider := re.sub(r"\*+", "*", wider)):
+            return f" Did you mean {shlex.quote(wider)}?"
+    top, rest = _split(os.path.expanduser(pattern))
+    if "/" in top and not os.path.isdir(top) and (folder := nearest_folder(Path(top))):
+        return f" Did you mean {folder / rest}?"
+    # For `digts*`, it is the starts of the names that are compared.
+    starts = {re.split("[_/]", name)[0] + "*" for name in named} if rest else set()
+    return suggestion(pattern, [*named, *sorted(starts)])
