@@ -14,15 +14,19 @@ import subprocess
 import sys
 
 import pytest
+import yaml
+from safetensors.torch import load_file
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from runmgr import Run
+from runmgr.commands.reports import show
+from runmgr.config.settings import read_settings
 from tests.support import REPOSITORY, in_child, run_main, write
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 NEEDED = {name: [name] for name in ("accelerate", "lightning", "transformers")}
 NEEDED |= {name: ["transformers", "lightning"] for name in ("README", "interchange")}
-NEEDED |= {"trackers": ["wandb"], "recipes": ["optuna"]}
+NEEDED |= {"trackers": ["wandb"], "recipes": ["optuna"], "results": ["matplotlib"]}
 # The README's loop is long enough for a person to interrupt.
 SHORTER = "run.epochs(500)", "run.epochs(2)"
 CTRL_C_AT = 11
@@ -94,6 +98,8 @@ def run_page(page):
         elif language == "python":
             program += text
             without_warnings(in_child(exec, program, {}))
+        elif language == "yaml":
+            read_settings(yaml.safe_load(text))
         elif language == "console":
             command, _, shown = text.removeprefix("$ ").partition("\n")
             printed = run_line(command)
@@ -113,10 +119,6 @@ def test_every_example_runs(page):
 
 
 def test_the_recipes_do_what_they_say():
-    from safetensors.torch import load_file
-
-    from runmgr.commands.reports import show
-
     run_page(REPOSITORY / "docs/recipes.md")
     folds = [Run(f"runs/folds_fold={fold}_seed0") for fold in range(3)]
     assert len({run.best().metrics["val_loss"] for run in folds}) == 3
@@ -131,6 +133,11 @@ def test_the_recipes_do_what_they_say():
 
     assert len(show("archive/final")["attempts"]) == 2
     assert Run("archive/final").metrics() == folds[0].metrics()
+
+
+def test_the_readme_shows_the_sweep_that_the_manual_does():
+    (sweep,) = [block for block in blocks(PAGES[0]) if "--sweep" in block[1]]
+    assert sweep in blocks(REPOSITORY / "docs/results.md")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
