@@ -45,7 +45,7 @@ CheckpointName = Annotated[
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[KEY=VALUE]...",
+        metavar="KEY=VALUE",
         help="+KEY=VALUE adds a key. For a script: runmgr.KEY=VALUE, then -- and its arguments.",
     ),
 ]

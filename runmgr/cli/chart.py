@@ -1,6 +1,7 @@
 """The chart that `plot` draws in the terminal."""
 
 import itertools
+import math
 import string
 import textwrap
 from typing import NamedTuple
@@ -61,12 +62,17 @@ def _draw(canvas: Canvas, trace: _Trace, low: float, high: float, colour: str) -
 
 
 def _steps_line(first: float, last: float, cells: int) -> str:
-    line = f"step {first:.0f}"
-    for share in (0.25, 0.5, 0.75, 1) if last - first >= 20 else (1,) if last > first else ():
-        text = f"{first + share * (last - first):.0f}"
-        start = min(round(share * cells - len(text) / 2), cells - len(text))
-        line = line.ljust(start) + text if start > len(line) else line
-    return line
+    """The first and the last step, and round numbers between them where there is room."""
+    line, end = f"step {first:.0f}", f"{last:.0f}"
+    if last == first:
+        return line
+    unit = 10 ** max(0, math.floor(math.log10((last - first) / 6)))
+    gap = next(unit * each for each in (1, 2, 5, 10) if (last - first) / (unit * each) <= 6)
+    for step in range(math.ceil(first / gap) * gap, math.ceil(last), gap):
+        start = round((step - first) / (last - first) * (cells - 1)) - len(str(step)) // 2
+        if len(line) + 1 < start < cells - len(end) - len(str(step)) - 1:
+            line = line.ljust(start) + str(step)
+    return f"{line} ".ljust(cells - len(end)) + end
 
 
 def chart(found: Chart) -> str:
@@ -86,8 +92,7 @@ def chart(found: Chart) -> str:
         _draw(canvas, trace, low, high, colour)
         # Letters tell the curves apart where there is no colour. Each is at another step.
         canvas.mark(letter, (index + 1) / (len(traces) + 1), colour)
-        finite = curve.values[np.isfinite(curve.values)]
-        ending = f", last {number(float(finite[-1]))}" if len(finite) else ""
+        ending = f", last {number(float(curve.values[-1]))}"
         lines = textwrap.wrap(printable(curve.label) + ending, max(20, width - margin - 5))
         legend += [f"{'':{margin}}  {styled(letter, colour)}  {lines[0]}"]
         legend += [f"{'':{margin + 5}}{line}" for line in lines[1:]]

@@ -1,5 +1,7 @@
 """The entry point: errors become messages and exit statuses."""
 
+import copy
+import gc
 import signal
 import sys
 import traceback
@@ -16,6 +18,8 @@ from runmgr.messages import notice
 from runmgr.streams import reopen_closed
 from runmgr.usercode import is_users_file
 from runmgr.version import __version__
+
+_QUICK = reading.ls, reading.history, reading.show
 
 
 def _print_version(is_asked: bool) -> None:
@@ -56,13 +60,25 @@ def _users_line(error: BaseException) -> str | None:
     return f"{own[-1].filename}:{own[-1].lineno}" if own else None
 
 
+def _app_for(command: str | None) -> typer.Typer:
+    """The commands that only print a report are typed often, so they should start quickly."""
+    for each in app.registered_commands:
+        if each.callback in _QUICK and each.callback.__name__ == command:
+            # They end too soon to need garbage collection, and they need no other command's parser.
+            gc.disable()
+            alone = copy.copy(app)
+            alone.registered_commands = [each]
+            return alone
+    return app
+
+
 def main() -> None:
     reopen_closed()
     _plain_warnings()
     # Escape the characters that the locale's encoding lacks, instead of failing.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        app(prog_name="runmgr")
+        _app_for(next(iter(sys.argv[1:]), None))(prog_name="runmgr")
     except Stopped:
         # Slurm often sends SIGTERM twice, and the second must not change the exit status.
         for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):

@@ -35,7 +35,7 @@ def ls(
     url: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[PATTERN]...",
+            metavar="PATTERN",
             help="Names such as 'digits*', paths, or a mirror's URL. By default, all runs.",
             autocompletion=complete_runs,
         ),
@@ -75,7 +75,7 @@ def plot(
     patterns: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[PATTERN]...",
+            metavar="PATTERN",
             help="Names such as 'digits*', or paths. By default, all runs.",
             autocompletion=complete_runs,
         ),
@@ -159,7 +159,7 @@ def logs(
 def board(
     runs: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[RUN]...", help="By default, all.", autocompletion=complete_runs),
+        typer.Argument(metavar="RUN", help="By default, all.", autocompletion=complete_runs),
     ] = None,
     port: Annotated[
         int | None, typer.Option(help="By default, the first free one from 6006.")

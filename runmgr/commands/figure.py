@@ -30,7 +30,7 @@ _METADATA: dict[str, dict[str, Any]] = {
 }
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Their yellow is too faint.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-_DASHES = ("-", "--", ":", "-.")
+_DASHES: tuple[Any, ...] = ("-", "--", ":", "-.", (0, (8, 2)), (0, (5, 1, 1, 1, 1, 1)))
 _STYLE = {
     "font.size": 9,
     "legend.fontsize": 8,
@@ -95,7 +95,7 @@ def draw(charts: list[Chart]) -> Figure:
     return figure
 
 
-def _panel(axes: Axes, chart: Chart, styles: dict[str, tuple[str, str]]) -> None:
+def _panel(axes: Axes, chart: Chart, styles: dict[str, tuple[str, Any]]) -> None:
     for curve in (thinned(each, _SLICES) for each in chart.curves):
         colour, dashes = styles[curve.label]
         width = 1.4 if len(curve.steps) < 300 else 0.9

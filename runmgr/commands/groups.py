@@ -58,13 +58,22 @@ def grouped(fields: Fields, over: Sequence[str]) -> list[Group]:
                 name = re.sub(rf"(.*)(?<!\d){re.escape(spelled(value))}(?!\d)", r"\1", name)
         return name
 
-    groups = []
-    for same in _split(range(len(runs)), identity):
+    groups, alike = [], _split(range(len(runs)), identity)
+    for same in alike:
+        parts, choices = [same], _split(same, choice)
         # A seed that occurs twice means two sweeps, such as before and after a change to the code.
-        for members in _split(same, stem) if len(_split(same, choice)) < len(same) else [same]:
+        if len(choices) < len(same):
+            parts = _split(same, stem)
+            if len(parts) == len(same) and len(choices) > 1:
+                twins = listed(runs[index]["name"] for index in max(choices, key=len))
+                warn(
+                    f"These runs have the same hyperparameters, including {listed(keys)}: {twins}. "
+                    "So it is not clear which runs belong to one mean. Choose them with a pattern."
+                )
+        for members in parts:
             finished = [index for index in members if runs[index]["status"] == "finished"]
             groups.append(Group(_pattern([runs[i]["name"] for i in members]), members, finished))
-    if len(groups) == len(runs) > 1:
+    if len(alike) == len(runs) > 1:
         rest = [field.name for field in fields.differing() if field.name not in keys]
         advice = f" They also differ in {listed(rest)}. To ignore a key, add it to --mean-over."
         cause = f"No two runs differ only in {listed(keys)}, so each mean is of one run."

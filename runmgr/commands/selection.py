@@ -6,16 +6,17 @@ import shlex
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from runmgr.config import urls
 from runmgr.messages import suggestion, warn
 from runmgr.store.nearest import nearest_folder, warn_if_missing
-from runmgr.store.paths import PathLike, RunFolder, all_runs, runs_root, shown
+from runmgr.store.paths import PathLike, RunFolder, all_runs, runs_root
 
 if TYPE_CHECKING:
     from runmgr.mirror.address import Address
 
+T = TypeVar("T")
 _WILDCARD = re.compile(r"[*?\[]")
 
 
@@ -38,19 +39,20 @@ def select(patterns: Sequence[PathLike], root: PathLike | None) -> Selection:
         return Selection(named, {})
     found = Selection({}, {})
     for pattern in map(os.fspath, patterns):
-        if not urls.parse(pattern):
-            matches = {name: named[name] for name in _matching(named, pattern)}
-            if matches := matches or _at_path(pattern, named):
-                _add(found.on_disk, matches)
-                continue
-        if mirrored := _in_mirror(pattern):
-            _add(found.in_mirror, mirrored)
+        if urls.parse(pattern):
+            matches = Selection({}, _in_mirror(pattern))
+        elif names := _matching(named, pattern):
+            matches = Selection({name: named[name] for name in names}, {})
         else:
+            matches = _at_paths(pattern, named)
+        _add(found.on_disk, matches.on_disk)
+        _add(found.in_mirror, matches.in_mirror)
+        if not any(matches):
             warn(_no_match(pattern, named))
     return Selection(dict(sorted(found.on_disk.items())), dict(sorted(found.in_mirror.items())))
 
 
-def _add(runs: dict, more: dict) -> None:
+def _add(runs: dict[str, T], more: dict[str, T]) -> None:
     """Two roots or mirrors may each have a run of one name. The second goes by its whole path."""
     for name, run in more.items():
         runs[name if str(runs.get(name, run)) == str(run) else str(run)] = run
@@ -74,17 +76,20 @@ def _split(pattern: str) -> tuple[str, str]:
     return pattern[:cut], pattern[cut:]
 
 
-def _at_path(pattern: str, named: dict[str, RunFolder]) -> dict[str, RunFolder]:
-    top, rest = _split(os.path.expanduser(pattern))
-    if not os.path.isdir(top):
-        return {}
-    inside = all_runs(top)
-    if rest:
-        folders = [inside[name] for name in _matching(inside, rest)]
-    else:
-        folders = [each for each in [RunFolder(top)] if each.exists()] + list(inside.values())
+def _at_paths(pattern: str, named: dict[str, RunFolder]) -> Selection:
+    """The runs at and under each folder that the pattern names. A folder may be a mirror."""
+    import glob
+
+    path = os.path.expanduser(pattern)
+    tops = [path] if os.path.isdir(path) or "/" not in path else sorted(glob.glob(path))
     names = {folder.path: name for name, folder in named.items()}
-    return {names.get(folder.path) or shown(folder.path): folder for folder in folders}
+    found = Selection({}, {})
+    for top in filter(os.path.isdir, tops):
+        folders = [each for each in (RunFolder(top), *all_runs(top).values()) if each.exists()]
+        found.on_disk.update({names.get(each.path) or str(each): each for each in folders})
+        if not folders:
+            _add(found.in_mirror, _in_mirror(top))
+    return found
 
 
 def _in_mirror(pattern: str) -> dict[str, "Address"]:
@@ -93,8 +98,6 @@ def _in_mirror(pattern: str) -> dict[str, "Address"]:
 
     url = address.parse(pattern).url
     top, rest = _split(url.path)
-    if url.scheme == "file" and not (os.path.isdir(top) and ("/" in pattern or not rest)):
-        return {}
     if not top:  # The name of a bucket cannot be a pattern.
         top, rest = url.path, ""
     runs = view.all_runs(address.Address(url._replace(path=top.rstrip("/") or "/")))

@@ -11,6 +11,7 @@ from runmgr.messages import warn
 from runmgr.store import catalog, health, logs, retention, usage
 from runmgr.store.annotations import Annotations, read_annotations
 from runmgr.store.catalog import Entry
+from runmgr.store.parts import is_frozen
 from runmgr.store.paths import RunFolder
 from runmgr.store.record import RunRecord, read_record, status, verdict_of
 from runmgr.store.snapshot import read_snapshot
@@ -193,4 +194,7 @@ def _mirrored_size(found: "View") -> int:
     texts = [*found.head.texts.values(), *(index.manifest for index in found.indexes.values())]
     sizes = [len(text.encode(errors="surrogateescape")) for text in texts]
     sizes += [piece.size for log in found.head.logs.values() for piece in log]
-    return sum(sizes) + sum(entry.manifest.size for entry in found.entries)
+    files = [each for entry in found.entries for each in entry.manifest.files.items()]
+    shared = {(name, digest) for name, digest in files if is_frozen(name)}
+    sizes += [digest.size for name, digest in files if not is_frozen(name)]
+    return sum(sizes) + sum(digest.size for _, digest in shared)

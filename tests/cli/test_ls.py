@@ -7,10 +7,11 @@ import statistics
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runmgr import ConfigError, RunWarning
+from runmgr import ConfigError, Run, RunWarning
 from runmgr.commands.reports import history, ls, show
 from runmgr.store import logs
 from runmgr.store.paths import RunFolder
@@ -203,6 +204,9 @@ def test_two_sweeps_with_the_same_hparams_are_not_averaged_together():
         for seed in (0, 10):
             train(f"{name}10_seed{seed}", seed=seed)
     assert names(mean_over="seed") == ["after10_seed*", "before10_seed*"]
+    train("again", seed=0)
+    with pytest.warns(RunWarning, match="including seed: after10_seed0, again"):
+        assert len(ls("a*", "before10_seed10", where="run!=after10_seed10", mean_over="seed")) == 3
 
 
 def test_a_key_that_changes_with_the_seed_is_named():
@@ -249,12 +253,24 @@ def test_the_size_counts_a_linked_file_once_and_leaves_out_a_run_inside():
     assert ls()[0]["size"] == show("g")["size"] == before + 5000
 
 
+def test_frozen_weights_that_checkpoints_share_count_once_also_in_a_mirror():
+    settings = {"share_frozen": True, "mirror": "mirror", "keep_last": "all"}
+    with Run("runs/run", {"runmgr": settings}) as run:
+        run.restore(model=torch.nn.Linear(1000, 1000).requires_grad_(False))
+        for _ in run.steps(until=4):
+            run.save(wait=True)
+    one = history("run")[0]["size"]
+    assert 4e6 < one < column("size")[0] < 1.1 * one
+    assert column("size", "mirror") == column("size")
+
+
 def test_a_mirror_takes_patterns_and_gives_the_same_table(monkeypatch):
     monkeypatch.setenv("RUNMGR_MIRROR", str(Path("mirror").absolute()))
     for name, seed in [("a0", 0), ("a1", 1), ("b", 2)]:
         train(name, seed=seed, steps=2000, log=lambda s: {"val": s} if s > 1 else {"early": 7})
     options = {"mean_over": "seed", "columns": "val,early"}
     assert ls("mirror/a*", **options) == ls("a*", **options)
+    assert names(f"file://{Path.cwd()}/mirror/a*") == ["a0", "a1"]
     assert ls("mirror/a*", **options)[0]["columns"]["early"]["mean"] == 7
 
 

@@ -114,7 +114,8 @@ def test_the_terminal_chart_puts_each_curve_at_its_height():
     for row, expected in [(top, (12, 79)), (middle, (45, 46)), (bottom, (12, 79))]:
         dots = [match.start() for match in re.finditer("[\u2801-\u28ff]", row)]
         assert (dots[0], dots[-1]) == pytest.approx(expected, abs=2)
-    assert [row.split() for row in rows[-2:]] == [
+    assert [row.split() for row in rows[-3:]] == [
+        ["step", "1", "2", "3", "4", "5", "6"],
         ["A", "lr=1,", "last", "10"],
         ["B", "lr=2,", "last", "1e+06"],
     ]
