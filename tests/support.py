@@ -24,7 +24,7 @@ from runmgr.state.compare import fingerprint
 from tests.old_torch import let_fsdp_run_on_the_cpu
 
 REPOSITORY = Path(__file__).parents[1]
-IS_THOROUGH = bool(os.environ.get("RUNMGR_TEST_ALL"))  # Else long sweeps take a sample.
+IS_THOROUGH = bool(os.environ.get("RUNMGR_FULL_SWEEPS"))  # Else long sweeps take a sample.
 _children = []
 let_fsdp_run_on_the_cpu()
 

@@ -60,7 +60,7 @@ def rehearse(*words, code=0, env=None):
         return subprocess.CompletedProcess(command, result.code, result.out + result.err)
 
     def main():
-        if not os.environ.get("RUNMGR_TEST_ALL"):
+        if not os.environ.get("RUNMGR_FULL_SWEEPS"):
             rehearsing.subprocess = SimpleNamespace(run=forked, PIPE=None, STDOUT=None)
         run_main("rehearse", "train.py", "--steps=6", *words)
 

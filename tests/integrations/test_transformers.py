@@ -37,7 +37,7 @@ def test_a_signal_at_every_step_and_kills_change_nothing():
     assert {"loss", "grad_norm", "learning_rate", "eval_loss", "train_loss"} < names
 
 
-@pytest.mark.skipif(not IS_THOROUGH, reason="set RUNMGR_TEST_ALL=1")
+@pytest.mark.skipif(not IS_THOROUGH, reason="set RUNMGR_FULL_SWEEPS=1")
 @pytest.mark.parametrize("step", EVERY_STEP)
 def test_a_single_signal_or_kill_changes_nothing(step):
     assert_resumes([step], [step], dataloader_num_workers=2)

@@ -164,7 +164,7 @@ trainer.save_model()
 """
 
 
-@pytest.mark.skipif(not IS_THOROUGH, reason="set RUNMGR_TEST_ALL=1")
+@pytest.mark.skipif(not IS_THOROUGH, reason="set RUNMGR_FULL_SWEEPS=1")
 def test_a_script_is_rehearsed():
     write("train.py", SCRIPT)
     command = run_main, "rehearse", "train.py", "--steps=6"

@@ -32,7 +32,7 @@ from tests.support import (
     wait_until,
 )
 
-thorough = pytest.mark.skipif(not os.environ.get("RUNMGR_TEST_ALL"), reason="RUNMGR_TEST_ALL=1")
+thorough = pytest.mark.skipif(not os.environ.get("RUNMGR_FULL_SWEEPS"), reason="RUNMGR_FULL_SWEEPS=1")
 
 
 @pytest.fixture(autouse=True)
