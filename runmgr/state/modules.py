@@ -13,6 +13,7 @@ from runmgr.messages import listed
 from runmgr.state import sharded
 from runmgr.state.records import Placeholder
 
+_SYNCED = "require_forward_param_sync"
 # Looked up only if imported: some of these take seconds to import.
 _WRAPPERS = [
     ("torch.nn.parallel", "DistributedDataParallel", "module"),
@@ -188,7 +189,11 @@ def misfits(view: View, live: Mapping[str, Any], saved: Mapping[str, Any]) -> st
 def extras(view: View) -> dict[str, Any]:
     """Modes, frozen parameters and live gradients."""
     parameters = view.tensors("_parameters")
-    return {
+    # After a forward pass under `no_sync` or `no_grad`, DDP's next one broadcasts no buffers.
+    synced = {
+        prefix: vars(each)[_SYNCED] for prefix, each in view.wrappers if _SYNCED in vars(each)
+    }
+    return ({"synced": synced} if synced else {}) | {
         "eval": [prefix for prefix, part in view.parts.items() if not part.training],
         "frozen": [name for name, p in parameters.items() if not p.requires_grad],
         "grads": {name: p.grad for name, p in parameters.items() if p.grad is not None},
@@ -198,8 +203,7 @@ def extras(view: View) -> dict[str, Any]:
 def grads_are_shared(view: View) -> bool:
     """Whether DDP has given every rank the same gradients: its last forward was not `no_sync`."""
     return any(
-        prefix == "" and getattr(wrapper, "require_forward_param_sync", False)
-        for prefix, wrapper in view.wrappers
+        prefix == "" and getattr(wrapper, _SYNCED, False) for prefix, wrapper in view.wrappers
     )
 
 
@@ -222,6 +226,9 @@ def load_extras(view: View, saved: Mapping[str, Any]) -> None:
     for prefix, part in [*view.parts.items(), *view.wrappers]:
         if part.training != (prefix not in in_eval):
             part.training = prefix not in in_eval
+    for prefix, wrapper in view.wrappers:
+        if _SYNCED in vars(wrapper) and prefix in saved.get("synced", ()):
+            setattr(wrapper, _SYNCED, saved["synced"][prefix])
     for name, parameter in view.tensors("_parameters").items():
         if not torch.nn.parameter.is_lazy(parameter):
             parameter.requires_grad = name not in frozen
