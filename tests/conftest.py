@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import tempfile
@@ -25,7 +26,8 @@ os.environ.update(
 
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402
-import torch._dynamo  # noqa: E402, F401  Optimizers import it; once here spares every child.
+import torch  # noqa: E402
+from filelock import SoftFileLease  # noqa: E402, F401  Once here spares every child.
 
 from tests import support  # noqa: E402
 
@@ -41,6 +43,14 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Do once what every forked child would otherwise do for itself."""
+    importlib.import_module("numpy.ma")
+    torch.optim.SGD([torch.zeros(1, requires_grad=True)]).step()  # Its first step imports much of torch.
+    gc.collect()
+    gc.freeze()  # Or each child's collector would copy the pages that it shares with us.
 
 
 @pytest.fixture(autouse=True)
