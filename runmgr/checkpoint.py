@@ -1,8 +1,9 @@
 """A saved checkpoint, and the ways to name one."""
 
 import json
+import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,8 @@ from runmgr.config.hparams import Hparams
 from runmgr.config.settings import read_settings
 from runmgr.errors import CheckpointError, ConfigError
 from runmgr.messages import failing_to, listed, suggestion, warn
-from runmgr.store import catalog, retention
+from runmgr.store import annotating, catalog, retention
+from runmgr.store.annotations import Annotations, read_annotations
 from runmgr.store.manifest import Manifest, read_manifest, verify_file
 from runmgr.store.paths import (
     MANIFEST,
@@ -23,6 +25,7 @@ from runmgr.store.paths import (
     shown,
     state_file,
 )
+from runmgr.store.record import is_first_release_writing, read_record, status
 from runmgr.store.snapshot import checkpoint_hparams, read_snapshot
 
 if TYPE_CHECKING:
@@ -41,7 +44,10 @@ class Checkpoint:
                 raise CheckpointError(f"{path} is not a checkpoint's folder.")
             with failing_to(f"read {path}"):
                 _manifest = read_manifest(self.path)
+            if folder := _run_around(self.path, _manifest):
+                _manifest = read_annotations(folder).scored(_manifest)
         self._manifest = _manifest
+        self._annotations: Annotations | None = None  # A follower shares what it has read.
         self._on_load: Callable[[], None] | None = None  # For the attempt that listed it.
 
     @property
@@ -59,7 +65,7 @@ class Checkpoint:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """What was logged at its own step."""
+        """What was logged at its own step, and what `add_metrics` had added when it was listed."""
         return dict(self._manifest.metrics)
 
     @property
@@ -106,6 +112,35 @@ class Checkpoint:
         if report.missing or report.unexpected:
             warn(f"{source}: {report}")
         return report
+
+    def add_metrics(self, metrics: Mapping[str, Any] | None = None, /, **named: Any) -> None:
+        """Record scores that were computed afterwards, also while the run trains.
+
+        They count for `best`, `history` and retention, and replace metrics of the same names.
+        """
+        if not (numbers := _numbers({} if metrics is None else metrics, named)):
+            return
+        annotations = self._annotations_of_run()
+        annotating.score(annotations, self._manifest, numbers)
+        self._manifest = annotations.scored(self._manifest)
+        # A running attempt sends them itself. It records its end before its last upload.
+        if status(annotations.folder, read_record(annotations.folder)) != "running":
+            from runmgr.mirror.annotations import send
+
+            send(annotations)
+
+    def _annotations_of_run(self) -> Annotations:
+        """Up to date, and to be added to."""
+        folder = _run_around(self.path, self._manifest)
+        if not folder or read_record(folder).id not in (None, self._manifest.run):
+            raise CheckpointError(
+                f"{shown(self.path)} is a copy that lies outside its run, and pins and metrics are "
+                "kept with the run. Use the original, or make a run of the copy with `runmgr fork`."
+            )
+        warn_of_first_release(folder)
+        self._annotations = self._annotations or Annotations(folder)
+        self._annotations.refresh()
+        return self._annotations
 
     def verify(self) -> None:
         """Raise DamagedCheckpointError unless every file matches its hash."""
@@ -186,6 +221,41 @@ class Checkpoint:
 
     def __repr__(self) -> str:
         return f"Checkpoint({str(self.path)!r})"
+
+
+def _run_around(path: Path, manifest: Manifest) -> RunFolder | None:
+    """The run among whose checkpoints this lies. `path` may be a link to it."""
+    for each in (Path(os.path.abspath(path)), path.resolve()):
+        folder = RunFolder(each.parent.parent)
+        if each == folder.checkpoints / manifest.name and folder.exists():
+            return folder
+    return None
+
+
+def warn_of_first_release(folder: RunFolder) -> None:
+    if is_first_release_writing(folder):
+        warn(
+            f"{folder} is being trained by an older runmgr, which prunes without regard to pins, "
+            "added metrics and followers. Stop the run, resume it with this runmgr, and try again."
+        )
+
+
+def _numbers(metrics: Mapping[str, Any], named: dict[str, Any]) -> dict[str, float]:
+    if not isinstance(metrics, Mapping) or not all(isinstance(name, str) for name in metrics):
+        raise ConfigError("add_metrics takes name=value, or one mapping whose keys are text.")
+    numbers = {}
+    for name, value in {**metrics, **named}.items():
+        if name == "step":
+            raise ConfigError("add_metrics: `step` is the checkpoint's own. Use another name.")
+        if name.encode(errors="ignore").decode() != name:
+            raise ConfigError("A metric's name must be valid text.")
+        shape = getattr(value, "shape", None)  # Tensors and arrays, without importing either.
+        number = value.item() if shape is not None and math.prod(shape) == 1 else value
+        if not (isinstance(number, float) or (isinstance(number, int) and abs(number) < 1e300)):
+            kind = type(value).__name__ + (f" of shape {list(shape)}" if shape else "")
+            raise ConfigError(f"Cannot add the metric {name}: it is a {kind}, not one number.")
+        numbers[name] = number
+    return numbers
 
 
 def main_module(names: list[str]) -> str | None:

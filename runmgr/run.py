@@ -1,5 +1,6 @@
 """A run: its folder for reading, and `with run:` for training."""
 
+import heapq
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -14,6 +15,7 @@ from runmgr.config.settings import read_settings, with_nested_settings
 from runmgr.errors import ConfigError, RunError
 from runmgr.messages import warn
 from runmgr.store import launcher, logs
+from runmgr.store.annotations import read_annotations
 from runmgr.store.claim import Origin
 from runmgr.store.paths import PathLike, RunFolder
 from runmgr.store.snapshot import read_snapshot
@@ -122,10 +124,28 @@ class Run:
         return next(iter(rank_checkpoints(self._folder, self.checkpoints(), metric, mode)), None)
 
     def metrics(self) -> list[dict[str, Any]]:
-        """One dict for each call of `log` or `save`, with its `step`."""
+        """One dict with its `step` for each call of `log` or `save`, and for each later score."""
         if self._attempt:
             self._attempt.settle()
-        return list(logs.read_rows(self._folder))
+        rows = logs.read_rows(self._folder)
+        if later := read_annotations(self._folder).rows():
+            return list(heapq.merge(rows, later, key=lambda row: row["step"]))
+        return list(rows)
+
+    def follow(self) -> Iterator[Checkpoint]:
+        """Each checkpoint as it appears, oldest first, until the run has finished.
+
+        This is for another process than the one that trains. While it lives, no checkpoint is
+        pruned before it has asked for the next. It waits for a run that is stopped or yet to start.
+        """
+        from runmgr.following import follow
+
+        if any(run.path.resolve() == self.path.resolve() for run in _entered):
+            raise RunError(
+                f"This process is training {self._folder}, so run.follow() would wait for ever. "
+                "Call it in a second process, without `with run:`."
+            )
+        return follow(self._folder)
 
     def __enter__(self) -> Self:
         reopen_closed()

@@ -1,7 +1,8 @@
 """Commands that look after checkpoints, or make new things from them."""
 
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -17,7 +18,12 @@ from runmgr.cli.app import (
     app,
     complete_runs,
 )
-from runmgr.messages import printable
+from runmgr.errors import RunError
+from runmgr.messages import listed, notice, printable, size
+from runmgr.store.paths import RunFolder, shown
+
+if TYPE_CHECKING:
+    from runmgr.commands.pruning import Pruned
 
 PANEL = "Checkpoints"
 
@@ -36,13 +42,91 @@ def verify(run: RunName, root: Root = None) -> None:
 
 
 @app.command(rich_help_panel=PANEL)
-def prune(run: RunName, dry_run: DryRun = False, root: Root = None) -> None:
-    """Remove the checkpoints that the run's settings do not keep."""
-    from runmgr.commands.upkeep import prune
+def prune(
+    run: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="RUN...", help="Runs' names or paths.", autocompletion=complete_runs
+        ),
+    ],
+    keep_last: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Keep only the last N, the best and the pinned."),
+    ] = None,
+    keep_best: Annotated[
+        int | None,
+        typer.Option(min=0, metavar="N", help="Keep only the best N, the last and the pinned."),
+    ] = None,
+    dry_run: DryRun = False,
+    root: Root = None,
+) -> None:
+    """Remove the checkpoints that the runs' settings, or these options, do not keep."""
+    from runmgr.commands.pruning import distinct_runs, prune_run
+    from runmgr.store.pruning import freed
 
-    verb = "Would remove" if dry_run else "Removed"
-    lines = [f"{verb} {path.name}" for path in prune(run, dry_run=dry_run, root=root)]
-    print("\n".join(lines) or "Nothing to remove.")
+    folders, done, failures = distinct_runs(run, root), [], []
+    for folder in folders:
+        try:
+            done.append(pruned := prune_run(folder, keep_last, keep_best, dry_run))
+        except RunError as error:
+            if len(folders) == 1:
+                raise
+            notice(f"error: {error}")
+            failures.append(folder)
+        else:
+            print("\n".join(map(printable, _account(folder, pruned, dry_run))), flush=True)
+    if len(folders) > 1:
+        total = size(freed(file for each in done for file in each.files))
+        print(f"In all, {total} {'would be freed' if dry_run else 'freed'}.")
+    if failures:
+        raise RunError(f"These runs were not pruned: {listed(failures)}.")
+
+
+def _account(folder: RunFolder, pruned: "Pruned", dry_run: bool) -> Iterator[str]:
+    from runmgr.store.pruning import freed
+
+    yield from (
+        f"{'Would remove' if dry_run else 'Removed'} {path.name}" for path in pruned.removed
+    )
+    for why, steps in pruned.spared.items():
+        yield f"Not removed, as {why}: step {listed(steps)}"
+    yield from (f"Your own files are kept in {shown(path)}" for path in pruned.user_files)
+    if count := len(pruned.removed):
+        outcome = f"{size(freed(pruned.files))} {'would be freed' if dry_run else 'freed'}"
+        yield f"{folder}: {count} checkpoint{'s' * (count > 1)}, {outcome}."
+    else:
+        yield f"{folder}: Nothing to remove."
+
+
+@app.command(rich_help_panel=PANEL)
+def pin(checkpoint: CheckpointName, root: Root = None) -> None:
+    """Keep a checkpoint from ever being pruned."""
+    from runmgr.commands.annotate import pin
+
+    print(printable(f"Pinned {shown(pin(checkpoint, root=root).path)}"))
+
+
+@app.command(rich_help_panel=PANEL)
+def unpin(checkpoint: CheckpointName, root: Root = None) -> None:
+    """Let a pinned checkpoint be pruned again."""
+    from runmgr.commands.annotate import unpin
+
+    print(printable(f"Unpinned {shown(unpin(checkpoint, root=root).path)}"))
+
+
+@app.command(rich_help_panel=PANEL)
+def note(
+    run: RunName,
+    text: Annotated[
+        list[str], typer.Argument(metavar="TEXT", help='The remark. "" removes all remarks.')
+    ],
+    root: Root = None,
+) -> None:
+    """Add a remark to a run, for ls and show to print."""
+    from runmgr.commands.annotate import note
+
+    note(run, remark := " ".join(text), root=root)
+    print(printable(f"Noted for {run}." if remark.strip() else f"Removed the notes of {run}."))
 
 
 @app.command(rich_help_panel=PANEL)

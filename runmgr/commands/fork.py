@@ -12,13 +12,14 @@ from runmgr.config import yaml_io
 from runmgr.config.experiment import absolute_entry
 from runmgr.config.hparams import Values, diff, plain
 from runmgr.config.settings import read_settings
-from runmgr.messages import notice
+from runmgr.messages import failing_to, notice
 from runmgr.run import Run
 from runmgr.store import catalog, commit, files, logs
+from runmgr.store.annotations import Annotations, read_annotations
 from runmgr.store.creation import creating
 from runmgr.store.launcher import with_settings
-from runmgr.store.manifest import Manifest, check_digest
-from runmgr.store.paths import PathLike, RunFolder, named_run
+from runmgr.store.manifest import Manifest, check_digest, read_manifest
+from runmgr.store.paths import PathLike, RunFolder, named_run, shown
 from runmgr.store.record import RunRecord, now, read_record, recorded_entry, recorded_script
 from runmgr.store.snapshot import checkpoint_hparams, read_snapshot, write_snapshot
 
@@ -28,7 +29,9 @@ def fork(
 ) -> Run:
     """Copy a checkpoint, and the logs up to it, into a new run. `resume` then trains that."""
     source, folder = find_checkpoint(checkpoint, root), named_run(name, root)
-    manifest, parent = source._manifest, RunFolder(source.path.parent.parent)
+    with failing_to(f"read {shown(source.path)}"):
+        manifest = read_manifest(source.path)  # As it was saved, without the later scores.
+    parent = RunFolder(source.path.parent.parent)
     parent_record = read_record(parent)
     is_in_parent = parent_record.id == manifest.run  # Else it has been copied out of its run.
     saved = checkpoint_hparams(manifest)
@@ -46,10 +49,11 @@ def fork(
         for each, digest in commit.stage(staging, contents).items():
             check_digest(source.path, each, manifest, digest)
         copy = manifest._replace(run=record.id or "", attempt=0, seconds=0.0, blocked=0.0)
-        commit.commit(draft, staging, copy, files.unfenced)
+        copy = commit.commit(draft, staging, copy, files.unfenced).manifest
         write_snapshot(draft, values)
         if is_in_parent:
             logs.copy_logs(parent, draft, manifest.logs)
+            _copy_later_scores(parent, manifest, draft, copy.name)
             if parent.code.is_dir():
                 shutil.copytree(parent.code, draft.code, symlinks=True)
             record.lineage = parent_record.lineage
@@ -73,12 +77,23 @@ def fork(
     return Run(folder.path)
 
 
+def _copy_later_scores(parent: RunFolder, source: Manifest, draft: RunFolder, name: str) -> None:
+    """They are part of the curves. Pins and notes are about the parent, and stay with it."""
+    own = Annotations(draft)
+    own.write(
+        own.line(
+            "scores", checkpoint=name if each == source.name else each, step=step, metrics=scores
+        )
+        for each, step, scores in read_annotations(parent).scores_until(source.step)
+    )
+
+
 def _inherited(parent: RunFolder, record: RunRecord, manifest: Manifest, present: Values) -> Values:
     """The hyperparameters that a fork of this checkpoint starts from, before its overrides."""
     latest = catalog.scan(parent, record.id).entries[-1:]
     if latest and latest[0].manifest.name == manifest.name:
         return present  # What `resume` would go on with, though no checkpoint may have it yet.
     if manifest.attempt == 0 and record.lineage and "hparams" in record.lineage[-1]:
-        # The parent is a fork, and this is its copy, which has the grandparent's values.
+        # The parent was itself forked here, so this manifest has the grandparent's values.
         return plain(yaml_io.parse(record.lineage[-1]["hparams"], "run.json")[0])
     return checkpoint_hparams(manifest)

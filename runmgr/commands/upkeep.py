@@ -1,5 +1,6 @@
 """`verify`, `prune` and `board`."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -8,14 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from runmgr.checkpoint import Checkpoint, find_checkpoint, names_checkpoint
-from runmgr.config.settings import read_settings
-from runmgr.errors import ConfigError, DamagedCheckpointError, RunError
-from runmgr.messages import failing_to
-from runmgr.mirror import joining
-from runmgr.store import catalog, commit, files
-from runmgr.store.claim import claimed
+from runmgr.commands.pruning import distinct_runs, prune_run
+from runmgr.errors import ConfigError, RunError
+from runmgr.store import catalog
 from runmgr.store.paths import PathLike, all_runs, find_run, runs_root
-from runmgr.store.snapshot import read_snapshot
 
 
 def verify(run: PathLike, *, root: PathLike | None = None) -> dict[Path, str | None]:
@@ -39,27 +36,22 @@ def verify(run: PathLike, *, root: PathLike | None = None) -> dict[Path, str | N
     )
 
 
-def prune(run: PathLike, *, dry_run: bool = False, root: PathLike | None = None) -> list[Path]:
-    """Apply the run's retention settings now, to its mirror too. Returns what was removed."""
-    folder = find_run(run, root)
-    settings = read_settings(read_snapshot(folder) or {})
-    if dry_run:
-        return [entry.path for entry in commit.expired(catalog.scan(folder).entries, settings)]
-    with claimed(folder) as claim:
-        expired = commit.expired(claim.entries, settings)
-        try:
-            for entry in claim.entries if expired else ():
-                if entry not in expired:
-                    Checkpoint(*entry).verify()
-        except DamagedCheckpointError as error:
-            raise DamagedCheckpointError(
-                f"{error} It is one to be kept, so nothing was pruned."
-            ) from None
-        with failing_to(f"prune {folder}"):
-            files.remove([entry.path for entry in expired], claim.lease.check)
-        claim.rescan()
-        joining.update(claim)
-    return [entry.path for entry in expired]
+def prune(
+    run: PathLike | Sequence[PathLike],
+    *,
+    keep_last: int | None = None,
+    keep_best: int | None = None,
+    dry_run: bool = False,
+    root: PathLike | None = None,
+) -> list[Path]:
+    """Prune one run or several now, and their mirrors too. Returns what was removed.
+
+    It goes by each run's settings. With `keep_last` or `keep_best`, it keeps only that many of the
+    last (else one) and of the best (else as the settings say).
+    """
+    folders = distinct_runs([run] if isinstance(run, str | os.PathLike) else run, root)
+    done = [prune_run(folder, keep_last, keep_best, dry_run) for folder in folders]
+    return [path for each in done for path in each.removed]
 
 
 def board(

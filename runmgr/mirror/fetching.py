@@ -12,10 +12,12 @@ from runmgr.mirror import layout, sides
 from runmgr.mirror.offer import log_sizes
 from runmgr.mirror.sides import Side, identity
 from runmgr.mirror.view import View
-from runmgr.store import catalog, commit, files, logs
+from runmgr.store import annotating, catalog, files, logs, retention
 from runmgr.store.catalog import Entry
 from runmgr.store.claim import Claim
 from runmgr.store.manifest import verify_file
+from runmgr.store.record import settle_format
+from runmgr.store.retention import Rules
 from runmgr.store.snapshot import read_snapshot
 
 
@@ -46,10 +48,11 @@ class Fetcher:
         return self._checked[entry.path]
 
     def fetch(self, view: View) -> None:
-        """Give the folder the newer sound side, with all that either has of it."""
+        """Bring the folder to whichever side is further on, with the checkpoints of both."""
         with failing_to(f"write to {self._folder}"):
+            self._take_annotations(view)
             local = self.local_side(verify=bool(view.entries))
-            # Nothing is changed until all that is needed is here, and has been found sound.
+            # Nothing else is changed until all that is needed is here, and has been found sound.
             while not self._has_all(local, view):
                 pass
             is_ahead = sides.is_mirror_ahead(self._folder, local, view)
@@ -66,7 +69,19 @@ class Fetcher:
                 warn(f"{cause} It is left out.")
             self._install(wanted)
             if is_ahead or wanted:
+                settle_format(self._claim.annotations)
                 self._claim.reload()
+
+    def _take_annotations(self, view: View) -> None:
+        """They come first, since pins and scores decide which checkpoints are wanted."""
+        claim = self._claim
+        sides.require_same_run(self._folder, self.local_side(verify=False), view)
+        if view.has_damaged_annotations:
+            warn(f"Some pins, notes or scores in the mirror {view} are damaged, and are left out.")
+        claim.refresh_annotations()
+        if view.annotated.lines - claim.annotations.lines:
+            annotating.add_lines(claim.annotations, view.annotated.lines)
+            claim.rescan()
 
     def _wanted(self, local: Side, view: View) -> list[Entry]:
         mirrored = sides.in_mirror(view)
@@ -75,8 +90,13 @@ class Fetcher:
             return [entry for entry in mirrored.entries if identity(entry) not in present]
         extra = [entry for entry in mirrored.shared_with(local) if identity(entry) not in present]
         both = sorted([*local.entries, *extra], key=lambda each: catalog.sequence(each.path.name))
-        expired = commit.expired(both, read_settings(read_snapshot(self._folder) or {}))
-        return [entry for entry in extra if entry not in expired]
+        known, rules = (
+            self._claim.annotations,
+            Rules(read_settings(read_snapshot(self._folder) or {})),
+        )
+        scored = [Entry(entry.path, known.scored(entry.manifest)) for entry in both]
+        expired = {entry.path for entry in retention.expired(scored, rules, known.pins)}
+        return [entry for entry in extra if entry.path not in expired]
 
     def _has_all(self, local: Side, view: View) -> bool:
         """False if a checkpoint turns out damaged, which may change what is needed."""
@@ -93,7 +113,7 @@ class Fetcher:
         return True
 
     def _adopt(self, local: Side, view: View) -> None:
-        """In an order that a kill can interrupt: until the last checkpoint, the mirror is ahead."""
+        """Take the mirror's logs and texts. A kill does no harm: the mirror then is still ahead."""
         folder, fence, mirrored = self._folder, self._claim.lease.check, sides.in_mirror(view)
         staged = {name: self._scratch / files.scratch_name() for name in view.head.logs}
         cut = [name for name, path in staged.items() if not view.fetch_log(name, path)]

@@ -19,9 +19,11 @@ from runmgr.mirror.stores import RefusedError, StoreError
 from runmgr.mirror.view import Remote, View, head_of_run, viewing
 from runmgr.mirror.writer import Writer
 from runmgr.store import catalog, provenance, snapshot
+from runmgr.store.annotations import read_annotations
 from runmgr.store.claim import Claim, Origin, claimed
 from runmgr.store.paths import PathLike, RunFolder, existing_run, named_run
 from runmgr.store.record import read_record
+from runmgr.store.retention import Rules
 from runmgr.store.snapshot import read_snapshot
 
 
@@ -32,7 +34,7 @@ def _address(folder: RunFolder, given: Values | None) -> Address | None:
 def _values_for(
     found: View, folder: RunFolder, given: Values | None, origin: Origin, allow_changes: bool
 ) -> Values | None:
-    """What to carry on the mirrored run with. A wrong command must not displace its writer."""
+    """The hyperparameters to go on with. Wrong ones are refused before the mirror is taken over."""
     if given is None and read_record(folder).id != found.known.id:
         given = read_snapshot(folder)  # As `submit` has left them for a run that it took for new.
     launched, current = found.known.launched, read_snapshot(found)
@@ -124,7 +126,7 @@ def pull(claim: Claim, remote: Remote) -> None:
         remote.patiently(once)
 
 
-def update(claim: Claim) -> None:
+def update(claim: Claim, rules: Rules | None = None) -> None:
     """Make the mirror follow a folder that no attempt holds, unless another machine has the run."""
     folder = claim.folder
     if not (address := _address(folder, None)):
@@ -149,9 +151,9 @@ def update(claim: Claim) -> None:
     except StoreError as error:
         warn(f"The upload to {remote} failed: {error}. The same command tries again.")
         return
-    settings = read_settings(read_snapshot(folder) or {})
+    rules = rules or Rules(read_settings(read_snapshot(folder) or {}))
     with closing(Sender(claim, writer)) as sender:
-        if failure := sender.finish(offer_of(claim, claim.entries, settings)):
+        if failure := sender.finish(offer_of(claim, rules)):
             warn(failure)
 
 
@@ -172,6 +174,7 @@ def catch_up(
         head = remote.read_head()[0]
         with failing_to(f"read {remote}"), viewing(remote, head) as found:
             is_same = head.texts.get(folder.record.name) == _text_of(folder) and not head.unsent
+            is_same &= found.annotated.lines == read_annotations(folder).lines
             # Ranks that are launched one by one must all find the folder as it is now.
             is_ahead = ranks == 1 and sides.is_mirror_ahead(folder, local, found)
     if is_ahead:

@@ -30,8 +30,8 @@ _WRONG = ValueError, TypeError, KeyError, AttributeError, RecursionError
 class Piece(NamedTuple):
     """Some bytes in the mirror.
 
-    The key is random, and not their hash. Training is repeatable, so a writer that was replaced
-    and deletes its old pieces late would otherwise delete the same ones of its successor.
+    The key is random, and not their hash. Training is repeatable, so a writer and its successor
+    may send the same bytes. With equal keys, a late delete by the first would hit both.
     """
 
     key: str
@@ -59,6 +59,7 @@ class Head(NamedTuple):
     logs: dict[str, list[Piece]] = {}  # noqa: RUF012
     checkpoints: dict[str, Piece] = {}  # noqa: RUF012  The index of each, by its name.
     unsent: list[int] = []  # noqa: RUF012  The steps of checkpoints that were still to be sent.
+    annotations: list[Piece] = []  # noqa: RUF012  Each holds whole lines.
 
     def content(self) -> tuple[Any, ...]:
         return self.texts, self.logs, self.checkpoints
@@ -88,6 +89,7 @@ def decode_head(data: bytes, where: str) -> Head:
             raise newer_format(Path(HEAD), found, FORMAT)
         seal = fields.pop("xxh3")
         _require(seal == hash_of(json.dumps(fields).encode()))
+        fields.setdefault("annotations", [])
         head = Head(**{name: fields[name] for name in Head._fields})
         _require(isinstance(head.name, str) and isinstance(head.time, int | float))
         _require(all(name in TEXTS and type(text) is str for name, text in head.texts.items()))
@@ -96,6 +98,7 @@ def decode_head(data: bytes, where: str) -> Head:
         return head._replace(
             logs={name: list(map(_piece, each)) for name, each in head.logs.items()},
             checkpoints={name: _piece(each) for name, each in head.checkpoints.items()},
+            annotations=list(map(_piece, head.annotations)),
         )
     except _WRONG:
         raise DamagedCheckpointError(
@@ -108,7 +111,7 @@ def encode_index(index: Index) -> bytes:
 
 
 def decode_index(data: bytes) -> Index | None:
-    """The names of its files mean nothing until its manifest, which checks them, has them too."""
+    """The file names are not checked here. Only those that the manifest lists too are ever used."""
     try:
         fields = json.loads(data)
         _require(fields["manifest"].isascii())

@@ -5,28 +5,30 @@ import os
 from contextlib import suppress
 from typing import NamedTuple
 
-from runmgr.config.settings import Settings
 from runmgr.mirror.layout import LOGS, TEXTS
-from runmgr.store import commit
+from runmgr.store import retention
 from runmgr.store.catalog import Entry
 from runmgr.store.claim import Claim
 from runmgr.store.paths import RunFolder
 from runmgr.store.record import RunRecord
+from runmgr.store.retention import Rules
 
 
 class Offer(NamedTuple):
-    """What belongs together. Logs only grow, so their lengths are enough."""
+    """Checkpoints, texts and logs that fit together. Logs only grow, so it notes their lengths."""
 
     entries: list[Entry]
     record: RunRecord
     texts: dict[str, str]
     logs: dict[str, int]
-    settings: Settings
+    rules: Rules
 
     def essential(self) -> list[Entry]:
         """The newest checkpoint, and those that a resume from it may ask for, such as the best."""
-        least = self.settings._replace(keep_last=1, keep_every=None)
-        others = {entry.path for entry in commit.expired(self.entries, least)}
+        least = self.rules._replace(
+            settings=self.rules.settings._replace(keep_last=1, keep_every=None)
+        )
+        others = {entry.path for entry in retention.expired(self.entries, least)}
         return [entry for entry in self.entries if entry.path not in others]
 
 
@@ -42,9 +44,11 @@ def log_sizes(folder: RunFolder) -> dict[str, int]:
     return sizes
 
 
-def offer_of(claim: Claim, entries: list[Entry], settings: Settings) -> Offer:
+def offer_of(claim: Claim, rules: Rules) -> Offer:
     texts = {}
     for name in TEXTS:
         with suppress(FileNotFoundError):
             texts[name] = (claim.folder.path / name).read_bytes().decode(errors="surrogateescape")
-    return Offer(entries, copy.copy(claim.record), texts, log_sizes(claim.folder), settings)
+    return Offer(
+        list(claim.entries), copy.copy(claim.record), texts, log_sizes(claim.folder), rules
+    )

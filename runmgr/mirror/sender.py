@@ -1,10 +1,9 @@
-"""The thread that keeps a mirror up to date. Training only leaves it an offer, and never waits."""
+"""The thread that keeps a mirror up to date. Training hands it an offer, and does not wait."""
 
 import functools
-import os
 import threading
 import time
-from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,7 +14,7 @@ from runmgr.mirror.offer import Offer
 from runmgr.mirror.stores import RefusedError, StoreError
 from runmgr.mirror.view import viewing
 from runmgr.mirror.writer import Writer
-from runmgr.store import files
+from runmgr.store import pruning
 from runmgr.store.catalog import Entry
 from runmgr.store.claim import Claim
 
@@ -49,15 +48,20 @@ class Sender:
         self._has_given_up = False
         threading.Thread(target=self._run, name="runmgr-mirror", daemon=True).start()
 
-    def offer(self, offer: Offer, expired: Iterable[Entry] = ()) -> None:
-        """`expired` are about to be pruned. One that is being sent only goes out of sight."""
+    def offer(self, offer: Offer) -> None:
         with self._changed:
             self._offer, self._is_done = offer, False
-            for path in self._held.keys() & {entry.path for entry in expired}:
-                self._claim.lease.check()
-                os.rename(path, hidden := path.with_name(files.scratch_name()))
-                self._held[path] = hidden
             self._changed.notify_all()
+
+    def paused(self) -> AbstractContextManager[object]:
+        """Within this block the sender opens no file, so checkpoints may be moved."""
+        return self._changed
+
+    def keep_until_sent(self, moved: dict[Path, Path]) -> dict[Path, Path]:
+        """Of these pruned checkpoints, we delete those that are being sent. Returns the others."""
+        with self._changed:
+            self._held |= {path: place for path, place in moved.items() if path in self._held}
+            return {path: place for path, place in moved.items() if path not in self._held}
 
     def finish(self, offer: Offer) -> str | None:
         """Send a last offer, and wait for as long as it gets on. Returns what the mirror lacks."""
@@ -99,7 +103,8 @@ class Sender:
         pause = 0.0
         while not self.error:
             with self._changed:
-                # A new offer is no reason to ask a failing store again at once, but the end is.
+                # After a failure, wait out the pause even if a new offer comes. Only the end of
+                # the attempt shortens it.
                 if self._is_last:
                     self._changed.wait_for(lambda: self._is_closed, min(pause, 1.0))
                 else:
@@ -164,7 +169,7 @@ class Sender:
             self._writer.learn(found, local)
 
     def _send_next(self) -> None:
-        """One commit: what the newest offer cannot do without, or else one older checkpoint."""
+        """One commit: a new offer's essential checkpoints, or else one of its other ones."""
         writer = self._writer
         assert self._offer
         self._claim.lease.check()
@@ -209,4 +214,4 @@ class Sender:
             held, self._held = self._held, {}
         for path, place in held.items():
             if place != path:
-                files.discard(place)
+                pruning.delete(place)

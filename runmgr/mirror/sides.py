@@ -49,7 +49,7 @@ class Side(NamedTuple):
         return self.has_work, self.step, newest, self.has_logs, len(attempts), has_ended
 
     def shared_with(self, winner: "Side") -> list[Entry]:
-        """The checkpoints that the winner's training has come through, so that its logs fit."""
+        """Those of our checkpoints that belong to the winner's history, and so fit its logs."""
         if not winner.entries or self.id != winner.id:
             return []
         own = {catalog.sequence(each.path.name): identity(each) for each in winner.entries}
@@ -91,8 +91,14 @@ def is_mirror_ahead(folder: RunFolder, local: Side, view: View) -> bool:
     mirrored = in_mirror(view)
     if not view.head.texts:
         return False
-    if local.id != mirrored.id and local.has_work and mirrored.has_work:
-        # One that began while the mirror was out of reach could not know that it was not the first.
+    require_same_run(folder, local, view)
+    return mirrored.progress() > local.progress() or not (local.entries or folder.exists())
+
+
+def require_same_run(folder: RunFolder, local: Side, view: View) -> None:
+    mirrored = in_mirror(view)
+    if view.head.texts and local.id != mirrored.id and local.has_work and mirrored.has_work:
+        # A run that began while the mirror was out of reach could not know that it was in there.
         is_twin = folder.began_offline.exists() and not diff(
             read_snapshot(folder) or {}, read_snapshot(view) or {}
         )
@@ -101,4 +107,3 @@ def is_mirror_ahead(folder: RunFolder, local: Side, view: View) -> bool:
                 f"{folder} and its mirror {view} are different runs of the same name. "
                 "Rename the folder to keep both, or move it away to carry on with the mirrored run."
             )
-    return mirrored.progress() > local.progress() or not (local.entries or folder.exists())

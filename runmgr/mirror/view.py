@@ -86,6 +86,7 @@ class View(RunFolder):
         self.indexes: dict[str, Index] = {}
         self.damage: dict[str, str] = {}  # What is wrong with checkpoints, by their names.
         self.unsound: set[str] = set()  # The keys of pieces that were found damaged.
+        self.has_damaged_annotations = False
         self.checkpoints.mkdir(parents=True)
         for name, text in head.texts.items():
             (self.path / name).write_bytes(text.encode(errors="surrogateescape"))
@@ -96,13 +97,26 @@ class View(RunFolder):
                 self.indexes[name] = index
                 (self.checkpoints / name).mkdir()
                 (self.checkpoints / name / MANIFEST).write_text(index.manifest)
+        self._fetch_annotations()
         try:
             self.known = read_record(self)
-            self._entries = catalog.scan(self, self.known.id).entries
+            found = catalog.scan(self, self.known.id)
+            self._entries, self.annotated = found.entries, found.annotations
         except RunError as error:
             raise type(error)(self.in_own_words(error)) from None
         for name in head.checkpoints.keys() - {entry.path.name for entry in self._entries}:
             self._condemn(name, "its manifest is missing or wrong")
+
+    def _fetch_annotations(self) -> None:
+        pieces = self.head.annotations
+        self.annotations.mkdir()
+        for piece, data in zip(pieces, in_parallel(self.remote.get, pieces), strict=True):
+            if data is not None:
+                (self.annotations / f"{piece.key[:16]}.jsonl").write_bytes(data)
+            elif self.remote.read_head()[0].annotations != pieces:
+                raise MovedOnError("it changes faster than it can be read")
+            else:
+                self.has_damaged_annotations = True
 
     def __str__(self) -> str:
         return str(self.remote)
@@ -126,7 +140,7 @@ class View(RunFolder):
         return is_open and time.time() - self.head.time < 3 * HEARTBEAT
 
     def _require_unchanged(self) -> None:
-        """What is missing has been pruned, and is no damage, if the head has changed."""
+        """If the head has changed, a missing piece may have been pruned, and is not damage."""
         if self.remote.read_head()[0].content() != self.head.content():
             raise MovedOnError("it changes faster than it can be read")
 

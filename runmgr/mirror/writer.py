@@ -10,16 +10,20 @@ import xxhash
 from runmgr.errors import DamagedCheckpointError, RunBusyError
 from runmgr.messages import notice
 from runmgr.mirror import layout, view
+from runmgr.mirror.annotations import Exchange
 from runmgr.mirror.layout import Head, Index, Piece
 from runmgr.mirror.offer import Offer
 from runmgr.mirror.sides import Side, in_mirror
 from runmgr.mirror.stores import AT_ONCE, StoreError, Version, in_parallel
 from runmgr.mirror.view import MovedOnError, Remote, View
 from runmgr.store import catalog, files, manifest, retention
+from runmgr.store.annotations import Annotations
 from runmgr.store.catalog import Entry
 from runmgr.store.files import Digest
 from runmgr.store.manifest import Manifest
 from runmgr.store.paths import MANIFEST, RunFolder
+
+_SWAPS = 10
 
 
 class _Sent(NamedTuple):
@@ -48,6 +52,7 @@ class Writer:
         self._compared: set[str] = set()  # The logs whose pieces are known to match the disk.
         self._by_hash: dict[str, Piece] = {}
         self._keys: set[str] = set()  # All that may be there, of ours or an earlier writer's.
+        self._exchange = Exchange(remote, Annotations(folder), lambda key: self._keys.add(key))
 
     def read_head(self) -> tuple[Head, Version | None]:
         """Raises if another writer has come after this one."""
@@ -81,7 +86,7 @@ class Writer:
         self._last_swap = time.monotonic()
 
     def seize(self, head: Head, version: Version | None) -> None:
-        """Take it also from a writer that commits faster than its commits can be looked at."""
+        """Take the mirror, even from a writer that commits more often than we can read its head."""
         latest = head
         for _ in range(20):
             with suppress(MovedOnError):
@@ -116,7 +121,7 @@ class Writer:
         self.is_ready = True
 
     def list_pieces(self) -> dict[str, int]:
-        """If a swap succeeds after this, none of them is a later writer's, so they may be swept."""
+        """The pieces' sizes. If our next swap succeeds, none is a successor's, so any may go."""
         sizes = self.remote.store.sizes()
         self._keys |= sizes.keys()
         return sizes
@@ -138,10 +143,15 @@ class Writer:
             raise StoreError("the run is gone from it")
         self._head, self._version = head, version
 
-    def _swap(self, head: Head) -> None:
-        data = layout.encode_head(head := head._replace(owner=self._token, time=time.time()))
-        for _ in range(3):
-            if (version := self.remote.store.swap(data, self._version)) is not None:
+    def _swap(self, next_head: Callable[[], Head]) -> None:
+        """Other processes may add annotations to the head, so each try takes those in first."""
+        for _ in range(_SWAPS):
+            self._keys.update(piece.key for piece in self._head.annotations)
+            pieces = self._exchange.merged_with(self._head)
+            head = next_head()._replace(owner=self._token, time=time.time(), annotations=pieces)
+            if (
+                version := self.remote.store.swap(layout.encode_head(head), self._version)
+            ) is not None:
                 self._head, self._version, self._last_swap = head, version, time.monotonic()
                 return
             self.look()
@@ -151,7 +161,7 @@ class Writer:
         """Show that the run lives, and learn soon if it has been taken over."""
         if self.is_ready and time.monotonic() - self._last_swap >= view.HEARTBEAT:
             self.look()
-            self._swap(self._head)
+            self._swap(lambda: self._head)
 
     def _put(self, data: bytes | memoryview) -> Piece:
         if not (piece := self._by_hash.get(digest := layout.hash_of(data))):
@@ -229,22 +239,23 @@ class Writer:
         for name, length in offer.logs.items():
             self._send_log(name, length)
         self._logs = {name: self._logs[name] for name in offer.logs}
-        # Where some were skipped, older ones that the disk has pruned stand in for them.
-        names = sorted(self._checkpoints, key=catalog.sequence)
-        kept = retention.survivors([self._checkpoints[n].manifest for n in names], offer.settings)
-        offered = {entry.path.name for entry in offer.entries}
-        self._checkpoints = {
-            name: self._checkpoints[name]
-            for number, name in enumerate(names)
-            if number in kept or name in offered
-        }
-        checkpoints = {name: sent.piece for name, sent in self._checkpoints.items()}
         unsent = [entry.manifest.step for entry in offer.entries if not self.has(entry)]
         self._swap(
-            Head(self._folder.name, "", 0, offer.texts, dict(self._logs), checkpoints, unsent)
+            lambda: Head(
+                self._folder.name, "", 0, offer.texts, dict(self._logs), self._kept(offer), unsent
+            )
         )
+        self._checkpoints = {name: self._checkpoints[name] for name in self._head.checkpoints}
         self.remote.note_progress()
         self._sweep()
+
+    def _kept(self, offer: Offer) -> dict[str, Piece]:
+        """Until newer checkpoints have been sent, older ones stay that the disk has pruned."""
+        known, names = self._exchange.local, sorted(self._checkpoints, key=catalog.sequence)
+        manifests = [known.scored(self._checkpoints[name].manifest) for name in names]
+        kept = {names[index] for index in retention.survivors(manifests, *offer.rules)}
+        kept |= known.pins | {entry.manifest.name for entry in offer.entries}
+        return {n: self._checkpoints[n].piece for n in names if n in kept or known.problems}
 
     def _in_use(self) -> Iterator[Piece]:
         for sent in self._checkpoints.values():
@@ -254,9 +265,9 @@ class Writer:
             yield from pieces
 
     def _sweep(self) -> None:
-        """Only straight after a swap. No later head can name what that one does not."""
+        """Delete unused pieces. Only straight after a swap is it sure that no head names them."""
         in_use = list(self._in_use())
-        unused = self._keys - {piece.key for piece in in_use}
+        unused = self._keys - {piece.key for piece in (*in_use, *self._head.annotations)}
         self._by_hash = {piece.xxh3: piece for piece in in_use}
         try:
             if unused:

@@ -1,24 +1,26 @@
 """What only rank 0 does. Every rank makes the same calls; on the others they do nothing."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from runmgr.config.hparams import Values
 from runmgr.config.settings import Settings, read_settings
-from runmgr.messages import failing_to, notice, warn
+from runmgr.messages import failing_to, listed, notice, warn
 from runmgr.mirror.joining import mirroring
 from runmgr.mirror.offer import Offer, offer_of
 from runmgr.mirror.sender import Sender
-from runmgr.store import commit, files, logs
-from runmgr.store.catalog import Entry
+from runmgr.store import commit, files, logs, pruner, pruning
 from runmgr.store.claim import Claim, Origin, claimed
 from runmgr.store.log_writer import LogWriter
 from runmgr.store.manifest import LogLengths, Manifest
-from runmgr.store.paths import RunFolder
+from runmgr.store.paths import RunFolder, shown
 from runmgr.store.record import AttemptRecord, Ending
+from runmgr.store.retention import Rules
+
+_BACKLOG = 10  # Checkpoints that are kept only for a follower, before the user is told.
 
 
 class Role:
@@ -86,6 +88,7 @@ class Lead(Role):
         self._settings = settings
         self._mirror = mirror
         self._warned: set[str] = set()
+        self._has_told_backlog = self._has_told_user_files = False
 
     @property
     def claim(self) -> Claim:
@@ -121,13 +124,12 @@ class Lead(Role):
             self._mirror = None
             notice("not waiting for the mirror; the same command sends what it lacks")
 
-    def _offer(self, expired: Sequence[Entry] = ()) -> Offer:
-        kept = [entry for entry in self._claim.entries if entry not in expired]
+    def _offer(self) -> Offer:
         with failing_to(f"read {self.folder}"):
-            return offer_of(self._claim, kept, self._settings)
+            return offer_of(self._claim, Rules(self._settings))
 
     def is_asked_to_stop(self) -> bool:
-        # The request names its addressee, so one left behind cannot stop a later attempt.
+        # A request is for one lease, so one that is left behind cannot stop a later attempt.
         return os.path.exists(self.folder.stop_request(self._claim.lease.token))
 
     def previous_attempt(self) -> AttemptRecord | None:
@@ -153,16 +155,32 @@ class Lead(Role):
         manifest = manifest._replace(run=claim.id, attempt=len(claim.record.attempts))
         claim.entries.append(commit.commit(self.folder, staging, manifest, fence))
         claim.update_attempt(has_saved=True)
-        if expired := commit.expired(claim.entries, settings):
-            # Afresh: one that has been deleted or damaged since must not count as kept.
-            claim.rescan()
-            expired = commit.expired(claim.entries, settings)
-        if mirror := self._mirror:
-            mirror.offer(self._offer(expired), expired)
-        files.remove([entry.path for entry in expired], fence)
-        claim.entries = [entry for entry in claim.entries if entry not in expired]
+        rules, mirror = Rules(settings), self._mirror
+        decision = pruner.plan(claim, rules)
+        with mirror.paused() if mirror else nullcontext():
+            moved = pruner.take_out(claim, rules, decision)
+            if mirror:
+                mirror.offer(self._offer())
+                moved = mirror.keep_until_sent(moved)
+        self._report(decision, [kept for kept in map(pruning.delete, moved.values()) if kept])
         if mirror and mirror.error:
             raise mirror.error
+
+    def _report(self, decision: pruner.Decision, user_files: list[Path]) -> None:
+        for problem in self._claim.annotations.problems:
+            self.warn_once(f"{problem} Nothing is pruned meanwhile, since it may hold a pin.")
+        if len(decision.held) >= _BACKLOG and not self._has_told_backlog:
+            self._has_told_backlog = True
+            followers = listed(each.follower for each in decision.holds if each.is_live)
+            notice(
+                f"{len(decision.held)} checkpoints are kept until a follower has read them "
+                f"({followers})"
+            )
+        if user_files and not self._has_told_user_files:
+            self._has_told_user_files = True
+            notice(
+                f"a pruned checkpoint held files of yours; they are kept in {shown(user_files[0])}"
+            )
 
     def discard(self, staging: Path) -> None:
         with suppress(OSError):

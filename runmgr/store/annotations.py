@@ -32,11 +32,11 @@ class Annotations:
     """The lines that have been read from one run's folder, and what they add up to."""
 
     def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
         self.lines: set[bytes] = set()
         self.pins: set[str] = set()  # Checkpoints go by the names of their folders.
         self.scores: dict[str, dict[str, float]] = {}  # Also of checkpoints that have been pruned.
         self.problems: list[str] = []  # One message for each file that cannot be read.
-        self._folder = folder
         self._notes: list[Note] = []
         self._steps: dict[str, int] = {}
         self._deciding: dict[tuple[str, str | None], tuple[datetime, bytes]] = {}
@@ -52,7 +52,7 @@ class Annotations:
 
     @property
     def affects_retention(self) -> bool:
-        return bool(self.pins or self.scores)
+        return bool(self.pins or self.scores or self.problems)
 
     def rows(self) -> list[dict[str, Any]]:
         """The later scores in the form of rows of `metrics.jsonl`, in the order of their steps."""
@@ -81,17 +81,14 @@ class Annotations:
                 if not names or names == (names := self._names()):
                     return touched
         except OSError as error:
-            self.problems = [f"Cannot read {shown(self._folder.annotations)}: {error.strerror}."]
+            self.problems = [f"Cannot read {shown(self.folder.annotations)}: {error.strerror}."]
             return touched
 
     def _names(self) -> set[str]:
-        try:
-            return set(filter(_FILE.fullmatch, os.listdir(self._folder.annotations)))
-        except (FileNotFoundError, NotADirectoryError):
-            return set()
+        return set(filter(_FILE.fullmatch, files.fresh_listing(self.folder.annotations)))
 
     def _read(self, name: str, touched: set[str]) -> str | None:
-        path = self._folder.annotations / name
+        path = self.folder.annotations / name
         try:
             lines = path.read_bytes().splitlines()
         except OSError as error:
@@ -147,7 +144,7 @@ class Annotations:
         """Add those of the lines that the folder lacks."""
         if not (new := set(lines) - self.lines):
             return
-        parent = self._folder.annotations
+        parent = self.folder.annotations
         joined = set(self._files) if len(self._files) >= _MOST_FILES else set()
         with suppress(FileExistsError):
             os.mkdir(parent)
@@ -165,6 +162,14 @@ class Annotations:
 def _require(condition: bool) -> None:
     if not condition:
         raise ValueError
+
+
+def is_sound(line: bytes) -> bool:
+    try:
+        Annotations(RunFolder("/"))._take(line)
+    except _WRONG:
+        return False
+    return True
 
 
 def read_annotations(folder: RunFolder) -> Annotations:

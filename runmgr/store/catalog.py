@@ -41,38 +41,49 @@ def is_name(name: str) -> bool:
     return bool((match := _NAME.fullmatch(name)) and not match[2])
 
 
-def _names(folder: RunFolder) -> list[str]:
-    try:
-        names = os.listdir(folder.checkpoints)
-    except FileNotFoundError:
-        return []
-    return sorted(filter(_NAME.fullmatch, names), key=lambda name: (sequence(name), name))
+def names(folder: RunFolder) -> list[str]:
+    """Of all folders that are named like checkpoints, oldest first."""
+    found = filter(_NAME.fullmatch, files.fresh_listing(folder.checkpoints))
+    return sorted(found, key=lambda name: (sequence(name), name))
 
 
 def has_checkpoints(folder: RunFolder) -> bool:
-    return bool(_names(folder))
+    return bool(names(folder))
 
 
 def next_name(folder: RunFolder, created: datetime, step: int) -> str:
-    number = max(map(sequence, _names(folder)), default=0) + 1
-    return f"{number:06}_{created:%Y-%m-%dT%H-%M-%S}Z_step{step}"
+    # Every save does this, so it looks closely only at the names that may have the highest number.
+    listing = files.fresh_listing(folder.checkpoints)
+    listing.sort(reverse=True)
+    if any(name[6:7].isdigit() for name in listing):  # Past 999999, the order of text is wrong.
+        listing = names(folder)[::-1]
+    newest = next(filter(_NAME.fullmatch, listing), "0")
+    return f"{sequence(newest) + 1:06}_{created:%Y-%m-%dT%H-%M-%S}Z_step{step}"
 
 
 def scan(folder: RunFolder, run_id: str | None = None) -> Catalog:
     run_id = run_id or read_record(folder).id
     with failing_to(f"read the checkpoints of {folder}"):
         while True:
-            names = _names(folder)
-            catalog, vanished = _read(folder, names, run_id)
-            # A live writer pruned meanwhile, so it has committed something newer too.
-            if not vanished or _names(folder) == names:
+            listed = names(folder)
+            catalog, vanished = _read(folder, listed, run_id, read_annotations(folder))
+            # If a live writer has pruned meanwhile, it has also committed a newer checkpoint.
+            if not vanished or names(folder) == listed:
                 return catalog
 
 
-def _read(folder: RunFolder, names: list[str], run_id: str | None) -> tuple[Catalog, bool]:
-    catalog, vanished = Catalog([], {}, [], [], read_annotations(folder)), False
+def look_up(folder: RunFolder, name: str, annotations: Annotations) -> Catalog:
+    """A catalog of this one name. It is empty if the checkpoint is gone."""
+    with failing_to(f"read the checkpoints of {folder}"):
+        return _read(folder, [name], read_record(folder).id, annotations)[0]
+
+
+def _read(
+    folder: RunFolder, listed: list[str], run_id: str | None, annotations: Annotations
+) -> tuple[Catalog, bool]:
+    catalog, vanished = Catalog([], {}, [], [], annotations), False
     parent = folder.checkpoints
-    for name in names:
+    for name in listed:
         path = parent / name
         if name.endswith(".damaged"):
             catalog.set_aside.append(path)
@@ -85,19 +96,25 @@ def _read(folder: RunFolder, names: list[str], run_id: str | None) -> tuple[Cata
             catalog.broken[path] = error
         else:
             if manifest.name == name and run_id in (None, manifest.run):
-                catalog.entries.append(Entry(path, catalog.annotations.scored(manifest)))
+                catalog.entries.append(Entry(path, annotations.scored(manifest)))
             else:
                 catalog.copies.append(path)
     return catalog, vanished
 
 
+def free_path(path: Path, suffix: str) -> Path:
+    """`NAME.suffix`, with a number if that is taken: a mirror can bring a checkpoint back."""
+    target, count = path.with_name(f"{path.name}.{suffix}"), 1
+    while target.exists():
+        count += 1
+        target = path.with_name(f"{path.name}.{suffix}.{count}")
+    return target
+
+
 def set_aside(path: Path, why: str = "damaged") -> Path:
     """Take a checkpoint out of the list, keeping every byte of it."""
-    target, count = path.with_name(f"{path.name}.{why}"), 1
-    if path.exists():
-        while target.exists():  # A mirror has brought it back since it was last set aside.
-            count += 1
-            target = path.with_name(f"{path.name}.{why}.{count}")
-        os.rename(path, target)
-        files.sync(path.parent)
+    if not path.exists():
+        return path.with_name(f"{path.name}.{why}")
+    os.rename(path, target := free_path(path, why))
+    files.sync(path.parent)
     return target

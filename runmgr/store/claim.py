@@ -12,7 +12,8 @@ from runmgr.config import yaml_io
 from runmgr.config.experiment import entry_file
 from runmgr.config.hparams import Values, same
 from runmgr.messages import failing_to
-from runmgr.store import catalog, files, logs, provenance, snapshot
+from runmgr.store import catalog, files, logs, provenance, pruning, snapshot
+from runmgr.store.catalog import Entry
 from runmgr.store.lease import Lease
 from runmgr.store.paths import RunFolder
 from runmgr.store.record import AttemptRecord, ScriptRecord, now, read_record, write_record
@@ -39,13 +40,28 @@ class Claim:
 
     def reload(self) -> None:
         self.record = read_record(self.folder)
-        self.entries = catalog.scan(self.folder, self.record.id).entries
-        # A lost run.json must not disown the checkpoints.
+        self._scan(self.record.id)
+        # If run.json is lost, the run keeps the id that its checkpoints have.
         inherited = self.entries[-1].manifest.run if self.entries else None
         self.id = self.record.id = self.record.id or inherited or os.urandom(8).hex()
 
     def rescan(self) -> None:
-        self.entries = catalog.scan(self.folder, self.id).entries
+        self._scan(self.id)
+
+    def _scan(self, run_id: str | None) -> None:
+        found = catalog.scan(self.folder, run_id)
+        self.entries, self.annotations = found.entries, found.annotations
+
+    def refresh_annotations(self) -> bool:
+        """Take in what other processes have pinned and scored. Returns whether anything changed."""
+        if touched := self.annotations.refresh():
+            self.entries = [
+                Entry(entry.path, self.annotations.scored(entry.manifest))
+                if entry.manifest.name in touched
+                else entry
+                for entry in self.entries
+            ]
+        return bool(touched or self.annotations.problems)
 
     def configure(self, given: Values | None, allow_changes: bool, origin: Origin) -> Values:
         values, changes = snapshot.settle(self.folder, self.record, given, allow_changes)
@@ -65,8 +81,15 @@ class Claim:
                 snapshot.write_snapshot(self.folder, values, self.lease.check)
         return values
 
+    def _may_last_attempt_wake(self) -> bool:
+        """Whether it might only be frozen, with the log files still open."""
+        if not self.record.attempts or (last := self.record.attempts[-1]).ending:
+            return False
+        dead = self.lease.dead_predecessor
+        return not dead or (dead.host, dead.pid) != (last.host, last.pid)
+
     def begin_attempt(self, origin: Origin, ranks: int, versions: dict[str, str]) -> None:
-        if self.record.attempts and self.record.attempts[-1].ending is None:
+        if self._may_last_attempt_wake():
             with failing_to(f"write the logs of {self.folder}"):
                 logs.renew(self.folder, self.lease.check)
         script = entry_file(origin.entry or "") or Path(sys.argv[0] if not origin.entry else "")
@@ -101,13 +124,15 @@ class Claim:
 
 
 @contextmanager
-def claimed(folder: RunFolder) -> Iterator[Claim]:
+def claimed(folder: RunFolder, is_brief: bool = False) -> Iterator[Claim]:
+    """An attempt that starts during a brief claim waits for it to end."""
     with ExitStack() as stack:
         with failing_to(f"write to {folder}"):
             files.make_folder(folder.checkpoints)
-            lease = stack.enter_context(Lease(folder.lease, str(folder)))
+            lease = stack.enter_context(Lease(folder.lease, str(folder), is_brief))
             for path in (folder.checkpoints, folder.tensorboard, folder.path):
                 files.clear_leftovers(path, lease.check)
+            pruning.finish_interrupted(folder, lease.check)
             folder.keep_name()
             claim = Claim(folder, lease)
         yield claim

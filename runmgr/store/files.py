@@ -1,8 +1,9 @@
 """Writing that survives a kill or a power cut.
 
-A process may freeze right after checking its lease, and wake when another holds it. So a write
-first takes hold of a scratch name or a descriptor, and only then calls its *fence*. Whoever takes
-over clears such names and renews such files, which leaves the late write nothing to reach.
+A process may freeze right after it has checked its lease, and wake when another process holds it.
+So a write first creates its scratch file or opens its descriptor, and only then checks the lease,
+by calling its *fence*. A process that takes over deletes all scratch files and replaces the files
+that may be open. A write that comes late then fails, or goes to a file that nobody reads.
 """
 
 import errno
@@ -56,6 +57,18 @@ def clear_leftovers(folder: Path, fence: Fence) -> None:
     fence()
     for name in filter(_SCRATCH.fullmatch, names):
         discard(folder / name)
+
+
+def fresh_listing(folder: Path) -> list[str]:
+    """The names in a folder that another host may just have made. Empty if there is none."""
+    for is_second_try in (False, True):
+        try:
+            return os.listdir(folder)
+        except (FileNotFoundError, NotADirectoryError):
+            # NFS remembers that a name was missing, until the folder around it is opened again.
+            if is_second_try or folder.name not in fresh_listing(folder.parent):
+                break
+    return []
 
 
 def discard(path: Path) -> None:

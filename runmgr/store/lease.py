@@ -49,7 +49,7 @@ class Holder(NamedTuple):
         return False
 
     def has_open(self, path: Path) -> bool:
-        """Unlike its pid, which may have been reused, this proves that it lives."""
+        """Whether it has this file open, which proves that it lives. Its pid alone does not."""
         with suppress(OSError):
             opened = Path(f"/proc/{self.pid}/fd").iterdir() if self._is_in_sight() else ()
             return os.path.realpath(path) in map(os.path.realpath, opened)
@@ -63,6 +63,18 @@ class Holder(NamedTuple):
         except PermissionError:
             pass
         return self.is_zombie()
+
+    def is_surely_dead(self) -> bool:
+        """Unlike `has_died`, this goes by the namespace alone, and wants every thread gone."""
+        if self.namespace != _own_namespace() or not self.has_died():
+            return False
+        with suppress(OSError):
+            return len(os.listdir(f"/proc/{self.pid}/task")) == 1
+        return True
+
+
+def this_process(token: str) -> Holder:
+    return Holder(os.uname().nodename, os.getpid(), token, _own_namespace())
 
 
 class _Reading(NamedTuple):
@@ -127,7 +139,8 @@ def _live_holder(path: Path, patience: float, is_wary: bool) -> Holder | None:
     if not holder.has_died():
         return holder
     if not holder.namespace and (is_wary or compat.filelock_trusts_pids()):
-        # It may live in a container, under a filelock that does not say so. Then it still beats.
+        # It may be alive in a container, which an old filelock does not record. If so, it will
+        # renew the lease within a few beats.
         deadline = time.monotonic() + _MISSED_BEATS * HEARTBEAT - max(age, 0)
         while time.monotonic() < deadline:
             time.sleep(HEARTBEAT / 10)
@@ -137,14 +150,17 @@ def _live_holder(path: Path, patience: float, is_wary: bool) -> Holder | None:
 
 
 class Lease:
-    """This process's hold on a run."""
+    """This process's hold on a run. If it `is_brief`, others wait for it instead of giving up."""
 
-    def __init__(self, path: Path, subject: str) -> None:
+    def __init__(self, path: Path, subject: str, is_brief: bool = False) -> None:
         # Imported late: it takes longer than listing a hundred runs.
         from filelock import SoftFileLease
 
         self._path = path
         self._subject = subject
+        self._is_brief = is_brief
+        self._brief_mark = path.with_name(f"{path.name}-brief")  # Holds the token of such a lease.
+        self._previous: Holder | None = None
         self._lock = SoftFileLease(
             path, lease_duration=DURATION, heartbeat_interval=HEARTBEAT, thread_local=False
         )
@@ -153,15 +169,39 @@ class Lease:
     def token(self) -> str | None:
         return self._lock.token
 
+    @property
+    def dead_predecessor(self) -> Holder | None:
+        """The process that this lease was taken from, if that is known to write nothing more."""
+        previous = self._previous
+        # An old filelock records no namespace, so the pid might be one in another container.
+        is_known = previous and (previous.namespace or not compat.filelock_trusts_pids())
+        return previous if is_known and previous and previous.is_surely_dead() else None
+
+    def last_beat(self) -> float | None:
+        """The time of the last renewal: about now, by the file server's clock."""
+        return _read(self._path, DURATION).beat
+
+    def _is_held_briefly(self, holder: Holder) -> bool:
+        with suppress(OSError):
+            return self._brief_mark.read_bytes() == str(holder.token).encode()
+        return False
+
     def __enter__(self) -> "Lease":
         """Refuse once the holder is seen to be alive; take over once it is dead or long silent."""
         watched, beat, since, told = None, None, time.monotonic(), False
         while True:
             if self._try_to_take(time.monotonic() - since):
+                if self._is_brief:
+                    with suppress(OSError):  # On a full disk, `prune` must still work.
+                        self._brief_mark.write_text(str(self.token))
                 return self
             holder, latest = _read(self._path, DURATION)
             if holder != watched or beat is None or (holder is None and latest != beat):
                 watched, beat, since = holder, latest, time.monotonic()
+            elif holder and latest not in (None, beat) and self._is_held_briefly(holder):
+                if not told:
+                    notice(f"waiting for {holder}, which is pruning {self._subject}")
+                beat, since, told = latest, time.monotonic(), True
             elif holder and latest not in (None, beat):
                 raise RunBusyError(
                     f"{self._subject} is in use by {holder}. "
@@ -180,7 +220,9 @@ class Lease:
     def _try_to_take(self, silence: float) -> bool:
         from filelock import Timeout
 
-        if (holder := _read(self._path, DURATION).holder) and self._might_evict(holder, silence):
+        holder = _read(self._path, DURATION).holder
+        self._previous = holder or self._previous
+        if holder and self._might_evict(holder, silence):
             time.sleep(0.1)
             return False
         with suppress(Timeout):
@@ -200,10 +242,11 @@ class Lease:
         if silence <= 2 * HEARTBEAT:
             return False
         if holder:
-            # Killed, but not yet reaped by its parent; or its last beat is in our clock's future.
+            # It was killed, and its parent has not yet reaped it. Or an old filelock goes by the
+            # file's age, and the file server's clock is ahead of ours.
             return holder.is_zombie() or (compat.filelock_trusts_clocks() and silence > DURATION)
         with suppress(OSError):
-            return self._path.stat().st_size == 0  # By a kill before the write, or a power cut.
+            return self._path.stat().st_size == 0  # Left empty by a kill or a power cut.
         return False
 
     def check(self) -> None:
@@ -222,6 +265,9 @@ class Lease:
                 os.utime(self._path)
 
     def __exit__(self, *exception: object) -> None:
+        if self._is_brief:
+            with suppress(OSError):
+                self._brief_mark.unlink()
         # A lease that cannot be removed expires.
         with suppress(OSError):
             self._lock.release()

@@ -10,7 +10,7 @@ from runmgr.messages import listed, suggestion
 from runmgr.store import files
 
 FORMAT = 2  # The newest checkpoint that this release reads.
-RECORD_FORMAT = 1  # Of `run.json`.
+RECORD_FORMAT = 2  # The newest `run.json` that it reads.
 MANIFEST = "checkpoint.json"
 TRAINER_STATE = "trainer_state"
 _RUNS_OWN = ("checkpoints", "tensorboard", "logs", "code")  # Folders that hold no other run.
@@ -31,7 +31,7 @@ class RunFolder:
 
     @property
     def name(self) -> str:
-        """With its groups, if the root is known; else the folder's own."""
+        """The name with its groups, as in `paper/base`. Outside the root: the folder's name."""
         if self._name:
             return self._name
         with suppress(OSError):
@@ -46,7 +46,7 @@ class RunFolder:
         return self.path / ".name"
 
     def keep_name(self) -> None:
-        """Note a name that the path does not tell: a job or a rank is given only the path."""
+        """Write the run's name down if its path does not show it. A job gets only the path."""
         is_new = "/" in self.name and not self._name_note.exists()
         if is_new or self.name != RunFolder(self.path).name:
             files.make_folder(self.path)

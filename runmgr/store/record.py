@@ -3,6 +3,8 @@
 import enum
 import json
 import os
+import re
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple
@@ -11,8 +13,11 @@ from runmgr.config.experiment import absolute_entry, entry_file, is_script_entry
 from runmgr.errors import RunError
 from runmgr.messages import failing_to
 from runmgr.store import files, lease
+from runmgr.store.annotations import Annotations, read_annotations
 from runmgr.store.manifest import newer_format
 from runmgr.store.paths import RECORD_FORMAT, RunFolder, shown
+
+_FORMAT_DIGIT = re.compile(rb'"format"\s*:\s*([12])\b')
 
 
 class Cause(enum.StrEnum):
@@ -138,14 +143,14 @@ def read_record(folder: RunFolder) -> RunRecord:
             record.script = ScriptRecord(**_known(ScriptRecord, script))
     except (ValueError, TypeError, KeyError, RecursionError):
         raise RunError(
-            f"{shown(folder.record)} is damaged. Mend it, or delete it and launch again: "
-            "only the list of attempts is lost."
+            f"{shown(folder.record)} is damaged. Repair it, or delete it and launch again. "
+            "If you delete it, only the list of attempts is lost."
         ) from None
     return record
 
 
 def recorded_entry(folder: RunFolder, record: RunRecord) -> str | None:
-    """Beside the run as before, if it is there: the two may have been moved or copied together."""
+    """The run's code. If the two were moved or copied together, it is the code at the new place."""
     if record.relative_entry:
         entry = absolute_entry(record.relative_entry, folder.path)
         if os.path.isfile(entry_file(entry) or ""):
@@ -169,7 +174,46 @@ def trained_in(folder: RunFolder) -> RunFolder:
 
 
 def write_record(folder: RunFolder, record: RunRecord, fence: files.Fence) -> None:
-    files.replace_json(folder.record, {"format": RECORD_FORMAT} | asdict(record), fence)
+    annotations = read_annotations(folder)
+    files.replace_json(folder.record, {"format": _format(annotations)} | asdict(record), fence)
+    if annotations.refresh():  # Another process has pinned meanwhile, and changed the old file.
+        settle_format(annotations)
+
+
+def _format(annotations: Annotations) -> int:
+    """The first release knows neither pins nor later scores, and would prune what they keep."""
+    return 2 if annotations.affects_retention else 1
+
+
+def _wrong_digit(data: bytes, annotations: Annotations) -> int | None:
+    found = _FORMAT_DIGIT.search(data)
+    return found.start(1) if found and int(found[1]) != _format(annotations) else None
+
+
+def settle_format(annotations: Annotations) -> None:
+    """Give `run.json` the format that the annotations call for, without the lease.
+
+    Only that one digit is overwritten. Replacing the file could undo a live writer's change.
+    """
+    path = annotations.folder.record
+    while True:
+        with suppress(FileNotFoundError):
+            if _wrong_digit(path.read_bytes(), annotations) is not None:
+                with open(path, "r+b", buffering=0) as file:
+                    if (at := _wrong_digit(file.read(), annotations)) is not None:
+                        os.pwrite(file.fileno(), b"%d" % _format(annotations), at)
+                        os.fsync(file.fileno())
+        if not annotations.refresh():
+            return
+
+
+def is_first_release_writing(folder: RunFolder) -> bool:
+    """Whether an attempt is training that knows nothing of pins, later scores and followers."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        last = json.loads(folder.record.read_bytes())["attempts"][-1]
+        is_open = "has_saved" not in last and not last["ending"]
+        return is_open and lease.live_holder(folder.lease) is not None
+    return False
 
 
 def verdict_of(record: RunRecord) -> str | None:

@@ -1,9 +1,11 @@
 """Which checkpoints are best, and which to keep: pure functions over them, oldest first."""
 
-from collections.abc import Sequence
-from typing import Protocol, TypeVar
+import itertools
+from collections.abc import Collection, Sequence
+from typing import NamedTuple, Protocol, TypeVar
 
 from runmgr.config.settings import Interval, Settings
+from runmgr.store.catalog import Entry
 from runmgr.store.manifest import Manifest
 
 
@@ -15,6 +17,14 @@ class Scored(Protocol):
 
 
 T = TypeVar("T", bound=Scored)
+_NEWEST_CHECKED = 3
+
+
+class Rules(NamedTuple):
+    """What keeps a run's checkpoints, apart from pins and followers."""
+
+    settings: Settings
+    heeds_needs: bool = True  # Whether those stay that a Trainer has asked to keep.
 
 
 def ranked(checkpoints: Sequence[Scored], settings: Settings) -> list[int]:
@@ -33,26 +43,57 @@ def best(checkpoints: Sequence[T], settings: Settings) -> T | None:
     return next((checkpoints[index] for index in ranked(checkpoints, settings)), None)
 
 
-def survivors(manifests: Sequence[Manifest], settings: Settings) -> set[int]:
+def survivors(
+    manifests: Sequence[Manifest], settings: Settings, heeds_needs: bool = True
+) -> set[int]:
     everything = range(len(manifests))
     if settings.keep_last is None:
         return set(everything)
     kept = set(everything[-settings.keep_last :])
     kept.update(ranked(manifests, settings)[: settings.keep_best])
-    kept.update([index for index in everything if not manifests[index].not_finite][-1:])
+    kept.update(_last_finite(manifests))
     if settings.keep_every:
         kept.update(_milestones(manifests, settings.keep_every))
-    newest_at = {manifest.step: index for index, manifest in enumerate(manifests)}
-    needs = manifests[-1].needs if manifests else ()
-    return kept | {newest_at[step] for step in needs if step in newest_at}
+    if heeds_needs and manifests and (needs := manifests[-1].needs):
+        newest_at = {manifest.step: index for index, manifest in enumerate(manifests)}
+        kept.update(newest_at[step] for step in needs if step in newest_at)
+    return kept
+
+
+def expired(entries: Sequence[Entry], rules: Rules, pins: Collection[str] = ()) -> list[Entry]:
+    """A pinned checkpoint still counts as one of the last or the best, where it is one."""
+    kept = survivors([entry.manifest for entry in entries], *rules)
+    others = (entries[index] for index in sorted(set(range(len(entries))) - kept))
+    return [entry for entry in others if entry.manifest.name not in pins]
+
+
+def replacements(entries: Sequence[Entry], rules: Rules, doomed: Sequence[Entry]) -> list[Entry]:
+    """The few kept checkpoints that make the doomed ones dispensable.
+
+    They are the newest, the best, the last finite one, and the milestones of the same periods.
+    """
+    manifests, settings = [entry.manifest for entry in entries], rules.settings
+    found = {*range(len(entries))[-_NEWEST_CHECKED:], *_last_finite(manifests)}
+    found.update(ranked(manifests, settings)[: settings.keep_best])
+    if every := settings.keep_every:
+        periods = _periods(manifests, every)
+        found.update(map(periods.index, set(_periods([each.manifest for each in doomed], every))))
+    return [entries[index] for index in found]
+
+
+def _last_finite(manifests: Sequence[Manifest]) -> list[int]:
+    finite = (i for i in reversed(range(len(manifests))) if not manifests[i].not_finite)
+    return list(itertools.islice(finite, 1))
+
+
+def _periods(manifests: Sequence[Manifest], every: Interval) -> list[float]:
+    if every.steps:
+        return [manifest.step // every.steps for manifest in manifests]
+    return [manifest.created.timestamp() // every.seconds for manifest in manifests]
 
 
 def _milestones(manifests: Sequence[Manifest], every: Interval) -> list[int]:
     """The first checkpoint at or after each multiple, which no later one can displace."""
-    first: dict[float, int] = {}
-    for index, manifest in enumerate(manifests):
-        if every.steps:
-            first.setdefault(manifest.step // every.steps, index)
-        else:
-            first.setdefault(manifest.created.timestamp() // every.seconds, index)
+    periods = _periods(manifests, every)
+    first = dict(zip(reversed(periods), reversed(range(len(periods))), strict=True))
     return [index for period, index in first.items() if period]
