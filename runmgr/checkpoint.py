@@ -14,7 +14,7 @@ from runmgr.errors import CheckpointError, ConfigError
 from runmgr.messages import failing_to, listed, suggestion, warn
 from runmgr.store import annotating, catalog, retention
 from runmgr.store.annotations import Annotations, read_annotations
-from runmgr.store.manifest import Manifest, read_manifest, verify_file
+from runmgr.store.manifest import Manifest, read_manifest
 from runmgr.store.paths import (
     MANIFEST,
     TRAINER_STATE,
@@ -27,6 +27,7 @@ from runmgr.store.paths import (
 )
 from runmgr.store.record import is_first_release_writing, read_record, status
 from runmgr.store.snapshot import checkpoint_hparams, read_snapshot
+from runmgr.store.verifier import Verifier
 
 if TYPE_CHECKING:
     from torch import nn
@@ -144,10 +145,13 @@ class Checkpoint:
 
     def verify(self) -> None:
         """Raise DamagedCheckpointError unless every file matches its hash."""
+        self._verify(Verifier())
+
+    def _verify(self, verifier: Verifier) -> None:
         with failing_to(f"read {shown(self.path)}"):
             manifest = read_manifest(self.path)
             for name in manifest.files:
-                verify_file(self.path, name, manifest)
+                verifier.verify(self.path, name, manifest)
 
     def _modules(self) -> list[str]:
         return [name for name, kind in self._manifest.objects.items() if kind == "module"]

@@ -46,7 +46,7 @@ def prune(
     run: Annotated[
         list[str],
         typer.Argument(
-            metavar="RUN...", help="Runs' names or paths.", autocompletion=complete_runs
+            metavar="RUN...", help="Names, paths or patterns.", autocompletion=complete_runs
         ),
     ],
     keep_last: Annotated[

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from runmgr.checkpoint import Checkpoint
+from runmgr.commands.selection import select
+from runmgr.config import urls
 from runmgr.config.settings import read_settings
 from runmgr.errors import ConfigError, DamagedCheckpointError, RunBusyError, RunError
 from runmgr.messages import failing_to, listed, suggestion
@@ -14,10 +16,11 @@ from runmgr.store import catalog, lease, pruner, pruning, retention
 from runmgr.store.annotations import Annotations
 from runmgr.store.catalog import Entry
 from runmgr.store.claim import claimed
-from runmgr.store.paths import PathLike, RunFolder, find_run
+from runmgr.store.paths import PathLike, RunFolder, existing_run, find_run
 from runmgr.store.record import read_record, status
 from runmgr.store.retention import Rules
 from runmgr.store.snapshot import read_snapshot
+from runmgr.store.verifier import Verifier
 
 
 class Pruned(NamedTuple):
@@ -31,7 +34,18 @@ class Pruned(NamedTuple):
 
 def distinct_runs(runs: Sequence[PathLike], root: PathLike | None) -> list[RunFolder]:
     """All are looked up first, so that one wrong name stops the command before it removes any."""
-    return list({each.path.resolve(): each for each in (find_run(r, root) for r in runs)}.values())
+    folders = [folder for run in runs for folder in _runs_meant_by(run, root)]
+    return list({folder.path.resolve(): folder for folder in folders}.values())
+
+
+def _runs_meant_by(run: PathLike, root: PathLike | None) -> list[RunFolder]:
+    """Unlike in `ls`, a plain name never stands for the runs inside it."""
+    text = os.fspath(run)
+    if existing_run(run, root) or urls.parse(text) or not any(sign in text for sign in "*?["):
+        return [find_run(run, root)]
+    if not (matches := select([run], root).on_disk):
+        raise ConfigError(f"Nothing was pruned, since {text} matches no run on this disk.")
+    return list(matches.values())
 
 
 def _rules(
@@ -81,9 +95,10 @@ def _spared(
 
 
 def _verify(kept: list[Entry]) -> None:
+    verifier = Verifier()
     try:
         for entry in kept:
-            Checkpoint(*entry).verify()
+            Checkpoint(*entry)._verify(verifier)
     except DamagedCheckpointError as error:
         raise DamagedCheckpointError(
             f"{error} It is one of those to be kept, so nothing was pruned."

@@ -13,6 +13,7 @@ from runmgr.commands.pruning import distinct_runs, prune_run
 from runmgr.errors import ConfigError, RunError
 from runmgr.store import catalog
 from runmgr.store.paths import PathLike, all_runs, find_run, runs_root
+from runmgr.store.verifier import Verifier
 
 
 def verify(run: PathLike, *, root: PathLike | None = None) -> dict[Path, str | None]:
@@ -24,9 +25,10 @@ def verify(run: PathLike, *, root: PathLike | None = None) -> dict[Path, str | N
         found = catalog.scan(find_run(run, root))
         checkpoints = [Checkpoint(*entry) for entry in found.entries]
         results |= {path: str(error) for path, error in found.broken.items()}
+    verifier = Verifier()
     for checkpoint in checkpoints:
         try:
-            checkpoint.verify()
+            checkpoint._verify(verifier)
             results[checkpoint.path] = None
         except RunError as error:
             if checkpoint.path.exists():  # Else a live writer has pruned it meanwhile.

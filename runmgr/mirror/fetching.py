@@ -8,17 +8,17 @@ from pathlib import Path
 from runmgr.config.settings import read_settings
 from runmgr.errors import DamagedCheckpointError
 from runmgr.messages import failing_to, listed, notice, size, warn
-from runmgr.mirror import layout, sides
+from runmgr.mirror import layout, shared, sides
 from runmgr.mirror.offer import log_sizes
 from runmgr.mirror.sides import Side, identity
 from runmgr.mirror.view import View
 from runmgr.store import annotating, catalog, files, logs, retention
 from runmgr.store.catalog import Entry
 from runmgr.store.claim import Claim
-from runmgr.store.manifest import verify_file
 from runmgr.store.record import settle_format
 from runmgr.store.retention import Rules
 from runmgr.store.snapshot import read_snapshot
+from runmgr.store.verifier import Verifier
 
 
 class Fetcher:
@@ -28,7 +28,8 @@ class Fetcher:
         self._claim = claim
         self._folder = claim.folder
         self._scratch = scratch
-        self._staged: dict[object, Path] = {}
+        self._staged: dict[object, Entry] = {}
+        self._verifier = Verifier()
         self._checked: dict[Path, str | None] = {}  # What is wrong with checkpoints on the disk.
 
     def local_side(self, verify: bool) -> Side:
@@ -39,12 +40,12 @@ class Fetcher:
 
     def _damage_of(self, entry: Entry) -> str | None:
         if entry.path not in self._checked:
-            try:
-                for name in entry.manifest.files:
-                    verify_file(entry.path, name, entry.manifest)
-                self._checked[entry.path] = None
-            except DamagedCheckpointError as error:
-                self._checked[entry.path] = str(error)
+            path, manifest = entry
+            found = {name: self._verifier.damage(path, name, manifest) for name in manifest.files}
+            damaged = [name for name, cause in found.items() if cause]
+            # A resume rebuilds one lost file of frozen tensors, so that is no reason to go back.
+            is_usable = shared.can_be_rebuilt(manifest, damaged)
+            self._checked[path] = None if is_usable else found[damaged[0]]
         return self._checked[entry.path]
 
     def fetch(self, view: View) -> None:
@@ -102,15 +103,24 @@ class Fetcher:
         """False if a checkpoint turns out damaged, which may change what is needed."""
         missing = [each for each in self._wanted(local, view) if identity(each) not in self._staged]
         if missing:
-            total = size(sum(entry.manifest.size for entry in missing))
+            total = size(shared.bytes_to_fetch(missing, self._sources()))
             count = f"{len(missing)} checkpoint{'s' * (len(missing) > 1)}"
             notice(f"fetching {count} ({total}) from {view}")
         for entry in reversed(missing):  # A live writer may prune the older ones meanwhile.
             target = self._scratch / files.scratch_name()
-            if not view.fetch_checkpoint(entry, target):
+            linked = shared.take_from(self._sources(), self._is_sound, entry, target)
+            if not view.fetch_checkpoint(entry, target, linked):
                 return False
-            self._staged[identity(entry)] = target
+            self._staged[identity(entry)] = Entry(target, entry.manifest)
         return True
+
+    def _sources(self) -> list[Entry]:
+        """The checkpoints on this disk, whose shared files need not be fetched."""
+        return [*self._staged.values(), *reversed(self._claim.entries)]
+
+    def _is_sound(self, source: Entry, name: str) -> bool:
+        is_staged = source.path.parent == self._scratch  # Then it was verified as it arrived.
+        return is_staged or not self._verifier.damage(source.path, name, source.manifest)
 
     def _adopt(self, local: Side, view: View) -> None:
         """Take the mirror's logs and texts. A kill does no harm: the mirror then is still ahead."""
@@ -120,8 +130,8 @@ class Fetcher:
         if cut:
             warn(f"{listed(cut)} in the mirror {view}: damaged, and restored only up to there.")
 
-        shared = local.shared_with(mirrored)
-        if strays := [entry for entry in local.entries if entry not in shared]:
+        common = local.shared_with(mirrored)
+        if strays := [entry for entry in local.entries if entry not in common]:
             fence()
             kept = [catalog.set_aside(entry.path, "replaced").name for entry in strays]
             notice(
@@ -142,7 +152,7 @@ class Fetcher:
                 files.replace_text(folder.path / name, view.head.texts[name], fence)
         folder.began_offline.unlink(missing_ok=True)
 
-        steps = {entry.manifest.step for entry in (*shared, *mirrored.entries)}
+        steps = {entry.manifest.step for entry in (*common, *mirrored.entries)}
         if lost := [step for step in view.head.unsent if step not in steps]:
             notice(f"the mirror never received the older checkpoints at steps {listed(lost)}")
 
@@ -159,7 +169,9 @@ class Fetcher:
             self._set_damaged_aside()
         for entry in wanted:
             self._claim.lease.check()
-            os.rename(self._staged.pop(identity(entry)), self._folder.checkpoints / entry.path.name)
+            os.rename(
+                self._staged.pop(identity(entry)).path, self._folder.checkpoints / entry.path.name
+            )
             files.sync(self._folder.checkpoints)
 
 

@@ -3,14 +3,14 @@
 import shlex
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
 from runmgr.errors import CheckpointError, ConfigError, RunError
-from runmgr.messages import failing_to
-from runmgr.mirror import layout
+from runmgr.messages import failing_to, warn
+from runmgr.mirror import layout, shared
 from runmgr.mirror.address import Address
 from runmgr.mirror.layout import Head, Index, Piece
 from runmgr.mirror.stores import RefusedError, Store, StoreError, Version, in_parallel
@@ -160,15 +160,25 @@ class View(RunFolder):
                 self.remote.note_progress()
             yield data
 
-    def fetch_checkpoint(self, entry: Entry, target: Path) -> bool:
-        """Fill a new folder. Returns whether the checkpoint was sound."""
-        index = self.indexes[entry.path.name]
-        for name, digest in entry.manifest.files.items():
+    def fetch_checkpoint(self, entry: Entry, target: Path, present: Collection[str] = ()) -> bool:
+        """Fill a folder that has only the files `present`. Returns whether all arrived sound."""
+        index, manifest, damaged = self.indexes[entry.path.name], entry.manifest, []
+
+        def give_up(name: str) -> bool:
+            self._condemn(entry.path.name, f"{name} does not match its hash")
+            files.discard(target)
+            return False
+
+        for name in (name for name in manifest.files if name not in present):
             content = self._sound_start(index.files.get(name, []))
-            if commit.stage(target, [(name, content)])[name] != digest:
-                self._condemn(entry.path.name, f"{name} does not match its hash")
-                files.discard(target)
-                return False
+            if commit.stage(target, [(name, content)])[name] != manifest.files[name]:
+                damaged.append(name)
+                if not shared.can_be_rebuilt(manifest, damaged):
+                    return give_up(name)
+        for name in damaged:
+            if not shared.rebuild(target, manifest, name):
+                return give_up(name)
+            warn(f"{name} is damaged in the mirror {self}. It was rebuilt, so nothing is lost.")
         files.write_file(target / MANIFEST, [index.manifest.encode()])
         files.sync(target)
         self.remote.note_progress()

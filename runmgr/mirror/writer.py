@@ -1,5 +1,6 @@
 """Changing a mirror: pieces first, then one swap of the head, which is the commit and the fence."""
 
+import functools
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -9,7 +10,7 @@ import xxhash
 
 from runmgr.errors import DamagedCheckpointError, RunBusyError
 from runmgr.messages import notice
-from runmgr.mirror import layout, view
+from runmgr.mirror import layout, shared, view
 from runmgr.mirror.annotations import Exchange
 from runmgr.mirror.layout import Head, Index, Piece
 from runmgr.mirror.offer import Offer
@@ -21,6 +22,7 @@ from runmgr.store.annotations import Annotations
 from runmgr.store.catalog import Entry
 from runmgr.store.files import Digest
 from runmgr.store.manifest import Manifest
+from runmgr.store.parts import is_frozen
 from runmgr.store.paths import MANIFEST, RunFolder
 
 _SWAPS = 10
@@ -117,7 +119,7 @@ class Writer:
         logs = found.head.logs
         self._logs = {name: each for name, each in logs.items() if all(map(is_there, each))}
         self._compared.clear()
-        self._by_hash = {piece.xxh3: piece for piece in self._in_use()}
+        self._by_hash = self._reusable()
         self.is_ready = True
 
     def list_pieces(self) -> dict[str, int]:
@@ -163,22 +165,38 @@ class Writer:
             self.look()
             self._swap(lambda: self._head)
 
-    def _put(self, data: bytes | memoryview) -> Piece:
-        if not (piece := self._by_hash.get(digest := layout.hash_of(data))):
+    def _put(self, data: bytes | memoryview, is_parity: bool = False) -> Piece:
+        """Parity that equals some other piece is stored again, since it is there to be a copy."""
+        # Taken now: if this request outlives its round, a sweep may delete the piece.
+        known = {} if is_parity else self._by_hash
+        if not (piece := known.get(digest := layout.hash_of(data))):
             piece = Piece(layout.new_key(), len(data), digest)
-            known = self._by_hash  # If this request outlives its round, a sweep may take the piece.
             self._keys.add(piece.key)
             self.remote.store.put(piece.key, data)
             known[digest] = piece
             self.remote.note_progress()
         return piece
 
-    def _put_all(self, chunks: Iterable[bytes | memoryview]) -> list[Piece]:
+    def _put_all(
+        self, chunks: Iterable[bytes | memoryview], is_parity: bool = False
+    ) -> list[Piece]:
         pieces = []
-        for piece in in_parallel(self._put, chunks):
+        for piece in in_parallel(functools.partial(self._put, is_parity=is_parity), chunks):
             pieces.append(piece)
             self.beat()
         return pieces
+
+    def _already_sent(self, name: str, digest: Digest) -> list[Piece] | None:
+        """The pieces of a shared file that another checkpoint has. It need not even be read."""
+        others = reversed(self._checkpoints.values()) if is_frozen(name) else ()
+        return next(
+            (
+                each.contents.files[name]
+                for each in others
+                if each.manifest.files.get(name) == digest and name in each.contents.files
+            ),
+            None,
+        )
 
     def send_checkpoint(self, entry: Entry, open_file: Callable[[str], BinaryIO]) -> None:
         """Raises DamagedCheckpointError if the files are no longer what was saved."""
@@ -199,9 +217,10 @@ class Writer:
             with open_file(MANIFEST) as file:
                 if not manifest._is_sealed(text := file.read()):
                     raise manifest.damaged(entry.path, f"{MANIFEST} does not match its hash")
-            index = Index(
-                text.decode(), {n: self._put_all(chunks(n)) for n in entry.manifest.files}
-            )
+            index = Index(text.decode(), {})
+            for name, digest in entry.manifest.files.items():
+                known = self._already_sent(name, digest)
+                index.files[name] = known or self._put_all(chunks(name), shared.is_parity(name))
         except FileNotFoundError:
             raise DamagedCheckpointError(f"{entry.path.name} has lost a file.") from None
         piece = self._put(layout.encode_index(index))
@@ -264,11 +283,20 @@ class Writer:
         for pieces in self._logs.values():
             yield from pieces
 
+    def _reusable(self) -> dict[str, Piece]:
+        """By hash, the pieces that need not be sent again."""
+        parity = {
+            piece
+            for sent in self._checkpoints.values()
+            for name in filter(shared.is_parity, sent.contents.files)
+            for piece in sent.contents.files[name]
+        }
+        return {piece.xxh3: piece for piece in self._in_use() if piece not in parity}
+
     def _sweep(self) -> None:
         """Delete unused pieces. Only straight after a swap is it sure that no head names them."""
-        in_use = list(self._in_use())
-        unused = self._keys - {piece.key for piece in (*in_use, *self._head.annotations)}
-        self._by_hash = {piece.xxh3: piece for piece in in_use}
+        unused = self._keys - {piece.key for piece in (*self._in_use(), *self._head.annotations)}
+        self._by_hash = self._reusable()
         try:
             if unused:
                 self.remote.store.delete(sorted(unused))

@@ -53,7 +53,8 @@ def _look(claim: Claim) -> tuple[list[Held], bool]:
 
 
 def plan(claim: Claim, rules: Rules) -> Decision:
-    return decide(claim.entries, rules, claim.annotations, _look(claim)[0])
+    found, _ = _look(claim)
+    return decide(claim.entries, rules, claim.annotations, found)
 
 
 def _are_entries_true(claim: Claim, rules: Rules, doomed: list[Entry]) -> bool:

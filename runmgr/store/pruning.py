@@ -88,8 +88,11 @@ def finish_interrupted(folder: RunFolder, fence: Fence) -> None:
 
 def _own_files(path: Path, manifest: Manifest) -> list[Path]:
     """The manifest comes last. What lies behind a link that the user has made is not ours."""
-    found = [path / name for name in (*manifest.files, MANIFEST)]
-    return [] if path.is_symlink() else [each for each in found if not each.parent.is_symlink()]
+    return [
+        path / name
+        for name in (*manifest.files, MANIFEST)
+        if not any((path / inner).is_symlink() for inner in Path(name).parents)
+    ]
 
 
 def delete(path: Path) -> Path | None:
@@ -118,7 +121,8 @@ def _delete_own_files(path: Path) -> bool:
         for file in tensors:
             with suppress(FileNotFoundError, IsADirectoryError):
                 os.unlink(file)
-        for inner in {file.parent for file in tensors} - {path}:
+        inners = {path / each for file in tensors for each in file.relative_to(path).parents[:-1]}
+        for inner in sorted(inners, reverse=True):  # The deepest first.
             if inner.is_dir() and not _has_foreign(inner):
                 os.rmdir(inner)
         os.unlink(manifest)
