@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from runmgr.state import sharded
+from runmgr.state import rebuilding, sharded
 from runmgr.state.decoder import as_dataclass
 from runmgr.state.reader import Saved
 from runmgr.state.records import (
@@ -15,11 +15,14 @@ from runmgr.state.records import (
     Instance,
     Leaf,
     Link,
+    Packed,
     Placeholder,
     Reference,
     Supplied,
     Window,
+    packed_in,
 )
+from runmgr.state.unpacking import Unpacker
 
 MISSING: Any = object()
 
@@ -57,6 +60,7 @@ class _Reading:
         self._referred = referred
         self._done: dict[int, Any] = {}
         self._others: dict[str, Any] = {}
+        self._unpacker = Unpacker()
 
     def _other(self, name: str) -> Any:
         owner, slash, key = name.rpartition("/")
@@ -76,6 +80,8 @@ class _Reading:
         return self._done[id(value)][0]
 
     def _plain(self, value: Any, name: str) -> Any:
+        if (packed := packed_in(value)) is not None:
+            return self._unpacked(value, packed, name)
         match value:
             case Placeholder() if value is Placeholder.TRACKED:
                 return self._referred(name)
@@ -111,6 +117,22 @@ class _Reading:
                 return self.plain(value.tolist(), name)
         return sharded.fit(value)
 
+    def _unpacked(self, container: Any, packed: Packed, name: str) -> Any:
+        def finish(value: Any, keys: list[str] | None) -> Any:
+            return self.plain(value, ".".join([name, *(keys or ())]))
+
+        *keys, items = self._unpacker.columns(packed, finish, _blanks)
+        if isinstance(container, np.ndarray):
+            return np.fromiter(items, object, len(items)).reshape(container.shape).tolist()
+        if isinstance(container, tuple | set):
+            return tuple(items) if isinstance(container, tuple) else set(items)
+        container.clear()
+        if not keys:
+            container.extend(items)
+        for key, item in zip(keys[0], items, strict=True) if keys else ():
+            container[key] = item
+        return container
+
     def _instance(self, value: Instance, name: str) -> Any:
         stored = {key: item for key, item in value.fields.items() if not isinstance(item, Supplied)}
         fields, content = self.plain(stored, name), self.plain(value.content, name)
@@ -125,6 +147,11 @@ class _Reading:
             if not fields or (isinstance(content, dict) and fields.keys() <= content.keys())
             else fields | {"items": content}
         )
+
+
+def _blanks(class_name: str, tag: str, count: int) -> list[Any]:
+    first = as_dataclass(class_name, {}) if tag == "dataclass" else {}
+    return rebuilding.blanks_like(first, count)
 
 
 def _state_dict(fields: dict[str, Any]) -> dict[str, Any]:

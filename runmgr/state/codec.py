@@ -21,9 +21,11 @@ import torch
 
 from runmgr.errors import CheckpointError
 from runmgr.state import plain, sharded
+from runmgr.state.blocks import Joined
 from runmgr.state.decoder import MAPPINGS, NUMPY_KINDS, SEQUENCES, Decoder
-from runmgr.state.graph import Graph, Scope, Shared
+from runmgr.state.graph import Graph, Scope
 from runmgr.state.records import RECORDS, Members, Placeholder, key_name
+from runmgr.state.sharing import Shared
 from runmgr.state.tensorfile import DTYPE_NAMES, as_bytes
 
 __all__ = ["Decoder", "Document", "Encoder", "copied"]
@@ -69,9 +71,19 @@ class Encoder:
         self.graph = Graph(self, None, Scope(), self._shared)  # Of the latest call of `encode`.
 
     def document(self, tree: Any) -> Document:
+        if tree is not None:
+            self._shared.link_packs()
+            for each in self._shared.packs:
+                each.node["blocks"] = [self._block(data, each.path) for data in each.pack.blocks]
         self._shared = Shared()
         self.graph = None  # type: ignore[assignment]  # The cycle would keep gradients alive.
         return Document(tree, self.tensors, self.offsets)
+
+    def _block(self, data: Any, path: str) -> dict[str, str]:
+        is_joined = isinstance(data, Joined)
+        tensor = data.tensor() if is_joined else torch.from_numpy(data.view(np.uint8))
+        name = self._add(tensor, f"{path}/#{len(self.tensors)}")
+        return {"name": name, "dtype": (data.numpy_dtype if is_joined else data.dtype).str}
 
     def encode(self, value: Any, path: str = "", around: Around = None) -> Any:
         """`path` names tensors, and the culprit in errors. Plain objects need `around`."""
@@ -102,12 +114,12 @@ class Encoder:
         if kind is float:
             return value if math.isfinite(value) else {"$": "float", "text": repr(value)}
         if kind is tuple:
-            return {"$": "tuple", "items": self._items(value, path)}
+            return {"$": "tuple", "items": self._contents(value, path)}
         if self.graph.is_active:
             return self.graph.encode(value, path)
         if kind in _PLAIN_TENSORS:
             return self._ordinary(value, path) or self._tensor(value, path)
-        return self._mapping(value, path) if kind is dict else self.by_type(value, path)
+        return self.by_type(value, path)
 
     def by_type(self, value: Any, path: str) -> Any:
         """The node of a value, whatever else may be or refer to the same thing."""
@@ -119,16 +131,18 @@ class Encoder:
         if isinstance(value, torch.Tensor):
             return self._tensor(value, path)
         if kind is list:
-            return self._items(value, path)
+            return self._contents(value, path)
         if isinstance(value, Mapping):
             return self._mapping(value, path)
         if kind not in _TAGS:
             return self._rare(value, path)
-        items = self._items(getattr(value, "order", value), path)
         if not isinstance(value, set | frozenset):
-            return {"$": _TAGS[kind], "items": items}
+            return {"$": _TAGS[kind], "items": self._items(value, path)}
+        members = getattr(value, "order", value)
         if self.is_for_comparing:  # A set's order differs from process to process.
+            items = self._items(self.graph.unpacked(members), path)
             return {"$": _TAGS[kind], "items": sorted(items, key=repr)}
+        items = (self._items if kind is frozenset else self._contents)(members, path)
         return {
             "$": _TAGS[kind],
             "items": items,
@@ -141,9 +155,20 @@ class Encoder:
             for index, value in enumerate(values)
         ]
 
-    def _mapping(self, value: Mapping[Any, Any], path: str) -> Any:
-        prefix = f"{path}/" if path else ""
-        if has_text_keys := set(map(type, value)) <= _TEXT:
+    def _contents(self, container: Any, path: str) -> list[Any]:
+        """A node for each of its items, or one for all of them if they are many."""
+        packed = self.graph.packed(container, path)
+        return [packed] if packed else self._items(container, path)
+
+    def fields(self, fields: dict[str, Any], path: str) -> Any:
+        """The node of an object's attributes, which are never packed."""
+        return self._mapping(fields, path, may_pack=False)
+
+    def _mapping(self, value: Mapping[Any, Any], path: str, may_pack: bool = True) -> Any:
+        prefix, has_text_keys = f"{path}/" if path else "", False
+        if may_pack and (packed := self.graph.packed(value, path)):
+            keys, values = [{"$": Placeholder.COLUMNS.value}], [packed]
+        elif has_text_keys := set(map(type, value)) <= _TEXT:
             values = [self.node(item, prefix + key) for key, item in value.items()]
         else:
             # The keys first, as they are decoded first: one may be the first use of a shared thing.
@@ -166,18 +191,18 @@ class Encoder:
         if isinstance(value, RECORDS):
             return self.graph.record(value, path)
         if isinstance(value, enum.Enum):
-            return self._of_class("enum", value) | {"value": self.node(value.value, path)}
+            return self.of_class("enum", value) | {"value": self.node(value.value, path)}
         if isinstance(value, np.ndarray | np.generic):
             return self._numpy(value, path)
         if isinstance(value, tuple) and hasattr(value, "_fields"):
-            return self._of_class("namedtuple", value) | {"items": self._items(value, path)}
+            return self.of_class("namedtuple", value) | {"items": self._items(value, path)}
         if plain.is_dataclass_instance(value):
             if self._takes_objects and not self.graph.is_active and plain.is_plain(type(value)):
                 return self.graph.last_resort(value, path)
-            fields = self._mapping(plain.dataclass_fields(value), path)
+            fields = self.fields(plain.dataclass_fields(value), path)
             return {"$": "dataclass", "class": plain.class_name(type(value)), "fields": fields}
         if isinstance(value, deque):
-            return {"$": "deque", "items": self._items(value, path), "maxlen": value.maxlen}
+            return {"$": "deque", "items": self._contents(value, path), "maxlen": value.maxlen}
         if isinstance(value, bytes | bytearray):
             tag = "bytes" if isinstance(value, bytes) else "bytearray"
             return {"$": tag, "base64": base64.b64encode(value).decode()}
@@ -216,7 +241,7 @@ class Encoder:
                 return None
         return {"$": tag, "items": self._items(items, path)}
 
-    def _of_class(self, tag: str, value: Any) -> dict[str, Any]:
+    def of_class(self, tag: str, value: Any) -> dict[str, Any]:
         node: dict[str, Any] = {"$": tag, "class": plain.class_name(type(value))}
         if plain.by_name(node["class"]) is not type(value):
             self.format = 2
@@ -240,7 +265,7 @@ class Encoder:
         if value.dtype.kind not in NUMPY_KINDS:
             self.format = 2
         if value.dtype.kind == "O" and self._takes_objects:
-            items = self._items(value.ravel(), path)
+            items = self._contents(value.ravel(), path)
             return {"$": "objects", "items": items, "shape": list(value.shape)}
         if described is None:
             raise _unstorable(path, f"a NumPy {type(value).__name__} of {value.dtype}")
@@ -330,7 +355,7 @@ class Encoder:
             raise _unstorable(path, f"a {type(tensor).__name__} without __tensor_flatten__")
         data = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
         data.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
-        return node | {"inner": self._dense(data, path), "fields": self.by_type(vars(tensor), path)}
+        return node | {"inner": self._dense(data, path), "fields": self.fields(vars(tensor), path)}
 
     def _shard(self, tensor: Any, path: str) -> Any:
         if any(placement.is_partial() for placement in tensor.placements):

@@ -20,12 +20,15 @@ from runmgr.state.records import (
     Leaf,
     Link,
     Members,
+    Packed,
     Placeholder,
     Reference,
     Supplied,
     Window,
     key_name,
+    packed_in,
 )
+from runmgr.state.unpacking import Unpacker
 
 _ABSENT: Any = object()
 
@@ -42,6 +45,8 @@ def children(value: Any) -> Iterable[tuple[Any, Any]]:
 
 
 def address_of(tensor: torch.Tensor) -> int:
+    if type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout is torch.strided:
+        return tensor.data_ptr() or id(tensor)
     has_none = tensor.is_sparse or tensor.device.type == "xla" or torch.nn.parameter.is_lazy(tensor)
     return id(tensor) if has_none else sharded.local(tensor).data_ptr() or id(tensor)
 
@@ -62,6 +67,9 @@ class Updater:
         self._taken: set[Any] = set()
         self._visited: dict[int, Any] = {}
         self._classes: dict[str, Any] = {}
+        self._unpacker = Unpacker()
+        self._by_place: dict[int, Any] = {}  # By id of a pack: its items, to be loaded one by one.
+        self._record_unpacker = Unpacker()  # Makes those.
 
     @staticmethod
     def can_update(live: Any, saved: Any) -> bool:
@@ -101,9 +109,28 @@ class Updater:
         self._visited[key] = saved
         live = self._targets.get(key, live)
         by_place = by_place or (key in self._targets and isinstance(live, WHOLE))
-        counterparts = {} if isinstance(saved, deque) else _counterparts(live)
-        for index, (name, item) in enumerate(records.children(saved)):
+        self._match_items(live, saved, path, origins, by_place)
+
+    def _match_items(
+        self, live: Any, saved: Any, path: str, origins: Mapping[str, Origin] | None, by_place: bool
+    ) -> None:
+        content = saved.content if isinstance(saved, Instance) else saved
+        items = records.children(saved)
+        if not isinstance(content, np.ndarray) and (packed := packed_in(content)) is not None:
+            items = saved.fields.items() if isinstance(saved, Instance) else ()
+            if by_place and not isinstance(saved, deque | set):
+                *keys, values = self._by_place[id(packed)] = self._record_unpacker.records(packed)
+                unpacked = zip(keys[0], values, strict=True) if keys else enumerate(values)
+                items = itertools.chain(unpacked, items)
+            else:
+                places = _Places(None if isinstance(saved, deque) else live)
+                for item, keys in zip(packed, packed.places, strict=True):
+                    self._match(places.at(keys), item, "/".join([path, *keys]), origins, by_place)
+        counterparts = None
+        for index, (name, item) in enumerate(items):
             if type(item) not in SCALARS:
+                if counterparts is None:
+                    counterparts = {} if isinstance(saved, deque) else _counterparts(live)
                 name = key_name(name, index)
                 self._match(counterparts.get(name), item, f"{path}/{name}", origins, by_place)
 
@@ -165,7 +192,37 @@ class Updater:
             self._origins.give(origin, result)
         return result
 
+    def _unpacked(self, live: Any, packed: Packed, path: str) -> list[list[Any]]:
+        """A mapping's keys if it is one, and then the items, all of them built."""
+        if columns := self._by_place.get(id(packed)):
+            if len(columns) == 1:
+                return [self._items(live, columns[0], path)]
+            return self._entries(live, dict(zip(*columns, strict=True)), path)
+        places = _Places(live)
+
+        def finish(saved: Any, keys: list[str] | None) -> Any:
+            return self._build(keys and places.at(keys), saved, "/".join([path, *(keys or ())]))
+
+        def blanks(name: str, tag: str, count: int) -> list[Any]:
+            first = self._blank(places.at(["0"]), Instance(name, tag), f"An item of {path}")
+            return rebuilding.blanks_like(first, count)
+
+        return self._unpacker.columns(packed, finish, blanks)
+
+    def _entries(self, live: Any, saved: dict[Any, Any], path: str) -> list[list[Any]]:
+        if (packed := packed_in(saved)) is not None:
+            return self._unpacked(live, packed, path)
+        likes = _counterparts(live)
+        keys = self._items(None, list(saved), path)
+        values = [
+            self._build(likes.get(key_name(key, index)), item, f"{path}/{key_name(key, index)}")
+            for index, (key, item) in enumerate(saved.items())
+        ]
+        return [keys, values]
+
     def _items(self, live: Any, saved: Any, path: str) -> list[Any]:
+        if (packed := packed_in(saved)) is not None:
+            return self._unpacked(live, packed, path)[0]
         likes = live if isinstance(live, list | tuple | deque) else ()
         pairs = zip(saved, itertools.chain(likes, itertools.repeat(None)), strict=False)
         return [
@@ -176,12 +233,7 @@ class Updater:
     def _fill(self, result: Any, methods: Any, live: Any, saved: Any, path: str) -> None:
         """`methods`: the class whose methods change `result`."""
         if isinstance(saved, dict):
-            likes = _counterparts(live)
-            keys = self._items(None, saved, path)
-            values = [
-                self._build(likes.get(key_name(key, index)), item, f"{path}/{key_name(key, index)}")
-                for index, (key, item) in enumerate(saved.items())
-            ]
+            keys, values = self._entries(live, saved, path)
             methods.clear(result)
             for key, value in zip(keys, values, strict=True):
                 methods.__setitem__(result, key, value)
@@ -265,6 +317,32 @@ class Updater:
             "there by now. Put it there before the loop, or give the object that holds it "
             "state_dict() and load_state_dict()."
         )
+
+
+class _Places:
+    """Finds what lies in a live container at the keys of a pack's loose value."""
+
+    def __init__(self, live: Any) -> None:
+        self._live = live
+        self._items: dict[int, tuple[Any, Any]] = {}  # By id of a holder, which is kept too.
+
+    def at(self, keys: list[str]) -> Any:
+        value = self._live
+        for key in keys:
+            if id(value) not in self._items:
+                self._items[id(value)] = value, _by_text(value)
+            items = self._items[id(value)][1]
+            if isinstance(items, dict):
+                value = items.get(key)
+            else:
+                value = items[int(key)] if key.isdecimal() and int(key) < len(items) else None
+        return value
+
+
+def _by_text(live: Any) -> Any:
+    if isinstance(live, list | tuple | deque):
+        return list(live) if isinstance(live, deque) else live
+    return {str(key): item for key, item in _counterparts(live).items()}
 
 
 def _counterparts(live: Any) -> dict[Any, Any]:

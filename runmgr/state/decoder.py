@@ -18,7 +18,7 @@ import torch
 from runmgr.errors import CheckpointError
 from runmgr.state import plain, sharded
 from runmgr.state.graph import RECORD_TYPES
-from runmgr.state.records import Instance, Members, Placeholder, Reference
+from runmgr.state.records import Instance, Members, Packed, Placeholder, Reference, packed_in
 from runmgr.state.tensorfile import as_bytes
 
 SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
@@ -117,6 +117,8 @@ class Decoder:
             if (name := node["name"]) not in self._tied:
                 self._tied[name] = self._tensor(node) if tag == "tensor" else self._shards(node)
             return self._tied[name]
+        if tag == "packed":
+            return self._packed(node)
         if "keys" in node:
             is_default = tag == "defaultdict"
             mapping = (
@@ -152,6 +154,18 @@ class Decoder:
         name, dtype = node["name"], _TORCH_DTYPES[node["dtype"]]
         return sharded.Shards(name, node["shape"], dtype, lambda: self._chunks(name))
 
+    def _packed(self, node: dict[str, Any]) -> Packed:
+        """Its columns are unpacked only by whoever needs the items."""
+        packed = Packed(self._decode(node["loose"]))
+        packed.length, packed.columns = int(node["length"]), list(node["columns"])
+        packed.places, packed.links = list(node["places"]), list(node["links"])
+        packed.blocks = [
+            (self._tensors[each["name"]], numpy_dtype(each)) for each in node["blocks"]
+        ]
+        packed.classes = [self._tuple_class(each) for each in node["classes"]]
+        packed.shared, packed.place = self._shared, self._place
+        return packed
+
     def _class(self, node: dict[str, Any], base: type) -> Any:
         if (key := (node["class"], base)) not in self._classes:
             self._classes[key] = plain.find_class(*key)
@@ -166,10 +180,17 @@ class Decoder:
                 return torch.sparse_coo_tensor(items[0], items[1], node["shape"], **options)
             case "namedtuple":
                 return tuple.__new__(self._tuple_class(node), items)
+            case "objects" if packed_in(items) is not None:
+                (objects := np.empty(node["shape"], object)).flat[:1] = np.fromiter(
+                    items, object, 1
+                )
+                return objects
             case "objects":
                 return np.fromiter(items, object, len(items)).reshape(node["shape"])
-            case "set" if self._gives_records and "size" in node:
-                members = Members(items)
+            case "set" if (is_packed := packed_in(items) is not None) or (
+                self._gives_records and "size" in node
+            ):
+                members = Members(() if is_packed else items)
                 members.order, members.size = items, node["size"]
                 return members
         return SEQUENCES[tag](items)
@@ -216,12 +237,12 @@ class Decoder:
             return _FROM_BYTES[tag](base64.b64decode(node["base64"]))
         match tag:
             case "numpy":
-                return np.frombuffer(base64.b64decode(node["base64"]), _numpy_dtype(node))[0]
+                return np.frombuffer(base64.b64decode(node["base64"]), numpy_dtype(node))[0]
             case "array":
                 data = bytearray(as_bytes(self._tensors[node["name"]]))
-                return np.frombuffer(data, _numpy_dtype(node)).reshape(node["shape"])
+                return np.frombuffer(data, numpy_dtype(node)).reshape(node["shape"])
             case "numpy_dtype":
-                return _numpy_dtype(node)
+                return numpy_dtype(node)
             case "stream":
                 stream = io.BytesIO(as_bytes(self._tensors[node["name"]]))
                 stream.seek(node["position"])
@@ -247,10 +268,10 @@ def as_dataclass(class_name: str, fields: dict[str, Any]) -> Any:
     return instance
 
 
-def _numpy_dtype(node: dict[str, Any]) -> np.dtype[Any]:
+def numpy_dtype(node: dict[str, Any]) -> np.dtype[Any]:
     text = node["dtype"]
     if type(text) is list:
-        fields = [(name, _numpy_dtype({"dtype": kind}), tuple(shape)) for name, kind, shape in text]
+        fields = [(name, numpy_dtype({"dtype": kind}), tuple(shape)) for name, kind, shape in text]
         return np.dtype(fields, align=bool(node.get("is_aligned")))
     if text[0] not in "<>|" or text[1] not in NUMPY_KINDS or "," in text:
         raise ValueError(text)

@@ -6,13 +6,14 @@ import random
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 
-from runmgr.state import plain, rng
+from runmgr.state import bulk, packing, plain, rng
+from runmgr.state.bulk import Numbers
 from runmgr.state.origins import Origin, Origins
 from runmgr.state.records import (
     Generator,
@@ -24,7 +25,9 @@ from runmgr.state.records import (
     Reference,
     Supplied,
     Window,
+    packed_in,
 )
+from runmgr.state.sharing import Placed, Shared
 
 if TYPE_CHECKING:
     from runmgr.state.codec import Encoder
@@ -41,6 +44,8 @@ _RECORD_TAGS = {
     Link: "link",
     Window: "window",
 }
+_FEWEST_BESIDE_A_PACK = 64  # For the values that a pack has left loose, which may be many.
+_DEEPEST_PACK = 3
 RECORD_TYPES = {tag: kind for kind, tag in _RECORD_TAGS.items()} | {"reference": Reference}
 
 
@@ -57,33 +62,6 @@ class Scope(NamedTuple):
     left_out: tuple[type, ...] = ()  # Further types that each attempt makes itself.
 
 
-class Shared:
-    """The nodes of each mutable thing in a file. Those of a thing met twice are given an id."""
-
-    def __init__(self) -> None:
-        self.nodes: dict[int, Any] = {}  # By id of the thing: its first node.
-        self.kept: list[Any] = []  # So that no other thing is given one of those ids.
-        self.in_containers: set[int] = set()
-        self._numbers: dict[int, int] = {}
-        self._marked: set[int] = set()
-
-    def number(self, key: int) -> int:
-        return self._numbers.setdefault(key, len(self._numbers))
-
-    def mark(self, key: int, node: Any) -> None:
-        if id(node) in self._marked:
-            return
-        self._marked.add(id(node))
-        if type(node) is list:
-            node.insert(0, {"$": "id", "id": self.number(key)})
-            return
-        if "$" not in node:
-            tagged = {"$": "dict", "keys": list(node), "values": list(node.values())}
-            node.clear()
-            node.update(tagged)
-        node["id"] = self.number(key)
-
-
 class Graph:
     """One tracked object's state while it is encoded."""
 
@@ -96,16 +74,23 @@ class Graph:
         self._repeated: set[int] = set()
         self._depth = 0  # Of objects within objects.
         self._is_at_root = True
+        self._packs: list[packing.Pack] = []
+        self._open_packs = 0  # Whose loose values are being encoded.
+        self._loose_classes: set[str] = set()
         self.is_active = scope.keeps_sharing  # Else it is asked only about plain objects.
         self.origins: dict[str, Origin] = {}  # By path.
         self.has_joined = False
         self.unstored: dict[str, str] = {}  # By path: the type of state that is left out.
 
-    def finish(self, tensors: Iterable[tuple[Any, torch.Tensor]]) -> None:
+    def finish(self, tensors: Collection[tuple[Any, torch.Tensor]]) -> None:
         """`tensors`: each that was encoded, after its node."""
         shared = self._shared
+        if self._scope.keeps_sharing:
+            shared.tensors += tensors
         if self._scope.joins_containers and shared.in_containers:
-            joined = {id(each): node for node, each in tensors if id(each) in shared.in_containers}
+            found = [(node, each) for node, each in tensors if shared.is_in_container(each)]
+            joined = {id(each): node for node, each in found}
+            shared.tensors += found
             self._nodes |= joined
             self.has_joined = bool(joined)
         if self._scope.is_container:
@@ -140,6 +125,80 @@ class Graph:
             return node
         return self._first_time(value, path, is_root)
 
+    def unpacked(self, items: Any) -> Any:
+        stored = packed_in(items)
+        return items if stored is None else self._shared.unpacker.records(stored)[-1]
+
+    def packed(self, container: Any, path: str) -> dict[str, Any] | None:
+        """One node for all the items of a container that has many. Else None."""
+        apart: list[Collection[int]] = [self._nodes, self._scope.names]
+        if (stored := packed_in(container)) is not None:
+            *keys, values = self._shared.unpacker.records(stored)
+            if not self._encoder.is_for_comparing:
+                apart.append(set(map(id, stored)))  # They may have origins.
+        elif self._is_worth_packing(container):
+            is_mapping = isinstance(container, dict)
+            values = list(container.values() if is_mapping else container)
+            keys = [list(container)] if is_mapping else []
+        else:
+            return None
+        pack = packing.pack(values, keys[0] if keys else None, self._setting(container, apart))
+        if stored is None and 2 * pack.loose_items > len(values):
+            return None
+        return self._node_of(pack, len(values), path)
+
+    def _is_worth_packing(self, container: Any) -> bool:
+        scope = self._scope
+        # State that is only carried along keeps its nodes, as its origins refer to them by path.
+        is_live = scope.origins or scope.is_container or self._encoder.is_for_comparing
+        if not (scope.keeps_sharing and is_live) or self._open_packs >= _DEEPEST_PACK:
+            return False
+        fewest = _FEWEST_BESIDE_A_PACK if self._open_packs else packing.FEWEST
+        if not bulk.has_many(container, fewest):
+            return False
+        if isinstance(container, dict):
+            # Weights keep their names in the file.
+            key, item = next(iter(container.items()))
+            if type(key) is str and isinstance(item, torch.Tensor):
+                return False
+        return not isinstance(container, dict | set) or packing.are_constants(container)
+
+    def _setting(self, container: Any, apart: list[Collection[int]]) -> packing.Setting:
+        scope, is_for_comparing = self._scope, self._encoder.is_for_comparing
+        if scope.origins and not is_for_comparing:
+            apart = [*apart, scope.origins.ids()]
+        updates_objects = scope.origins and not (scope.is_container or is_for_comparing)
+        return packing.Setting(
+            apart,
+            self._are_stored if scope.is_container and not is_for_comparing else None,
+            scope.owner_of,
+            self._shared.twins,
+            not updates_objects or isinstance(container, deque),
+            self._loose_classes,
+        )
+
+    def _are_stored(self, ids: Numbers) -> Numbers:
+        scope = self._scope
+        known = self._nodes, scope.names, scope.origins.ids() if scope.origins else ()
+        found = [bulk.among(ids, each) for each in known]
+        return np.logical_or.reduce(found + [pack.has(ids) for pack in self._packs])
+
+    def _node_of(self, pack: packing.Pack, length: int, path: str) -> dict[str, Any]:
+        encoder = self._encoder
+        encoder.format = 2
+        node: dict[str, Any] = {"$": "packed", "length": length, "columns": pack.columns}
+        node["classes"] = [encoder.of_class("namedtuple", each) for each in pack.tuples]
+        node |= {"loose": [], "places": [each.keys for each in pack.loose], "links": []}
+        self._packs.append(pack)
+        self._shared.packs.append(Placed(pack, node, path, self._scope.is_container))
+        self._open_packs += 1
+        for value, keys, is_in_object in pack.loose:
+            self._depth += is_in_object
+            node["loose"].append(encoder.node(value, "/".join([path, *keys])))
+            self._depth -= is_in_object
+        self._open_packs -= 1
+        return node
+
     def _reference(self, value: Any, path: str) -> Reference | None:
         scope = self._scope
         if not (scope.is_container or self._depth or plain.is_plain(type(value))):
@@ -159,9 +218,9 @@ class Graph:
         if type(base) is not kind or not scope.is_container or self._encoder.is_for_comparing:
             return None
         is_stored = id(base) in self._nodes or id(base) in scope.names
-        if base.dtype != value.dtype or not (
-            is_stored or (scope.origins and scope.origins.of(base))
-        ):
+        is_stored = is_stored or bool(scope.origins and scope.origins.of(base))
+        is_stored = is_stored or any(pack.has(bulk.ids_of([base]))[0] for pack in self._packs)
+        if base.dtype != value.dtype or not is_stored:
             return None
         if kind is torch.Tensor:
             if value.requires_grad or value.is_conj() or not base.is_contiguous():
@@ -271,7 +330,7 @@ class Graph:
         node = {"$": record.tag, "class": record.class_name}
         self._depth += 1
         try:
-            node["fields"] = encoder.by_type(record.fields, path)
+            node["fields"] = encoder.fields(record.fields, path)
             if record.content is not None:
                 node["content"] = encoder.by_type(record.content, path)
         finally:

@@ -8,13 +8,13 @@ as a constant or a slice of the dataset, and must not be written to.
 import itertools
 import weakref
 from collections import deque
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from runmgr.state import plain, rng
+from runmgr.state import plain, rng, sifting
 from runmgr.state.records import SCALARS, children, key_name
 
 # Where the thing was first seen: the stretch of code that had just ended, and its path.
@@ -36,17 +36,26 @@ class _Seen(NamedTuple):
 def walk(
     roots: Mapping[str, Any], apart: Container[int], widest: int | None = None
 ) -> Iterator[tuple[str, Any]]:
-    """What the roots hold, the nearest first."""
+    """What the roots hold, the nearest first.
+
+    Without `widest`, a large container's items are left out if they are data that nothing else
+    holds. No code could tell whether those are loaded in place.
+    """
     pending, seen = deque(roots.items()), set(map(id, roots.values()))
     while pending:
         path, value = pending.popleft()
         yield path, value
         if isinstance(value, (deque, *WHOLE, *rng.GENERATOR_TYPES)):
             continue
-        for index, (key, item) in enumerate(itertools.islice(children(value), widest)):
+        if widest is None:
+            items = sifting.notable(value, counts_held=True)
+        else:
+            first = enumerate(itertools.islice(children(value), widest))
+            items = ((key, key_name(key, index), item) for index, (key, item) in first)
+        for _, name, item in items:
             if type(item) not in SCALARS and id(item) not in seen and id(item) not in apart:
                 seen.add(id(item))
-                pending.append((f"{path}/{key_name(key, index)}", item))
+                pending.append((f"{path}/{name}", item))
 
 
 class Origins:
@@ -55,12 +64,17 @@ class Origins:
     def __init__(self) -> None:
         self._seen: dict[Origin, _Seen] = {}
         self._origins: dict[int, Origin] = {}
+        self._sifted: set[str] = set()  # Tracked since the last look, and with large containers.
         self.supplied: dict[str, Any] = {}  # By path: code and resources, as they were tracked.
         self.supplied_paths: dict[int, str] = {}
 
     def of(self, value: Any) -> Origin | None:
         origin = self._origins.get(id(value))
         return origin if origin and self._seen[origin].get() is value else None
+
+    def ids(self) -> Collection[int]:
+        """Of all the things that have an origin, and of some that have been freed since."""
+        return self._origins.keys()
 
     def find(self, origin: Origin) -> Any:
         return seen.get() if (seen := self._seen.get(origin)) else None
@@ -89,6 +103,8 @@ class Origins:
 
     def begin(self, name: str, root: Any, apart: Container[int]) -> None:
         for path, value in walk({name: root}, apart):
+            if sifting.is_large(value):
+                self._sifted.add(name)
             if _is_mutable(value):
                 self.give((AS_TRACKED, path), value)
             elif plain.is_supplied(type(value)):
@@ -110,6 +126,11 @@ class Origins:
         for origin in [each for each in self._seen if each[0] != AS_TRACKED]:
             if origin not in present:
                 self._forget(origin)
+        # Since `begin` left them out, the code may have put some of those items into variables.
+        sifted, self._sifted = {name: roots[name] for name in roots if name in self._sifted}, set()
+        for path, value in walk(sifted, apart):
+            if _is_mutable(value) and self.find((AS_TRACKED, path)) is None:
+                self.give((AS_TRACKED, path), value)
 
     def expect(self, stored: Iterable[Origin], name: str, root: Any, apart: Container[int]) -> None:
         """What the code has made since the last look takes the origin that is stored for it."""

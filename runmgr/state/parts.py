@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from runmgr.state import objects, plain
+from runmgr.state import objects, plain, sifting
 from runmgr.state.kinds.base import Part
-from runmgr.state.records import SCALARS, children, everything_in, key_name
+from runmgr.state.records import SCALARS, children, everything_in
 
 _DEEPEST = 8
 
@@ -23,7 +23,7 @@ def find(name: str, root: Any, tracked: Container[int]) -> Iterator[Part]:
         is_in_object = is_in_object or (
             objects.kind_of(holder.value) is None and not isinstance(holder.value, tuple)
         )
-        for index, (key, item) in enumerate(children(holder.value)):
+        for key, key_name, item in sifting.notable(holder.value):
             if type(item) in SCALARS:
                 continue
             kind = objects.kind_of(item)
@@ -33,9 +33,9 @@ def find(name: str, root: Any, tracked: Container[int]) -> Iterator[Part]:
                 if is_own or id(item) in tracked or id(item) in seen:
                     continue
                 seen.add(id(item))
-            if key_name(key, index) is not key and is_in_object:
+            if key_name is not key and is_in_object:
                 continue
-            path = f"{holder.path}/{key_name(key, index)}"
+            path = f"{holder.path}/{key_name}"
             part = Part(f"{holder.name}.{key}", path, (*holder.keys, key), item)
             if not is_part:
                 yield from search(part, is_in_object)

@@ -3,11 +3,12 @@
 import dataclasses
 import enum
 import functools
+import itertools
 import sys
 import types
 import typing
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
@@ -122,6 +123,35 @@ def attributes(value: Any) -> dict[str, Any]:
         with suppress(AttributeError):
             found[name] = slot.__get__(value)
     return found
+
+
+def _own_dicts(values: list[Any]) -> Iterator[dict[str, Any]]:
+    return map(object.__getattribute__, values, itertools.repeat("__dict__"))
+
+
+def attributes_of_each(values: list[Any]) -> list[dict[str, Any]]:
+    """For many objects of one class. The results may be their own dicts, so only read them."""
+    slots, has_dict = _slots(type(values[0])), type(values[0]).__dictoffset__
+    if has_dict and not slots:
+        return list(_own_dicts(values))
+    if slots and not has_dict:
+        with suppress(AttributeError):  # A slot is empty.
+            rows = zip(*[list(map(slot.__get__, values)) for slot in slots.values()], strict=True)
+            return list(map(dict, map(zip, itertools.repeat(list(slots)), rows)))
+    return list(map(attributes, values))
+
+
+def set_attributes_of_each(values: list[Any], rows: Iterable[Iterable[tuple[str, Any]]]) -> None:
+    """For many objects of one class."""
+    if not (slots := _slots(type(values[0]))) and type(values[0]).__dictoffset__:
+        deque(map(dict.update, _own_dicts(values), rows), maxlen=0)
+        return
+    for value, row in zip(values, rows, strict=True):
+        for name, item in row:
+            if name in slots:
+                slots[name].__set__(value, item)
+            else:
+                own_dict(value)[name] = item
 
 
 def set_attribute(value: Any, name: str, item: Any) -> None:

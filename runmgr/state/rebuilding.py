@@ -1,5 +1,6 @@
 """Making what a checkpoint describes, with no import and none of the user's constructors."""
 
+import itertools
 import random
 import sys
 from collections import defaultdict, deque
@@ -42,6 +43,11 @@ def blank(kind: Any, saved: Instance, path: str) -> Any:
     if saved.is_own_dict:
         object.__setattr__(instance, "__dict__", instance)
     return instance
+
+
+def blanks_like(first: Any, count: int) -> list[Any]:
+    """As many as this of what `blank` has made, for a class that extends no container."""
+    return list(map(_builtin_base(type(first)).__new__, itertools.repeat(type(first), count)))
 
 
 def _builtin_base(kind: type) -> Any:

@@ -2,7 +2,7 @@
 
 import enum
 from collections import deque
-from collections.abc import Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,7 @@ SCALARS = frozenset({int, float, str, bool, type(None)})
 class Placeholder(enum.Enum):
     TRACKED = "tracked"  # A container's item that is stored under a name of its own.
     LAZY = "lazy"  # A lazy module's tensor that has no shape yet.
+    COLUMNS = "columns"  # The only key of a stored mapping whose items are packed.
 
 
 @dataclass(eq=False)
@@ -99,7 +100,36 @@ class Members(set[Any]):
     size: int
 
 
-RECORDS = (Instance, Reference, Supplied, Leaf, Generator, Link, Window)
+class Packed(list[Any]):
+    """All the items of a stored container, by column. It is that container's only item.
+
+    As a list it holds the loose values, so a walk over stored state meets those and no others.
+    """
+
+    length: int  # Of the container.
+    columns: list[dict[str, Any]]
+    places: list[list[str]]  # The keys that lead from the container to each loose value.
+    blocks: list[tuple[torch.Tensor, Any]]  # Each with the NumPy dtype of its bytes.
+    classes: list[Any]  # Of namedtuples.
+    links: list[int]  # Two blocks: the things that are also stored elsewhere, and their ids.
+    shared: dict[int, Any]  # By id, what occurs twice in the file and has a node of its own.
+    place: Callable[[torch.Tensor, str], torch.Tensor] | None
+
+
+RECORDS = (Instance, Reference, Supplied, Leaf, Generator, Link, Window, Packed)
+
+
+def packed_in(container: Any) -> Packed | None:
+    """What stands for the items of this stored container, if they are packed."""
+    if isinstance(container, Members):
+        container = container.order
+    elif isinstance(container, dict):
+        container = dict.values(container)
+    elif isinstance(container, np.ndarray):
+        container = container.flat[:1]
+    elif not isinstance(container, list | tuple | deque):
+        return None
+    return first if len(container) == 1 and type(first := next(iter(container))) is Packed else None
 
 
 def key_name(key: Any, index: int) -> Any:

@@ -21,14 +21,14 @@ from torch.optim.lr_scheduler import LRScheduler, MultiplicativeLR
 from runmgr.config.hparams import Change, dotted, same
 from runmgr.messages import listed, notice, number, warn
 from runmgr.state import optimizers, plain, rng
-from runmgr.state.records import Instance, children
+from runmgr.state.records import Instance, Packed, children
 from runmgr.state.tensorfile import as_bytes
 
 Leaves = dict[tuple[Any, ...], Any]
 Groups = list[dict[str, Any]]
 
 _DEEPEST = 12
-_NOT_SEARCHED = (torch.nn.Module, torch.optim.Optimizer, deque, *rng.GENERATOR_TYPES)
+_NOT_SEARCHED = (torch.nn.Module, torch.optim.Optimizer, deque, Packed, *rng.GENERATOR_TYPES)
 _MOST_CHILDREN = 256  # More than this is data, not settings.
 _LARGEST_HASHED = 1 << 20
 # Cyclic schedules keep these in the optimizer.

@@ -9,7 +9,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from runmgr.state import retune, sharded
 from runmgr.state.graph import Scope
 from runmgr.state.kinds.base import SCHEDULER, STATEFUL, Others, Stored, Tracked
-from runmgr.state.records import Instance, everything_in
+from runmgr.state.records import Instance, Supplied, everything_in
 
 
 def has_state(value: Any) -> bool:
@@ -37,7 +37,7 @@ class TrackedStateful(Tracked):
         if isinstance(self.value, torch.amp.GradScaler) and not stored.state:
             return  # It was switched off.
         found = everything_in(stored.state)
-        needs_live = sharded.may_exist() or any(isinstance(each, Instance) for each in found)
+        needs_live = sharded.may_exist() or any(isinstance(e, Instance | Supplied) for e in found)
         like = self.value.state_dict() if needs_live else None
         self.value.load_state_dict(others.updater().revived(like, stored.state, self.name))
 

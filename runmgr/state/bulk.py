@@ -1,0 +1,100 @@
+"""Working on many values at once, with no Python code for each: training waits for it."""
+
+import gc
+import itertools
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from runmgr.state import plain
+from runmgr.state.records import Instance
+
+Numbers = np.ndarray[Any, Any]
+
+WIDEST_ROW = 64  # A tuple, dict or object of more values is a container, and not a row of one.
+_FEWEST_ROWS = 16
+_DEEPEST_SAMPLE = 4
+
+
+@contextmanager
+def no_collection() -> Iterator[None]:
+    """The garbage collector would go over a million new tuples many times, and free none."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def exhaust(calls: Iterable[Any]) -> None:
+    deque(calls, maxlen=0)
+
+
+def numbers(values: Iterable[int], count: int) -> Numbers:
+    return np.fromiter(values, np.int64, count)
+
+
+def ids_of(values: Collection[Any]) -> Numbers:
+    return numbers(map(id, values), len(values))
+
+
+def taken(values: Sequence[Any], at: Numbers) -> list[Any]:
+    return list(map(values.__getitem__, at.tolist()))
+
+
+def joined(rows: Iterable[Iterable[Any]]) -> list[Any]:
+    return list(itertools.chain.from_iterable(rows))
+
+
+def search(ordered: Numbers, wanted: Numbers) -> tuple[Numbers, Numbers]:
+    """Whether each of `wanted` is in `ordered`, and if so where."""
+    if not len(ordered):
+        return np.zeros(len(wanted), bool), np.zeros(len(wanted), np.int64)
+    at = np.minimum(np.searchsorted(ordered, wanted), len(ordered) - 1)
+    return ordered[at] == wanted, at
+
+
+def among(wanted: Numbers, known: Collection[int]) -> Numbers:
+    if len(wanted) < len(known):
+        return np.fromiter(map(known.__contains__, wanted.tolist()), bool, len(wanted))
+    return search(np.sort(numbers(known, len(known))), wanted)[0]
+
+
+def grouped(values: list[Any], label: Callable[[Any], Any]) -> list[tuple[Any, Numbers, list[Any]]]:
+    """Each label in the order of its first use, with the positions and the values that have it."""
+    labels = list(map(label, values))
+    codes = {each: code for code, each in enumerate(dict.fromkeys(labels))}
+    if len(codes) == 1:
+        return [(labels[0], np.arange(len(values)), values)]
+    which = numbers(map(codes.__getitem__, labels), len(labels))
+    positions = np.split(np.argsort(which, kind="stable"), np.cumsum(np.bincount(which))[:-1])
+    return [(each, at, taken(values, at)) for each, at in zip(codes, positions, strict=False)]
+
+
+def has_many(container: Any, least: int) -> bool:
+    """Whether a column of it has this many values, to judge by its first and last items."""
+    return len(container) >= _FEWEST_ROWS and _longest_column(container, 0) >= least
+
+
+def _longest_column(value: Any, depth: int) -> int:
+    kind: type = type(value)
+    if kind is Instance:
+        value = value.fields if value.content is None else None
+    elif depth and plain.is_plain(kind):
+        value = None if plain.content_type(kind) else plain.attributes(value)
+    if isinstance(value, set):
+        return len(value)
+    if depth > _DEEPEST_SAMPLE or not isinstance(value, list | tuple | deque | dict | np.ndarray):
+        return 1
+    if (depth and isinstance(value, np.ndarray)) or not len(value):
+        return 1
+    items: Any = dict.values(value) if isinstance(value, dict) else value
+    if depth and isinstance(value, tuple | dict) and len(value) <= WIDEST_ROW:
+        return max(_longest_column(item, depth + 1) for item in items)
+    ends = next(iter(items)), next(reversed(items))
+    return len(value) * max(_longest_column(item, depth + 1) for item in ends)

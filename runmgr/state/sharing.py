@@ -1,0 +1,87 @@
+"""Marking the things that occur twice in one file, so that each comes back as one."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from runmgr.state import bulk
+from runmgr.state.packing import Pack, Twins, twin_key
+from runmgr.state.unpacking import Unpacker
+
+
+class Placed(NamedTuple):
+    """A pack, and its node. The node is completed when the whole file has been encoded."""
+
+    pack: Pack
+    node: dict[str, Any]
+    path: str
+    is_in_container: bool
+
+
+class Shared:
+    """The nodes of each mutable thing in a file. Those of a thing met twice are given an id."""
+
+    def __init__(self) -> None:
+        self.nodes: dict[int, Any] = {}  # By id of the thing: its first node.
+        self.kept: list[Any] = []  # So that no other thing is given one of those ids.
+        self.in_containers: set[int] = set()
+        self.packs: list[Placed] = []
+        self.twins: Twins = {}  # The tensors in those packs.
+        self.tensors: list[tuple[Any, torch.Tensor]] = []  # The other tensors, after their nodes.
+        self.unpacker = Unpacker()  # For stored packs that are encoded again.
+        self._numbers: dict[int, int] = {}
+        self._marked: set[int] = set()
+
+    def number(self, key: int) -> int:
+        return self._numbers.setdefault(key, len(self._numbers))
+
+    def mark(self, key: int, node: Any) -> None:
+        if id(node) in self._marked:
+            return
+        self._marked.add(id(node))
+        if type(node) is list:
+            node.insert(0, {"$": "id", "id": self.number(key)})
+            return
+        if "$" not in node:
+            tagged = {"$": "dict", "keys": list(node), "values": list(node.values())}
+            node.clear()
+            node.update(tagged)
+        node["id"] = self.number(key)
+
+    def is_in_container(self, tensor: torch.Tensor) -> bool:
+        if id(tensor) in self.in_containers:
+            return True
+        ids = None if (twin := self._packed_twin(tensor)) is None else bulk.ids_of([twin])
+        packs = (each.pack for each in self.packs if each.is_in_container)
+        return ids is not None and any(pack.has(ids)[0] for pack in packs)
+
+    def _packed_twin(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        key = twin_key(tensor) if self.twins else None
+        return self.twins.get(key) if key else None
+
+    def link_packs(self) -> None:
+        """Give an id to each thing in a pack that is also in another, or has a node of its own."""
+        if not self.packs:
+            return
+        nodes = dict(self.nodes)
+        for node, tensor in self.tensors:
+            if (twin := self._packed_twin(tensor)) is not None:
+                nodes.setdefault(id(twin), node)
+        found = [ids for each in self.packs for ids, _ in each.pack.things()]
+        ordered = np.sort(np.concatenate([bulk.numbers(nodes, len(nodes)), *found]))
+        twice = np.unique(ordered[1:][ordered[1:] == ordered[:-1]])
+        for each in self.packs if len(twice) else ():
+            linked: list[tuple[int, int]] = []
+            for ids, own in each.pack.things():
+                is_twice = bulk.search(twice, ids)[0]
+                linked += zip(own[is_twice].tolist(), ids[is_twice].tolist(), strict=True)
+            linked.sort()
+            pairs = np.array([(own, self._id_of(key, nodes.get(key))) for own, key in linked])
+            each.node["links"] = [each.pack.counts(column) for column in pairs.T]
+
+    def _id_of(self, key: int, node: Any) -> int:
+        if node is None:
+            return self.number(key)
+        self.mark(key, node)  # A tensor's node may have the id of its twin already.
+        return int((node[0] if type(node) is list else node)["id"])
