@@ -65,13 +65,20 @@ def among(wanted: Numbers, known: Collection[int]) -> Numbers:
     return search(np.sort(numbers(known, len(known))), wanted)[0]
 
 
+def coded(values: Iterable[Any], distinct: Iterable[Any], count: int) -> Numbers:
+    """For each value, its position in `distinct`."""
+    return numbers(map(dict(zip(distinct, itertools.count())).__getitem__, values), count)
+
+
+def everywhere(values: Collection[Any]) -> Numbers:
+    return np.arange(len(values), dtype=np.uint32)
+
+
 def grouped(values: list[Any], label: Callable[[Any], Any]) -> list[tuple[Any, Numbers, list[Any]]]:
     """Each label in the order of its first use, with the positions and the values that have it."""
-    labels = list(map(label, values))
-    codes = {each: code for code, each in enumerate(dict.fromkeys(labels))}
-    if len(codes) == 1:
-        return [(labels[0], np.arange(len(values)), values)]
-    which = numbers(map(codes.__getitem__, labels), len(labels))
+    if len(codes := dict.fromkeys(map(label, values))) == 1:
+        return [(next(iter(codes)), everywhere(values), values)]
+    which = coded(map(label, values), codes, len(values))
     positions = np.split(np.argsort(which, kind="stable"), np.cumsum(np.bincount(which))[:-1])
     return [(each, at, taken(values, at)) for each, at in zip(codes, positions, strict=False)]
 

@@ -161,7 +161,7 @@ class Graph:
             key, item = next(iter(container.items()))
             if type(key) is str and isinstance(item, torch.Tensor):
                 return False
-        return not isinstance(container, dict | set) or packing.are_constants(container)
+        return not isinstance(container, dict | set) or packing.are_constants([container])
 
     def _setting(self, container: Any, apart: list[Collection[int]]) -> packing.Setting:
         scope, is_for_comparing = self._scope, self._encoder.is_for_comparing

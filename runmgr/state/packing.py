@@ -8,9 +8,10 @@ order of the columns. A value that fits no column is loose, and is encoded like 
 import dataclasses
 import enum
 import functools
+import itertools
 import math
 import operator
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -25,7 +26,7 @@ from runmgr.state.records import RECORDS, SCALARS, Instance, Link, Supplied, key
 from runmgr.state.tensorfile import DTYPE_NAMES
 
 Column = dict[str, Any]
-Twins = dict[tuple[int, Any], torch.Tensor]  # The first tensor with each address and layout.
+Twins = defaultdict[Any, dict[int, torch.Tensor]]  # By layout and address: the first tensor.
 
 FEWEST = 1000  # Values in a column. Python's generator has 625, and must not need format 2.
 _MOST_UPDATED = 4096  # Up to this many objects in a state dict's list are loaded in place.
@@ -33,7 +34,10 @@ _LARGEST_BYTES = 256 << 10  # Above this, a node of its own costs little beside 
 _DEEPEST = 24
 _MOST_GROUPS, _SMALL_GROUP = 32, 8
 _NUMBERS = "biufc"
+_TUPLE_METHODS = "__len__", "__iter__", "__getitem__"  # A namedtuple may have its own.
 _SEQUENCES = {list: "list", deque: "deque"}
+_chain = itertools.chain.from_iterable
+_SHAPE = operator.attrgetter("shape")
 _MAPPINGS = {dict: "dict", OrderedDict: "ordered"}
 _PYTHON_NUMBERS = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
 
@@ -100,21 +104,21 @@ def _either(*tests: Callable[[Numbers], Numbers]) -> Callable[[Numbers], Numbers
     return lambda ids: np.logical_or.reduce([test(ids) for test in tests])
 
 
-def are_constants(values: Iterable[Any]) -> bool:
-    """Whether they can be hashed as soon as they are unpacked, as the keys of a dict must."""
-    values = list(values)
-    kinds = set(map(type, values)) - SCALARS - {bytes}
+def are_constants(rows: Collection[Iterable[Any]]) -> bool:
+    """Whether their items can be hashed as soon as they are unpacked, as a dict's keys must."""
+    kinds = set(map(type, _chain(rows))) - SCALARS - {bytes}
     if not all(issubclass(kind, tuple | np.generic | enum.Enum) for kind in kinds):
         return False
     has_tuples = any(issubclass(kind, tuple) for kind in kinds)
-    return not has_tuples or are_constants(bulk.joined(v for v in values if isinstance(v, tuple)))
+    return not has_tuples or are_constants([v for v in _chain(rows) if isinstance(v, tuple)])
 
 
-def twin_key(tensor: torch.Tensor) -> tuple[int, Any] | None:
-    """Equal for tensors that are the same memory. None for one that no column can hold."""
-    if type(tensor) is not torch.Tensor or not (form := _form_of(tensor)):
+def packed_twin(twins: Twins, tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor in a pack that is the same memory as this one, laid out in the same way."""
+    if not twins or type(tensor) is not torch.Tensor or not (form := _form_of(tensor)):
         return None
-    return tensor.data_ptr() or id(tensor), (*form, tensor.shape, tensor.stride())
+    by_address = twins.get((form, tensor.shape, tensor.stride()), {})
+    return by_address.get(tensor.data_ptr() or id(tensor))
 
 
 def _form_of(tensor: torch.Tensor) -> tuple[torch.dtype, torch.device] | None:
@@ -153,7 +157,6 @@ class Pack:
         self._tables: list[tuple[type, Numbers, Numbers]] = []  # Ordered ids, and their numbers.
         self._count = 0
         self._bases: list[Numbers] = []
-        self._forms: dict[Any, Any] = {}
         self.columns = [] if keys is None else [self._column(keys, _Spot(_keys_of_key, 1))]
         name = str if keys is None else lambda index: str(key_name(keys[index], index))
         self.columns.append(self._column(values, _Spot(lambda index: [name(index)])))
@@ -183,7 +186,8 @@ class Pack:
     def _column(self, values: list[Any], spot: _Spot) -> Column:
         groups: list[_Group] = []
         for kind, at, alike in bulk.grouped(values, type) if spot.depth < _DEEPEST else ():
-            groups += [each._replace(at=at[each.at]) for each in self._groups(kind, alike, spot)]
+            for each in self._groups(kind, alike, spot):
+                groups.append(each._replace(at=at if len(each.at) == len(at) else at[each.at]))
         if len(groups) > _MOST_GROUPS:
             groups = [each for each in groups if len(each.at) >= _SMALL_GROUP]
         if sum(len(each.at) for each in groups) < len(values):
@@ -207,7 +211,7 @@ class Pack:
 
     def _groups(self, kind: type, values: list[Any], spot: _Spot) -> list[_Group]:
         """The columns for values of one type. A value that is in none of them is loose."""
-        everywhere = np.arange(len(values))
+        everywhere = bulk.everywhere(values)
         if kind in _PYTHON_NUMBERS or (
             issubclass(kind, np.generic) and _is_number(values[0].dtype)
         ):
@@ -231,7 +235,7 @@ class Pack:
         return groups
 
     def _number_group(self, kind: type, values: list[Any]) -> _Group:
-        at, dtype = np.arange(len(values)), _PYTHON_NUMBERS.get(kind, kind)
+        at, dtype = bulk.everywhere(values), _PYTHON_NUMBERS.get(kind, kind)
         try:
             data = np.fromiter(values, dtype, len(values))
         except OverflowError:
@@ -242,7 +246,7 @@ class Pack:
     def _thing_groups(
         self, kind: type, values: list[Any], spot: _Spot
     ) -> list[tuple[Numbers, list[Any], Any]]:
-        everywhere = np.arange(len(values))
+        everywhere = bulk.everywhere(values)
         if kind is np.ndarray:
             found = bulk.grouped(values, operator.attrgetter("dtype"))
             return [(at, alike, self._arrays) for dtype, at, alike in found if _is_number(dtype)]
@@ -255,7 +259,7 @@ class Pack:
             found = bulk.grouped(values, operator.attrgetter("maxlen"))
             return [(at, alike, self._sequences) for _, at, alike in found]
         if kind in _MAPPINGS:
-            return [(everywhere, values, self._mappings)] * are_constants(bulk.joined(values))
+            return [(everywhere, values, self._mappings)] * are_constants(values)
         if kind is Instance:
             return [
                 (at, alike, functools.partial(self._objects, *label))
@@ -298,33 +302,37 @@ class Pack:
             return group.make(values, spot)
         if kind is torch.Tensor:
             ids = bulk.ids_of(values := self._first_twins(values))
+        new, met, numbers = self._number(kind, ids)
+        parts = []
+        if len(new):
+            self._things.append(values if len(new) == len(values) else bulk.taken(values, new))
+            parts.append((new, group.make(self._things[-1], spot.at(new))))
+        if len(met):
+            parts.append((met, {"of": "same", "numbers": self.counts(numbers)}))
+        return self._mixed(parts)
+
+    def _number(self, kind: type, ids: Numbers) -> tuple[Numbers, Numbers, Numbers]:
+        """The positions of the new things, those of the others, and the numbers of the others."""
         distinct, first, inverse = np.unique(ids, return_index=True, return_inverse=True)
-        numbers = np.full(len(distinct), -1)
+        numbers = np.full(len(distinct), -1, np.int32)
         for _, ordered, known in (table for table in self._tables if table[0] is kind):
             is_found, at = bulk.search(ordered, distinct)
             numbers[is_found] = known[at[is_found]]
-        is_new, is_first = numbers < 0, np.zeros(len(values), bool)
+        is_new, is_first = numbers < 0, np.zeros(len(ids), bool)
         is_first[first[is_new]] = True
-        parts = []
-        if len(new := np.flatnonzero(is_first)):
-            numbers[inverse[new]] = self._count + np.arange(len(new))
-            self._count += len(new)
-            self._tables.append((kind, distinct[is_new], numbers[is_new]))
-            self._things.append(values if len(new) == len(values) else bulk.taken(values, new))
-            parts.append((new, group.make(self._things[-1], spot.at(new))))
-        if len(met := np.flatnonzero(~is_first)):
-            parts.append((met, {"of": "same", "numbers": self.counts(numbers[inverse[met]])}))
-        return self._mixed(parts)
+        new, met = np.flatnonzero(is_first), np.flatnonzero(~is_first)
+        numbers[inverse[new]] = self._count + np.arange(len(new))
+        self._count += len(new)
+        self._tables.append((kind, distinct[is_new], numbers[is_new]))
+        return new, met, numbers[inverse[met]]
 
     def _first_twins(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        """`x` and `x.detach()` are two objects, and one thing. The keys are `twin_key`'s."""
-        form, shape_of = _form_of(tensors[0]) or (), operator.attrgetter("shape")
-        layouts = zip(map(shape_of, tensors), map(torch.Tensor.stride, tensors), strict=True)
-        forms = [self._forms.setdefault(each := form + layout, each) for layout in layouts]
-        addresses = [tensor.data_ptr() or id(tensor) for tensor in tensors]
-        return list(
-            map(self._setting.twins.setdefault, zip(addresses, forms, strict=True), tensors)
-        )
+        """`x` and `x.detach()` are two objects, and one thing."""
+        form = itertools.repeat(_form_of(tensors[0]))
+        layouts = zip(form, map(_SHAPE, tensors), map(torch.Tensor.stride, tensors), strict=False)
+        tables = map(self._setting.twins.__getitem__, layouts)
+        addresses = (tensor.data_ptr() or id(tensor) for tensor in tensors)
+        return list(map(dict.setdefault, tables, addresses, tensors))
 
     # One method for each type of column.
 
@@ -344,8 +352,7 @@ class Pack:
         distinct = list(dict.fromkeys(values))
         column: Column = {"of": type(values[0]).__name__}
         if len(distinct) < len(values):
-            codes = dict(zip(distinct, range(len(distinct)), strict=True))
-            column["which"] = self.counts(bulk.numbers(map(codes.__getitem__, values), len(values)))
+            column["which"] = self.counts(bulk.coded(values, distinct, len(values)))
         is_text = type(values[0]) is str
         # Not UTF-16, in which two lone surrogates could become one character.
         data = "".join(distinct).encode(errors="surrogatepass") if is_text else b"".join(distinct)
@@ -359,13 +366,11 @@ class Pack:
         return {"of": "tensors", "device": str(values[0].device)} | self._elements(values)
 
     def _elements(self, values: list[Any]) -> Column:
-        shape_of = operator.attrgetter("shape")
-        shapes = dict.fromkeys(map(shape_of, values))
+        shapes = dict.fromkeys(map(_SHAPE, values))
         column: Column = {"shapes": list(map(list, shapes))}
         which = np.zeros(len(values), np.int64)
         if len(shapes) > 1:
-            codes = dict(zip(shapes, range(len(shapes)), strict=True))
-            which = bulk.numbers(map(codes.__getitem__, map(shape_of, values)), len(values))
+            which = bulk.coded(map(_SHAPE, values), shapes, len(values))
             column["which"] = self.counts(which)
         sizes = bulk.numbers(map(math.prod, shapes), len(shapes))[which]
         return column | {"values": self.block(Joined(values, sizes, len(shapes) == 1))}
@@ -375,13 +380,13 @@ class Pack:
         if (kind := type(values[0])) is not tuple:
             column["class"] = len(self.tuples)
             self.tuples.append(values[0])
-            if (kind.__len__, kind.__iter__) != (tuple.__len__, tuple.__iter__):
+            if any(getattr(kind, name) is not getattr(tuple, name) for name in _TUPLE_METHODS):
                 values = list(map(tuple, map(tuple.__iter__, values)))
-        return column | self._rows(values, bulk.joined(values), spot)
+        return column | self._rows(values, spot)
 
     def _sequences(self, values: list[Any], spot: _Spot) -> Column:
         column = {"of": _SEQUENCES[type(values[0])], "maxlen": getattr(values[0], "maxlen", None)}
-        return column | self._rows(values, bulk.joined(values), spot)
+        return column | self._rows(values, spot)
 
     def _mappings(self, values: list[Any], spot: _Spot) -> Column:
         return {"of": _MAPPINGS[type(values[0])]} | self._named_rows(values, spot)
@@ -394,38 +399,34 @@ class Pack:
             rows, tag = plain.attributes_of_each(values), "object"
             if plain.is_dataclass_instance(values[0]):
                 declared = {field.name for field in dataclasses.fields(values[0])}
-                tag = "dataclass" if declared.issuperset(bulk.joined(rows)) else tag
+                tag = "dataclass" if declared.issuperset(_chain(rows)) else tag
         return {"of": tag, "class": name} | self._named_rows(rows, spot._replace(owner=name))
 
     def _named_rows(self, rows: list[Any], spot: _Spot) -> Column:
-        items, keys = bulk.joined(map(type(rows[0]).values, rows)), bulk.joined(rows)
         names = list(rows[0])
-        is_table = (
+        if (
             0 < len(names) <= bulk.WIDEST_ROW
             and set(map(len, rows)) == {len(names)}
-            and set(map(type, keys)) == {str}
-            and keys == names * len(rows)
-        )
-        if is_table:
-            del keys
-            return {"names": names, "columns": self._table(items, names, spot)}
+            and set(map(type, _chain(rows))) == {str}
+            and all(map(operator.eq, _chain(rows), itertools.cycle(names)))
+        ):
+            return {"names": names, "columns": self._table(rows, names, spot)}
+        keys, items = bulk.joined(rows), bulk.joined(map(type(rows[0]).values, rows))
         column = {"keys": self._column(keys, spot.inside(_keys_of_key))}
         return column | self._ragged(rows, items, spot, keys)
 
-    def _rows(self, rows: list[Any], items: list[Any], spot: _Spot) -> Column:
+    def _rows(self, rows: list[Any], spot: _Spot) -> Column:
         width = len(rows[0])
         if 0 < width <= min(bulk.WIDEST_ROW, len(rows)) and set(map(len, rows)) == {width}:
-            return {"columns": self._table(items, list(map(str, range(width))), spot)}
-        return self._ragged(rows, items, spot)
+            return {"columns": self._table(rows, range(width), spot)}
+        return self._ragged(rows, bulk.joined(rows), spot)
 
-    def _table(self, items: list[Any], names: list[str], spot: _Spot) -> list[Column]:
-        def keys(name: str, row: int) -> list[str]:
-            return [*spot.keys(row), name]
+    def _table(self, rows: list[Any], names: Iterable[Any], spot: _Spot) -> list[Column]:
+        def column(name: Any) -> Column:
+            values = list(map(operator.itemgetter(name), rows))
+            return self._column(values, spot.inside(lambda row: [*spot.keys(row), str(name)]))
 
-        return [
-            self._column(items[index :: len(names)], spot.inside(functools.partial(keys, name)))
-            for index, name in enumerate(names)
-        ]
+        return list(map(column, names))
 
     def _ragged(
         self, rows: list[Any], items: list[Any], spot: _Spot, names: list[Any] | None = None

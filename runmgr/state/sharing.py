@@ -1,12 +1,13 @@
 """Marking the things that occur twice in one file, so that each comes back as one."""
 
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from runmgr.state import bulk
-from runmgr.state.packing import Pack, Twins, twin_key
+from runmgr.state.packing import Pack, Twins, packed_twin
 from runmgr.state.unpacking import Unpacker
 
 
@@ -27,7 +28,7 @@ class Shared:
         self.kept: list[Any] = []  # So that no other thing is given one of those ids.
         self.in_containers: set[int] = set()
         self.packs: list[Placed] = []
-        self.twins: Twins = {}  # The tensors in those packs.
+        self.twins: Twins = defaultdict(dict)  # The tensors in those packs.
         self.tensors: list[tuple[Any, torch.Tensor]] = []  # The other tensors, after their nodes.
         self.unpacker = Unpacker()  # For stored packs that are encoded again.
         self._numbers: dict[int, int] = {}
@@ -52,13 +53,9 @@ class Shared:
     def is_in_container(self, tensor: torch.Tensor) -> bool:
         if id(tensor) in self.in_containers:
             return True
-        ids = None if (twin := self._packed_twin(tensor)) is None else bulk.ids_of([twin])
+        ids = None if (twin := packed_twin(self.twins, tensor)) is None else bulk.ids_of([twin])
         packs = (each.pack for each in self.packs if each.is_in_container)
         return ids is not None and any(pack.has(ids)[0] for pack in packs)
-
-    def _packed_twin(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        key = twin_key(tensor) if self.twins else None
-        return self.twins.get(key) if key else None
 
     def link_packs(self) -> None:
         """Give an id to each thing in a pack that is also in another, or has a node of its own."""
@@ -66,10 +63,10 @@ class Shared:
             return
         nodes = dict(self.nodes)
         for node, tensor in self.tensors:
-            if (twin := self._packed_twin(tensor)) is not None:
+            if (twin := packed_twin(self.twins, tensor)) is not None:
                 nodes.setdefault(id(twin), node)
         found = [ids for each in self.packs for ids, _ in each.pack.things()]
-        ordered = np.sort(np.concatenate([bulk.numbers(nodes, len(nodes)), *found]))
+        (ordered := np.concatenate([bulk.numbers(nodes, len(nodes)), *found])).sort()
         twice = np.unique(ordered[1:][ordered[1:] == ordered[:-1]])
         for each in self.packs if len(twice) else ():
             linked: list[tuple[int, int]] = []

@@ -309,5 +309,5 @@ def test_a_buffer_that_only_shares_an_observers_name_must_fit():
     with Run("run") as run:
         run.restore(model=network(2))
         run.save()
-    with pytest.raises(CheckpointError, match="other shapes: min_val"):
+    with pytest.raises(CheckpointError, match="other shapes than the module: min_val"):
         run.latest().load_into(network(3))
