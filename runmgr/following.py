@@ -3,17 +3,19 @@
 import time
 from collections.abc import Generator, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import cast
 
 from runmgr.checkpoint import Checkpoint, warn_of_first_release
 from runmgr.config.settings import read_settings
-from runmgr.errors import RunBusyError
+from runmgr.errors import RunBusyError, RunError
 from runmgr.messages import failing_to, notice, warn
 from runmgr.mirror import joining
 from runmgr.store import catalog, lease, pruner, pruning
 from runmgr.store.annotations import Annotations
 from runmgr.store.claim import claimed
 from runmgr.store.holds import Hold
+from runmgr.store.nearest import nearest_folder
 from runmgr.store.paths import RunFolder
 from runmgr.store.record import read_record, status
 from runmgr.store.retention import Rules
@@ -41,6 +43,7 @@ class _Follower:
 
     def hold(self) -> None:
         warn_of_first_release(folder := self._folder)
+        nearest = None if folder.path.exists() else nearest_folder(Path(str(folder)))
         try:
             self._hold = Hold(folder)
             pruning.protect(folder)
@@ -52,7 +55,7 @@ class _Follower:
                 )
         with failing_to(f"read the checkpoints of {folder}"):
             self._newest = max(map(catalog.sequence, catalog.names(folder)), default=0)
-        self._say_if_waiting()
+        self._say_if_waiting(f" (or did you mean {nearest}?)" if nearest else "")
 
     def release(self) -> None:
         if self._hold:
@@ -62,10 +65,10 @@ class _Follower:
         if self._hold:
             self._hold.move_to(number)
 
-    def _say_if_waiting(self) -> None:
+    def _say_if_waiting(self, hint: str = "") -> None:
         if self._state not in ("running", "finished"):
             awaited = "has not started" if self._state == "new" else "is not training"
-            notice(f"{self._folder} {awaited}; waiting for its next checkpoint")
+            notice(f"{self._folder} {awaited}; waiting for its next checkpoint{hint}")
 
     def checkpoints(self) -> Iterator[Checkpoint]:
         folder, pause = self._folder, 0.01
@@ -135,7 +138,10 @@ def _follow(folder: RunFolder) -> Generator[Checkpoint | None, None, None]:
     finally:
         follower.release()
     if follower.may_have_kept_some:
-        _prune_what_was_held(folder)
+        try:
+            _prune_what_was_held(folder)
+        except RunError as error:
+            warn(f"The checkpoints that were kept for this follower have not been pruned. {error}")
 
 
 def follow(folder: RunFolder) -> Iterator[Checkpoint]:

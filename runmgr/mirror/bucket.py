@@ -23,7 +23,7 @@ except ImportError:
 HEAD_TIMEOUT = 15.0
 PIECE_TIMEOUT = 120.0
 
-# Few and quick: whoever calls us tries again too, and says so.
+# Few and quick, because our callers also try again, and they tell the user about it.
 RETRIES = {"max_retries": 2, "retry_timeout": timedelta(seconds=10)}
 _CAUSES = {
     "timed out": "it does not answer",
@@ -56,7 +56,7 @@ def _client(url: Url, timeout: float) -> Any:
 
 
 def _failure(error: Exception) -> StoreError:
-    """In our own words: the library's repeat signed URLs, and the server's may name the key."""
+    """In our own words, since the library's and the server's messages can contain credentials."""
     text = str(error)
     if answer := re.search(r"status code: ((\d{3})[A-Za-z ]*)", text):
         code = re.search(r"<Code>([A-Za-z]+)</Code>", text)
@@ -119,7 +119,7 @@ class Bucket:
         return None
 
     def put(self, key: str, data: bytes | memoryview) -> None:
-        # What a kill leaves of a multipart upload is paid for, and no listing shows it.
+        # Not multipart: a killed upload would leave parts that cost money and are never listed.
         with _asking():
             self._bulk.put(f"{PIECES}/{key}", data, use_multipart=False)
 
@@ -134,7 +134,7 @@ class Bucket:
         return {key: size for key, size in sizes.items() if KEY.fullmatch(key)}
 
     def delete(self, keys: list[str]) -> None:
-        # Where a store reports a piece that is gone already, the next listing finds the rest.
+        # Some stores stop at a piece that is already gone. The next listing finds the others.
         with _asking(), suppress(FileNotFoundError):
             self._bulk.delete([f"{PIECES}/{key}" for key in keys])
 

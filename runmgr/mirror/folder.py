@@ -32,8 +32,9 @@ def _names(path: Path) -> list[str]:
 class Folder:
     """The files under one path. The head lies in a numbered folder, and the highest counts.
 
-    Head 8 is written inside folder 7 and renamed to 8. That fails if 8 exists, and also if 8 has
-    been and gone, because 7 goes first. So it takes no lock, and a writer may freeze anywhere.
+    Head 8 is written inside folder 7, and then renamed to 8. The rename fails if 8 exists. It also
+    fails if 8 has come and gone, because 7 was deleted before it. So a swap needs no lock, and a
+    writer may freeze at any point.
     """
 
     def __init__(self, path: Path) -> None:

@@ -36,7 +36,7 @@ def _values_for(
 ) -> Values | None:
     """The hyperparameters to go on with. Wrong ones are refused before the mirror is taken over."""
     if given is None and read_record(folder).id != found.known.id:
-        given = read_snapshot(folder)  # As `submit` has left them for a run that it took for new.
+        given = read_snapshot(folder)  # `submit` wrote these, not knowing of the mirrored run.
     launched, current = found.known.launched, read_snapshot(found)
     is_as_launched = (
         launched
@@ -82,8 +82,8 @@ def _meet(
             is_unknown = not (is_reached or claim.entries)
             if is_ahead or (is_unknown and isinstance(error, RefusedError)):
                 raise RunError(
-                    f"Cannot start from the mirror {remote}: {error}. Try again once that is "
-                    "mended, or train without the mirror: RUNMGR_MIRROR=off"
+                    f"Cannot start from the mirror {remote}: {error}. Try again once it "
+                    "works, or train without the mirror: RUNMGR_MIRROR=off"
                 ) from None
             if is_unknown:
                 with failing_to(f"write to {folder}"):
@@ -169,7 +169,7 @@ def catch_up(
     remote, local = Remote(address), _local_side(folder)
     is_finished = any(each.ending == "finished" for each in local.record.attempts[-1:])
     is_ahead = is_same = False
-    # The attempt reports what is wrong with the mirror; for a finished run, `update` does.
+    # A failing mirror is reported later: by the attempt, or by `update` if the run has finished.
     with suppress(StoreError, DamagedCheckpointError):
         head = remote.read_head()[0]
         with failing_to(f"read {remote}"), viewing(remote, head) as found:

@@ -64,7 +64,7 @@ class Sender:
             return {path: place for path, place in moved.items() if path not in self._held}
 
     def finish(self, offer: Offer) -> str | None:
-        """Send a last offer, and wait for as long as it gets on. Returns what the mirror lacks."""
+        """Send a last offer, and wait while the upload makes progress. Returns what went wrong."""
         self._remote.note_progress()
         began, has_told = time.monotonic(), False
         with self._changed:

@@ -42,7 +42,7 @@ class Side(NamedTuple):
         return [(each.started, each.host, each.pid) for each in self.record.attempts]
 
     def progress(self) -> tuple[int, ...]:
-        """By step, since two disks count their checkpoints apart, and their clocks may differ."""
+        """The step decides first. Two disks' checkpoint numbers and clocks cannot be compared."""
         attempts = self.record.attempts
         newest = catalog.sequence(self.entries[-1].path.name) if self.entries else 0
         has_ended = bool(attempts and attempts[-1].ending)

@@ -45,7 +45,7 @@ class Store(Protocol):
 
 
 def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """The results in order, and an item is taken only while fewer than `AT_ONCE` are in work."""
+    """The results, in order. At most `AT_ONCE` items have been taken and are not yet done."""
 
     def carry_out(item: T, future: "Future[R]") -> None:
         try:

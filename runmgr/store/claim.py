@@ -20,7 +20,7 @@ from runmgr.store.record import AttemptRecord, ScriptRecord, now, read_record, w
 
 
 class Origin(NamedTuple):
-    """What a launcher knows of the code. A script that opens a run itself has none of it."""
+    """What a launcher knows of the code. It is empty for a script that opens a run itself."""
 
     entry: str | None = None
     command: list[str] | None = None

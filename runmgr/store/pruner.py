@@ -59,9 +59,6 @@ def plan(claim: Claim, rules: Rules) -> Decision:
 
 def _are_entries_true(claim: Claim, rules: Rules, doomed: list[Entry]) -> bool:
     """One that has been deleted or damaged since it was saved must not count as kept."""
-    present = set(files.fresh_listing(claim.folder.checkpoints))
-    if not all(entry.manifest.name in present for entry in claim.entries):
-        return False
     with suppress(DamagedCheckpointError, FileNotFoundError, NotADirectoryError):
         for entry in (*doomed, *retention.replacements(claim.entries, rules, doomed)):
             read_manifest(entry.path)

@@ -1,6 +1,7 @@
 """`run.json`: where a run came from, and each attempt at it."""
 
 import enum
+import errno
 import json
 import os
 import re
@@ -17,7 +18,7 @@ from runmgr.store.annotations import Annotations, read_annotations
 from runmgr.store.manifest import newer_format
 from runmgr.store.paths import RECORD_FORMAT, RunFolder, shown
 
-_FORMAT_DIGIT = re.compile(rb'"format"\s*:\s*([12])\b')
+_FORMAT_DIGIT = re.compile(rb'"format"\s*:\s*([0-9]+)')
 
 
 class Cause(enum.StrEnum):
@@ -127,10 +128,20 @@ def _attempt(values: dict[str, Any]) -> AttemptRecord:
     return attempt
 
 
+def _content(folder: RunFolder) -> bytes:
+    for _ in range(5):
+        try:
+            return folder.record.read_bytes()
+        except OSError as error:
+            if error.errno != errno.ESTALE:  # On NFS: another host has just replaced the file.
+                raise
+    return folder.record.read_bytes()
+
+
 def read_record(folder: RunFolder) -> RunRecord:
     with failing_to(f"read {folder}"):
         try:
-            data = folder.record.read_bytes()
+            data = _content(folder)
         except FileNotFoundError:
             return RunRecord()
     try:
@@ -159,7 +170,7 @@ def recorded_entry(folder: RunFolder, record: RunRecord) -> str | None:
 
 
 def recorded_script(folder: RunFolder, record: RunRecord) -> ScriptRecord | None:
-    """If its file has moved with the run, so has its working directory."""
+    """If the script was moved together with the run, its working directory has moved too."""
     old, new = (entry_file(each or "") for each in (record.entry, recorded_entry(folder, record)))
     if (script := record.script) and old and new and old != new:
         moved = os.path.abspath(new.parent / os.path.relpath(script.directory, old.parent))
@@ -187,7 +198,8 @@ def _format(annotations: Annotations) -> int:
 
 def _wrong_digit(data: bytes, annotations: Annotations) -> int | None:
     found = _FORMAT_DIGIT.search(data)
-    return found.start(1) if found and int(found[1]) != _format(annotations) else None
+    is_wrong = found and found[1] in (b"1", b"2") and int(found[1]) != _format(annotations)
+    return found.start(1) if found and is_wrong else None
 
 
 def settle_format(annotations: Annotations) -> None:
@@ -198,7 +210,7 @@ def settle_format(annotations: Annotations) -> None:
     path = annotations.folder.record
     while True:
         with suppress(FileNotFoundError):
-            if _wrong_digit(path.read_bytes(), annotations) is not None:
+            if _wrong_digit(_content(annotations.folder), annotations) is not None:
                 with open(path, "r+b", buffering=0) as file:
                     if (at := _wrong_digit(file.read(), annotations)) is not None:
                         os.pwrite(file.fileno(), b"%d" % _format(annotations), at)

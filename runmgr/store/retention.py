@@ -1,4 +1,4 @@
-"""Which checkpoints are best, and which to keep: pure functions over them, oldest first."""
+"""Which checkpoints are best, and which to keep. Pure functions of a list, oldest first."""
 
 import itertools
 from collections.abc import Collection, Sequence
@@ -17,7 +17,7 @@ class Scored(Protocol):
 
 
 T = TypeVar("T", bound=Scored)
-_NEWEST_CHECKED = 3
+_NEWEST_CHECKED = 8
 
 
 class Rules(NamedTuple):
@@ -28,13 +28,15 @@ class Rules(NamedTuple):
 
 
 def ranked(checkpoints: Sequence[Scored], settings: Settings) -> list[int]:
-    """Indices, best first by `best_metric`. NaN or missing is left out; of equals, older wins."""
+    """Indices by `best_metric`, the best first. A tie goes to the older. NaN counts as missing."""
     if not settings.best_metric:
         return []
     sign = 1 if settings.best_mode == "min" else -1
-    scores = enumerate(each.metrics.get(settings.best_metric) for each in checkpoints)
+    metric = settings.best_metric
     valid = [
-        (sign * score, index) for index, score in scores if score is not None and score == score
+        (sign * score, index)
+        for index, each in enumerate(checkpoints)
+        if (score := each.metrics.get(metric)) is not None and score == score
     ]
     return [index for _, index in sorted(valid)]
 
@@ -73,7 +75,8 @@ def replacements(entries: Sequence[Entry], rules: Rules, doomed: Sequence[Entry]
     They are the newest, the best, the last finite one, and the milestones of the same periods.
     """
     manifests, settings = [entry.manifest for entry in entries], rules.settings
-    found = {*range(len(entries))[-_NEWEST_CHECKED:], *_last_finite(manifests)}
+    newest = min(settings.keep_last or 1, _NEWEST_CHECKED)
+    found = {*range(len(entries))[-newest:], *_last_finite(manifests)}
     found.update(ranked(manifests, settings)[: settings.keep_best])
     if every := settings.keep_every:
         periods = _periods(manifests, every)

@@ -32,7 +32,7 @@ def _prepare(path: Path, kept: int, settings: dict[str, Any]) -> None:
     with runmgr.Run(path, _hparams(**settings)) as run:
         run.restore(model=torch.nn.Linear(64, 64))
         for _ in run.steps(until=(kept + 1) * 2):
-            pass
+            run.log(loss=2)
     ((newest, manifest),) = catalog.scan(RunFolder(path)).entries
     stamp = manifest.name.split("_")[1]
     for number in range(1, kept + 2):

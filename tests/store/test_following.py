@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import time
 from pathlib import Path
@@ -158,8 +159,10 @@ def test_following_a_finished_run_yields_what_it_has_and_prunes_nothing():
 
 
 def test_waiting_for_a_run_that_never_starts_is_announced_and_leaves_no_folder(capfd):
-    Run("typo").follow().close()
-    assert "typo has not started" in capfd.readouterr().err and not Path("typo").exists()
+    Path("digits").mkdir()
+    Run("digts").follow().close()
+    assert re.search("digts has not started.*did you mean digits", capfd.readouterr().err)
+    assert not Path("digts").exists()
 
 
 def test_the_process_that_trains_cannot_follow_its_own_run():
