@@ -30,6 +30,18 @@ def casting_optimizer_state() -> AbstractContextManager[Any]:
     return preserve(False) if preserve else nullcontext()
 
 
+def graph_types() -> tuple[type, ...]:
+    """The classes that capture a device's work. Old versions of torch have only CUDA's."""
+    torch = sys.modules["torch"]
+    general = getattr(torch.accelerator, "Graph", None)
+    return (torch.cuda.CUDAGraph, general) if general else (torch.cuda.CUDAGraph,)
+
+
+def device_error() -> type[Exception]:
+    """What a failed call to an accelerator raises. Old versions of torch have no class for it."""
+    return getattr(sys.modules["torch"], "AcceleratorError", RuntimeError)
+
+
 def listening_on(descriptor: int) -> dict[str, Any]:
     """The options that make a TCPStore serve on an open socket."""
     # torch 2.6 can do that only with its older server. 2.13 is the first seen to do it with libuv.

@@ -1,14 +1,15 @@
 """Optimizers, loaded so that their state is exactly what an unbroken run would hold."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from runmgr import compat
-from runmgr.state import plain, sharded
+from runmgr.state import cuda_graphs, plain, sharded
+from runmgr.state.in_place import InPlace
 from runmgr.state.records import SCALARS, children, everything_in
 
 _NOT_SETTINGS = ("params", "param_names")
@@ -16,6 +17,12 @@ _NOT_SETTINGS = ("params", "param_names")
 
 def is_torchs_own(optimizer: Optimizer) -> bool:
     return type(optimizer).__module__.startswith("torch.optim.")
+
+
+def has_own_loader(optimizer: Optimizer) -> bool:
+    return type(optimizer).load_state_dict is not Optimizer.load_state_dict or bool(
+        getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", None)
+    )
 
 
 def has_hooks(optimizer: Optimizer) -> bool:
@@ -31,11 +38,14 @@ def settings(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def set_setting(group: dict[str, Any], key: str, value: Any) -> None:
-    if isinstance(group.get(key), torch.Tensor) and isinstance(value, torch.Tensor | float):
-        # A compiled or captured step holds on to this very tensor.
-        group[key].fill_(float(value))
+    # A compiled or captured step holds on to the very tensors that are there.
+    live = group.get(key)
+    is_number = isinstance(value, float) or (isinstance(value, torch.Tensor) and value.numel() == 1)
+    if isinstance(live, torch.Tensor) and is_number:
+        live.fill_(float(value))
     else:
-        group[key] = copy.deepcopy(value)
+        value = copy.deepcopy(value)
+        group[key] = InPlace(value).put(live, value)
 
 
 def load_settings(optimizer: Optimizer, groups: list[dict[str, Any]]) -> None:
@@ -61,7 +71,7 @@ class Watch:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
-        # A fused step counts no versions: without hooks, assume that there has been one.
+        # A fused step leaves version counters as they are, so only a hook can tell us of it.
         self.has_stepped = not has_hooks(optimizer)
         self._held = self._values()  # So that no other value can be given one of their ids.
         self._seen = self._look()
@@ -150,16 +160,30 @@ def load(
     dtypes: list[str],
     on_host: list[str],
     revive: Callable[[Any, Any], Any],
+    foreign: Callable[[], Iterable[torch.Tensor]] = tuple,
 ) -> None:
-    """The optimizer takes over the tensors in `saved`.
+    """Copy `saved` into the optimizer's tensors. Where it has none, it takes over those of `saved`.
 
     `owners` are its parameters in the stored order, and `dtypes` what those had at the save.
     `revive` completes stored plain objects, given what lies in their place.
+    `foreign` gives the tensors of other tracked objects, with which its state may share memory.
     """
+
+    def protected() -> Iterator[torch.Tensor]:
+        yield from foreign()
+        for parameter in parameters(optimizer):
+            has_grad = parameter.is_leaf and parameter.grad is not None
+            yield from (parameter, parameter.grad) if has_grad else (parameter,)
+
+    place = InPlace(saved, protected)
+
+    def complete(live: Any, value: Any) -> Any:
+        return place.put(live, revive(live, value))
+
     if not is_standard(optimizer, saved) or sizes(optimizer.param_groups) != sizes(
         saved["param_groups"]
     ):
-        optimizer.load_state_dict(revive(optimizer.state_dict(), saved))
+        optimizer.load_state_dict(complete(optimizer.state_dict(), saved))
         return
     held = parameters(optimizer)
     keys = [key for group in saved["param_groups"] for key in group["params"]]
@@ -169,12 +193,10 @@ def load(
     )
     is_reordered = any(a is not b for a, b in zip(held, owners, strict=True))
     states = {
-        key: _fitted(values, by_key.get(key), optimizer, revive)
+        key: _fitted(values, by_key.get(key), optimizer, complete, place)
         for key, values in saved["state"].items()
     }
-    seals = type(optimizer).load_state_dict is Optimizer.load_state_dict and not getattr(
-        optimizer, "_optimizer_load_state_dict_pre_hooks", None
-    )
+    seals = not has_own_loader(optimizer)
     given = {
         key_here[id(by_key[key])] if is_reordered and key in by_key else key: (
             _sealed(values) if seals and key in by_key else values
@@ -182,7 +204,7 @@ def load(
         for key, values in states.items()
     }
 
-    groups, rates = [], [group.get("lr") for group in optimizer.param_groups]
+    groups, old_groups = [], [dict(group) for group in optimizer.param_groups]
     for group, live in zip(saved["param_groups"], optimizer.param_groups, strict=True):
         numbers = group["params"]
         span = range(numbers[0], numbers[-1] + 1) if numbers else range(0)
@@ -192,12 +214,17 @@ def load(
         group = revive(live, {key: value for key, value in group.items() if key not in left_out})
         groups.append(live | group | {"params": span if quick else numbers})
     rest = {key: value for key, value in saved.items() if key not in ("state", "param_groups")}
-    rest = revive(optimizer.state_dict(), rest) if rest else rest
+    rest = complete(optimizer.state_dict(), rest) if rest else rest
+    # Its own loader may make copies of what it is given, which a captured graph would not use.
+    is_captured = not seals and optimizer.state and cuda_graphs.exist()
+    captured = {p: copy.copy(state) for p, state in optimizer.state.items()} if is_captured else {}
     with compat.casting_optimizer_state():
         optimizer.load_state_dict(rest | {"state": given, "param_groups": groups})
 
-    for group, rate in zip(optimizer.param_groups, rates, strict=True):
-        if isinstance(rate, torch.Tensor):
+    for group, old in zip(optimizer.param_groups, old_groups, strict=True):
+        for key in group.keys() & old.keys() - {"lr", *_NOT_SETTINGS}:
+            group[key] = place.put(old[key], group[key])
+        if isinstance(rate := old.get("lr"), torch.Tensor):
             group["lr"] = rate.fill_(float(group["lr"]))
     stored_dtypes = dict(zip(keys, dtypes, strict=False))
     for key, values in states.items():
@@ -205,17 +232,31 @@ def load(
             # Where the parameter has been converted since, its state follows, as in torch.
             keeps_dtype = stored_dtypes.get(key) == str(owner.dtype)
             _undo_casts(optimizer, owner, values, on_host, keeps_dtype)
+    back = InPlace(None, protected)
+    for parameter, state in captured.items():
+        back.put(state, optimizer.state.get(parameter))
 
 
-def _fitted(values: Any, parameter: Any, optimizer: Optimizer, revive: Any) -> Any:
+def _fitted(
+    values: Any,
+    parameter: Any,
+    optimizer: Optimizer,
+    complete: Callable[[Any, Any], Any],
+    place: InPlace,
+) -> Any:
+    live = optimizer.state.get(parameter)
     if not isinstance(values, dict):
-        return revive(None, values)
+        return complete(None, values)
     fitted = {}
     for key, value in values.items():
+        old = live.get(key) if isinstance(live, dict) else None
         if not isinstance(value, torch.Tensor | sharded.Shards):
-            fitted[key] = revive(optimizer.state.get(parameter, {}).get(key), value)
-        else:  # A counter has a scalar parameter's shape, but is never sharded.
-            fitted[key] = value if key == "step" else sharded.fit(value, parameter)
+            fitted[key] = complete(old, value)
+        # A counter has a scalar parameter's shape, but is never sharded.
+        elif (shard := value if key == "step" else sharded.fit(value, parameter)) is value:
+            fitted[key] = place.put(old, value)
+        else:  # Not `put`, which would keep every new shard alive until the end.
+            fitted[key] = old if place.take(old, shard) else shard
     return fitted
 
 

@@ -1,4 +1,6 @@
 import collections
+import copy
+import weakref
 
 import numpy as np
 import pytest
@@ -6,9 +8,13 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler
 
-from runmgr import CheckpointError
+from runmgr import CheckpointError, Run
+from runmgr.state.compare import fingerprint
+from runmgr.state.in_place import InPlace
+from runmgr.state.records import everything_in
+from tests import cuda_stand_ins
 from tests.state.resuming import attempt, each, plainly, resumes_exactly
-from tests.support import same_weights
+from tests.support import in_child, same_weights
 
 
 def trained_by(make, dtype=torch.float32, width=2):
@@ -76,6 +82,110 @@ def test_torchaos_low_bit_optimizers_resume_exactly(name, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **options: function)  # It is slow.
     _, state = resumes_exactly(trained_by(kind, width=64))
     assert hasattr(state["state"][0]["exp_avg"], "codes")
+
+
+def tensors_of(optimizer):
+    settings = [{**group, "params": None} for group in optimizer.param_groups]
+    found = everything_in([list(optimizer.state.values()), settings])
+    return [each for each in found if isinstance(each, torch.Tensor)]
+
+
+class Copies(torch.optim.Adam):
+    """It loads copies of what it is given, as the optimizers of bitsandbytes do."""
+
+    def load_state_dict(self, state):
+        self.alive_at_load = [each for each in getattr(self, "loaded", ()) if each() is not None]
+        super().load_state_dict(copy.deepcopy(state))
+        self.loaded = [weakref.ref(each["exp_avg"]) for each in self.state.values()]
+
+
+class Listed(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1})
+
+    @torch.no_grad()
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            sums = self.state[p].setdefault("sums", [torch.zeros(p.shape), (torch.zeros(()), 1)])
+            p -= 0.1 * sums[0].add_(p.grad) / sums[1][0].add_(1)
+
+
+def with_tensor_settings(parameters):
+    betas = torch.tensor(0.9), torch.tensor(0.99)
+    return torch.optim.Adam(parameters, torch.tensor(0.1), betas)
+
+
+def low_bit(parameters):
+    return pytest.importorskip("torchao.optim").AdamW8bit(parameters)
+
+
+def warms_up(make, is_restored_first):
+    def training(run, tick):
+        optimizer = make(list((model := nn.Linear(64, 64)).parameters()))
+
+        def step():
+            model(torch.randn(3, 64)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        if is_restored_first:
+            run.restore(model=model, optimizer=optimizer)
+        step()
+        before = tensors_of(optimizer)
+        run.restore(model=model, optimizer=optimizer)
+        for _ in run.steps(until=4):
+            assert set(map(id, tensors_of(optimizer))) == set(map(id, before))
+            step()
+            tick()
+        return model.state_dict()
+
+    return training
+
+
+@pytest.mark.parametrize("is_restored_first", [False, True])
+@pytest.mark.parametrize("make", [torch.optim.NAdam, Listed, with_tensor_settings, low_bit])
+def test_state_that_exists_is_loaded_in_place(make, is_restored_first, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **options: function)  # It is slow.
+    resumes_exactly(warms_up(make, is_restored_first))
+
+
+@pytest.mark.parametrize("is_restored_first", [False, True])
+def test_beside_a_graph_even_a_loader_that_copies_loads_in_place(is_restored_first):
+    def beside_a_graph():
+        cuda_stand_ins.install_graphs()
+        graph = torch.cuda.CUDAGraph()
+        resumes_exactly(warms_up(Copies, is_restored_first))
+        del graph
+
+    in_child(beside_a_graph)
+
+
+@pytest.mark.parametrize("make", [Copies, Listed])
+def test_a_third_partys_state_is_not_held_twice(make):
+    attempt(trained_by(make), 2)
+    with Run("run") as run:
+        optimizer = make(list((model := nn.Linear(2, 2)).parameters()))
+        run.restore(model=model, optimizer=optimizer)
+        first = [weakref.ref(tensor) for tensor in tensors_of(optimizer)]
+        for _ in run.steps(until=3):
+            if make is Copies:
+                assert len(optimizer.loaded) == 2 and not optimizer.alive_at_load
+            else:
+                assert {id(each()) for each in first} == set(map(id, tensors_of(optimizer)))
+
+
+def test_no_tensor_is_overwritten_that_something_else_needs():
+    weight, one, shared = torch.zeros(4), torch.zeros(2), torch.full((2,), 5.0)
+    first, second = torch.ones(2), torch.full((2,), 2.0)
+    saved = {"view": torch.ones(2), "a": torch.ones(2), "b": torch.full((2,), 3.0)}
+    saved |= {"tied": [shared, shared], "swapped": [first, second], "other": weight[:2]}
+    live = {"view": weight[2:], "a": one, "b": one, "tied": [torch.zeros(2), torch.zeros(2)]}
+    live |= {"swapped": [second, first], "other": torch.zeros(2)}
+    expected = fingerprint(saved)
+    loaded = InPlace(saved, lambda: [weight]).put(live, saved)
+    assert fingerprint(loaded) == expected and not weight.any()
+    assert loaded["a"] is one and loaded["tied"][0] is loaded["tied"][1] is live["tied"][0]
+    assert loaded["other"].data_ptr() == weight.data_ptr()
 
 
 def over(*names):

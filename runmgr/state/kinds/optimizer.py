@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from runmgr.errors import CheckpointError
 from runmgr.messages import listed
-from runmgr.state import optimizers, snapshot
+from runmgr.state import cuda_graphs, optimizers, snapshot
 from runmgr.state.graph import Graph, Scope
 from runmgr.state.kinds.base import OPTIMIZER, Others, Stored, Tracked
 from runmgr.state.rebuilding import Misfit
@@ -21,11 +21,13 @@ class TrackedOptimizer(Tracked):
 
     kind = OPTIMIZER
     turn = 1  # After whatever holds its parameters.
-    keeps_loaded_tensors = False  # It takes over the reader's memory,
-    shows_changes = False  # so its changes show in the weights alone.
+    keeps_loaded_tensors = False  # It takes over the reader's memory, and needs no copies.
+    shows_changes = False  # A step changes that memory too, so there is nothing to compare with.
 
     _hook: Any = None
     _watch: optimizers.Watch | None = None
+    _is_in_graph = False  # Whether a CUDA graph may step it, unseen by hooks and version counters.
+    _loads_when_empty = False  # Whether it has been loaded while it had no state.
 
     @staticmethod
     def accepts(value: Any) -> bool:
@@ -44,14 +46,17 @@ class TrackedOptimizer(Tracked):
 
     def begin(self, state: Any) -> None:
         self.first = optimizers.settings(self.value.param_groups)
-        self._sizes = optimizers.sizes(self.value.param_groups)  # When it was named,
-        self._parameters = optimizers.parameters(self.value)  # and what it trained then.
+        self._sizes = optimizers.sizes(self.value.param_groups)  # As passed to `restore`.
+        self._parameters = optimizers.parameters(self.value)
         self._owners: list[Any] = []  # Of the state that was loaded, in the stored order.
 
     def watch(self, before_step: Callable[[Any], None]) -> None:
         def on_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+            if cuda_graphs.is_capturing():
+                self._is_in_graph = True
             before_step(optimizer)
 
+        self._is_in_graph = bool(self.value.state) and cuda_graphs.exist()
         if optimizers.has_hooks(self.value):
             self._hook = self.value.register_step_pre_hook(on_step)
 
@@ -93,7 +98,7 @@ class TrackedOptimizer(Tracked):
         return {"is_shared": True} if graph.has_joined else {}
 
     def can_copy_late(self) -> bool:
-        return snapshot.can_copy_late(self.value)
+        return not self._is_in_graph and snapshot.can_copy_late(self.value)
 
     def waits_for_code(self, stored: Stored) -> bool:
         return optimizers.lacks_groups(self.value, stored.state)
@@ -122,7 +127,7 @@ class TrackedOptimizer(Tracked):
         return others.with_keys(names) if is_whole else None
 
     def _may_regroup(self, stored: Stored) -> bool:
-        """Whether training, and not other code, is why it holds other parameters."""
+        """Whether it was built as it is here, and given other parameters during training."""
         extras = stored.extras
         return (
             extras.get("built") == self._sizes
@@ -141,7 +146,7 @@ class TrackedOptimizer(Tracked):
             raise error(f"{self.name} does not fit {source}: {misfit}")
 
     def _find_owners(self, stored: Stored, others: Others) -> list[Any]:
-        """Whose state each stored one is. Gives it those parameters, if training had done so."""
+        """The live parameter for each stored state. Regroups the optimizer if training had."""
         held, named = optimizers.parameters(self.value), self._named(stored, others)
         if named is None:
             return held
@@ -176,10 +181,28 @@ class TrackedOptimizer(Tracked):
         revive = functools.partial(others.updater().revived, name=self.name)
         if extras.get("is_shared"):
             stored = stored._replace(state=revive(None, stored.state))
+        self._make_room()
         optimizers.load(
-            self.value, stored.state, self._owners, dtypes, extras.get("on_host", []), revive
+            self.value,
+            stored.state,
+            self._owners,
+            dtypes,
+            extras.get("on_host", []),
+            revive,
+            foreign=lambda: others.all_parameters.values(),
         )
         self._watch = optimizers.Watch(self.value)
+
+    def _make_room(self) -> None:
+        """A loader of its own may copy what it is given, and the device would hold that twice."""
+        optimizer = self.value
+        if not optimizer.state:
+            self._loads_when_empty = True
+            return
+        may_copy = optimizers.has_own_loader(optimizer)
+        if may_copy and self._loads_when_empty and not cuda_graphs.exist():
+            self._watch = None  # It holds the tensors too.
+            optimizer.state.clear()
 
     def note_step(self) -> None:
         if self._watch:
@@ -197,11 +220,9 @@ class TrackedOptimizer(Tracked):
         return True
 
     def drop_if_changed(self) -> bool:
-        if self._watch is None or not self._watch.has_changed():
+        if self._watch is None or not (self._is_in_graph or self._watch.has_changed()):
             return False
         self._watch = None
-        if optimizers.is_torchs_own(self.value):
-            self.value.state.clear()  # First, or the device would hold it twice.
         return True
 
     def let_go(self) -> None:
