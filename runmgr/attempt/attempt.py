@@ -2,10 +2,10 @@
 
 import functools
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
-from runmgr import pulse
+from runmgr import compat, pulse
 from runmgr.attempt.boundary import Boundary
 from runmgr.attempt.keeper import Keeper
 from runmgr.attempt.loops import Loops, Observer
@@ -20,7 +20,7 @@ from runmgr.data.workers import Shield
 from runmgr.logs.logbook import Logbook
 from runmgr.logs.output import Output
 from runmgr.logs.progress import Progress
-from runmgr.ranks.group import Ranks, local_device
+from runmgr.ranks.group import Ranks, is_choice_of_gpus_ignored, local_device
 from runmgr.ranks.lead import Role
 from runmgr.resume.bookmarks import Generators
 from runmgr.resume.checks.checks import Checks
@@ -28,7 +28,7 @@ from runmgr.resume.checks.findings import Findings
 from runmgr.resume.position import Position
 from runmgr.resume.replay import Replay
 from runmgr.resume.start import Start
-from runmgr.state import rng
+from runmgr.state import cuda_graphs, rng
 from runmgr.state.tracker import Tracker
 
 if TYPE_CHECKING:
@@ -58,7 +58,8 @@ class Attempt:
         cleanup.callback(tracker.close)
         self._shield = cleanup.enter_context(Shield())
         self.generators = generators = Generators(tracker, device, ranks.size == 1)
-        cleanup.callback(generators.set_global_state, generators.global_state())
+        cleanup.callback(self._put_back_random_state, generators.global_state())
+        cleanup.enter_context(cuda_graphs.watched(saver.release_optimizers))
 
         self.start = start = Start(values, ranks, role, device, tracker, logbook)
         if start.checkpoint:
@@ -95,6 +96,10 @@ class Attempt:
         cleanup.callback(logbook.trackers.close)
         rng.seed_all(settings.seed)
 
+    def _put_back_random_state(self, state: dict[str, Any]) -> None:
+        with suppress(compat.device_error()):  # It would hide the error that broke the device.
+            self.generators.set_global_state(state)
+
     @property
     def position(self) -> Position:
         return self.replay.position
@@ -105,10 +110,23 @@ class Attempt:
         return self.replay.position
 
     def restore(self, named: Mapping[str, Any], per_rank: set[str]) -> Checkpoint | None:
+        if not self.tracker.objects:
+            self._check_choice_of_gpus()
         self._shield.extend()
         self.checks.before_call()
         self.keeper.restore(named, per_rank, self.loops.is_inside)
         return self.start.checkpoint
+
+    def _check_choice_of_gpus(self) -> None:
+        if not is_choice_of_gpus_ignored():
+            return
+        where = "in the shell, as each rank takes its GPU before your code is imported"
+        if self.ranks.size == 1:
+            where = "in the shell, or at the top of your Python file"
+        self.role.warn_once(
+            "CUDA_VISIBLE_DEVICES was changed after CUDA had started, so it has no effect on this "
+            f"process. Set it {where}."
+        )
 
     def epochs(self, n: int) -> Iterator[int]:
         self._unaware.close()
@@ -122,7 +140,9 @@ class Attempt:
         return self.loops.steps(data, until, accumulate)
 
     def log(self, values: Mapping[str, Any]) -> None:
-        if not self.replay.loops:  # A loop of the user's own has no other sign of life.
+        if (
+            not self.replay.loops
+        ):  # In the user's own loop, only this tells the watchdog of progress.
             pulse.beat()
         self.keeper.log(values)
 

@@ -17,6 +17,7 @@ from runmgr.ranks.group import Ranks
 from runmgr.ranks.lead import Role
 from runmgr.resume.checks.checks import Checks
 from runmgr.resume.replay import Replay
+from runmgr.state import cuda_graphs
 from runmgr.store.manifest import Occasion
 from runmgr.store.record import Cause, Ending
 
@@ -127,7 +128,7 @@ class Boundary:
             if self._role.is_asked_to_stop():
                 self._due |= Due.REQUEST
         due = self._due
-        # By rank 0's clock alone, as it is the one that knows when the writer is done.
+        # Only rank 0 looks at the clock, as only its writer knows when a save is complete.
         is_time = self._every.seconds and now - self._last_save >= self._every.seconds
         if saver.must_retake or (
             is_time and self.is_dirty and not (self._ranks.rank or saver.is_busy)
@@ -145,6 +146,7 @@ class Boundary:
 
     def vote(self, place: Place, own: Due = NOTHING) -> Due:
         """What any rank has due. All ranks must come to the same place."""
+        cuda_graphs.end_capture()
         position, due = self._replay.position, self._own_vote()
         votes = self._ranks.agree(position.step * 8 + place, due | own if own else due)
         if not votes:
@@ -190,7 +192,7 @@ class Boundary:
             self.raise_if_stopped()
 
     def may_stop(self) -> bool:
-        """Not while another run is in mid-step: it goes on to its own place, and stops both."""
+        """False while another open run is in mid-step. That one saves first, then stops both."""
         return not any(
             other.is_in_loop() and other.is_dirty and not other._has_saved_for_stop
             for other in _open.boundaries

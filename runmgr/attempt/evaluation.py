@@ -24,6 +24,13 @@ if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
 
 
+def _no_training(call: str) -> RunError:
+    return RunError(
+        f"{call} is for training, and this is a test. In your Solver's `exec`, call it only "
+        'if `self.mode == "train"`.'
+    )
+
+
 class Evaluation:
     """What `Run` does in test mode."""
 
@@ -40,8 +47,13 @@ class Evaluation:
         saved = Saved(checkpoint.path, checkpoint._manifest)
         with failing_to(f"read {shown(checkpoint.path)}"):
             saved.read_share(1)
-        self._restorer = Restorer(saved, self._tracker, self.ranks, local_device(), [])
+        self._saved = saved
         rng.seed_all(read_settings(values).seed)
+
+    @functools.cached_property
+    def _restorer(self) -> Restorer:
+        # Made late: looking for the device starts CUDA, and the experiment may yet choose its GPU.
+        return Restorer(self._saved, self._tracker, self.ranks, local_device(), [])
 
     def counts(self) -> Position:
         return self.position
@@ -58,14 +70,12 @@ class Evaluation:
         return self._checkpoint
 
     def epochs(self, n: int) -> Iterator[int]:
-        raise RunError("run.epochs trains. In test mode, `exec` should branch on `self.mode`.")
+        raise _no_training("run.epochs")
 
     def steps(self, data: Any, until: int | None, accumulate: int | None) -> Iterator[Any]:
         """One plain pass."""
         if until is not None:
-            raise RunError(
-                "run.steps(until=...) trains. In test mode, `exec` should branch on `self.mode`."
-            )
+            raise _no_training("run.steps(until=...)")
         batches = iter(data)
         return (
             iter(lambda: list(itertools.islice(batches, accumulate)), []) if accumulate else batches

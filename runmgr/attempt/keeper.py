@@ -18,7 +18,7 @@ from runmgr.resume.checks.checks import Checks
 from runmgr.resume.checks.early import weights
 from runmgr.resume.replay import Replay
 from runmgr.resume.start import Start
-from runmgr.state.objects import MODULE
+from runmgr.state.objects import MODULE, OPTIMIZER
 from runmgr.state.tracker import Capture, Tracker
 from runmgr.store.manifest import Occasion
 
@@ -51,6 +51,7 @@ class Keeper:
         self._checks = checks
         self._has_new_objects = False
         self._steps = 0
+        self._has_optimizer_stepped = self._are_buffers_ready = False
         self._scored: dict[tuple[str, str], int] | None = (
             None  # The weights at `run.save(metrics)`.
         )
@@ -99,7 +100,8 @@ class Keeper:
 
     def before_step(self) -> None:
         self._steps += 1
-        if self._steps == 2:  # By now the optimizer has its state.
+        if not self._are_buffers_ready and self._steps > 1 and self._is_state_complete():
+            self._are_buffers_ready = True
             self._saver.prepare(self._capture)
         if not self._has_new_objects:
             return
@@ -112,7 +114,13 @@ class Keeper:
                 "checkpoint will. Pass their module to run.restore."
             )
 
+    def _is_state_complete(self) -> bool:
+        """An optimizer makes its state in its first step, which a GradScaler may put off."""
+        optimizers = self._tracker.of_kind(OPTIMIZER).values()
+        return self._has_optimizer_stepped or not optimizers or any(o.state for o in optimizers)
+
     def before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self._has_optimizer_stepped = True
         self._saver.release_optimizers()
         if self._replay.is_replaying:
             self._start.before_optimizer_step(optimizer)
@@ -146,6 +154,10 @@ class Keeper:
             self._is_torn, self._is_at_exit, self._left = False, False, None
 
     def _capture(self) -> Capture:
+        # The checks have a time limit, which waiting for the step's kernels would use up.
+        for module in self._tracker.of_kind(MODULE).values() if self._device.type == "cuda" else ():
+            if (first := next(module.parameters(), None)) is not None and first.is_cuda:
+                torch.cuda.current_stream(first.device).synchronize()
         random_state = self._generators.global_state()
         self._start.carry_the_rest()
         records = self._replay.to_records() | {"device": str(self._device), "left": self._left}
@@ -177,4 +189,5 @@ class Keeper:
         if position.loop and not (position.saves_after_loop or self._is_at_exit or self._is_torn):
             self._check_shapes(in_steps=bool(position.inner))
         self._scored = None
+        self._are_buffers_ready |= self._steps > 0 and self._is_state_complete()
         self._saver.save(self._capture, self._replay.position, metrics, wait, occasion)

@@ -10,6 +10,7 @@ from signal import Signals as SignalNumber
 import numpy as np
 import torch
 
+from runmgr.attempt import prelude
 from runmgr.attempt.attempt import Attempt
 from runmgr.attempt.boundary import Due, Place, stop_for
 from runmgr.attempt.iteration import Exit
@@ -24,6 +25,7 @@ from runmgr.logs.output import Output
 from runmgr.messages import failing_to, notice
 from runmgr.ranks.group import Ranks
 from runmgr.ranks.lead import Role, leading
+from runmgr.state import cuda_graphs
 from runmgr.store.claim import Origin
 from runmgr.store.paths import RunFolder
 from runmgr.store.record import Cause, Ending, now
@@ -62,6 +64,7 @@ def attempt(
                 stack.enter_context(output)
             output.record(f"--- {now()} on {platform.node()}\n")
             stack.enter_context(watchdog)
+            prelude.carry_out(values)
             current = Attempt(values, ranks, role, signals, output, observer or Observer(), stack)
             watchdog.step = current.step_in_loop
             try:
@@ -70,6 +73,8 @@ def attempt(
                 if not _is_orderly(current, error):
                     raise
                 leaving = error
+            finally:
+                cuda_graphs.end_capture()
             ending = _complete(current)
             watchdog.close()  # A mirror or a tracker may take its time now.
             _record(role, current, ending)
@@ -89,7 +94,7 @@ def attempt(
                 raise Stopped from error  # Status 0 would tell a scheduler that the work is done.
             raise
         _leave_together(ranks)
-        # A stop that no loop has raised.
+        # If a stop was asked for after the last loop, it is raised now.
         boundary = current.boundary
         if boundary.is_asked(Due.STOP) and not boundary.stop and boundary.may_stop():
             leaving = stop_for(boundary.why_stopping())
@@ -148,7 +153,7 @@ def _complete(current: Attempt) -> Ending:
 
 
 def _save_at_exit(current: Attempt, was_left: bool, is_cut_short: bool) -> None:
-    """The code after a `break` may have changed the weights, unless a glance shows otherwise."""
+    """After a `break`, metrics go with the checkpoint only if the weights have not changed."""
     has_metrics = not was_left or current.keeper.rescored() == []
     is_over = current.position.is_finished or current.position.step == current.loops.until
     if was_left and not (is_over or is_cut_short):
@@ -177,16 +182,19 @@ def _after_caught_exception(current: Attempt) -> Ending:
 
 
 def _abandon(current: Attempt, error: BaseException) -> Ending:
-    """Nothing more is saved, as the state may be torn; but a save in flight is sound."""
+    """Finish the save in flight, but start no other: the state may be that of half a step."""
     boundary, signals = current.boundary, current.signals
     current.loops.close()
     current.checks.explain(error)
+    # After a device-side assert, whatever touches the GPU fails. The ending is still recorded.
     if not signals.forced:
         try:
             current.saver.wait()
         except RunError as failure:
             notice(str(failure))
-    with suppress(RunError):
+        except Exception as failure:
+            notice(f"the last save was not completed: {_described(failure)}")
+    with suppress(Exception):
         current.logbook.close()
     # Another run in this process has raised the stop, or a library's own handler has.
     if isinstance(error, SystemExit) and (signals.received or boundary.is_asked(Due.STOP)):
@@ -197,8 +205,12 @@ def _abandon(current: Attempt, error: BaseException) -> Ending:
 def _ending_by(error: BaseException) -> Ending:
     if isinstance(error, KeyboardInterrupt):
         return _CTRL_C
-    reason = f"{type(error).__name__}: {error}".partition("\n")[0][:300]
-    return Ending("failed", Cause.NAN if isinstance(error, NotFiniteError) else Cause.ERROR, reason)
+    cause = Cause.NAN if isinstance(error, NotFiniteError) else Cause.ERROR
+    return Ending("failed", cause, _described(error))
+
+
+def _described(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".partition("\n")[0][:300]
 
 
 def _record(role: Role, current: Attempt | None, ending: Ending) -> None:

@@ -4,10 +4,11 @@ import math
 import sys
 import weakref
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from runmgr import compat
 from runmgr.attempt.boundary import NOTHING, Boundary, Due, Place
 from runmgr.attempt.iteration import Exit, Loop, SizedLoop, how_it_is_left
 from runmgr.attempt.keeper import Keeper
@@ -96,7 +97,8 @@ class Loops:
         def pause() -> None:
             if call is self._steps or call is self._epochs:
                 call.paused = Exit.BREAK if call.slot else how_it_is_left()
-                self._replay.pause_loop(call.slot)
+                with _unless_the_device_has_failed():
+                    self._replay.pause_loop(call.slot)
 
         call.items, parts = weakref.ref(items), (items, on_iter, pause)
         return Loop(*parts) if length is None else SizedLoop(*parts, length)
@@ -123,7 +125,8 @@ class Loops:
             how = Exit.END
         except GeneratorExit:
             how = call.paused or (Exit.BREAK if call.slot else how_it_is_left())
-            self._replay.leave_loop(call.slot)
+            with _unless_the_device_has_failed():
+                self._replay.leave_loop(call.slot)
             raise
         finally:
             self.exit = self.exit if call.slot else how
@@ -209,7 +212,8 @@ class Loops:
                 if until is not None and not current.batches:
                     raise RunError(
                         f"The data is empty at step {position.step}, so step {until} cannot be "
-                        "reached. An iterator runs out after one pass; give run.steps its source."
+                        "reached. An iterator or generator runs out after one pass. Give run.steps "
+                        "something that it can iterate again, such as a DataLoader or a list."
                     )
                 replay.end_pass(is_epoch=not call.slot)
                 if until is None:
@@ -239,7 +243,8 @@ class Loops:
         reader, size = feed.read(current), accumulate or 1
         most = math.inf if feed.data is None else self._observer.longest_pass * size
         while until is None or position.step < until:
-            # A stream must fetch to see whether a step follows, and then its state has moved on.
+            # To see whether a step follows, we must fetch a batch, which moves a stream's own state
+            # past it. So if a save may be due, that state is noted before the fetch.
             can_save = feed.holder is None or boundary.vote(Place.BEFORE_FETCH)
             if feed.holder is not None and can_save:
                 feed.remember()
@@ -249,7 +254,7 @@ class Loops:
                 feed.end_pass()
                 if has_step:
                     self._role.warn_once(
-                        "Another rank ran out of data first; the pass ends for all."
+                        "Another rank ran out of data first, so the pass ends here on every rank."
                     )
                 return True
             if position.is_finished:
@@ -287,8 +292,8 @@ class Loops:
         is_unwinding = sys.exception() not in (None, self._outer_exception)
         is_torn = is_unwinding and replay.loops and not boundary.is_asked(Due.FINISH)
         if self.is_inside or is_torn or boundary.stop:
-            # In a `finally` or an `except`, the state may be that of half a step. If the code
-            # goes on all the same, it comes to a proper place for this checkpoint.
+            # The save is put off until the next place between steps. In a `finally` or an
+            # `except`, the state may be that of half a step, and there may be no such place.
             self._keeper.log(metrics)
             if not replay.is_replaying:
                 boundary.ask(due)
@@ -298,6 +303,11 @@ class Loops:
             self._keeper.log(metrics)
             with self._keeper.saving(is_torn=is_unwinding or self.exit is Exit.EXCEPTION):
                 boundary.answer(boundary.vote(Place.OUTSIDE, due))
+
+
+def _unless_the_device_has_failed() -> suppress:
+    """After a device-side assert even reading the random state fails, and nothing can be saved."""
+    return suppress(compat.device_error())
 
 
 def _close(call: _Call | None) -> None:

@@ -114,10 +114,18 @@ class Saver:
         self._thread.start()
 
     def prepare(self, capture: Callable[[], Capture]) -> None:
-        """Get the buffers ready for the first save, now that the size of the state is known."""
-        if self._settings.background_save and self._thread is None:
-            outlines = snapshots.outlines(self._expected(capture()))
-            self._start(lambda: self._buffers.prepare(outlines))
+        """Get the buffers ready for the next save, now that the size of the state is known."""
+        if not self._settings.background_save:
+            return
+        needs, earlier = self._buffers.needs(self._expected(capture())), self._thread
+
+        def work() -> None:
+            if earlier:  # A `run.save` from before the optimizer had its state.
+                earlier.join()
+            self._buffers.prepare(needs)
+
+        self._buffers.hurry.clear()
+        self._start(work)
 
     def _expected(self, capture: Capture) -> Documents:
         frozen = capture.frozen if self._settings.share_frozen else {}

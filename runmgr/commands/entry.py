@@ -5,14 +5,15 @@ import importlib.util
 import os
 import symtable
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from runmgr.attempt import prelude
 from runmgr.cluster.frozen import read_frozen
 from runmgr.config.experiment import entry_file, is_script_entry, with_entry_file
-from runmgr.config.hparams import plain
+from runmgr.config.hparams import Values, plain
 from runmgr.config.settings import read_settings
 from runmgr.errors import ConfigError
 from runmgr.messages import failing_to, suggestion
@@ -73,7 +74,7 @@ def search_path(folder: RunFolder, entry: str, frozen: bool) -> Iterator[str]:
     paths = [str(file.parent)] if file else []
     paths += [os.getcwd(), *before]
     if frozen and (copy := read_frozen(folder)):
-        # First, so that they also win over an editable install of the checkout.
+        # The frozen copies come first, so that they win over an editable install of the checkout.
         installed = [each for each in (folder.code, folder.code / "src") if each.is_dir()]
         copies = [copy.inside(folder, os.path.abspath(path)) for path in paths]
         live = [path for path, its_copy in zip(paths, copies, strict=True) if not its_copy]
@@ -86,26 +87,66 @@ def search_path(folder: RunFolder, entry: str, frozen: bool) -> Iterator[str]:
         sys.path[:] = before
 
 
-def call_entry(run: Run, entry: str, frozen: bool = False, testing: bool = False) -> None:
+def call_entry(
+    run: Run,
+    entry: str,
+    frozen: bool = False,
+    testing: bool = False,
+    inside: Callable[[], AbstractContextManager[Any]] = nullcontext,
+) -> None:
+    """Enter the run, unless that has been done, and call its code within `inside()`."""
+    main: Any = None
+    with ExitStack() as stack:
+        path = ExitStack()
+
+        def load(values: Values) -> None:
+            nonlocal main
+            found = path.enter_context(search_path(RunFolder(run.path), entry, frozen))
+            main = _import_main(found, read_settings(values).seed)
+
+        stack.enter_context(path)
+        if run._attempt:
+            load(plain(run.hparams))
+        else:
+            with prelude.arranged(load):
+                stack.enter_context(run)
+        stack.enter_context(path)  # Again, so that it is left before the run is.
+        stack.enter_context(inside())
+        _call_main(main, run, entry, testing)
+
+
+def _import_main(entry: str, seed: int) -> Any:
+    import torch
+
+    from runmgr.state import rng
+
+    target, _, name = entry.rpartition(":")
+    file, cpu = entry_file(entry), torch.device("cpu")
+    before = rng.capture(cpu, alone=True)
+    rng.seed_all(seed)  # The import may draw numbers too.
+    try:
+        module = _import_file(file) if file else importlib.import_module(target)
+    except ModuleNotFoundError as error:
+        if not f"{target}.".startswith(f"{error.name}."):
+            raise
+        raise ConfigError(f"runmgr.entry: there is no module {target}.") from None
+    finally:
+        rng.apply(before, cpu, alone=True)
+    if not callable(main := getattr(module, name, None)):
+        raise _undefined(target, name, vars(module))
+    return main
+
+
+def _call_main(main: Any, run: Run, entry: str, testing: bool) -> None:
     from runmgr.solver import Solver
     from runmgr.state import rng
 
-    with search_path(RunFolder(run.path), entry, frozen) as entry:
-        target, _, name = entry.rpartition(":")
-        file = entry_file(entry)
-        try:
-            module = _import_file(file) if file else importlib.import_module(target)
-        except ModuleNotFoundError as error:
-            if not f"{target}.".startswith(f"{error.name}."):
-                raise
-            raise ConfigError(f"runmgr.entry: there is no module {target}.") from None
-        if not callable(main := getattr(module, name, None)):
-            raise _undefined(target, name, vars(module))
-        # Again: imports may draw numbers, and a sweep's later runs find them already done.
-        rng.seed_all(read_settings(plain(run.hparams)).seed)
-        if isinstance(main, type) and issubclass(main, Solver):
-            main(run, "test" if testing else "train").solve()
-        elif testing:
-            raise ConfigError(f"--test needs an entry that is a Solver, and {name} is a function.")
-        else:
-            main(run)
+    # After the import, which may draw numbers in a sweep's first run and none in its later ones.
+    rng.seed_all(read_settings(plain(run.hparams)).seed)
+    if isinstance(main, type) and issubclass(main, Solver):
+        main(run, "test" if testing else "train").solve()
+    elif testing:
+        name = entry.rpartition(":")[2]
+        raise ConfigError(f"--test needs an entry that is a Solver, and {name} is a function.")
+    else:
+        main(run)

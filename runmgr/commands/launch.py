@@ -126,8 +126,7 @@ def _carry_out(plan: Plan, nproc: int, in_child: bool = False) -> Run:
         return run
     is_lead = provenance.launched_ranks()[0] == 0
     if not plan.origin.script:
-        with run:
-            call_entry(run, plan.entry, frozen)
+        call_entry(run, plan.entry, frozen)
     elif trained := run_script(plan):
         run = Run(trained.path)
     else:

@@ -154,7 +154,7 @@ class _Supervisor:
             time.sleep(0.02)
 
     def _pass_on_request(self) -> None:
-        """`stop` may have given up before the attempt began."""
+        """`runmgr stop` may have asked us before there was an attempt that it could ask."""
         if os.path.exists(self._request):
             with suppress(OSError, RunError):
                 folder = trained_in(self._folder)

@@ -20,11 +20,12 @@ from runmgr.store.paths import RunFolder
 
 T = TypeVar("T")
 
-# A rank that dies is noticed at once. This is for one that hangs, and must outlast an evaluation
-# that rank 0 runs alone.
+# How long to wait for a rank that hangs; one that dies is noticed at once. It is this long because
+# the others also wait while rank 0 runs an evaluation alone.
 TIMEOUT = timedelta(hours=2)
 
 _groups: dict[Any, tuple[Any, Any]] = {}  # Ours, for each default group.
+_visible_gpus: list[str | None] = []  # CUDA_VISIBLE_DEVICES when we first used CUDA, if we have.
 
 
 def local_device() -> torch.device:
@@ -32,10 +33,17 @@ def local_device() -> torch.device:
     accelerator = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
     if not accelerator:
         return torch.device("cpu")
+    if accelerator.type == "cuda" and not _visible_gpus:
+        _visible_gpus.append(os.environ.get("CUDA_VISIBLE_DEVICES"))
     index = torch.accelerator.current_device_index()
     if provenance.launched_ranks()[1] > 1:
         index = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or index)
     return torch.device(accelerator.type, index % torch.accelerator.device_count())
+
+
+def is_choice_of_gpus_ignored() -> bool:
+    """Whether CUDA_VISIBLE_DEVICES has changed since CUDA read it, which it does only once."""
+    return any(then != os.environ.get("CUDA_VISIBLE_DEVICES") for then in _visible_gpus)
 
 
 def _store_at(place: meeting.Place, size: int) -> Any:
@@ -47,6 +55,12 @@ def _store_at(place: meeting.Place, size: int) -> Any:
     return dist.TCPStore(place.host, place.port, size, **options)
 
 
+def backend_for(device: torch.device) -> str:
+    """With gloo for CPU tensors, which NCCL refuses. FSDP2 with CPU offload has such gradients."""
+    own = dist.get_default_backend_for_device(device)
+    return own if own == "gloo" else f"cpu:gloo,{device.type}:{own}"
+
+
 def _start_default_group(place: meeting.Place | None, rank: int, size: int) -> None:
     device = local_device()
     if device.type != "cpu":
@@ -56,8 +70,7 @@ def _start_default_group(place: meeting.Place | None, rank: int, size: int) -> N
         store = dist.FileStore(os.environ["RUNMGR_STORE"], size)
     elif place:
         store = _store_at(place, size)
-    backend = dist.get_default_backend_for_device(device)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    dist.init_process_group(backend_for(device), store=store, rank=rank, world_size=size)
     atexit.register(_end_default_group)
 
 
@@ -134,8 +147,8 @@ class Ranks:
         flags, ones, zeros = votes.tolist()
         if ones & zeros:
             raise RunError(
-                "The ranks are at different places in the code. All must run the same loops, and "
-                "all must call run.restore, and run.save where it is outside a loop."
+                "The ranks are at different places in the code. Every rank must run the same loops "
+                "and call run.restore. Outside a loop, every rank must also call run.save."
             )
         return flags
 

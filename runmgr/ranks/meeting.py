@@ -96,7 +96,8 @@ def _read_note(folder: RunFolder, note: Path) -> Place:
     name, host, port = json.loads(note.read_bytes())
     if host.startswith("127.") and name != socket.gethostname():
         raise RunError(
-            f"{name} knows itself only as {host}, which no other node can reach. Set MASTER_ADDR, "
-            "MASTER_PORT and GLOO_SOCKET_IFNAME in runmgr.slurm.setup."
+            f"Rank 0 runs on {name}, where that name resolves to {host}. Other nodes cannot reach "
+            "that address. Set MASTER_ADDR, MASTER_PORT and GLOO_SOCKET_IFNAME in "
+            "runmgr.slurm.setup."
         )
     return Place(host, port)

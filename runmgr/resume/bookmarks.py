@@ -76,7 +76,7 @@ class Bookmarks:
         self._generators = generators
         self._label = label
         self._whole: dict[int, States] = {}
-        self._idle: dict[int, list[Name]] = {}  # Of those: what a replay needs no state for.
+        self._idle: dict[int, list[Name]] = {}  # Generators that a replay need not set.
         self._kept: dict[Name, dict[int, Any]] = {}
         self._seeds: dict[Name, tuple[int, int]] = {}  # From which stretch on, and their basis.
 
@@ -85,6 +85,7 @@ class Bookmarks:
 
     def pencil(self, number: int) -> None:
         """The stretch begins here, unless the loop before it is taken up again."""
+        rng.drop_rnn_dropout_state()  # As `rewind` will.
         self._whole[number], self._idle[number] = self._generators.states(), []
 
     def erase(self, number: int) -> None:
@@ -110,7 +111,7 @@ class Bookmarks:
                 kept = self._kept.setdefault(name, {})
                 kept[number] = state
                 if len(kept) == _MOST_KEPT:
-                    # From its own state, so ranks that drew alike, or differently, still do.
+                    # From its state, so that ranks share these seeds only if they drew alike.
                     self._seeds[name] = newest, rng.derive(fingerprint(state))
 
     def _unchanged(self, number: int) -> list[Name]:

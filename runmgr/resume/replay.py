@@ -13,6 +13,7 @@ from runmgr.data import sources
 from runmgr.data.feeds import Feed, Feeds
 from runmgr.data.passes import Pass
 from runmgr.errors import CheckpointError
+from runmgr.ranks import tensor_parallel
 from runmgr.ranks.group import Ranks
 from runmgr.ranks.lead import Role
 from runmgr.resume.bookmarks import Bookmarks, FirstStates, Generators
@@ -21,7 +22,7 @@ from runmgr.resume.limits import Limits
 from runmgr.resume.position import Position
 from runmgr.resume.start import Start
 from runmgr.state import rng
-from runmgr.state.objects import GENERATOR
+from runmgr.state.objects import GENERATOR, MODULE
 from runmgr.state.tracker import Tracker
 
 Unit = Literal["step", "epoch"]
@@ -64,6 +65,7 @@ class Replay:
         self._between_loops = Bookmarks(generators, "loop")
         self._within_epoch = Bookmarks(generators, "inner")
         self._first_states = FirstStates(generators, start.records.get("first_states", {}))
+        self._draws: tensor_parallel.Draws | None = None
         if start.checkpoint:
             self._load(start.records)
 
@@ -71,7 +73,8 @@ class Replay:
         record, rest = records["position"], records.get("bookmarks", ({}, {}))
         self.position = position = Position.from_record(record)
         position.is_finished &= not self._start.changes
-        # A `break` holds until the command has once run to its end. After that it carries on.
+        # A loop that was left by `break` stays ended while the code after it has yet to finish.
+        # If the user runs the command again once it has finished, the loop carries on.
         position.has_loop_ended |= bool(records.get("left")) and not self._start.was_finished
         self._between_loops.load(record.get("marks", {}), rest[0], position.loop)
         self._within_epoch.load(record.get("marks", {}), rest[1], position.inner)
@@ -93,7 +96,7 @@ class Replay:
 
     def to_records(self) -> dict[str, Any]:
         """This rank's share of a checkpoint's `loop` section."""
-        # First: asking data for its state may draw random numbers.
+        # Read this first, as asking data for its state may draw random numbers.
         state = self._start.records["rng"] if self.is_replaying else self._generators.global_state()
         outer, inner = self._between_loops.to_records(), self._within_epoch.to_records()
         streams, notes = self._feeds.to_records()
@@ -119,7 +122,7 @@ class Replay:
             return
         self.phase = Phase.REPLAYING if self.position.loop else Phase.LIVE
         if self._start.checkpoint and not self.is_replaying:
-            # Saved before any loop: there is no place to come back to but this one.
+            # The checkpoint is from before any loop, so there is nothing to replay.
             self._generators.set_global_state(self._start.records["rng"])
             self._checks.on_resume(goes_on=None)
             self._start.open_logs()
@@ -156,8 +159,9 @@ class Replay:
         # The first release did not say which checkpoints were taken after a `break`.
         if self.is_replaying and is_missed and "checks" in records and "left" not in records:
             self._checks.findings.report(
-                f"the code did not come back to where that was, in or after loop {position.loop}. "
-                "A condition on the way, such as one on run.step, came out differently."
+                "the code did not come back to where that was saved, which is in or after loop "
+                f"{position.loop}. An `if` on the way, such as one that tests run.step, has taken "
+                "another branch than it did before."
             )
         self._go_live(goes_on)
 
@@ -166,7 +170,8 @@ class Replay:
         inner = f", run.steps number {position.inner} of its epoch" if position.inner else ""
         return CheckpointError(
             f"{self._role.folder} was saved in loop {position.loop}{inner}, which the code did not "
-            "come to. It must run the same loops as before; to end them early, use run.finish()."
+            "come to. A resumed run must call run.epochs and run.steps in the same order as "
+            "before. To end training early, call run.finish()."
         )
 
     def limit_of(self, limit: int | None, unit: Unit, is_inner: bool) -> int | None:
@@ -210,7 +215,8 @@ class Replay:
         is_raised = self._start.changes and (limit or 0) > getattr(position, unit)
         if self.loops < position.loop and is_raised:
             self._role.warn_once(
-                f"Loop {self.loops} is over and stays so, although its limit is now {limit}."
+                f"Loop {self.loops} finished in an earlier attempt, and a later loop has begun. So "
+                f"raising its limit to {limit} has no effect."
             )
         self._between_loops.rewind(self.loops)
         return False
@@ -232,8 +238,8 @@ class Replay:
             self.end_epoch()
         if position.loop and limit is not None and 0 < limit <= getattr(position, unit):
             self._role.warn_once(
-                f"This loop has nothing to do: its limit of {limit} counts from the start of the "
-                f"run, which is at {unit} {getattr(position, unit)}."
+                f"This loop has nothing to do. Its limit of {limit} counts from the start of the "
+                f"run, not of the loop, and the run is at {unit} {getattr(position, unit)}."
             )
         position.loop, position.limit, position.current = self.loops, limit, None
         position.has_loop_ended, position.saves_after_loop = False, 0
@@ -337,12 +343,18 @@ class Replay:
     def seed_ranks(self) -> None:
         """Before a step: give each rank its own random numbers, once, and after a new seed."""
         position, basis = self.position, (self._seed, self._ranks.size)
+        if self._draws and self._draws.were_made_from_that_seed():
+            self._role.warn_once(tensor_parallel.WARNING)
+        self._draws = None
         if position.seeded_for != basis:
             if position.seeded_for or self._ranks.size > 1:
                 rng.seed_all(rng.derive(self._seed, "rank", self._ranks.rank, position.step))
+                if device := tensor_parallel.device_of(self._tracker.of_kind(MODULE).values()):
+                    self._draws = tensor_parallel.Draws(device)
             position.seeded_for = basis
 
     def begin_step(self) -> None:
+        rng.drop_rnn_dropout_state()
         self.position.step += 1
         self.position.epoch_of_step = self.position.epoch
 

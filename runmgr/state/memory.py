@@ -9,7 +9,7 @@ PROC, CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 
 
 def spare() -> float:
-    """In bytes. A job's limit does not fail an allocation: it kills whoever touches the pages."""
+    """In bytes. We must ask: over a job's limit, allocating succeeds and touching is fatal."""
     limits = [math.inf]
     with suppress(OSError, KeyError):
         limits.append(_numbers(PROC / "meminfo")["MemAvailable"] * 1024)

@@ -64,7 +64,7 @@ class Apart:
         # Not torch.manual_seed, which is slow and reseeds the accelerator too.
         torch.default_generator.manual_seed(self._seed)
         _set_bit_generator(_SPARE_BIT_GENERATOR)
-        # Other bits than torch takes: from one seed, the two would draw the same numbers.
+        # The high bits, as torch uses the low ones. With one seed, both would draw the same.
         np.random.seed(self._seed >> 31)
 
     def __exit__(self, *exception: object) -> None:
@@ -74,9 +74,23 @@ class Apart:
 
 
 def drop_spare_normal() -> None:
-    """Do to training's NumPy generator the one thing that `Apart` does: NumPy draws normal
-    numbers in pairs, and forgets the second when its generator is swapped."""
+    """Have the same side effect on NumPy's generator as an `Apart` block has.
+
+    NumPy draws normal numbers in pairs, and forgets the second when its generator is swapped.
+    """
     _set_bit_generator(_get_bit_generator())
+
+
+def drop_rnn_dropout_state() -> None:
+    """Make cuDNN's RNNs take a new seed for their dropout from torch's generator.
+
+    They keep a random state of their own, which nobody can save, and which they discard whenever
+    the state of torch's generator is set. A save and a resume both set it. So that neither changes
+    the run, we set it at every place from which a resume might go on.
+    """
+    if torch.cuda.is_initialized():
+        for generator in torch.cuda.default_generators:
+            generator.set_state(generator.get_state())
 
 
 def generator_state(generator: Any) -> Any:
@@ -112,10 +126,11 @@ def reseed(generator: Any, seed: int) -> None:
 
 
 def _devices(device: torch.device, alone: bool) -> list[torch.device]:
-    """This rank's device first. A lone process may spread its model over the others too."""
+    """This rank's device, and then the others that it may use."""
     if device.type in ("cpu", "xla"):
         return []
-    others = range(torch.accelerator.device_count() if alone else 0)
+    # A rank may choose another GPU later, or use two. Reading a CUDA generator takes no memory.
+    others = range(torch.accelerator.device_count() if alone or device.type == "cuda" else 0)
     return [device, *(torch.device(device.type, i) for i in others if i != (device.index or 0))]
 
 

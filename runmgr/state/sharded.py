@@ -17,7 +17,7 @@ class Chunk(NamedTuple):
 
 
 def _dtensor_type() -> Any:
-    # Importing it takes a second, and whoever has a DTensor has done that.
+    # We never import it, which takes a second. If nobody else has, no DTensor can exist.
     return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
 
 
@@ -100,6 +100,11 @@ def fit(saved: Any, like: Any = None) -> Any:
         part = saved[
             tuple(slice(at, at + n) for at, n in zip(offset, own.shape, strict=True))
         ].clone()
+    if own.device.type != like.device_mesh.device_type:
+        # FSDP2 keeps offloaded shards on the CPU, and `from_local` would move this one to the GPU.
+        fitted = torch.empty_like(like, dtype=part.dtype)
+        local(fitted).copy_(part)
+        return fitted
     return _dtensor_type().from_local(
         part.to(own.device),
         like.device_mesh,

@@ -4,14 +4,13 @@ import math
 import threading
 import time
 from collections.abc import Iterator, Mapping, MutableMapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
 
 from runmgr import forks
-from runmgr.state import memory, optimizers, tensorfile
+from runmgr.state import memory, optimizers, pinning, tensorfile
 from runmgr.state.codec import Document
 from runmgr.state.tensorfile import Outline
 from runmgr.store.commit import Files
@@ -31,13 +30,23 @@ class Late(NamedTuple):
 
 
 def can_copy_late(optimizer: Optimizer) -> bool:
-    """A subclass or a hook may touch the state at any time; a captured graph runs no hooks."""
+    """Whether only `step` changes its state, so that our hook on `step` can wait for the copy.
+
+    A subclass or another hook may change it at any time. A graph replays a step without hooks.
+    """
     return (
         optimizers.is_torchs_own(optimizer)
         and not optimizer._optimizer_state_dict_pre_hooks
         and not optimizer._optimizer_state_dict_post_hooks
         and not any(group.get("capturable") for group in optimizer.param_groups)
     )
+
+
+class Needs(NamedTuple):
+    """The memory that one file needs."""
+
+    outline: Outline
+    gpu: torch.device | None  # One that copies into it, for which it is pinned.
 
 
 class _Image:
@@ -65,12 +74,12 @@ class _Memory:
     def __init__(self, size: int) -> None:
         # Room to grow costs nothing until it is touched.
         self.capacity = (size + size // 16 + (1 << 20)) // BLOCK * BLOCK
-        self._pinned = False
+        self._has_tried_pinning = False
         pages = tensorfile.allocate(self.capacity, hide_from_children=True)
         self.bytes = memoryview(pages)
         self.tensor = torch.frombuffer(pages, dtype=torch.uint8)
 
-    def prepare(self, size: int, device: torch.device, hurry: threading.Event) -> None:
+    def touch(self, size: int, hurry: threading.Event) -> None:
         """Touch every page now, so that no save has to wait for the kernel to find it."""
         with forks.held_off():
             pages = self.tensor.numpy()
@@ -79,18 +88,11 @@ class _Memory:
                 return
             with forks.held_off():
                 pages[start : min(size, start + _TOUCH_CHUNK) : BLOCK] = 0
-        if device.type == "cuda" and not self._pinned:
-            # Not torch's pinned allocator, which rounds each request up to a power of two.
-            with forks.held_off(), torch.cuda.device(device):
-                status = torch.cuda.cudart().cudaHostRegister(
-                    self.tensor.data_ptr(), self.capacity, 0
-                )
-            self._pinned = int(status) == 0
 
-    def __del__(self) -> None:
-        if self._pinned:
-            with suppress(Exception):
-                torch.cuda.cudart().cudaHostUnregister(self.tensor.data_ptr())
+    def pin(self, gpu: torch.device | None) -> None:
+        if gpu is not None and not self._has_tried_pinning:
+            self._has_tried_pinning = True
+            pinning.pin(self.tensor, gpu, owner=self)
 
 
 class Buffers:
@@ -125,14 +127,33 @@ class Buffers:
         self._images |= new
         return {name: self._images[name] for name in files}
 
-    def prepare(self, files: dict[str, Outline]) -> None:
+    def prepare(self, files: dict[str, Needs]) -> None:
+        """Do ahead of time what the first save would otherwise wait for."""
         try:
             with forks.held_off():
-                images = self.images(files)
+                images = self.images({name: each.outline for name, each in files.items()})
         except MemoryError:
-            return  # The first save finds that too.
+            return  # The first save will run into this too, and warn.
         for name, image in images.items():
-            self._memory[name].prepare(image.size, self._device, self.hurry)
+            self._memory[name].touch(image.size, self.hurry)
+            if not self.hurry.is_set():
+                self._memory[name].pin(files[name].gpu)
+
+    def pin(self, documents: Documents) -> None:
+        """Pin what `prepare` has not, such as the memory for a state that has grown since."""
+        for name, document in documents.items():
+            self._memory[name].pin(self._gpu_of(document))
+
+    def needs(self, documents: Documents) -> dict[str, Needs]:
+        return {
+            name: Needs(tensorfile.outline(document.tensors), self._gpu_of(document))
+            for name, document in documents.items()
+        }
+
+    def _gpu_of(self, document: Document) -> torch.device | None:
+        if self._device.type != "cuda":
+            return None
+        return next((each.device for each in document.tensors.values() if each.is_cuda), None)
 
 
 def outlines(documents: Documents) -> dict[str, Outline]:
@@ -141,13 +162,18 @@ def outlines(documents: Documents) -> dict[str, Outline]:
 
 def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     with torch.no_grad():
-        if not all(source.is_cpu or source.is_cuda for source in sources):
+        others = [source for source in sources if not source.is_cpu]
+        if not all(source.is_cuda for source in others):
             # A device that computes lazily, such as XLA, cannot write into a host tensor.
             for target, source in zip(targets, sources, strict=True):
                 target.copy_(source.cpu())
         elif targets:
-            # One call for all of them, during which the GIL is free.
-            torch._foreach_copy_(targets, sources)
+            # torch finishes the copy of a conjugate view on the host, so that one has to block.
+            is_queued = not any(source.is_conj() or source.is_neg() for source in others)
+            # One call for all of them, during which the GIL is free, and one wait for each GPU.
+            torch._foreach_copy_(targets, sources, non_blocking=is_queued)
+            for gpu in {source.device for source in others}:
+                torch.cuda.current_stream(gpu).synchronize()
 
 
 class _WaitingState(MutableMapping[Any, Any]):
@@ -199,9 +225,10 @@ class Snapshot:
     """The state of one moment. Made on the training thread; `complete`d on the writer's."""
 
     def __init__(self, documents: Documents, late: list[Late], buffers: Buffers) -> None:
-        # Without their tensors: gradients held on to here would raise the next step's peak.
+        # Drop the tensors. Gradients that we kept alive would raise the next step's peak memory.
         self._documents = {name: each._replace(tensors={}) for name, each in documents.items()}
         self._images = buffers.images(outlines(documents))
+        buffers.pin(documents)
         self._targets: list[torch.Tensor] = []
         self._sources: list[torch.Tensor] = []
         self._guarded: list[tuple[Optimizer, _WaitingState]] = []
@@ -232,7 +259,7 @@ class Snapshot:
         try:
             with forks.held_off():
                 for gpu, event in self._events.items():
-                    # A stream of its own, for this thread: after the last step, beside the next.
+                    # This thread's stream waits for the last step, and overlaps with the next.
                     stream = torch.cuda.Stream(gpu)
                     stream.wait_event(event)
                     torch.cuda.set_stream(stream)
@@ -273,7 +300,7 @@ class Snapshot:
 
 
 def first_not_finite(tensors: Mapping[str, torch.Tensor], labels: dict[str, str]) -> str | None:
-    """The label of one that has NaN or +inf. Some -inf beside finite values is a mask."""
+    """The label of a tensor that has NaN or +inf. We allow -inf, which masks are made of."""
     with forks.held_off(), torch.no_grad():
         found = {label: tensors[name] for name, label in labels.items()}
         found = {k: torch.view_as_real(t) if t.is_complex() else t for k, t in found.items()}

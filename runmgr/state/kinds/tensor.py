@@ -55,7 +55,8 @@ class TrackedTensor(Tracked):
             return
         if shapes := modules.other_shapes({name: self.value}, {name: stored.state}):
             raise CheckpointError(
-                f"{shapes[name]} does not fit {source}. A tensor that grows belongs in a dict."
+                f"{shapes[name]} does not fit {source}. If training replaces it with a tensor of "
+                "another shape, keep it in a dict, and pass that to run.restore."
             )
 
     def load(self, stored: Stored, others: Others) -> None:
