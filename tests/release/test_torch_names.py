@@ -149,6 +149,7 @@ OTHERS |= {"__wrapped__", "__code__", "_SimpleCData", "_obj", "_monitor", "_mgr"
 OTHERS |= {"_non_blocking", "_models", "_optimizers", "_custom_objects"}  # Accelerate's.
 OTHERS |= {"_keys_to_ignore_on_load_unexpected", "_keys_to_ignore_on_save"}  # Transformers.
 OTHERS |= {"_hparams_name"}  # Lightning.
+OTHERS |= {"_self_", "_base_", "_BASE_"}  # Keys in the YAML files of other tools.
 # The integrations' own tests pin the names of their frameworks.
 INTEGRATIONS = "runmgr/integrations/"
 # These name what old files hold, which no new torch can change.
