@@ -1,6 +1,7 @@
 """On a real S3 server, on loopback. Every request is made by a child; see tests/s3.py."""
 
 import multiprocessing
+import subprocess
 import sys
 from pathlib import Path
 
@@ -36,6 +37,19 @@ def test_a_run_goes_from_disk_to_disk_and_can_be_read_by_url(url):
     assert cli("history", f"{url}/{name}").out == cli("history", name).out
     cli("pull", f"{url}/{name}", "--root", "copy")
     assert outcome(f"copy/{name}") == unbroken()
+
+
+def test_a_pin_from_beside_the_writer_counts_for_what_the_bucket_keeps(url):
+    def at(run):
+        if run.step == 2:
+            command = [sys.executable, "-m", "runmgr", "pin", "run@1"]
+            subprocess.run(command, check=True)  # Not forked, as this process uses the store.
+
+    in_child(count, "run", 4, at, keep_last=1)
+    cli("note", "run", "keep")
+    wipe()
+    cli("pull", f"{url}/run")
+    assert steps("runs/run") == [1, 4] and "keep" in cli("ls").out
 
 
 def test_keys_in_the_url_are_used_and_never_stored_or_shown(url, monkeypatch):

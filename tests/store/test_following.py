@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import signal
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 from runmgr import Checkpoint, CheckpointError, ConfigError, Run, RunError, RunWarning
+from runmgr.commands.annotate import pin
 from runmgr.commands.reports import history
 from runmgr.commands.upkeep import prune
 from runmgr.store import lease
@@ -44,7 +46,6 @@ def kill_at(step):
     return lambda run: run.step == step and signal.raise_signal(signal.SIGKILL)
 
 
-@pytest.mark.filterwarnings("ignore:runmgr.best_metric")
 @pytest.mark.parametrize("host", [None, "elsewhere"])
 def test_a_follower_scores_every_checkpoint_of_a_fast_run_across_a_kill(host):
     scoring = follower(pause=0.03, host=host)
@@ -163,6 +164,25 @@ def test_waiting_for_a_run_that_never_starts_is_announced_and_leaves_no_folder(c
     Run("digts").follow().close()
     assert re.search("digts has not started.*did you mean digits", capfd.readouterr().err)
     assert not Path("digts").exists()
+
+
+def test_a_follower_that_cannot_write_warns_and_follows_all_the_same():
+    Path("run").mkdir()
+    Path("run/.followers").touch()
+    with pytest.warns(RunWarning, match="may be pruned before"):
+        following = Run("run").follow()
+    save_each_step(2)
+    assert [each.step for each in following] == [2]
+
+
+def test_a_pin_warns_while_the_first_release_trains_the_run():
+    save_each_step(1)
+    record = json.loads(Path("run/run.json").read_text())
+    del record["attempts"][-1]["has_saved"]  # As that release writes it.
+    record["attempts"][-1]["ending"] = None
+    Path("run/run.json").write_text(json.dumps(record))
+    with lease.Lease(Path("run/.lease"), "run"), pytest.warns(RunWarning, match="older runmgr"):
+        pin("run")
 
 
 def test_the_process_that_trains_cannot_follow_its_own_run():
