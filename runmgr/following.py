@@ -100,7 +100,7 @@ class _Follower:
         if missed := max(number - self._newest - 1, 0) + is_gone:
             warn(
                 f"This follower missed {missed} of the checkpoints of {self._folder}: they were "
-                "gone before it could read them. That happens if it was suspended on another host."
+                "gone before it could read them."
             )
         self._newest = max(self._newest, number)
         for error in found.broken.values():

@@ -172,7 +172,8 @@ def test_a_follower_that_cannot_write_warns_and_follows_all_the_same():
     with pytest.warns(RunWarning, match="may be pruned before"):
         following = Run("run").follow()
     save_each_step(2)
-    assert [each.step for each in following] == [2]
+    with pytest.warns(RunWarning, match="missed 1 of"):
+        assert [each.step for each in following] == [2]
 
 
 def test_a_pin_warns_while_the_first_release_trains_the_run():
