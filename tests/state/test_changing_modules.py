@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
-from runmgr import CheckpointError, Run
+from runmgr import CheckpointError, Run, RunWarning
 from runmgr.commands.weights import export
 from runmgr.ranks.group import Ranks
 from runmgr.resume.restorer import Restorer
@@ -229,11 +229,17 @@ def has_metrics(run, tick):
     changes_its_buffers,
     grows_a_parameter,
     changes_its_attributes,
-    makes_a_function_behind_a_flag,
     has_metrics,
 )
 def test_what_training_changes_besides_the_weights_resumes_exactly(training):
     resumes_exactly(training)
+
+
+def test_a_flag_that_guards_what_cannot_be_stored_is_left_as_built_and_named():
+    """The code behind it runs again, and no check can know that this changes nothing."""
+    attempt(makes_a_function_behind_a_flag, stop=1)
+    with pytest.warns(RunWarning, match=r"model\.is_ready"):
+        attempt(makes_a_function_behind_a_flag)
 
 
 def test_a_large_constant_buffer_is_not_stored_and_an_export_has_only_the_state_dict():
