@@ -17,7 +17,8 @@ from runmgr.messages import warn
 from runmgr.store import launcher, logs
 from runmgr.store.annotations import read_annotations
 from runmgr.store.claim import Origin
-from runmgr.store.paths import PathLike, RunFolder
+from runmgr.store.nearest import warn_if_missing
+from runmgr.store.paths import PathLike, RunFolder, runs_root
 from runmgr.store.snapshot import read_snapshot
 from runmgr.streams import reopen_closed
 
@@ -58,6 +59,8 @@ class Run:
             self._launch = launcher.for_this_process(name, allow_changes)
             self._folder = self._launch.folder
         self._allow_changes = allow_changes
+        # With hyperparameters or without a path, it is about to be trained, and so may be new.
+        self._should_exist = path is not None and hparams is None
         self._origin = Origin()
         self._observer: Observer | None = None
         self._attempt: Attempt | Evaluation | None = None
@@ -75,7 +78,7 @@ class Run:
     def hparams(self) -> Hparams:
         if self._attempt:
             return Hparams(self._attempt.values)
-        values = read_snapshot(self._folder) if self._given is None else self._given
+        values = read_snapshot(self._for_reading()) if self._given is None else self._given
         return Hparams(values or {})
 
     @property
@@ -117,7 +120,14 @@ class Run:
     def _listed(self, as_latest: bool) -> list[Checkpoint]:
         if self._attempt:
             return self._attempt.checkpoints(as_latest)
-        return list_checkpoints(self._folder)
+        return list_checkpoints(self._for_reading())
+
+    def _for_reading(self) -> RunFolder:
+        """The folder. Warns once if it is missing, since a mistyped path reads as an empty run."""
+        if self._should_exist and not self._attempt:
+            self._should_exist = False
+            warn_if_missing(self.path, "it reads as an empty run", runs_root(None))
+        return self._folder
 
     def best(self, metric: str | None = None, mode: str | None = None) -> Checkpoint | None:
         """By `metric` (default: the setting `best_metric`), lowest unless `mode` is "max"."""
@@ -127,7 +137,7 @@ class Run:
         """One dict with its `step` for each call of `log` or `save`, and for each later score."""
         if self._attempt:
             self._attempt.settle()
-        rows = logs.read_rows(self._folder)
+        rows = logs.read_rows(self._for_reading())
         if later := read_annotations(self._folder).rows():
             return list(heapq.merge(rows, later, key=lambda row: row["step"]))
         return list(rows)

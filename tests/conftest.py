@@ -48,7 +48,9 @@ hypothesis.settings.load_profile("seeded")
 def pytest_collection_finish():
     """Do once what every forked child would otherwise do for itself."""
     importlib.import_module("numpy.ma")
-    torch.optim.SGD([torch.zeros(1, requires_grad=True)]).step()  # Its first step imports much of torch.
+    torch.optim.SGD(
+        [torch.zeros(1, requires_grad=True)]
+    ).step()  # Its first step imports much of torch.
     gc.collect()
     gc.freeze()  # Or each child's collector would copy the pages that it shares with us.
 

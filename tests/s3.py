@@ -88,7 +88,7 @@ def contents(url):
     """What a mirrored run consists of."""
 
     def read(found):
-        named = [*found.head.checkpoints.values()]
+        named = [*found.head.checkpoints.values(), *found.head.annotations]
         named += [piece for pieces in found.head.logs.values() for piece in pieces]
         named += [piece for index in found.indexes.values() for piece in index.pieces()]
         stored = found.remote.store.sizes()

@@ -7,7 +7,7 @@ from runmgr.config.settings import Settings
 from runmgr.errors import NotFiniteError
 from runmgr.messages import listed, suggestion
 from runmgr.ranks.lead import Role
-from runmgr.store import health, logs, retention
+from runmgr.store import health, holds, logs, retention
 from runmgr.store.manifest import Manifest, Occasion
 
 
@@ -54,7 +54,14 @@ class Safeguards:
     def _is_unscored(self, manifests: list[Manifest], settings: Settings) -> bool:
         if self._has_warned or not settings.best_metric or not settings.keep_best:
             return False
-        return not any(settings.best_metric in each.metrics for each in manifests)
+        if any(settings.best_metric in each.metrics for each in manifests):
+            return False
+        # The metric may come from another process. That adds its score before it lets go.
+        claim = self._role.claim
+        if any(each.is_live for each in holds.read_holds(claim.folder)):
+            return False
+        claim.refresh_annotations()
+        return not any(settings.best_metric in each for each in claim.annotations.scores.values())
 
     def _names(self, logged: Iterable[str]) -> list[str]:
         if self._logged is None:

@@ -164,12 +164,18 @@ def average(
 
 @app.command(rich_help_panel=PANEL)
 def export(
-    checkpoint: CheckpointName, output: Output, module: Module = None, root: Root = None
+    checkpoint: CheckpointName,
+    output: Output,
+    module: Module = None,
+    trainable: Annotated[
+        bool, typer.Option("--trainable", help="Leave out the frozen parameters.")
+    ] = False,
+    root: Root = None,
 ) -> None:
     """Write a checkpoint's weights as a file, or as a folder for from_pretrained or peft."""
     from runmgr.commands.weights import export
 
-    export(checkpoint, output, module=module, root=root)
+    export(checkpoint, output, module=module, trainable=trainable, root=root)
     print(printable(f"Wrote {output}."))
 
 

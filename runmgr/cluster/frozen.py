@@ -11,10 +11,9 @@ from runmgr.config.experiment import entry_file
 from runmgr.errors import ConfigError
 from runmgr.messages import listed, size
 from runmgr.store import files, provenance
-from runmgr.store.paths import RunFolder
+from runmgr.store.paths import FROZEN_NOTE, RunFolder
 
 MAX_BYTES = 100_000_000
-_NOTE = ".runmgr-source.json"
 
 
 class Source(NamedTuple):
@@ -88,12 +87,12 @@ def freeze(folder: RunFolder, source: Source) -> None:
             else:
                 shutil.copy(path, target)
         note = Frozen(str(source.root), *provenance.code_version(source.root))
-        files.replace_json(copy / _NOTE, note._asdict())
+        files.replace_json(copy / FROZEN_NOTE, note._asdict())
         files.discard(folder.code)
 
 
 def read_frozen(folder: RunFolder) -> Frozen | None:
     try:
-        return Frozen(**json.loads((folder.code / _NOTE).read_bytes()))
+        return Frozen(**json.loads((folder.code / FROZEN_NOTE).read_bytes()))
     except (FileNotFoundError, ValueError, TypeError):
         return None

@@ -1,11 +1,10 @@
-"""Making a checkpoint appear in one atomic step, and finding those that it makes expire."""
+"""Making a checkpoint appear in one atomic step."""
 
 import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from runmgr.config.settings import Settings
-from runmgr.store import catalog, files, retention
+from runmgr.store import catalog, files
 from runmgr.store.catalog import Entry
 from runmgr.store.files import Digest, Fence, Piece
 from runmgr.store.manifest import Manifest, write_manifest
@@ -58,8 +57,3 @@ def commit(folder: RunFolder, staging: Path, manifest: Manifest, fence: Fence) -
     os.rename(staging, path)
     files.sync(folder.checkpoints)
     return Entry(path, manifest)
-
-
-def expired(entries: list[Entry], settings: Settings) -> list[Entry]:
-    kept = retention.survivors([entry.manifest for entry in entries], settings)
-    return [entry for index, entry in enumerate(entries) if index not in kept]

@@ -1,6 +1,7 @@
 """Every path in a run's folder, and how names lead to folders."""
 
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,12 +9,14 @@ from runmgr.config import urls
 from runmgr.errors import ConfigError
 from runmgr.messages import listed, suggestion
 from runmgr.store import files
+from runmgr.store.nearest import nearest_folder
 
 FORMAT = 2  # The newest checkpoint that this release reads.
 RECORD_FORMAT = 2  # The newest `run.json` that it reads.
 MANIFEST = "checkpoint.json"
+FROZEN_NOTE = ".runmgr-source.json"  # In `code`.
 TRAINER_STATE = "trainer_state"
-_RUNS_OWN = ("checkpoints", "tensorboard", "logs", "code")  # Folders that hold no other run.
+_CHECKPOINT = re.compile(r"[0-9]{6,}_.*Z_step[0-9]+.*")
 
 PathLike = str | os.PathLike[str]
 
@@ -169,19 +172,32 @@ def named_run(name: str, root: PathLike | None) -> RunFolder:
 
 
 def all_runs(root: PathLike | None) -> dict[str, RunFolder]:
+    """Every run under the root, by name. That includes runs inside another run's folder."""
     top = runs_root(root)
     found = {}
-    pending = [""] if top.is_dir() else []
+    pending = [("", os.fspath(top))] if top.is_dir() else []
     while pending:
-        group = pending.pop()
-        own = _RUNS_OWN if group[:-1] in found else ()
-        for entry in os.scandir(top / group):
-            if entry.name.startswith(".") or entry.name in own or not entry.is_dir():
+        name, path = pending.pop()
+        try:
+            entries = {entry.name: entry for entry in os.scandir(path)}
+        except (PermissionError, FileNotFoundError):
+            if not name:
+                raise
+            continue
+        may_be_run = name and ("run.json" in entries or "metrics.jsonl" in entries)
+        if may_be_run and (folder := RunFolder(path)).exists():
+            found[name] = folder
+            # Frozen code is a copy of a repository, whose files may include runs.
+            if "code" in entries and os.path.exists(f"{path}/code/{FROZEN_NOTE}"):
+                del entries["code"]
+        for part, entry in entries.items():
+            if part.startswith(".") or not entry.is_dir() or _CHECKPOINT.fullmatch(part):
                 continue
-            if (folder := RunFolder(entry.path)).exists():
-                found[group + entry.name] = folder
-            if not entry.is_symlink() and os.access(entry, os.R_OK | os.X_OK):
-                pending.append(f"{group}{entry.name}/")
+            inner = f"{name}/{part}" if name else part
+            if not entry.is_symlink():
+                pending.append((inner, entry.path))
+            elif (folder := RunFolder(entry.path)).exists():
+                found[inner] = folder
     return dict(sorted(found.items()))
 
 
@@ -198,5 +214,8 @@ def find_run(run: PathLike, root: PathLike | None) -> RunFolder:
             f"{url} is in a mirror, and this command needs the run on a disk: runmgr pull {url}"
         )
     names = all_runs(root)
+    for path in (runs_root(root) / run, Path(run)) if "/" in os.fspath(run) or not names else ():
+        if (near := nearest_folder(path)) and RunFolder(near).exists():
+            names = {str(near): RunFolder(near)}
     advice = suggestion(run, names) or (f" There are: {listed(names)}." if names else "")
     raise ConfigError(f"No run {run}, under {runs_root(root)} or as a path.{advice}")

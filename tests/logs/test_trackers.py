@@ -32,7 +32,9 @@ from tests.support import (
     wait_until,
 )
 
-thorough = pytest.mark.skipif(not os.environ.get("RUNMGR_FULL_SWEEPS"), reason="RUNMGR_FULL_SWEEPS=1")
+thorough = pytest.mark.skipif(
+    not os.environ.get("RUNMGR_FULL_SWEEPS"), reason="RUNMGR_FULL_SWEEPS=1"
+)
 
 
 @pytest.fixture(autouse=True)

@@ -10,6 +10,7 @@ import runmgr
 from runmgr.cli.main import app
 
 COMMANDS = {
+    "annotate": ["pin", "unpin", "note"],
     "launch": ["launch", "resume"],
     "reports": ["ls", "history", "show"],
     "upkeep": ["verify", "prune", "board"],
@@ -23,6 +24,7 @@ COMMANDS = {
         "fork",
         "init",
         "logs",
+        "plot",
         "pull",
         "rehearse",
         "requeue",

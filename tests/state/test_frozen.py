@@ -15,7 +15,7 @@ from runmgr.commands.fork import fork
 from runmgr.commands.weights import export
 from runmgr.errors import CheckpointError, ConfigError, RunWarning
 from runmgr.state import frozen
-from tests.support import flip_bit, in_child, on_ranks, outcome, same_weights
+from tests.support import cli, flip_bit, in_child, on_ranks, outcome, same_weights
 
 WIDTH = 320  # Four such layers are 1.6 MB.
 
@@ -228,7 +228,7 @@ def test_export_of_the_trainable_completes_the_model_as_built(share_frozen):
         for _ in run.steps(until=3):
             model(torch.randn(4, WIDTH)).pow(3).mean().backward()
             optimizer.step()
-    export("run", "head.safetensors", trainable=True)
+    cli("export", "./run", "-o", "head.safetensors", "--trainable")
     head, fresh = safetensors.torch.load_file("head.safetensors"), tied()
     assert {key[0] for key in head} == {"4", "5"} and "5.weight" not in head
     fresh.load_state_dict(head, strict=False)

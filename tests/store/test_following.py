@@ -57,6 +57,13 @@ def test_a_follower_scores_every_checkpoint_of_a_fast_run_across_a_kill(host):
     assert not leftovers() and not os.listdir("run/.followers")
 
 
+def test_a_best_metric_that_a_follower_has_yet_to_add_is_no_cause_for_a_warning():
+    following = Run("run").follow()
+    assert "best_metric" not in in_child(save_each_step, 3, best_metric="error").err
+    following.close()
+    assert "has not been logged" in in_child(save_each_step, 4, best_metric="error").err
+
+
 def test_once_the_follower_is_killed_pruning_goes_on(capfd):
     scoring = follower(freeze_at=2)
 
