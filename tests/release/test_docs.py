@@ -112,7 +112,13 @@ def run_page(page):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if blocks(p) and p.stem != "recipes"], ids=lambda page: page.name
+    "page",
+    [
+        # A rehearsal starts Python six times.
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem == "commands"))
+        for page in PAGES
+        if blocks(page) and page.stem != "recipes"
+    ],
 )
 def test_every_example_runs(page):
     run_page(page)
