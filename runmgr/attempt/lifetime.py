@@ -79,11 +79,15 @@ def attempt(
             watchdog.close()  # A mirror or a tracker may take its time now.
             _record(role, current, ending)
         except BaseException as error:
+            if isinstance(error, Exception):
+                # At once: after a device-side assert, torch may abort as a tensor is freed.
+                output.record("".join(traceback.format_exception(error)))
             ending = _abandon(current, error) if current else _ending_by(error)
             watchdog.close()
             if ending.state == "failed":
                 Ranks.has_failed = True
-                output.record("".join(traceback.format_exception(error)))
+                if not isinstance(error, Exception):  # Such as the user's `sys.exit(1)`.
+                    output.record("".join(traceback.format_exception(error)))
             if signals.forced:
                 role.hurry()
             with suppress(RunError):
