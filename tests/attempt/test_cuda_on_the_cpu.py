@@ -15,7 +15,8 @@ from runmgr import Run, compat
 from runmgr.attempt import attempt
 from runmgr.logs import logbook
 from runmgr.ranks import group
-from runmgr.state import cuda_graphs, pinning, rng, sharded, snapshot
+from runmgr.state import cuda_graphs, pinning, rng, sharded
+from runmgr.store import commit
 from runmgr.store.paths import RunFolder
 from runmgr.store.record import read_record
 from tests import cuda_stand_ins
@@ -35,7 +36,7 @@ def test_the_ending_is_recorded_although_every_later_call_to_the_device_fails(is
             for _ in run.epochs(1) if is_in_epoch else [0]:
                 for step in run.steps(until=5):
                     if step == 2:
-                        snapshot.Snapshot.complete = lambda self: has_failed.wait() and fail()
+                        commit.stage = lambda *_: has_failed.wait(30) and fail()
                     if step == 3:
                         logbook.arrived = rng.capture = rng.apply = fail
                         run.log(loss=1)

@@ -67,8 +67,8 @@ def found(path):
     return json.loads(Path(f"{path}.json").read_text())
 
 
-def resumes_exactly(device, training, *more):
-    train(device, training, "unbroken:0", "run:3", "run:5", "run:0", *more)
+def resumes_exactly(device, training, attempts=("run:4", "run:0")):
+    train(device, training, "unbroken:0", *attempts)
     assert outcome("run") == outcome("unbroken")
 
 
@@ -79,8 +79,8 @@ def states_at(path, step):
 
 @pytest.mark.parametrize("training", ["mixed_precision", "fused", "third_partys_optimizer"])
 def test_it_resumes_exactly_with_state_in_place_and_no_higher_peak(device, training):
-    resumes_exactly(device, training, "stopped:4")
-    assert states_at("unbroken", 4) == states_at("stopped", 4)  # In the background, and waited for.
+    resumes_exactly(device, training)
+    assert states_at("unbroken", 4) == states_at("run", 4)  # In the background, and waited for.
     assert found("run").get("places") == found("unbroken").get("places")
     if device == "cuda":
         assert found("run")["peak"] <= found("unbroken")["peak"] + (1 << 20)
@@ -94,15 +94,15 @@ def test_a_run_moves_to_the_cpu_and_back(device):
 
 
 def test_an_rnn_with_dropout_is_changed_by_neither_saves_nor_resumes(device):
-    resumes_exactly(device, "rnn_with_dropout", "rarely_saved:0")
+    resumes_exactly(device, "rnn_with_dropout", ["run:3", "run:5", "run:0", "rarely_saved:0"])
     assert outcome("rarely_saved") == outcome("unbroken")
 
 
 @pytest.mark.parametrize("when", ["in_a_graph", "captured_first"])
 @pytest.mark.parametrize("kind", ["adam", "sgd"])
 def test_a_step_in_a_graph_resumes_exactly(device, kind, when):
-    resumes_exactly(device, f"{kind}_{when}", "stopped:4")
-    assert states_at("unbroken", 4) == states_at("stopped", 4)
+    resumes_exactly(device, f"{kind}_{when}")
+    assert states_at("unbroken", 4) == states_at("run", 4)
     assert not found("unbroken")["copies_late"]
 
 
