@@ -1,4 +1,4 @@
-"""A stored object for a reader who has no live objects: plain data, and real tensors."""
+"""Reading a stored object without the user's classes, as plain data and real tensors."""
 
 from collections import deque
 from collections.abc import Callable

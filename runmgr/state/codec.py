@@ -40,7 +40,7 @@ _AS_TEXT_SINCE_FORMAT_2 = (
     ("date", datetime.date),
 )
 
-# Given for the state of a tracked object. A mapping gives the tracked objects' names, by id.
+# Context for encoding a tracked object: a Scope, or just the tracked objects' names by id.
 Around = Scope | Mapping[int, Any] | None
 
 
@@ -76,7 +76,7 @@ class Encoder:
             for each in self._shared.packs:
                 each.node["blocks"] = [self._block(data, each.path) for data in each.pack.blocks]
         self._shared = Shared()
-        self.graph = None  # type: ignore[assignment]  # The cycle would keep gradients alive.
+        self.graph = None  # type: ignore[assignment]  # A cycle would keep gradients alive.
         return Document(tree, self.tensors, self.offsets)
 
     def _block(self, data: Any, path: str) -> dict[str, str]:
@@ -86,7 +86,7 @@ class Encoder:
         return {"name": name, "dtype": (data.numpy_dtype if is_joined else data.dtype).str}
 
     def encode(self, value: Any, path: str = "", around: Around = None) -> Any:
-        """`path` names tensors, and the culprit in errors. Plain objects need `around`."""
+        """Tensors and errors are named after `path`. Storing plain objects needs `around`."""
         self._tied, self._takes_objects = {}, around is not None
         if not isinstance(around, Scope):
             is_given = around is not None
@@ -100,7 +100,7 @@ class Encoder:
         return node
 
     def encode_shards(self, value: Any, path: str, around: Around = None) -> None:
-        """Keep only this rank's shards of something whose rest rank 0 stores."""
+        """Add only this rank's shards of a value. Rank 0 stores all the rest of it."""
         other = Encoder()
         other.encode(value, path, around)
         self._names.update(other.offsets)
@@ -122,7 +122,7 @@ class Encoder:
         return self.by_type(value, path)
 
     def by_type(self, value: Any, path: str) -> Any:
-        """The node of a value, whatever else may be or refer to the same thing."""
+        """Encode a value by its type alone, without checking whether it was met before."""
         kind = type(value)
         if kind is dict:
             return self._mapping(value, path)
@@ -171,7 +171,7 @@ class Encoder:
         elif has_text_keys := set(map(type, value)) <= _TEXT:
             values = [self.node(item, prefix + key) for key, item in value.items()]
         else:
-            # The keys first, as they are decoded first: one may be the first use of a shared thing.
+            # Keys go first, as in decoding: a shared thing must be stored before it is referred to.
             keys = self._items(value, f"{prefix}keys")
             values = [
                 self.node(item, f"{prefix}{key_name(key, index)}")
@@ -281,7 +281,7 @@ class Encoder:
         return {"$": "array", "name": name, **described, "shape": list(value.shape)}
 
     def _ordinary(self, tensor: torch.Tensor, path: str) -> Any:
-        """`_tensor` in few steps, for nearly all of them: training waits for each."""
+        """A fast path of `_tensor` for dense, contiguous tensors. None for any other."""
         if not (
             (tensor.is_cpu or tensor.is_cuda)
             and tensor.layout is torch.strided
@@ -345,7 +345,7 @@ class Encoder:
         if hasattr(tensor, "__tensor_flatten__"):
             names, context = tensor.__tensor_flatten__()
             inner = {name: self.by_type(getattr(tensor, name), f"{path}/{name}") for name in names}
-            # With no references and no plain objects, which only live objects could complete.
+            # A separate encoder, as the context must be readable without any live objects.
             alone = Encoder()
             node |= {"inner": inner, "context": alone.encode(context, f"{path}/context")}
             if alone.tensors:
@@ -379,7 +379,7 @@ def _same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def _described(dtype: np.dtype[Any]) -> dict[str, Any] | None:
-    """None for a type whose bytes are not its values."""
+    """The dtype as JSON, or None if its bytes alone would not give the values back."""
     if dtype.kind in NUMPY_KINDS:
         return {"dtype": dtype.str}
     fields = [(name, dtype[name].base, dtype[name].shape) for name in dtype.names or ()]
@@ -399,7 +399,7 @@ def _unstorable(path: str, what: str) -> CheckpointError:
 
 
 def copied(value: Any, path: str, around: Around = None) -> Any:
-    """What a checkpoint would give back for it now."""
+    """A copy of the value, exactly as saving it and reading it back would give it."""
     encoder = Encoder()
     tree = encoder.encode(value, path, around)
     tensors = {name: each.detach().clone() for name, each in encoder.document(tree).tensors.items()}

@@ -1,4 +1,4 @@
-"""Putting stored state back: into the live containers and objects where it came from them."""
+"""Loading stored state: in place where the live object still exists, and into new ones if not."""
 
 import itertools
 import weakref
@@ -52,7 +52,7 @@ def address_of(tensor: torch.Tensor) -> int:
 
 
 class Updater:
-    """One load of any number of objects. What was one thing at the save is one thing again."""
+    """Loads several objects together, so that what they shared at the save is shared again."""
 
     def __init__(
         self, origins: Origins, find: Callable[[str], Any], is_tracked: Callable[[Any, bool], bool]
@@ -61,8 +61,9 @@ class Updater:
         self._origins = origins
         self._find = find
         self._is_tracked = is_tracked
-        self._targets: dict[int, Any] = {}  # By id of a stored thing: what it is written into,
-        self._results: dict[int, Any] = {}  # and what it has become.
+        # Both by the id of a stored thing.
+        self._targets: dict[int, Any] = {}  # The live object that it is to be written into.
+        self._results: dict[int, Any] = {}  # The live object that it has become.
         self._found_at: dict[int, Origin] = {}
         self._taken: set[Any] = set()
         self._visited: dict[int, Any] = {}
@@ -90,14 +91,17 @@ class Updater:
         self._build(live, saved, name)
 
     def revived(self, like: Any, saved: Any, name: str) -> Any:
-        """A state dict to load. Objects in it are those of `like`, updated, where it has them."""
+        """A state dict that is ready to load. Objects that `like` has too are reused."""
         self._match(like, saved, name, None, False)
         return self._build(like, saved, name)
 
     def _match(
         self, live: Any, saved: Any, path: str, origins: Mapping[str, Origin] | None, by_place: bool
     ) -> None:
-        """Choose what to write into. First, as a shared thing may be met at its origin last."""
+        """Choose the live object that each stored thing is written into.
+
+        This is a pass of its own, because only one of a shared thing's places may show its origin.
+        """
         key = id(saved)
         if origins and (origin := origins.get(path)):
             self._found_at[key] = origin
@@ -137,7 +141,7 @@ class Updater:
     def _take(self, live: Any, saved: Any, is_by_place: bool = False) -> None:
         if id(saved) in self._targets or not _can_take(live, saved):
             return
-        # `{"best": model}` and `{"best": model.state_dict()}` start out as the model itself.
+        # Never write into a tracked object: `{"best": model}` must not overwrite the model.
         if self._is_tracked(live, is_by_place):
             return
         identity: Any = id(live)
@@ -148,7 +152,7 @@ class Updater:
             self._targets[id(saved)] = live
 
     def _build(self, live: Any, saved: Any, path: str) -> Any:
-        """`live` is what lies in its place, from which code and resources are taken."""
+        """The live value for `saved`. Code and resources come from `live`, now at that path."""
         if type(saved) in SCALARS:
             return saved
         if id(saved) in self._results:
@@ -231,7 +235,7 @@ class Updater:
         ]
 
     def _fill(self, result: Any, methods: Any, live: Any, saved: Any, path: str) -> None:
-        """`methods`: the class whose methods change `result`."""
+        """Replace the items of `result`, through the methods of the class `methods`."""
         if isinstance(saved, dict):
             keys, values = self._entries(live, saved, path)
             methods.clear(result)
@@ -264,7 +268,7 @@ class Updater:
         for name, item in saved.fields.items():
             like = likes.get(name, _ABSENT)
             if isinstance(item, Supplied):
-                # Whoever opened a resource after the object was built does so again.
+                # A missing resource is no error: the code that opened it later will do so again.
                 is_optional = target is not None and not item.description.startswith("code ")
                 value = self._supplied(like, item, f"{path}/{name}", is_optional)
             else:
@@ -313,9 +317,9 @@ class Updater:
         if name != saved.description and (found := rebuilding.users_code(name)):
             return found
         raise Misfit(
-            f"{path} is {name}, which no checkpoint can hold and which the program has not put "
-            "there by now. Put it there before the loop, or give the object that holds it "
-            "state_dict() and load_state_dict()."
+            f"{path} is {name}, which no checkpoint can hold, and the program has not set it again "
+            "by the time that training resumes. Set it before the loop, or give the object that "
+            "holds it state_dict() and load_state_dict()."
         )
 
 
@@ -350,7 +354,7 @@ def _counterparts(live: Any) -> dict[Any, Any]:
 
 
 def _cannot_be_built(live: Any, saved: Any, is_state_dict: bool) -> bool:
-    """Whether the thing in its place is a better start than a blank one."""
+    """Whether to load into the live object at this path, as a blank one would lack something."""
     if isinstance(saved, Instance):
         has_resource = any(
             isinstance(item, Supplied) and item.path is None and "<locals>" in item.description
@@ -382,7 +386,7 @@ def _can_take(live: Any, saved: Any, is_root: bool = False) -> bool:
         case Instance():
             if saved.tag == "dataclass" and is_root and isinstance(live, MutableMapping):
                 return True
-            # By the last word, so that a class may move to another module between attempts.
+            # Compare only the bare names, so that a class may move to another module.
             is_same = type(live).__qualname__.split(".")[-1] == _last_word(saved.class_name)
             return plain.is_plain(type(live)) and (
                 is_same or (is_root and saved.tag == "dataclass")

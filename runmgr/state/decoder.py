@@ -57,8 +57,8 @@ class Decoder:
     ) -> None:
         """`place` is given each tensor and the device that it was saved from.
 
-        `shared` collects what occurs twice in the file. It is given for the state of a tracked
-        object, whose dataclasses and sets then come as records too.
+        `shared` collects the things that occur more than once in the file. Pass it when decoding a
+        tracked object. Dataclasses and sets then come back as records, to be loaded in place.
         """
         self._tensors = tensors
         self._chunks = chunks
@@ -102,7 +102,7 @@ class Decoder:
         return self._shared[node["id"]]
 
     def _share(self, node: dict[str, Any], value: Any) -> Any:
-        """Before its items are decoded, as they may lead back to it."""
+        """Register a container before decoding its items, which may refer back to it."""
         if "id" in node:
             self._shared[node["id"]] = value
         return value
@@ -258,7 +258,7 @@ class Decoder:
 
 
 def as_dataclass(class_name: str, fields: dict[str, Any]) -> Any:
-    """Its fields alone, unless the class is at the top of a module that has been imported."""
+    """An instance if the class is at the top of an imported module; otherwise just the fields."""
     kind: Any = plain.by_name(class_name)
     if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)):
         return fields

@@ -56,10 +56,10 @@ class Scope(NamedTuple):
     parts: Mapping[str, Any] = {}  # By path: the name and value of each item tracked on its own.
     owner_of: Callable[[torch.Tensor], Reference | None] = lambda tensor: None
     origins: Origins | None = None
-    is_container: bool = False  # Else only what plain objects hold may refer to tracked objects.
+    is_container: bool = False  # If not, only plain objects in it may refer to tracked objects.
     keeps_sharing: bool = False
-    joins_containers: bool = False  # Its tensors may be items of containers encoded before it.
-    left_out: tuple[type, ...] = ()  # Further types that each attempt makes itself.
+    joins_containers: bool = False  # Whether its tensors may also be in tracked containers.
+    left_out: tuple[type, ...] = ()  # Further types that are not stored: the code makes them.
 
 
 class Graph:
@@ -77,13 +77,13 @@ class Graph:
         self._packs: list[packing.Pack] = []
         self._open_packs = 0  # Whose loose values are being encoded.
         self._loose_classes: set[str] = set()
-        self.is_active = scope.keeps_sharing  # Else it is asked only about plain objects.
+        self.is_active = scope.keeps_sharing  # If not, it is used only for plain objects.
         self.origins: dict[str, Origin] = {}  # By path.
         self.has_joined = False
         self.unstored: dict[str, str] = {}  # By path: the type of state that is left out.
 
     def finish(self, tensors: Collection[tuple[Any, torch.Tensor]]) -> None:
-        """`tensors`: each that was encoded, after its node."""
+        """Mark what is shared. `tensors` has a (node, tensor) pair for each encoded tensor."""
         shared = self._shared
         if self._scope.keeps_sharing:
             shared.tensors += tensors
@@ -210,7 +210,7 @@ class Graph:
         return scope.owner_of(value) if isinstance(value, torch.Tensor) else None
 
     def _window(self, value: Any) -> Window | None:
-        """For a view into something that is known to be stored."""
+        """The record for a view into a tensor or array that is stored too. Else None."""
         kind, scope = type(value), self._scope
         base: Any = (
             value._base if kind is torch.Tensor else value.base if kind is np.ndarray else None
@@ -258,7 +258,7 @@ class Graph:
         return self._encoder.by_type(value, path)
 
     def _is_only_items(self, value: Any, is_root: bool) -> bool:
-        """A mapping or deque that a resume finds in its place, and that has nothing else."""
+        """Whether storing its items is enough: a resume loads it in place, and it has no more."""
         if self._depth or not isinstance(value, Mapping | deque):
             return False
         if not isinstance(value, dict | deque):
@@ -285,7 +285,7 @@ class Graph:
         return self.record(Supplied(plain.description(value), first_path), path)
 
     def last_resort(self, value: Any, path: str) -> Any:
-        """A node for what has no type that the encoder knows; None if there can be none."""
+        """A node for a value of a type that the encoder does not know, or None if none can be."""
         if plain.is_plain(type(value)) and not self.is_active:
             self.is_active, self._is_at_root = True, False
             try:

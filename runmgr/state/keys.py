@@ -1,4 +1,4 @@
-"""Finding a module's own keys for weights that were stored under others."""
+"""Matching stored weights to a module whose keys are named differently."""
 
 import copy
 import re
@@ -11,16 +11,17 @@ from typing import Any, NamedTuple
 from runmgr.state import published, sharded
 from runmgr.state.modules import View
 
-# Where DDP, AveragedModel and peft keep what they wrap. A user's own layer may be called so too.
+# The attributes in which DDP, AveragedModel and peft keep the module that they wrap. A user's own
+# layer may have such a name too.
 _WRAPPED = re.compile(r"(?<![^.])(module|base_layer|original_module)\.")
 
 
 class Matched(NamedTuple):
-    """Weights under a module's keys, where it has any for them."""
+    """Stored weights, renamed to the module's keys wherever a match was found."""
 
     weights: dict[str, Any]
     dropped: list[str]  # Stored, and known to be of no use to this module.
-    excused: list[str]  # The module's, and never part of such a file.
+    excused: list[str]  # Keys of the module that this kind of file never holds.
 
 
 def _bare(key: str) -> str:
@@ -28,7 +29,7 @@ def _bare(key: str) -> str:
 
 
 def match(view: View, live: Mapping[str, Any], weights: Mapping[str, Any]) -> Matched:
-    """A key that the module has always stays as it is."""
+    """Rename the weights to fit the module. A key that already fits is never renamed."""
     found = Matched({key: value for key, value in weights.items() if key in live}, [], [])
     rest = {key: value for key, value in weights.items() if key not in live}
     if rest and len(adapted := published.adapted_in(view)) == 1:

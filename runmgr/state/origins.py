@@ -1,8 +1,9 @@
 """Which things inside the tracked containers a resume's own code makes again.
 
-Such a thing is loaded in place, as the code may hold it under other names. Anything else in a
-checkpoint was put there by a step. What lies in its place on a resume is then another thing, such
-as a constant or a slice of the dataset, and must not be written to.
+Such a thing has an origin, and is loaded in place, because the code may hold it in other variables
+too. Everything else in a checkpoint was put there by a training step, and is made anew. On a
+resume, its place may hold something unrelated, such as a constant or a slice of the dataset, which
+must not be overwritten.
 """
 
 import itertools
@@ -17,11 +18,11 @@ import torch
 from runmgr.state import plain, rng, sifting
 from runmgr.state.records import SCALARS, children, key_name
 
-# Where the thing was first seen: the stretch of code that had just ended, and its path.
+# When and where a thing was first seen: the loop that was about to begin, and the thing's path.
 Origin = tuple[str, str]
-AS_TRACKED = ""
+AS_TRACKED = ""  # In place of a loop: it was there in `restore`.
 
-_WIDEST, _MOST = 256, 4096  # For the looks during training, which must stay cheap.
+_WIDEST, _MOST = 256, 4096  # Items of each container, and in all, that `note` looks at.
 _MUTABLE = (torch.Tensor, np.ndarray, Mapping, list, set, deque, *rng.GENERATOR_TYPES)
 WHOLE = (torch.nn.Module, torch.optim.Optimizer)  # Their insides count as one thing.
 
@@ -36,7 +37,7 @@ class _Seen(NamedTuple):
 def walk(
     roots: Mapping[str, Any], apart: Container[int], widest: int | None = None
 ) -> Iterator[tuple[str, Any]]:
-    """What the roots hold, the nearest first.
+    """The path and value of all that the roots hold, breadth first.
 
     Without `widest`, a large container's items are left out if they are data that nothing else
     holds. No code could tell whether those are loaded in place.
@@ -59,7 +60,7 @@ def walk(
 
 
 class Origins:
-    """The origin of each such thing, which is the same in every attempt."""
+    """The origins of the live things. A thing gets the same origin in every attempt."""
 
     def __init__(self) -> None:
         self._seen: dict[Origin, _Seen] = {}
@@ -133,7 +134,7 @@ class Origins:
                 self.give((AS_TRACKED, path), value)
 
     def expect(self, stored: Iterable[Origin], name: str, root: Any, apart: Container[int]) -> None:
-        """What the code has made since the last look takes the origin that is stored for it."""
+        """Give their stored origins to things that the code has made since the last `note`."""
         later = {origin[1]: origin for origin in stored if origin[0] != AS_TRACKED}
         for path, value in self._look({name: root}, apart) if later else ():
             if path in later:

@@ -30,8 +30,8 @@ class Others:
         self.origins = origins
         self.rank = rank
         self.is_last_load = False  # No more code runs before training goes on.
-        self.is_past_first_loop = False  # Of the checkpoint that is loaded,
-        self.has_changes = False  # and whether its hyperparameters are others.
+        self.is_past_first_loop = False  # Whether the checkpoint is from after the first loop.
+        self.has_changes = False  # Whether the hyperparameters have changed since.
         self._views: dict[int, View] = {}
         self._updater: Updater | None = None
 
@@ -41,19 +41,19 @@ class Others:
         return self._views[id(module)]
 
     def look_again(self) -> None:
-        """Loading may have replaced tensors."""
+        """Forget the cached answers, as loading may have replaced tensors."""
         self._views = {}
         for name in ("parameters", "all_parameters", "_weights", "_owners"):
             vars(self).pop(name, None)
 
     @functools.cached_property
     def parameters(self) -> dict[str, Any]:
-        """What an optimizer could be given, under keys that hold in the next attempt."""
+        """The tensors that an optimizer could train, under keys that every attempt agrees on."""
         return {k: p for each in self._objects.values() for k, p in each.parameters(self).items()}
 
     @functools.cached_property
     def all_parameters(self) -> dict[str, Any]:
-        """With those that were put into containers later, which take longer to find."""
+        """`parameters`, plus those that were put into containers later and are slower to find."""
         inner = (each.inner_parameters(self) for each in self._objects.values())
         return {key: p for found in inner for key, p in found.items()} | self.parameters
 
@@ -101,5 +101,5 @@ class Others:
         return self._updater
 
     def close(self) -> None:
-        """The updater refers back to this, and would keep a checkpoint's tensors alive."""
+        """Drop the updater, whose cycle with this would keep a checkpoint's tensors alive."""
         self._updater = None

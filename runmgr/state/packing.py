@@ -153,7 +153,7 @@ class Pack:
         self.loose: list[Loose] = []
         self.loose_items = 0  # Of the container's own.
         self._loose_numbers: dict[int, int] = {}
-        self._things: list[list[Any]] = []  # So that nothing else is given one of their ids.
+        self._things: list[list[Any]] = []  # Kept alive, or Python could reuse their ids.
         self._tables: list[tuple[type, Numbers, Numbers]] = []  # Ordered ids, and their numbers.
         self._count = 0
         self._bases: list[Numbers] = []

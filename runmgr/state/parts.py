@@ -14,7 +14,7 @@ _DEEPEST = 8
 
 
 def find(name: str, root: Any, tracked: Container[int]) -> Iterator[Part]:
-    """`tracked`: the ids of what has a name already, to which plain objects only refer."""
+    """`tracked` has the ids of objects that have a name already. They do not get another."""
     seen = {id(root)}
 
     def search(holder: Part, is_in_object: bool) -> Iterator[Part]:

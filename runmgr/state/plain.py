@@ -38,7 +38,7 @@ _CODE = (
     torch.layout,
     DataLoader,
 )
-# What these make belongs to one process, or says nothing about training.
+# Objects from these packages belong to one process or do not affect training, so are not stored.
 _PACKAGES_OF_RESOURCES = frozenset(
     "_csv _io _thread accelerate asyncio comet_ml concurrent csv ctypes h5py http inspect io "  # noqa: SIM905
     "logging loguru matplotlib mlflow mmap multiprocessing operator pygame re rich runmgr "
@@ -63,7 +63,7 @@ def _per_class(function: Callable[[Any], Answer]) -> Callable[[Any], Answer]:
 
 @_per_class
 def is_supplied(kind: type) -> bool:
-    """Whether each attempt makes its own: code, and resources such as files, locks and loaders."""
+    """Whether it is code, or a resource such as a file, lock or loader. Those are not stored."""
     return (
         kind is object
         or issubclass(kind, _CODE)
@@ -85,7 +85,7 @@ def _is_written_in_python(kind: type) -> bool:
 
 @_per_class
 def is_plain(kind: type) -> bool:
-    """Whether the attributes of its instances, and their items, are all that they hold."""
+    """Whether an instance's whole state is in its attributes and items, where we can see it."""
     return (
         kind not in CONTENT_TYPES
         and not is_supplied(kind)
@@ -185,7 +185,7 @@ def is_named_code(value: Any) -> bool:
 
 
 def description(value: Any) -> str:
-    """What tells one supplied thing from another in the next attempt."""
+    """A text by which the next attempt can recognise this code or resource."""
     if isinstance(value, types.MethodType):
         value = value.__func__
     if isinstance(value, types.FunctionType) and by_name(class_name(value)) is not value:
@@ -196,7 +196,7 @@ def description(value: Any) -> str:
 
 
 def by_name(name: str) -> Any:
-    """Only among the modules that the program has imported itself."""
+    """Look up `module:name`, without importing anything. None if it is not there."""
     module, _, qualified = name.partition(":")
     found: Any = sys.modules.get(module)
     for part in qualified.split("."):

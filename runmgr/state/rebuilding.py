@@ -55,7 +55,10 @@ def _builtin_base(kind: type) -> Any:
 
 
 def users_code(name: str) -> Any:
-    """By name, but from no library through which a checkpoint could reach the system."""
+    """A function or class by its name, if it is the user's own or one of torch's operations.
+
+    Other libraries are excluded, or a checkpoint could name something like `os.system`.
+    """
     module = name.partition(":")[0]
     if module == "torch":
         operation = name.rpartition(".")[2]  # Such as `torch.tanh`.
@@ -89,7 +92,7 @@ def generator(target: Any, saved: Generator) -> Any:
 
 
 def fill_in_order(live: set[Any], items: list[Any], size: int) -> None:
-    """A set's order depends on its history, so the likely histories are tried in turn."""
+    """Fill a set so that it iterates as it did. That depends on its history, so we try several."""
     for item in live - set(items):
         live.discard(item)
     live.update(items)

@@ -1,4 +1,4 @@
-"""What stands for parts of a stored state that only the live objects can complete."""
+"""Records: stand-ins for the parts of a stored state that need live objects to be rebuilt."""
 
 import enum
 from collections import deque
@@ -37,7 +37,7 @@ class Reference:
     """A tracked object, or a tracked module's tensor, in another object's state."""
 
     name: str
-    is_part: bool = False  # It lies where it was found, and is named after that place.
+    is_part: bool = False  # A container's item that is named after its place in it.
     is_detached: bool = False  # Another tensor on the same memory.
 
 
@@ -94,7 +94,7 @@ class Window:
 
 
 class Members(set[Any]):
-    """A set, with what decides the order in which it is iterated."""
+    """A stored set, with the order of its items and the table size that gave that order."""
 
     order: list[Any]
     size: int
@@ -133,7 +133,7 @@ def packed_in(container: Any) -> Packed | None:
 
 
 def key_name(key: Any, index: int) -> Any:
-    """How a path names a mapping's item. The text of most objects differs between attempts."""
+    """A key as it appears in a path. An object's repr may change, so its position is used."""
     return key if type(key) in SCALARS or isinstance(key, enum.Enum) else f"#{index}"
 
 

@@ -109,7 +109,7 @@ def retune_groups(name: str, first: Groups, now: Groups, saved: Groups) -> list[
 
 
 def imported_groups(name: str, now: Groups, saved: Groups, changes: Sequence[Change]) -> Groups:
-    """Stand-ins for first settings that nobody recorded: only a changed hparam counts as new."""
+    """Guess how an imported optimizer was built. Only a changed hparam counts as a new setting."""
     asked = [change.new for change in changes if isinstance(change.old, int | float | list)]
     first, kept = [], []
     for new, group in zip(now, saved, strict=False):
@@ -156,7 +156,7 @@ def has_new_function(scheduler: Any, saved: Mapping[str, Any]) -> bool:
     if not hasattr(scheduler, "lr_lambdas") or steps < 0:
         return False
     for index, function in enumerate(scheduler.lr_lambdas):
-        function = copy.copy(function)  # One that counts its calls must not count these.
+        function = copy.copy(function)  # If it counts its calls, ours must not add to them.
         if isinstance(scheduler, MultiplicativeLR):
             factor = math.prod(function(step) for step in range(1, steps + 1))
         else:
@@ -172,7 +172,7 @@ def _rates_at(scheduler: Any, method: str, count: int) -> list[float] | None:
     before = [copy.copy(group["lr"]) for group in groups]
     for group in groups:
         optimizers.set_setting(group, "lr", -1.0)
-    # Such a scheduler ignores the one of its two methods that is not for its unit.
+    # It counts either steps or epochs, and its method for the other does nothing.
     with suppress(TypeError, ValueError, ArithmeticError, AttributeError):
         getattr(scheduler, method)(count)
     rates = [float(group["lr"]) for group in groups]
@@ -184,7 +184,7 @@ def _rates_at(scheduler: Any, method: str, count: int) -> list[float] | None:
 def stretched_rates(
     scheduler: Any, old: Any, new: Any, rates: list[float], step: int, epoch: int
 ) -> list[float] | None:
-    """The rates under its `new` state, at the count for which its `old` one gave `rates`.
+    """Find the step at which the `old` state gave `rates`, and return what `new` gives there.
 
     This is for schedulers like timm's, which are told the step or epoch and do not store it.
     """
@@ -224,10 +224,11 @@ def replay(name: str, scheduler: LRScheduler, saved: Mapping[str, Any]) -> None:
 def adopt(
     name: str, first: Leaves, now: Leaves, saved: Any, changes: Sequence[Change] | None
 ) -> Any:
-    """`saved` with the changed settings that training never moved, if any. The rest are reported.
+    """Put changed settings into `saved` and return it. Returns None if there were none to put in.
 
-    With `changes`, only a value that follows one of them counts as a setting: a vocabulary or a
-    random projection may also come out differently, and the weights depend on the old one.
+    A value that training has changed keeps its stored value, with a warning. With `changes`, a
+    value is a setting only if it changed as one of those hyperparameters did. A vocabulary or a
+    random projection may come out differently too, but the weights depend on the old one.
     """
     changed = [path for path in now if path in first and not same(first[path], now[path])]
     stored = dict(_leaves(saved)) if changed else {}
@@ -241,7 +242,10 @@ def adopt(
         else:
             kept.append(dotted((name, *path)))
     if kept:
-        warn(f"These now start from other values, but go on with the stored ones: {listed(kept)}.")
+        warn(
+            f"The code now gives other starting values to {listed(kept)}. That has no effect on "
+            "this run, which continues with the values in its checkpoint."
+        )
     return adopted
 
 

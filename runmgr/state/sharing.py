@@ -21,15 +21,15 @@ class Placed(NamedTuple):
 
 
 class Shared:
-    """The nodes of each mutable thing in a file. Those of a thing met twice are given an id."""
+    """The node of each mutable thing in a file. One that is met twice gets an id in its nodes."""
 
     def __init__(self) -> None:
         self.nodes: dict[int, Any] = {}  # By id of the thing: its first node.
-        self.kept: list[Any] = []  # So that no other thing is given one of those ids.
+        self.kept: list[Any] = []  # Kept alive, or Python could reuse their ids.
         self.in_containers: set[int] = set()
         self.packs: list[Placed] = []
         self.twins: Twins = defaultdict(dict)  # The tensors in those packs.
-        self.tensors: list[tuple[Any, torch.Tensor]] = []  # The other tensors, after their nodes.
+        self.tensors: list[tuple[Any, torch.Tensor]] = []  # The other tensors, with their nodes.
         self.unpacker = Unpacker()  # For stored packs that are encoded again.
         self._numbers: dict[int, int] = {}
         self._marked: set[int] = set()

@@ -43,7 +43,7 @@ class TrackedStateful(Tracked):
 
 
 class TrackedScheduler(TrackedStateful):
-    """The place of one of torch's schedulers in its schedule."""
+    """One of torch's schedulers, with its place in the schedule."""
 
     kind = SCHEDULER
     turn = 2
@@ -58,7 +58,7 @@ class TrackedScheduler(TrackedStateful):
         return {key: item for key, item in self.value.state_dict().items() if not callable(item)}
 
     def scope(self, others: Others) -> Scope:
-        # Its lists are replaced and not changed, so it is no matter which of them are shared.
+        # A scheduler replaces its lists and never changes them, so their sharing does not matter.
         return super().scope(others)._replace(keeps_sharing=False)
 
     def begin(self, state: Any) -> None:
