@@ -135,5 +135,5 @@ def _compare(scratch: Path, steps: int, interval: int) -> None:
     )
 
 
-def compare(scratch: Path, steps: int = 100, interval: int = 10) -> None:
+def compare(scratch: Path, steps: int = 77, interval: int = 10) -> None:
     in_new_process(_compare, scratch, steps, interval)
