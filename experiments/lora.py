@@ -1,6 +1,6 @@
 """Fine-tunes a pretrained language model with LoRA, by the Trainer of Transformers.
 
-It needs:  pip install 'runmgr[transformers]' peft
+It needs:  pip install ".[transformers]" peft
 """
 
 from pathlib import Path

@@ -10,7 +10,7 @@ try:
     import lightning.pytorch as _lightning
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        f"{error}. Install it with:  pip install 'runmgr[lightning]'", name=error.name
+        f'{error}. In your clone of runmgr, run:  pip install ".[lightning]"', name=error.name
     ) from None
 
 from runmgr.integrations._lightning import evaluation as _evaluation

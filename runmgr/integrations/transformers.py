@@ -19,7 +19,7 @@ try:
     import transformers
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        f"{error}. Install it with:  pip install 'runmgr[transformers]'", name=error.name
+        f'{error}. In your clone of runmgr, run:  pip install ".[transformers]"', name=error.name
     ) from None
 
 from runmgr.integrations._holders import Holders
@@ -67,6 +67,7 @@ class RunMixin(_Base):
         self.run = self._given_run = run
         self._training: Training | None = None
         self._holders: Holders | None = None
+        self._signature_columns: Any  # The Trainer sets it.
         super().__init__(*arguments, **options)
 
     def train(
@@ -157,6 +158,12 @@ class RunMixin(_Base):
             self._training.save()
         else:
             super()._save_checkpoint(*arguments, **options)
+
+    def _set_signature_columns_if_needed(self) -> None:
+        super()._set_signature_columns_if_needed()
+        # They come from a set, whose order differs in every process. The collator holds them, so
+        # the check on variables would report it.
+        self._signature_columns = sorted(self._signature_columns)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         """Nothing to do: the run restores the random state, at the checkpoint's exact place."""

@@ -160,8 +160,8 @@ class Trackers:
             else:
                 self._role.warn_once(
                     f"Nothing is sent to {name}, because its client is not installed. Training "
-                    f"goes on. After `pip install 'runmgr[{name}]'`, the next attempt sends all "
-                    "the metrics."
+                    f'goes on. In your clone of runmgr, run `pip install ".[{name}]"`. The next '
+                    "attempt then sends all the metrics."
                 )
 
     def note_environment(self) -> None:

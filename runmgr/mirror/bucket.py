@@ -17,7 +17,8 @@ try:
     from obstore.store import AzureStore, GCSStore, S3Store
 except ImportError:
     raise ConfigError(
-        "A mirror in an object store needs obstore: pip install 'runmgr[mirror]'"
+        "A mirror in an object store needs obstore. "
+        'In your clone of runmgr, run:  pip install ".[mirror]"'
     ) from None
 
 HEAD_TIMEOUT = 15.0

@@ -362,7 +362,7 @@ def test_without_lightning_the_import_names_the_extra():
         del sys.modules["runmgr.integrations.lightning"]
         import runmgr.integrations.lightning  # noqa: F401
 
-    assert "runmgr[lightning]" in in_child(load, code=1).err
+    assert ".[lightning]" in in_child(load, code=1).err
 
 
 TWO_PHASES = """

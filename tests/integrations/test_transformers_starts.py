@@ -49,6 +49,7 @@ def test_the_private_names_that_we_use_are_as_we_know_them():
         "_save_checkpoint": "model trial",
         "_load_rng_state": "checkpoint",
         "_load_best_model": "",
+        "_set_signature_columns_if_needed": "",
         "_run_epoch": epoch,
     }
     for name, parameters in methods.items():
@@ -66,6 +67,12 @@ def test_the_private_names_that_we_use_are_as_we_know_them():
     assert set(_COUNTS) < vars(transformers.TrainerState()).keys()
     fields = transformers.TrainingArguments.__dataclass_fields__
     assert set(TRAINER_HPARAMS) < fields.keys()
+
+
+def test_the_collators_columns_do_not_depend_on_the_order_of_a_set():
+    """Forked children share one hash seed, so no resume in these tests would show it."""
+    columns = tuning.trainer("run").get_train_dataloader().collate_fn.signature_columns
+    assert "label_ids" in columns and columns == sorted(columns)
 
 
 def test_a_script_that_always_asks_to_resume_starts_and_resumes():
@@ -269,7 +276,7 @@ def test_without_the_library_the_extra_is_named():
     def script():
         del sys.modules["runmgr.integrations.transformers"]
         sys.modules["accelerate"] = None
-        with pytest.raises(ModuleNotFoundError, match=r"runmgr\[transformers\]"):
+        with pytest.raises(ModuleNotFoundError, match=r"\.\[transformers\]"):
             import runmgr.integrations.transformers  # noqa: F401
 
     in_child(script)

@@ -358,7 +358,7 @@ def test_a_missing_client_is_said_at_the_start():
                 run.log(loss=1)
 
     before, after = in_child(without).err.split("begun")
-    assert "pip install 'runmgr[wandb]'" in before and "wandb" not in after
+    assert 'pip install ".[wandb]"' in before and "wandb" not in after
 
 
 def test_an_attempt_that_is_observed_as_in_a_rehearsal_sends_nothing():

@@ -110,7 +110,7 @@ def test_without_obstore_the_extra_is_named(url):
         sys.modules["obstore"] = None
         count("run", 1)
 
-    assert "pip install 'runmgr[mirror]'" in in_child(without, code=1).err
+    assert 'pip install ".[mirror]"' in in_child(without, code=1).err
     assert not Path("run/run.json").exists()
 
 
