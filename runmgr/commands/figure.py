@@ -63,7 +63,7 @@ def write(charts: list[Chart], path: Path) -> None:
         figure = draw(charts)
         files.make_folder(path.parent)
         with files.replacing(path) as scratch:
-            options = {"dpi": 300, "bbox_inches": "tight", "pad_inches": 0.04}
+            options: dict[str, Any] = {"dpi": 300, "bbox_inches": "tight", "pad_inches": 0.04}
             figure.savefig(scratch, format=suffix[1:], metadata=_METADATA[suffix], **options)
 
 

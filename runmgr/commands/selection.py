@@ -38,7 +38,7 @@ def select(patterns: Sequence[PathLike], root: PathLike | None) -> Selection:
     if not patterns:
         return Selection(named, {})
     found = Selection({}, {})
-    for pattern in map(os.fspath, patterns):
+    for pattern in [os.fspath(each) for each in patterns]:
         if urls.parse(pattern):
             matches = Selection({}, _in_mirror(pattern))
         elif names := _matching(named, pattern):

@@ -51,7 +51,8 @@ def saved_in_mirror(found: "View") -> Saved:
 def _latest(folder: RunFolder, saved: Saved, names: list[str], end: int | None) -> logs.Row:
     """The run's step, and the last value of each metric, whether it was logged or scored later."""
     later = saved.annotations.rows()
-    rows = [{"step": 0}, *({**m.metrics, "step": m.step} for _, m in saved.entries), *later]
+    rows: list[logs.Row] = [{**m.metrics, "step": m.step} for _, m in saved.entries]
+    rows = [{"step": 0}, *rows, *later]
     known: logs.Row = {}
     for row in sorted(rows, key=lambda row: row["step"]):
         known |= row

@@ -109,7 +109,7 @@ class Annotations:
         """Lines may come in any order. A kind that a later release has added is passed over."""
         fields = json.loads(line)
         time, kind = datetime.fromisoformat(fields["time"]).astimezone(UTC), fields["kind"]
-        name = fields["checkpoint"] if kind in ("pin", "unpin", "scores") else None
+        name: Any = fields["checkpoint"] if kind in ("pin", "unpin", "scores") else None
 
         def decides(metric: str | None) -> bool:
             known = self._deciding.get((name, metric), (time, line))

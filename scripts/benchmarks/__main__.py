@@ -9,12 +9,20 @@ import torch
 import torch._dynamo  # Optimizers import it; once here spares every process.
 
 import runmgr.attempt.lifetime  # noqa: F401
-from benchmarks import checks, frozen, memory, mirror, overhead, reading, saving
+from benchmarks import checks, frozen, kept, memory, mirror, overhead, reading, saving, transitions
 from benchmarks.harness import in_new_process
 from benchmarks.ways import WAYS
 from runmgr.ranks.group import local_device
 
-PARTS = ("saving", "memory", "frozen", "checks", "overhead", "reading", "mirror")
+WITHOUT_OPTIONS = {
+    "memory": memory,
+    "frozen": frozen,
+    "transitions": transitions,
+    "kept": kept,
+    "checks": checks,
+    "reading": reading,
+}
+PARTS = ("saving", *WITHOUT_OPTIONS, "overhead", "mirror")
 
 
 def main() -> None:
@@ -38,13 +46,11 @@ def main() -> None:
             for tensors in options.tensors:
                 counts = options.rounds, options.saves
                 saving.compare(scratch, options.ways, size, tensors, *counts, options.recycle)
-        for name, part in {"memory": memory, "frozen": frozen, "checks": checks}.items():
+        for name, part in WITHOUT_OPTIONS.items():
             if name in options.only:
                 part.compare(scratch)
         if "overhead" in options.only:
             in_new_process(overhead.compare, scratch)
-        if "reading" in options.only:
-            reading.compare(scratch)
         if "mirror" in options.only:
             mirror.compare(scratch, options.rounds, options.saves)
 

@@ -2,6 +2,7 @@ import pytest
 
 from runmgr.store import lease, manifest
 from tests.chaos import FAULTS, chaos
+from tests.support import IS_THOROUGH
 
 pytestmark = pytest.mark.filterwarnings("ignore::runmgr.RunWarning")
 
@@ -13,6 +14,7 @@ def test_random_faults_change_nothing(ranks):
     assert done.keys() <= set(FAULTS)
 
 
+@pytest.mark.skipif(not IS_THOROUGH, reason="set RUNMGR_FULL_SWEEPS=1")
 def test_it_notices_a_missing_hash_check(monkeypatch):
     monkeypatch.setattr(manifest, "check_digest", lambda *arguments: None)
     with pytest.raises(AssertionError, match=r"ended differently|CheckpointError"):

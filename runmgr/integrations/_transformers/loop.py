@@ -229,7 +229,7 @@ class Training:
             progress.best = state.best_global_step
         if not (limit := max(self._trainer.args.save_total_limit or 0, 0)):
             limit = 1 if self._has_own_retention else len(steps)
-        protected = {steps[-1], progress.best} & {*steps}
+        protected = {step for step in steps if step in (steps[-1], progress.best)}
         others = [step for step in steps if step not in protected]
         saver.needs = tuple(sorted([*protected, *others[max(len(steps) - limit, 0) :]]))
         self.run.save()
