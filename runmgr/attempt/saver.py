@@ -39,6 +39,8 @@ def _size(documents: Documents) -> int:
 
 def _copied(parts: Documents) -> Files | None:
     """In memory that is given back once they are written. None if there is not enough."""
+    if not parts:
+        return ()
     try:
         return Snapshot(parts, [], Buffers(torch.device("cpu"))).complete()
     except MemoryError:

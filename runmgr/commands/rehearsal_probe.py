@@ -173,11 +173,8 @@ def _rehearse(job: dict[str, Any], probe: _Probe) -> None:
             raise no_run_opened(job["entry"])
     else:
         values = _for_rehearsal(yaml_io.parse(job["hparams"], "hparams")[0])
-        with (
-            for_command(job["folder"], values, Origin(), observer=probe) as run,
-            probe.to_the_end(),
-        ):
-            call_entry(run, job["entry"])
+        run = for_command(job["folder"], values, Origin(), observer=probe)
+        call_entry(run, job["entry"], inside=probe.to_the_end)
 
 
 def main() -> None:

@@ -16,6 +16,7 @@ import torch
 import xxhash
 
 from runmgr.data.parts import attributes
+from runmgr.state.sampling import taken
 
 # A hash for each leaf of the batch; None for one that may differ, such as a clock reading.
 Digest = list[int | None]
@@ -107,7 +108,7 @@ def _of_numbers(value: Any, is_time: bool) -> int | None:
 
 def _sample(tensor: torch.Tensor) -> np.ndarray:
     if tensor.numel() > _MOST_VALUES:
-        tensor = tensor.take(torch.tensor(_spread(tensor.numel(), _MOST_VALUES)).to(tensor.device))
+        tensor = taken(tensor, torch.tensor(_spread(tensor.numel(), _MOST_VALUES)))
     if tensor.is_floating_point() and tensor.itemsize < 4:  # NumPy lacks most of these.
         tensor = tensor.float()
     return tensor.numpy(force=True).reshape(-1)

@@ -48,7 +48,7 @@ class InPlace:
                 saved[index] = item
         return saved
 
-    def take(self, live: Any, saved: torch.Tensor) -> bool:
+    def take(self, live: Any, saved: Any) -> bool:
         """Copy the values into `live`, if it can stand in for `saved`. Returns whether it can."""
         pairs = _parts(live, saved)
         if pairs is None or not all(self._may_write(*pair) for pair in pairs):
@@ -96,7 +96,7 @@ def _strides(tensor: torch.Tensor) -> list[int]:
     return [stride for side, stride in zip(tensor.shape, tensor.stride(), strict=True) if side > 1]
 
 
-def _parts(live: Any, saved: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]] | None:
+def _parts(live: Any, saved: Any) -> list[tuple[torch.Tensor, torch.Tensor]] | None:
     """The plain tensors of each, in pairs. None unless the two are built alike."""
     if type(live) is not type(saved) or (live.shape, live.dtype) != (saved.shape, saved.dtype):
         return None
@@ -105,7 +105,7 @@ def _parts(live: Any, saved: torch.Tensor) -> list[tuple[torch.Tensor, torch.Ten
         return _parts(sharded.local(live), sharded.local(saved)) if is_alike else None
     if hasattr(live, "__tensor_flatten__"):  # Such as the state of a low-bit optimizer.
         names, context = live.__tensor_flatten__()
-        if (names, context) != saved.__tensor_flatten__():  # type: ignore[attr-defined]
+        if (names, context) != saved.__tensor_flatten__():
             return None
         inner = [_parts(getattr(live, name), getattr(saved, name)) for name in names]
         return None if None in inner else [pair for pairs in inner for pair in pairs or ()]

@@ -1,5 +1,6 @@
 """What a save costs a training loop, and how long a restore takes."""
 
+import importlib
 import tempfile
 from collections import defaultdict
 from contextlib import suppress
@@ -90,6 +91,8 @@ def compare(
     saves: int,
     recycle: bool,
 ) -> None:
+    for library in filter(None, (WAYS[name].library for name in names)):
+        importlib.import_module(library)
     samples: dict[str, Samples] = {name: defaultdict(list) for name in names}
     for _ in range(rounds):
         for name in names:

@@ -11,8 +11,6 @@ from typing import Any
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
-from accelerate import Accelerator
-from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import runmgr
@@ -23,6 +21,7 @@ from runmgr.store import commit, files
 
 class Way:
     can_restore = True
+    library: str | None = None  # Imported beforehand, so that no restore pays for that.
 
     def __init__(self, work: Workload, folder: Path) -> None:
         self.work, self.folder = work, folder
@@ -60,6 +59,7 @@ class Runmgr(Way):
         commit.commit = timed_commit
         # The peers delete nothing either.
         settings = {"keep_last": "all", "background_save": self.in_background}
+        settings["untracked"] = "optimizer"  # It has the hooks that time it only while it saves.
         self.run = self.stack.enter_context(runmgr.Run(folder / "run", {"runmgr": settings}))
         self.steps = self.run.steps(until=10**9)
         self.run.restore(model=work.model, optimizer=work.optimizer)
@@ -149,7 +149,11 @@ class DcpOverlapped(DcpAsync):
 
 
 class Lightning(TorchSave):
+    library = "lightning.pytorch"
+
     def __init__(self, work: Workload, folder: Path) -> None:
+        from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
+
         super().__init__(work, folder)
         sync = self.sync
 
@@ -166,7 +170,11 @@ class Lightning(TorchSave):
 
 
 class Accelerate(Way):
+    library = "accelerate"
+
     def __init__(self, work: Workload, folder: Path) -> None:
+        from accelerate import Accelerator
+
         super().__init__(work, folder)
         self.accelerator = Accelerator()
         self.accelerator.prepare(work.model, work.optimizer)

@@ -9,6 +9,7 @@ import torch
 import xxhash
 
 from runmgr.state import sharded
+from runmgr.state.sampling import taken
 
 _WHOLE_BYTES = 1 << 18
 _WHOLE_ITEMS = 1 << 13
@@ -37,9 +38,11 @@ def of_tensor(tensor: torch.Tensor) -> int:
         is_there = tensor.device.type not in ("meta", "xla", "lazy") and tensor.numel()
         if not (is_plain and is_there) or tensor.layout is not torch.strided or tensor.is_quantized:
             return hashed(outline)
+        if not tensor.untyped_storage().nbytes():  # FSDP frees it between steps.
+            return hashed(outline)
         values = tensor.detach()
         if values.numel() * values.element_size() > _WHOLE_BYTES:
-            values = values.take(torch.from_numpy(_places(values.numel())).to(values.device))
+            values = taken(values, torch.from_numpy(_places(values.numel())))
         values = values.resolve_conj().resolve_neg().cpu().reshape(-1)
         values = (
             values.clone(memory_format=torch.contiguous_format) if values.stride(0) != 1 else values
@@ -59,5 +62,5 @@ def of_array(values: np.ndarray[Any, Any]) -> int:
 
 def of_numbers(items: list[Any] | tuple[Any, ...]) -> int | None:
     """A hash of the items, or None unless they are all plain numbers."""
-    taken = items[:: len(items) // _WHOLE_ITEMS + 1]
-    return hashed(array.array("d", taken)) if set(map(type, taken)) <= _NUMBERS else None
+    some = items[:: len(items) // _WHOLE_ITEMS + 1]
+    return hashed(array.array("d", some)) if set(map(type, some)) <= _NUMBERS else None
