@@ -15,7 +15,7 @@ from runmgr.data.holders import Holder
 from runmgr.data.passes import Pass, Plan
 from runmgr.data.sources import END
 from runmgr.data.streams import Stream
-from runmgr.messages import notice
+from runmgr.messages import batches, notice
 
 _TRIAL = 8  # How many batches must repeat after a state is saved and loaded, to trust it.
 _ADVICE = (
@@ -71,7 +71,7 @@ class Finder:
     def replay(self) -> None:
         self._open()
         if self._count:
-            notice(f"replaying {self._count:,} batches, as this data cannot skip ahead")
+            notice(f"replaying {batches(self._count)}, as this data cannot skip ahead")
         if not self._skip():
             self._report(f"ended before the {self._count:,} batches already trained on. {_ADVICE}")
         elif not self._is_next_right():
@@ -143,7 +143,7 @@ class Finder:
             self._open(0, functools.partial(holder.rewind, states))
             if first and self._count and not is_same(self._stream.next_with_digest()[1], first):
                 continue
-            notice(f"replaying {self._count:,} batches, as this data's state_dict is incomplete")
+            notice(f"replaying {batches(self._count)}, as this data's state_dict is incomplete")
             if self._skip() and self._is_next_right():
                 return True
         return False

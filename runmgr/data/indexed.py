@@ -14,7 +14,7 @@ from runmgr.data.passes import Pass, Plan
 from runmgr.data.readers import Reader
 from runmgr.data.sources import batch_size_of
 from runmgr.errors import RunError
-from runmgr.messages import notice
+from runmgr.messages import batches, notice
 from runmgr.state import rng
 
 persistent: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # Our loader, for the user's.
@@ -107,7 +107,7 @@ class Indexed(Reader):
         self._report = report
         must_load = self._must_load_skipped()
         if must_load:
-            notice(f"replaying {current.batches:,} batches, as the dataset changes in its workers")
+            notice(f"replaying {batches(current.batches)}, as the dataset changes in its workers")
         if not order.skip(self._next if must_load else None):
             report(
                 "has another order than before the stop, so this pass repeats some samples and "
