@@ -14,12 +14,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from runmgr.state import rng
+from runmgr.state import bulk, rng
 from runmgr.state.codec import copied
 from runmgr.state.compare import fingerprint
 from runmgr.state.containers import Updater
 from runmgr.state.modules import View
-from runmgr.state.records import SCALARS
+from runmgr.state.records import SCALARS, Packable
 
 _TORCHS_OWN = frozenset(vars(nn.Module()))
 _SMALL = 1 << 16  # A value with up to this many elements is copied, and compared in full.
@@ -52,12 +52,32 @@ def _size(value: Any, depth: int = 0) -> int | None:
         return None
     if type(value).__module__ not in ("builtins", "collections", "torch"):
         return None
+    if isinstance(value, list | deque) and len(value) > _MOST_ITEMS:
+        return _total_size(list(value), depth + 1)
     total = 0
     for item in (*value, *value.values()) if isinstance(value, dict) else value:
         if (size := _size(item, depth + 1)) is None:
             return None
         total += size
     return total
+
+
+def _total_size(values: list[Any], depth: int) -> int | None:
+    """The sum of `_size` over many values, taken a type at a time."""
+    sizes: list[int | None] = []
+    for kind, _, alike in bulk.grouped(values, type):
+        if kind in SCALARS or issubclass(kind, np.number | np.bool_):
+            sizes.append(len(alike))
+        elif kind in (list, tuple, dict) and depth <= 4:
+            inner = bulk.joined(map(dict.values, alike)) if kind is dict else []
+            sizes.append(_total_size(bulk.joined(alike) + inner, depth + 1))
+        elif kind is np.ndarray:
+            dtypes = set(map(operator.attrgetter("dtype"), alike))
+            is_numbers = all(dtype.kind in "biufc" for dtype in dtypes)
+            sizes.append(sum(map(operator.attrgetter("size"), alike)) if is_numbers else None)
+        else:
+            sizes += [_size(value, depth) for value in alike]
+    return None if None in sizes else sum(filter(None, sizes))
 
 
 def _as_data(value: Any) -> Any:
@@ -234,7 +254,7 @@ class Attributes:
             ]
             values = {n: v for n, v in values.items() if _as_data(v) is v or n in kept}
             found[prefix] = {
-                "values": {name: _as_data(value) for name, value in values.items()},
+                "values": {name: Packable(_as_data(value)) for name, value in values.items()},
                 "is_left": is_left,
                 "kept": kept,  # Those that are still the objects that were tracked.
                 "buffers": [name for name in values if name in part._buffers],

@@ -1,6 +1,6 @@
 """The arrays or tensors of one column, end to end in one block of memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,9 @@ _SMALL_BYTES = 1024  # Below this, `tobytes` takes half the time of `concatenate
 
 
 class Joined:
-    """Pieces of one dtype and device, which have not been copied yet."""
+    """Pieces of one dtype and device. It stands in for their block until that is copied."""
+
+    is_cuda = False  # Its pieces are copied in batches, which need no pinned memory.
 
     def __init__(self, pieces: list[Any], sizes: Numbers, is_uniform: bool) -> None:
         """`sizes`: the elements of each piece. `is_uniform`: whether all have one shape."""
@@ -55,6 +57,16 @@ class Joined:
                     together = torch.cat(list(map(torch.flatten, pieces)))
                 target[start // size : end // size].copy_(together)
 
+    def parts(self) -> Iterator[torch.Tensor]:
+        """The block, a few megabytes at a time."""
+        for pieces, _, _ in self._batches():
+            sizes = np.array([piece.nbytes // piece.itemsize for piece in pieces])
+            yield Joined(pieces, sizes, self._is_uniform).tensor()
+
     def tensor(self) -> torch.Tensor:
         self.copy_into(whole := torch.empty(self.shape, dtype=self.dtype, device="cpu"))
         return whole
+
+
+def parts_of(stored: torch.Tensor | Joined) -> Iterable[torch.Tensor]:
+    return stored.parts() if isinstance(stored, Joined) else [stored]

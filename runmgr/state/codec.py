@@ -24,7 +24,7 @@ from runmgr.state import plain, sharded
 from runmgr.state.blocks import Joined
 from runmgr.state.decoder import MAPPINGS, NUMPY_KINDS, SEQUENCES, Decoder
 from runmgr.state.graph import Graph, Scope
-from runmgr.state.records import RECORDS, Members, Placeholder, key_name
+from runmgr.state.records import RECORDS, Members, Packable, Placeholder, key_name
 from runmgr.state.sharing import Shared
 from runmgr.state.tensorfile import DTYPE_NAMES, as_bytes
 
@@ -48,7 +48,7 @@ class Document(NamedTuple):
     """What goes into one file. Its tensors are still the live ones."""
 
     tree: Any
-    tensors: dict[str, torch.Tensor]
+    tensors: dict[str, Any]  # A packed column's block is still a `Joined`.
     offsets: dict[str, list[int]]  # Where each tensor that is a shard lies in the whole.
 
     def metadata(self) -> dict[str, str]:
@@ -81,7 +81,7 @@ class Encoder:
 
     def _block(self, data: Any, path: str) -> dict[str, str]:
         is_joined = isinstance(data, Joined)
-        tensor = data.tensor() if is_joined else torch.from_numpy(data.view(np.uint8))
+        tensor = data if is_joined else torch.from_numpy(data.view(np.uint8))
         name = self._add(tensor, f"{path}/#{len(self.tensors)}")
         return {"name": name, "dtype": (data.numpy_dtype if is_joined else data.dtype).str}
 
@@ -188,6 +188,8 @@ class Encoder:
     def _rare(self, value: Any, path: str) -> Any:
         if isinstance(value, Placeholder):
             return {"$": value.value}
+        if isinstance(value, Packable):
+            return self.graph.packable(value.value, path)
         if isinstance(value, RECORDS):
             return self.graph.record(value, path)
         if isinstance(value, enum.Enum):
@@ -402,5 +404,8 @@ def copied(value: Any, path: str, around: Around = None) -> Any:
     """A copy of the value, exactly as saving it and reading it back would give it."""
     encoder = Encoder()
     tree = encoder.encode(value, path, around)
-    tensors = {name: each.detach().clone() for name, each in encoder.document(tree).tensors.items()}
+    tensors = {
+        name: each.tensor() if isinstance(each, Joined) else each.detach().clone()
+        for name, each in encoder.document(tree).tensors.items()
+    }
     return Decoder(tensors, shared=None if around is None else {}).decode(tree)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import xxhash
 
+from runmgr.state.blocks import parts_of
 from runmgr.state.codec import Around, Encoder
 from runmgr.state.graph import Scope
 from runmgr.state.records import children
@@ -21,7 +22,8 @@ def fingerprint(state: Any, around: Around = None) -> str:
     tree = encoder.encode(state, "state", _ALONE if around is None else around)
     hasher = xxhash.xxh3_128(json.dumps(tree).encode())
     for tensor in encoder.document(tree).tensors.values():
-        hasher.update(as_bytes(tensor))
+        for part in parts_of(tensor):
+            hasher.update(as_bytes(part))
     return hasher.hexdigest()
 
 

@@ -75,6 +75,9 @@ class Graph:
         self._depth = 0  # Of objects within objects.
         self._is_at_root = True
         self._packs: list[packing.Pack] = []
+        # State that is only carried along keeps its nodes, as its origins refer to them by path.
+        is_live = bool(scope.origins or scope.is_container or encoder.is_for_comparing)
+        self._may_pack = scope.keeps_sharing and is_live
         self._open_packs = 0  # Whose loose values are being encoded.
         self._loose_classes: set[str] = set()
         self.is_active = scope.keeps_sharing  # If not, it is used only for plain objects.
@@ -85,7 +88,7 @@ class Graph:
     def finish(self, tensors: Collection[tuple[Any, torch.Tensor]]) -> None:
         """Mark what is shared. `tensors` has a (node, tensor) pair for each encoded tensor."""
         shared = self._shared
-        if self._scope.keeps_sharing:
+        if self._scope.keeps_sharing or self._packs:
             shared.tensors += tensors
         if self._scope.joins_containers and shared.in_containers:
             found = [(node, each) for node, each in tensors if shared.is_in_container(each)]
@@ -129,6 +132,12 @@ class Graph:
         stored = packed_in(items)
         return items if stored is None else self._shared.unpacker.records(stored)[-1]
 
+    def packable(self, value: Any, path: str) -> Any:
+        before, self._may_pack = self._may_pack, True
+        node = self._encoder.node(value, path)
+        self._may_pack = before
+        return node
+
     def packed(self, container: Any, path: str) -> dict[str, Any] | None:
         """One node for all the items of a container that has many. Else None."""
         apart: list[Collection[int]] = [self._nodes, self._scope.names]
@@ -148,10 +157,7 @@ class Graph:
         return self._node_of(pack, len(values), path)
 
     def _is_worth_packing(self, container: Any) -> bool:
-        scope = self._scope
-        # State that is only carried along keeps its nodes, as its origins refer to them by path.
-        is_live = scope.origins or scope.is_container or self._encoder.is_for_comparing
-        if not (scope.keeps_sharing and is_live) or self._open_packs >= _DEEPEST_PACK:
+        if not self._may_pack or self._open_packs >= _DEEPEST_PACK:
             return False
         fewest = _FEWEST_BESIDE_A_PACK if self._open_packs else packing.FEWEST
         if not bulk.has_many(container, fewest):

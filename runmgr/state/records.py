@@ -93,6 +93,13 @@ class Window:
         return np.ndarray(self.shape, base.dtype, base, self.offset * base.itemsize, strides)
 
 
+@dataclass(eq=False)
+class Packable:
+    """Marks a value outside a tracked container as one that may be packed. It is stored bare."""
+
+    value: Any
+
+
 class Members(set[Any]):
     """A stored set, with the order of its items and the table size that gave that order."""
 

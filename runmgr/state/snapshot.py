@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from runmgr import forks
 from runmgr.state import memory, optimizers, pinning, tensorfile
+from runmgr.state.blocks import Joined
 from runmgr.state.codec import Document
 from runmgr.state.tensorfile import Outline
 from runmgr.store.commit import Files
@@ -244,6 +245,8 @@ class Snapshot:
                     self._targets.append(self._images[file].views[name])
                     self._sources.append(pending[file].pop(name))
         for file, tensors in pending.items():
+            for name in [name for name, each in tensors.items() if type(each) is Joined]:
+                tensors.pop(name).copy_into(self._images[file].views[name])
             _copy([self._images[file].views[name] for name in tensors], list(tensors.values()))
 
         self._versions = [tensor._version for tensor in self._sources]

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from runmgr.state.blocks import parts_of
 from runmgr.store import files
 from runmgr.store.files import BLOCK
 
@@ -109,7 +110,7 @@ def stream(tensors: Mapping[str, torch.Tensor], metadata: dict[str, str]) -> Ite
     slots = layout(outline(tensors))
     yield header(describe(slots), metadata)
     for slot in slots:
-        yield as_bytes(tensors[slot.name])
+        yield from map(as_bytes, parts_of(tensors[slot.name]))
 
 
 def allocate(size: int, hide_from_children: bool = False) -> mmap.mmap:

@@ -26,9 +26,10 @@ from runmgr.state.compare import fingerprint
 from runmgr.state.records import children
 from runmgr.state.tensorfile import as_bytes
 from tests.state.resuming import attempt, each, load, resumes_exactly, save
-from tests.support import IS_THOROUGH
+from tests.support import IS_THOROUGH, memory_growth
 
 MANY = 1200
+TRAINER = "trainer_state.safetensors"
 Transition = collections.namedtuple("Transition", "obs action reward next_obs done")
 Action = enum.Enum("Action", "LEFT RIGHT", module=__name__)
 
@@ -85,7 +86,7 @@ def assert_alike(found, expected):
 
 def stored_size(checkpoint):
     """The characters of JSON that describe the tracked objects."""
-    with safetensors.safe_open(checkpoint.path / "trainer_state.safetensors", "pt") as file:
+    with safetensors.safe_open(checkpoint.path / TRAINER, "pt") as file:
         return len(json.dumps(json.loads(file.metadata()["state"])["objects"]))
 
 
@@ -379,7 +380,39 @@ def samples_from_a_tracked_order(run, tick):
     return seen
 
 
+def keeps_its_memory_in_a_module(run, tick):
+    agent = nn.Linear(1, 1)
+    agent.memory, agent.last = deque(maxlen=MANY), torch.zeros(1)
+    run.restore(agent=agent)
+    for step in run.steps(until=3):
+        agent.last += 1  # Which changes the last transition too.
+        agent.memory.extend((obs(i), step, torch.rand(1)) for i in range(MANY - 5))
+        agent.last = agent.memory[-1][2]
+        tick()
+    return list(agent.memory)[:7]
+
+
+def test_a_modules_attribute_is_packed_too():
+    attempt(keeps_its_memory_in_a_module)
+    with safetensors.safe_open(runmgr.Run("run").latest().path / TRAINER, "pt") as file:
+        assert len(file.keys()) < 30
+
+
+@pytest.mark.parametrize(("in_background", "copies"), [(True, 1), (False, 0)])
+def test_a_save_makes_no_further_copy_of_packed_arrays(in_background, copies):
+    frames = [np.full(50_000, i % 256, "u1") for i in range(2000)]
+
+    def save_once():
+        with runmgr.Run("run", {"runmgr": {"background_save": in_background}}) as run:
+            run.restore(buffer=deque(frames))
+            run.save()
+
+    assert memory_growth(save_once) < (copies + 0.6) * 100e6
+    assert_alike(list(runmgr.Run("run").latest().load("buffer")), frames)
+
+
 @each(
+    keeps_its_memory_in_a_module,
     learns_from_a_buffer,
     holds_items_of_a_prefilled_list,
     has_objects_in_a_state_dict,
