@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -36,12 +36,6 @@ _ABSENT: Any = object()
 def is_container(value: Any) -> bool:
     mutable = MutableMapping | list | set | deque | np.ndarray
     return isinstance(value, mutable) or plain.is_dataclass_instance(value)
-
-
-def children(value: Any) -> Iterable[tuple[Any, Any]]:
-    """The items of a container, and nothing of any other object."""
-    is_sequence = isinstance(value, list | tuple)
-    return records.children(value) if is_sequence or is_container(value) else ()
 
 
 def address_of(tensor: torch.Tensor) -> int:
@@ -128,8 +122,8 @@ class Updater:
                 items = itertools.chain(unpacked, items)
             else:
                 places = _Places(None if isinstance(saved, deque) else live)
-                for item, keys in zip(packed, packed.places, strict=True):
-                    self._match(places.at(keys), item, "/".join([path, *keys]), origins, by_place)
+                for item, way in zip(packed, packed.places, strict=True):
+                    self._match(places.at(way), item, "/".join([path, *way]), origins, by_place)
         counterparts = None
         for index, (name, item) in enumerate(items):
             if type(item) not in SCALARS:

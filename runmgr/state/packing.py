@@ -35,7 +35,7 @@ _DEEPEST = 24
 _MOST_GROUPS, _SMALL_GROUP = 32, 8
 _NUMBERS = "biufc"
 _TUPLE_METHODS = "__len__", "__iter__", "__getitem__"  # A namedtuple may have its own.
-_SEQUENCES = {list: "list", deque: "deque"}
+_SEQUENCES: dict[type, str] = {list: "list", deque: "deque"}
 _chain = itertools.chain.from_iterable
 _SHAPE = operator.attrgetter("shape")
 _MAPPINGS = {dict: "dict", OrderedDict: "ordered"}
@@ -237,7 +237,7 @@ class Pack:
     def _number_group(self, kind: type, values: list[Any]) -> _Group:
         at, dtype = bulk.everywhere(values), _PYTHON_NUMBERS.get(kind, kind)
         try:
-            data = np.fromiter(values, dtype, len(values))
+            data: Any = np.fromiter(values, dtype, len(values))
         except OverflowError:
             return _Group(at, values, self._long_numbers)
         of = "numbers" if kind in _PYTHON_NUMBERS else "numpy"

@@ -95,7 +95,7 @@ class _Sieve:
         if issubclass(kind, tuple) and hasattr(kind, "_fields"):
             return list(map(tuple, map(tuple.__iter__, things)))
         if kind in (dict, OrderedDict):
-            return list(map(kind.values, things))  # type: ignore[attr-defined]
+            return list(map(kind.values, things))
         is_special = plain.content_type(kind) or issubclass(kind, Mapping)
         if plain.is_plain(kind) and not (is_special or hasattr(kind, "state_dict")):
             return list(map(dict.values, plain.attributes_of_each(things)))

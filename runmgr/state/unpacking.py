@@ -120,7 +120,9 @@ class _Reading:
     def _holders(self, of: str, column: Column, count: int) -> list[Any]:
         """They are numbered while they are empty, as their items may lead back to them."""
         if of in ("list", "deque"):
-            empty = [[] if of == "list" else deque(maxlen=column["maxlen"]) for _ in range(count)]
+            empty: list[Any] = [
+                [] if of == "list" else deque(maxlen=column["maxlen"]) for _ in range(count)
+            ]
             things = self._numbered(empty)
             bulk.exhaust(map(type(empty[0]).extend, empty, self._rows(column, count)))
             return things
@@ -188,7 +190,8 @@ class _Reading:
             flat = place(flat, column["device"])
         if "which" in column:
             return list(map(torch.Tensor.clone, self._pieces(column, count, flat)))
-        return list(torch.unbind_copy(flat.reshape(count, *column["shapes"][0])))
+        unbind: Any = torch.unbind_copy  # Its stub says that it returns nothing.
+        return list(unbind(flat.reshape(count, *column["shapes"][0])))
 
     def _rows(self, column: Column, count: int, key: str = "items") -> Iterator[Iterable[Any]]:
         if "columns" in column:

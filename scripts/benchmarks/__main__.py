@@ -9,7 +9,18 @@ import torch
 import torch._dynamo  # Optimizers import it; once here spares every process.
 
 import runmgr.attempt.lifetime  # noqa: F401
-from benchmarks import checks, frozen, kept, memory, mirror, overhead, reading, saving, transitions
+from benchmarks import (
+    checks,
+    frozen,
+    kept,
+    memory,
+    mirror,
+    overhead,
+    preempted,
+    reading,
+    saving,
+    transitions,
+)
 from benchmarks.harness import in_new_process
 from benchmarks.ways import WAYS
 from runmgr.ranks.group import local_device
@@ -21,6 +32,7 @@ WITHOUT_OPTIONS = {
     "kept": kept,
     "checks": checks,
     "reading": reading,
+    "preempted": preempted,
 }
 PARTS = ("saving", *WITHOUT_OPTIONS, "overhead", "mirror")
 
