@@ -1,6 +1,7 @@
 """Reading a loader whose batches are determined by lists of indices."""
 
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -45,6 +46,12 @@ class _Requests:
 
     def __iter__(self) -> Iterator[Request]:
         return self.order
+
+
+def _weakly(order: weakref.ref[Order]) -> Iterator[Request]:
+    """An order refers to the user's loader, which our stand-in for it must not keep alive."""
+    while request := next(order() or iter(()), None):
+        yield request
 
 
 def _unchanged(batch: Any) -> Any:
@@ -157,7 +164,8 @@ class Indexed(Reader):
         loader = self._loader
         if not (loader.num_workers or loader.pin_memory):
             return map(_Fetcher(loader).__getitem__, self._order)
-        return self._fetch(self._order, loader.num_workers, loader.persistent_workers)
+        requests = _weakly(weakref.ref(self._order))
+        return self._fetch(requests, loader.num_workers, loader.persistent_workers)
 
     def _next(self) -> Any:
         try:

@@ -1,5 +1,6 @@
 """Workers outlive a signal to the group. Their children, and they at the parent's word, do not."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -83,3 +84,17 @@ def test_the_parent_can_end_a_worker_that_is_stuck():
         sys.exit(0)
 
     in_child(check)
+
+
+@pytest.mark.parametrize("is_persistent", [False, True])
+def test_a_loader_that_is_made_anew_in_each_epoch_takes_its_workers_along(is_persistent):
+    def train():
+        gc.disable()  # As in a plain loop, no collection is needed.
+        with Run("run") as run:
+            run.restore(state={})
+            for _ in run.epochs(5):
+                loader = DataLoader(range(4), 2, num_workers=1, persistent_workers=is_persistent)
+                for _ in run.steps(loader):
+                    assert len(multiprocessing.active_children()) <= 2
+
+    in_child(train)

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 from runmgr import CheckpointError, Run
 from runmgr.data import epochs
 from tests import stops
-from tests.support import IS_THOROUGH, cli, in_child, on_ranks, outcome, write
+from tests.support import IS_THOROUGH, REPOSITORY, cli, in_child, on_ranks, outcome, write
 
 accelerate = pytest.importorskip("accelerate")
 
@@ -267,7 +267,8 @@ def test_a_rehearsal_finds_nothing():
         """,
     )
     write("experiments/prepared.yaml", "seed: 1")
-    assert "exact" in cli("rehearse", "prepared", "--steps", 6).out
+    path = {"PYTHONPATH": str(REPOSITORY)}
+    assert "exact" in cli("rehearse", "prepared", "--steps", 6, env=path).out
 
 
 def test_the_private_names_that_we_use_are_there():

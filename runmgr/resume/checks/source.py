@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import NamedTuple
 
+from runmgr.state.bulk import no_collection
+
 Scope = ast.Module | ast.FunctionDef | ast.AsyncFunctionDef
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
@@ -25,7 +27,9 @@ class Spot(NamedTuple):
 @functools.lru_cache(32)
 def _parse(text: str) -> ast.Module | None:
     try:
-        return ast.parse(text) if text else None
+        # In Python 3.11 a parse fails if another begins inside it, as when a finalizer raises.
+        with no_collection():
+            return ast.parse(text) if text else None
     except (SyntaxError, ValueError, RecursionError):
         return None
 
