@@ -14,10 +14,9 @@ import numpy as np
 import torch
 import xxhash
 
-from runmgr.state.tensorfile import Slot, allocate, as_bytes, parse
+from runmgr.state.tensorfile import Slot, as_bytes, parse
 from runmgr.store.files import BLOCK, Digest
 
-_LARGE = 2 << 20
 _WORTH_MAPPING = 32 << 10
 _BATCH_BYTES = 4 << 20
 _BATCH_PARTS = 1024  # IOV_MAX
@@ -65,10 +64,7 @@ class Views:
 
 
 def _empty(slot: Slot) -> tuple[torch.Tensor, memoryview]:
-    size = int(slot.end - slot.start)
-    if size >= _LARGE:
-        memory = allocate(size)
-        return torch.frombuffer(memory, dtype=slot.dtype).view(slot.shape), memoryview(memory)
+    # Not on huge pages: a virtual machine may have to ask its host for those, which is far slower.
     tensor = torch.empty(slot.shape, dtype=slot.dtype, device="cpu")
     return tensor, as_bytes(tensor)
 
@@ -80,7 +76,7 @@ def _mapped(file: BinaryIO) -> memoryview:
 def _batches(parts: Iterable[memoryview | int]) -> Iterator[tuple[list[memoryview], int]]:
     """Where to read each stretch of the file to. A number counts bytes that are only hashed."""
     # One more than can be in flight, and one that is being filled.
-    spares = itertools.cycle([memoryview(allocate(_BATCH_BYTES)) for _ in range(_READERS + 2)])
+    spares = itertools.cycle([memoryview(mmap.mmap(-1, _BATCH_BYTES)) for _ in range(_READERS + 2)])
     batch: list[memoryview] = []
     size, spare = 0, next(spares)
     for part in parts:

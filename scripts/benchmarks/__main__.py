@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 import torch._dynamo  # Optimizers import it; once here spares every process.
+from filelock import SoftFileLease  # noqa: F401  No way is timed on its imports.
 
 import runmgr.attempt.lifetime  # noqa: F401
 from benchmarks import (

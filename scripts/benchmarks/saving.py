@@ -74,9 +74,8 @@ def _restore(name: str, folder: Path, gigabytes: float, tensors: int, recycle: b
     began = work.now()
     way = WAYS[name](work, folder)
     with suppress(_Done), way.stack:
-        way.restore(folder / "0")
-        work.step()  # Whatever a way has put off is paid for here.
-        seconds = work.now() - began
+        way.restore_and_step(folder / "0")
+        seconds = way.stepped_at - began
         assert all(state["step"] > 1 for state in work.optimizer.state.values())
         raise _Done
     return seconds

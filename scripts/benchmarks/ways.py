@@ -38,6 +38,12 @@ class Way:
     def restore(self, target: Path) -> None:
         raise NotImplementedError
 
+    def restore_and_step(self, target: Path) -> None:
+        """With the first step, in which a way pays for whatever it has put off."""
+        self.restore(target)
+        self.work.step()
+        self.stepped_at = self.work.now()
+
     def sync(self, target: Path) -> None:
         for path in (*target.iterdir(), target):
             files.sync(path)
@@ -46,6 +52,7 @@ class Way:
 
 class Runmgr(Way):
     in_background = True
+    steps: Any = None
 
     def __init__(self, work: Workload, folder: Path) -> None:
         super().__init__(work, folder)
@@ -61,16 +68,20 @@ class Runmgr(Way):
         settings = {"keep_last": "all", "background_save": self.in_background}
         settings["untracked"] = "optimizer"  # It has the hooks that time it only while it saves.
         self.run = self.stack.enter_context(runmgr.Run(folder / "run", {"runmgr": settings}))
-        self.steps = self.run.steps(until=10**9)
         self.run.restore(model=work.model, optimizer=work.optimizer)
 
     def between_steps(self, target: Path | None) -> None:
+        self.steps = self.steps or self.run.steps(until=10**9)
         if target:
             self.run.save()
         next(self.steps)
 
-    def restore(self, target: Path) -> None:
-        next(self.steps)
+    def restore_and_step(self, target: Path) -> None:
+        run = self.run
+        for _ in run.steps(until=10**9):
+            self.work.step()
+            self.stepped_at = self.work.now()
+            return
 
 
 class RunmgrInForeground(Runmgr):

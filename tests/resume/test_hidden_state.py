@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset, WeightedRandomSampler
 
 from tests.stops import assert_exact, learn, parts, resumed
+from tests.support import in_child
 
 
 def assert_named(training, stop_at, name):
@@ -59,7 +60,8 @@ def test_a_value_that_the_steps_change(kind):
             change(held)
             tick()
 
-    assert_named(training, 2, "held")
+    # In a process without other threads, any of which could be using a queue.
+    in_child(assert_named, training, 2, "held")
 
 
 CHANGES = {
