@@ -15,6 +15,7 @@ import warnings
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
 import torch
 
 import runmgr.attempt.lifetime
@@ -25,6 +26,7 @@ from tests.old_torch import let_fsdp_run_on_the_cpu
 
 REPOSITORY = Path(__file__).parents[1]
 IS_THOROUGH = bool(os.environ.get("RUNMGR_FULL_SWEEPS"))  # Else long sweeps take a sample.
+thorough = pytest.mark.skipif(not IS_THOROUGH, reason="set RUNMGR_FULL_SWEEPS=1")
 _children = []
 let_fsdp_run_on_the_cpu()
 

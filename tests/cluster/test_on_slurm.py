@@ -24,7 +24,7 @@ from tests.support import (
     write,
 )
 
-pytestmark = [pytest.mark.usefixtures("slurm"), pytest.mark.xdist_group("slurm")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("slurm"), pytest.mark.xdist_group("slurm")]
 EPOCHS = 40
 
 CODE = """

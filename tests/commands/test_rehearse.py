@@ -1,6 +1,9 @@
 import pytest
 
-from tests.support import REPOSITORY, cli, write
+from tests.rehearsing import rehearsal
+from tests.support import IS_THOROUGH, REPOSITORY, write
+
+pytestmark = pytest.mark.slow
 
 CODE = """
 import random
@@ -24,7 +27,11 @@ def main(run):
 
 @pytest.mark.parametrize("name", ["digits", "charlm", "numerals", "cartpole"])
 def test_each_example_resumes_exactly(name, tmp_path):
-    result = cli("rehearse", REPOSITORY / f"experiments/{name}.yaml", "--steps=9")
+    result = rehearsal(
+        REPOSITORY / f"experiments/{name}.yaml",
+        "--steps=9",
+        starts_python=IS_THOROUGH or name == "digits",
+    )
     assert "resumes exactly" in result.out
     assert ("no epoch ended" if name == "cartpole" else "an epoch's end") in result.out
     assert "resumed at step" not in result.out
@@ -48,7 +55,7 @@ def test_each_example_resumes_exactly(name, tmp_path):
 def test_the_cause_is_named(chooser, tracked, verdict, cause):
     write("experiments/broken.yaml", "")
     write("experiments/broken.py", CODE.format(chooser=chooser, tracked=tracked))
-    text = cli("rehearse", "broken", code=1).out
+    text = rehearsal("broken", code=1).out
     assert verdict in text
     assert "First difference" in text
     assert cause in text
@@ -80,11 +87,11 @@ def main(run):
 def test_a_buffer_that_no_step_has_used_yet_is_named_and_the_advice_works():
     write("experiments/agent.yaml", "learning_starts: 100")
     write("experiments/agent.py", AGENT.format(tracked=""))
-    text = cli("rehearse", "agent", "--steps=6", code=1).out
+    text = rehearsal("agent", "--steps=6", code=1).out
     assert "`rb` (Buffer)" in text
     assert "run.restore(..., rb=rb)" in text
 
     write("experiments/agent.py", AGENT.format(tracked="rb=rb"))
-    text = cli("rehearse", "agent", "--steps=6").out
+    text = rehearsal("agent", "--steps=6").out
     assert "step 3 (mid-epoch) and step 4 (mid-epoch)" in text
     assert "Not seen: no optimizer stepped in these 6 steps." in text

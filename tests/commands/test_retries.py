@@ -26,6 +26,8 @@ from tests.support import (
     write,
 )
 
+pytestmark = pytest.mark.slow
+
 RUN = "runs/job_seed0"
 # Each start takes one line from the file `faults`: a step, and the code to run in it.
 CODE = """

@@ -1,36 +1,33 @@
 """Scripts that keep their own argparse or Hydra."""
 
-import io
 import os
 import runpy
 import shutil
 import signal
-import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import hydra  # noqa: F401  Once here spares every child.
 import pytest
 import torch
 
 from runmgr import Run
-from runmgr.commands import rehearse as rehearsing
 from runmgr.store.paths import RunFolder, all_runs
 from runmgr.store.record import read_record
+from tests.rehearsing import rehearsal
 from tests.support import (
-    Child,
     cli,
-    expect,
     files_in,
     in_child,
     outcome,
     refused,
-    run_main,
     same_weights,
+    thorough,
     write,
 )
 from tests.userscripts import CONFIG, KINDS, arguments, source, write_script
+
+pytestmark = pytest.mark.slow
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
 
@@ -49,22 +46,7 @@ def launch(*words, stop=None, code=0, **env):
 
 
 def rehearse(*words, code=0, env=None):
-    """Its processes are forked, to spare each the import of torch, unless all is to be tested."""
-
-    def probe(request):
-        sys.stdin = io.StringIO(request)
-        runpy.run_module("runmgr.commands.rehearsal_probe", run_name="__main__")
-
-    def forked(command, input, env, **options):
-        result = in_child(probe, input, code=None, env=env)
-        return subprocess.CompletedProcess(command, result.code, result.out + result.err)
-
-    def main():
-        if not os.environ.get("RUNMGR_FULL_SWEEPS"):
-            rehearsing.subprocess = SimpleNamespace(run=forked, PIPE=None, STDOUT=None)
-        run_main("rehearse", "train.py", "--steps=6", *words)
-
-    return expect(Child(main, env=env).wait(600), code)
+    return rehearsal("train.py", "--steps=6", *words, code=code, env=env)
 
 
 def record(name):
@@ -254,6 +236,7 @@ def test_a_planned_run_points_to_the_scripts_own_path():
     assert launch(*command).out.count("already finished") == 2
 
 
+@thorough
 def test_ranks_share_the_run():
     write_script("argparse")
     wrapped = "model = torch.nn.parallel.DistributedDataParallel(model)\n        run.restore("

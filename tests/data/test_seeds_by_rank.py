@@ -5,11 +5,14 @@ import os
 import random
 
 import numpy as np
+import pytest
 import torch
 from torch.utils.data import DataLoader, RandomSampler, WeightedRandomSampler
 
 from tests.data.attempts import attempt, over, plain_loop
 from tests.support import on_ranks
+
+pytestmark = pytest.mark.slow
 
 SIZE = 40
 

@@ -9,7 +9,10 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from tests.data.attempts import assert_exact, attempt, over, plain_loop, resumed
+from tests.support import IS_THOROUGH
 from tests.trainings import Cursor, NoisyStream
+
+pytestmark = pytest.mark.slow
 
 
 def flat(batches):
@@ -45,7 +48,9 @@ def test_a_hugging_face_stream_gives_the_plain_loops_batches(loader, is_shuffled
                 stream.set_epoch(epoch)
             yield from run.steps(data)
 
-    assert assert_exact(loop, (3, 12, 17) if loader == "bare" else (3, 4, 5)) == plain_loop(loop)
+    stops = (3, 12, 17) if loader == "bare" else (3, 4, 5)
+    stops = stops[1 + is_shuffled :][:1] if "workers" in loader and not IS_THOROUGH else stops
+    assert assert_exact(loop, stops) == plain_loop(loop)
 
 
 @pytest.mark.parametrize("how", ["tracked", "in a new loader each time", "in two loops"])

@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 from runmgr import CheckpointError, Run
 from runmgr.data import epochs
 from tests import stops
-from tests.support import IS_THOROUGH, REPOSITORY, cli, in_child, on_ranks, outcome, write
+from tests.rehearsing import rehearsal
+from tests.support import IS_THOROUGH, REPOSITORY, in_child, on_ranks, outcome, write
 
 accelerate = pytest.importorskip("accelerate")
 
@@ -267,8 +268,7 @@ def test_a_rehearsal_finds_nothing():
         """,
     )
     write("experiments/prepared.yaml", "seed: 1")
-    path = {"PYTHONPATH": str(REPOSITORY)}
-    assert "exact" in cli("rehearse", "prepared", "--steps", 6, env=path).out
+    assert "exact" in rehearsal("prepared", "--steps", 6, env={"PYTHONPATH": str(REPOSITORY)}).out
 
 
 def test_the_private_names_that_we_use_are_there():

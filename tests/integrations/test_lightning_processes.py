@@ -6,6 +6,8 @@ import signal
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.integrations import lit
 from tests.stops import attempts
 from tests.support import (
@@ -18,6 +20,8 @@ from tests.support import (
     signal_own_group,
     write,
 )
+
+pytestmark = pytest.mark.slow
 
 DDP = {"devices": 2, "strategy": "ddp"}
 

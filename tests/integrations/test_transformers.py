@@ -20,7 +20,7 @@ from transformers import EarlyStoppingCallback, TrainerCallback
 from runmgr import Run, RunWarning
 from runmgr.integrations.transformers import RunMixin, Trainer
 from tests import tuning
-from tests.support import IS_THOROUGH, in_child
+from tests.support import IS_THOROUGH, in_child, thorough
 from tests.tuning import Stream, Texts, assert_as_transformers, assert_resumes, attempt, gpt, seen
 
 BY_EPOCH = dict.fromkeys(("eval_strategy", "save_strategy", "logging_strategy"), "epoch")
@@ -37,7 +37,7 @@ def test_a_signal_at_every_step_and_kills_change_nothing():
     assert {"loss", "grad_norm", "learning_rate", "eval_loss", "train_loss"} < names
 
 
-@pytest.mark.skipif(not IS_THOROUGH, reason="set RUNMGR_FULL_SWEEPS=1")
+@thorough
 @pytest.mark.parametrize("step", EVERY_STEP)
 def test_a_single_signal_or_kill_changes_nothing(step):
     assert_resumes([step], [step], dataloader_num_workers=2)

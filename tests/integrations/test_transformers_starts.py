@@ -16,7 +16,6 @@ from runmgr.integrations._transformers.state import _COUNTS, _LEFT_OUT
 from runmgr.integrations.transformers import RunMixin, Trainer
 from tests import tuning
 from tests.support import (
-    IS_THOROUGH,
     REPOSITORY,
     Child,
     cli,
@@ -24,6 +23,7 @@ from tests.support import (
     in_child,
     run_main,
     same_weights,
+    thorough,
     write,
 )
 from tests.tuning import Texts, attempt, attempts, gpt, result, seen
@@ -171,7 +171,7 @@ trainer.save_model()
 """
 
 
-@pytest.mark.skipif(not IS_THOROUGH, reason="set RUNMGR_FULL_SWEEPS=1")
+@thorough
 def test_a_script_is_rehearsed():
     write("train.py", SCRIPT)
     command = run_main, "rehearse", "train.py", "--steps=6"

@@ -29,12 +29,11 @@ from tests.support import (
     on_ranks,
     outcome,
     signal_own_group,
+    thorough,
     wait_until,
 )
 
-thorough = pytest.mark.skipif(
-    not os.environ.get("RUNMGR_FULL_SWEEPS"), reason="RUNMGR_FULL_SWEEPS=1"
-)
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)

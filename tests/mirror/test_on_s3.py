@@ -16,7 +16,7 @@ from tests.s3 import contents
 from tests.support import cli, files_in, in_child, outcome, refused
 from tests.trainings import experiment, train
 
-pytestmark = pytest.mark.xdist_group("s3")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("s3")]
 
 
 @pytest.fixture

@@ -202,6 +202,7 @@ TORCHRUN = """if True:
 """
 
 
+@pytest.mark.slow
 def test_under_torchrun():
     environment = ranked_experiment()
     command = [
@@ -222,6 +223,7 @@ def test_under_torchrun():
     assert ends("runs/ranked_seed0", 2) == ends("unbroken", 2)
 
 
+@pytest.mark.slow
 def test_with_nproc():
     environment = ranked_experiment()
     launcher = Child(run_main, "launch", "ranked", "--nproc=2", env=environment | {"HOLD_AT": "2"})

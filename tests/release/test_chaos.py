@@ -2,9 +2,9 @@ import pytest
 
 from runmgr.store import lease, manifest
 from tests.chaos import FAULTS, chaos
-from tests.support import IS_THOROUGH
+from tests.support import thorough
 
-pytestmark = pytest.mark.filterwarnings("ignore::runmgr.RunWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::runmgr.RunWarning")]
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -14,7 +14,7 @@ def test_random_faults_change_nothing(ranks):
     assert done.keys() <= set(FAULTS)
 
 
-@pytest.mark.skipif(not IS_THOROUGH, reason="set RUNMGR_FULL_SWEEPS=1")
+@thorough
 def test_it_notices_a_missing_hash_check(monkeypatch):
     monkeypatch.setattr(manifest, "check_digest", lambda *arguments: None)
     with pytest.raises(AssertionError, match=r"ended differently|CheckpointError"):

@@ -16,6 +16,7 @@ from tests.support import REPOSITORY, in_child, on_ranks
 COMMIT = "5ed73c6"
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.xdist_group("first release"),
     pytest.mark.parametrize("shape", [each.__name__ for each in shapes.SHAPES]),
 ]

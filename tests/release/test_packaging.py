@@ -11,6 +11,8 @@ import pytest
 from runmgr import Run
 from tests.support import REPOSITORY, write
 
+pytestmark = pytest.mark.slow
+
 
 def call(*command):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout

@@ -31,14 +31,16 @@ ALL = [
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=lambda how: how.name)
 @pytest.mark.parametrize("training", ALL, ids=lambda training: training.__name__)
+@pytest.mark.slow
 def test_a_stop_at_any_step_changes_nothing(training, how):
-    stop_at_every_step(training, how)
+    stop_at_every_step(training, how, sample=5)
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=lambda how: how.name)
+@pytest.mark.slow
 def test_the_same_with_workers_changing_the_other_way_and_no_background_saves(how):
     settings = {"background_save": False}
-    stop_at_every_step(trainings.classic, how, workers=(2, 0), settings=settings)
+    stop_at_every_step(trainings.classic, how, workers=(2, 0), sample=5, settings=settings)
 
 
 @pytest.mark.parametrize("training", ALL, ids=lambda training: training.__name__)

@@ -584,6 +584,7 @@ def test_it_resumes_exactly_and_nothing_is_said(shape):
 
 
 @pytest.mark.parametrize(("shape", "pattern"), NAMED)
+@pytest.mark.slow
 def test_every_resume_that_differs_names_the_cause(shape, pattern):
     differing = [said for is_exact, said in every_resume(shape) if not is_exact]
     assert differing

@@ -16,10 +16,22 @@ import torch
 from runmgr import DamagedCheckpointError, Run, RunError, RunWarning
 from runmgr.store import commit
 from tests.store import faults
-from tests.support import Child, curve, files_in, in_child, outcome, short_lease, wait_until
+from tests.support import (
+    IS_THOROUGH,
+    Child,
+    curve,
+    files_in,
+    in_child,
+    outcome,
+    short_lease,
+    wait_until,
+)
 from tests.trainings import fit, network
 
+pytestmark = pytest.mark.slow
+
 RUN = "disk/run"
+FAULTS = signal.SIGKILL, errno.ENOSPC, errno.EIO
 
 
 def train(path=RUN, kill_at=None, **settings):
@@ -53,9 +65,7 @@ def check_recovery(expected, context):
     assert not list(Path(RUN).rglob(".runmgr-*")), context
 
 
-@pytest.mark.parametrize(
-    "fault", [signal.SIGKILL, errno.ENOSPC, errno.EIO], ids=["SIGKILL", "ENOSPC", "EIO"]
-)
+@pytest.mark.parametrize("fault", FAULTS, ids=["SIGKILL", "ENOSPC", "EIO"])
 @pytest.mark.parametrize("start", ["new", "resumed"])
 def test_a_fault_at_any_operation_loses_nothing(start, fault):
     def faulty(number):
@@ -67,7 +77,8 @@ def test_a_fault_at_any_operation_loses_nothing(start, fault):
 
     expected, seen = prepare(start), set()
     shutil.copytree("disk", "start")
-    for number in itertools.count():
+    # Outside a full sweep, each operation meets one of the three faults.
+    for number in itertools.count() if IS_THOROUGH else itertools.count(FAULTS.index(fault), 3):
         result = in_child(faulty, number, code=None)
         if not Path("fired").exists():
             break
@@ -79,7 +90,8 @@ def test_a_fault_at_any_operation_loses_nothing(start, fault):
         Path("fired").unlink()
         shutil.rmtree("disk")
         shutil.copytree("start", "disk")
-    assert seen >= set(faults.OPERATIONS) - ({"ftruncate"} if start == "new" else set())
+    kinds = set(faults.OPERATIONS) - ({"ftruncate"} if start == "new" else set())
+    assert seen >= kinds if IS_THOROUGH else len(seen) > len(kinds) / 2
 
 
 def test_a_writer_frozen_at_any_operation_changes_nothing_once_it_is_replaced():
@@ -94,7 +106,7 @@ def test_a_writer_frozen_at_any_operation_changes_nothing_once_it_is_replaced():
     Path(RUN, "tensorboard/events.out.tfevents.0000000002.runmgr").touch()
     Path(RUN, ".lease").unlink()
     shutil.copytree("disk", "start")
-    for number in itertools.count():
+    for number in itertools.count(step=1 if IS_THOROUGH else 2):
         sleeper = Child(frozen, number)
         wait_until(lambda child=sleeper: not child.is_alive or child.is_frozen, pause=0.005)
         if not sleeper.is_alive:
