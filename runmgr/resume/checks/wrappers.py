@@ -75,8 +75,6 @@ def _counting(call: str, users: Callable[[Any], bool]) -> list[str]:
     They are on no stack and in no variable, so the garbage collector's list is searched for them.
     """
     outer = _consumers()
-    if len(outer) == 1 and _is_plain_loop(spot_of(outer[0]), call):
-        return []
     # Not this frame: the cycle would keep the loop's reader, and its workers, alive.
     running = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
     running = running[: running.index(outer[-1])]
@@ -101,14 +99,6 @@ def _counting(call: str, users: Callable[[Any], bool]) -> list[str]:
         }
         texts.append(_OUTSIDE.format(wrapper=name, call=call, effect=effect, **facts))
     return texts
-
-
-def _is_plain_loop(spot: Spot | None, call: str) -> bool:
-    """Whether it reads `for ... in run.steps(...)`, which spares the search."""
-    match spot and spot.statement:
-        case ast.For(iter=ast.Call(func=ast.Attribute(value=ast.Name(id=name), attr=attr))):
-            return name == "run" and attr == call
-    return False
 
 
 def _needs_count(spot: Spot | None, frame: FrameType) -> bool:
