@@ -12,6 +12,7 @@ PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "ss")
 
 @pytest.fixture(scope="module")
 def cluster():
+    """Each file has its own, so that the files can run side by side."""
     missing = [
         name for name in PROGRAMS if not shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")
     ]

@@ -24,7 +24,7 @@ from tests.cluster.jobs import (
 )
 from tests.support import cli, in_child, on_ranks, outcome, refused, wait_until, write
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("slurm"), pytest.mark.xdist_group("slurm")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("slurm"), pytest.mark.xdist_group(__name__)]
 
 # `faults` has a step and a line of code for each start of the job. The last rank runs it.
 CODE = """

@@ -10,7 +10,7 @@ from tests.integrations import lit
 from tests.stops import attempts
 from tests.support import cli, wait_until, write
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("slurm"), pytest.mark.xdist_group("slurm")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("slurm")]
 EPOCHS = 12
 
 SCRIPT = f"""

@@ -24,7 +24,7 @@ from tests.support import (
     write,
 )
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("slurm"), pytest.mark.xdist_group("slurm")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("slurm"), pytest.mark.xdist_group(__name__)]
 EPOCHS = 40
 
 CODE = """

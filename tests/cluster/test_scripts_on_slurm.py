@@ -11,7 +11,7 @@ from runmgr.store.record import read_record
 from tests.support import cli, outcome, wait_until, write
 from tests.userscripts import CONFIG, HELPER, KINDS, arguments, write_script
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("slurm"), pytest.mark.xdist_group("slurm")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("slurm"), pytest.mark.xdist_group(__name__)]
 
 WAITING = """
 import os, time

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import IS_THOROUGH, cli, wait_until, write
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("slurm"), pytest.mark.xdist_group("slurm")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("slurm")]
 
 CODE = """
 import os, time
