@@ -32,11 +32,18 @@ def how_it_is_left() -> Exit:
     if frame is None or frame.f_code.co_code[frame.f_lasti] in _BREAKS:
         return Exit.BREAK
     # An exception that is on its way out has a traceback, which points at this very instruction.
-    is_unwinding = any(
-        isinstance(each, TracebackType) and each.tb_lasti == frame.f_lasti
-        for each in gc.get_referrers(frame)
+    # It has just been made, so it is seldom necessary to search the whole heap.
+    is_unwinding = _has_traceback(frame, gc.get_objects(generation=0)) or _has_traceback(
+        frame, gc.get_referrers(frame)
     )
     return Exit.EXCEPTION if is_unwinding else Exit.BREAK
+
+
+def _has_traceback(frame: FrameType, objects: list[Any]) -> bool:
+    return any(
+        type(each) is TracebackType and each.tb_frame is frame and each.tb_lasti == frame.f_lasti
+        for each in objects
+    )
 
 
 def _is_ours(frame: FrameType) -> bool:

@@ -76,7 +76,8 @@ def _mapped(file: BinaryIO) -> memoryview:
 def _batches(parts: Iterable[memoryview | int]) -> Iterator[tuple[list[memoryview], int]]:
     """Where to read each stretch of the file to. A number counts bytes that are only hashed."""
     # One more than can be in flight, and one that is being filled.
-    spares = itertools.cycle([memoryview(mmap.mmap(-1, _BATCH_BYTES)) for _ in range(_READERS + 2)])
+    pages = [mmap.mmap(-1, _BATCH_BYTES, mmap.MAP_PRIVATE) for _ in range(_READERS + 2)]
+    spares = itertools.cycle(map(memoryview, pages))
     batch: list[memoryview] = []
     size, spare = 0, next(spares)
     for part in parts:
