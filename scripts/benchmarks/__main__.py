@@ -33,9 +33,8 @@ WITHOUT_OPTIONS = {
     "kept": kept,
     "checks": checks,
     "reading": reading,
-    "preempted": preempted,
 }
-PARTS = ("saving", *WITHOUT_OPTIONS, "overhead", "mirror")
+PARTS = ("saving", *WITHOUT_OPTIONS, "preempted", "overhead", "mirror")
 
 
 def main() -> None:
@@ -62,6 +61,8 @@ def main() -> None:
         for name, part in WITHOUT_OPTIONS.items():
             if name in options.only:
                 part.compare(scratch)
+        if "preempted" in options.only:
+            preempted.compare(scratch, options.rounds)
         if "overhead" in options.only:
             in_new_process(overhead.compare, scratch)
         if "mirror" in options.only:

@@ -29,15 +29,16 @@ class Job(NamedTuple):
     folder: Path
     steps: int
     interval: int
+    width: int
     report: Callable[[str, int], None]  # Is told "begin" and "end", with the number of the step.
 
 
-def _model_and_texts() -> tuple[Any, list[dict[str, torch.Tensor]]]:
-    """5 million parameters, with dropout: 64 MB of state under AdamW."""
+def _model_and_texts(width: int) -> tuple[Any, list[dict[str, torch.Tensor]]]:
+    """With dropout. Under AdamW, a width of 256 gives 64 MB of state, and 640 gives 300 MB."""
     torch.manual_seed(0)
     rows = torch.randint(_VOCABULARY, (_BATCH * _BATCHES, _LENGTH))
     config = GPT2Config(
-        vocab_size=_VOCABULARY, n_positions=_LENGTH, n_embd=256, n_layer=4, n_head=4
+        vocab_size=_VOCABULARY, n_positions=_LENGTH, n_embd=width, n_layer=4, n_head=4
     )
     return GPT2LMHeadModel(config), [{"input_ids": row, "labels": row} for row in rows]
 
@@ -67,7 +68,7 @@ class _LightningReporter(lightning.Callback):
 
 def with_lightning(job: Job) -> Any:
     """Returns the model. Lightning resumes in mid-epoch only with a loader that has a state."""
-    model, texts = _model_and_texts()
+    model, texts = _model_and_texts(job.width)
     loader = StatefulDataLoader(texts, _BATCH, shuffle=True)
     callbacks: list[Any] = [_LightningReporter(job)]
     options: dict[str, Any] = {"max_steps": job.steps, "callbacks": callbacks, "logger": False}
@@ -100,7 +101,7 @@ class _TransformersReporter(TrainerCallback):
 
 def with_transformers(job: Job) -> Any:
     """Returns the model."""
-    model, texts = _model_and_texts()
+    model, texts = _model_and_texts(job.width)
     arguments = TrainingArguments(
         str(job.folder),
         max_steps=job.steps,

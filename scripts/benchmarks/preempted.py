@@ -11,12 +11,14 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
+from statistics import median
 from typing import Any, NamedTuple
 
 from benchmarks.harness import in_new_process, print_table
 from runmgr.state.compare import fingerprint
 
 _PREEMPTIONS = 10
+_WIDTHS = 256, 640
 _GRACE = 10.0  # Seconds from SIGTERM to SIGKILL.
 
 
@@ -26,6 +28,7 @@ class _Plan(NamedTuple):
     folder: Path
     steps: int
     interval: int
+    width: int
 
 
 class _Start(NamedTuple):
@@ -108,32 +111,49 @@ def _import_what_it_needs(plan: _Plan) -> None:
                 importlib.import_module(name)
 
 
-def _compare(scratch: Path, steps: int, interval: int) -> None:
+def _rows(plans: dict[str, _Plan], points: list[int], rounds: int) -> list[list[str]]:
+    """A row for each way. The first is ours."""
+    for plan in plans.values():
+        _import_what_it_needs(plan)
+    unbroken = {way: _finish(plan, []) for way, plan in plans.items()}
+    broken: dict[str, list[_Outcome]] = {way: [] for way in plans}
+    for number in range(rounds):
+        for way in list(plans)[:: -1 if number % 2 else 1]:
+            broken[way].append(_finish(plans[way], points))
+    seconds = {way: median(each.seconds for each in tries) for way, tries in broken.items()}
+    ours = next(iter(seconds.values()))
+    return [
+        [
+            way,
+            f"{unbroken[way].seconds:.1f}",
+            ", ".join(f"{each.seconds:.1f}" for each in tries),
+            f"{seconds[way] / ours:.2f}",
+            str(min(each.preemptions for each in tries)),
+            str(min(each.twice for each in tries)),
+            "yes" if all(each.weights == unbroken[way].weights for each in tries) else "no",
+        ]
+        for way, tries in broken.items()
+    ]
+
+
+def _compare(scratch: Path, rounds: int, steps: int, interval: int, width: int) -> None:
     # Jobs are forked from this process, which imports the libraries and never computes.
     os.environ["HF_HUB_OFFLINE"] = "1"
-    from benchmarks.jobs import FRAMEWORKS, OURS, WAYS
+    from benchmarks.jobs import FRAMEWORKS, WAYS
 
     points = [turn * steps // (_PREEMPTIONS + 1) for turn in range(1, _PREEMPTIONS + 1)]
     rows = []
     for framework, train in FRAMEWORKS.items():
-        plans = {way: _Plan(train, way, scratch / "job", steps, interval) for way in WAYS}
-        for plan in plans.values():
-            _import_what_it_needs(plan)
-        found = {way: (_finish(plan, []), _finish(plan, points)) for way, plan in plans.items()}
-        for way, (unbroken, broken) in found.items():
-            ratio = broken.seconds / found[OURS][1].seconds
-            cells = [f"{unbroken.seconds:.1f}", f"{broken.seconds:.1f}", f"{ratio:.2f}"]
-            cells += [str(broken.preemptions), str(broken.twice)]
-            rows.append(
-                [framework, way, *cells, "yes" if broken.weights == unbroken.weights else "no"]
-            )
+        plans = {way: _Plan(train, way, scratch / "job", steps, interval, width) for way in WAYS}
+        rows += [[framework, *row] for row in _rows(plans, points, rounds)]
     columns = ["unbroken", "preempted", "of runmgr's", "preemptions", "steps trained twice"]
     print_table(
-        f"{steps} steps of a small GPT-2, saved every {interval}. Seconds to finish, of one try.",
+        f"{steps} steps of a GPT-2 of width {width}, saved every {interval}. Seconds to finish.",
         ["framework", "checkpoints", *columns, "same weights"],
         rows,
     )
 
 
-def compare(scratch: Path, steps: int = 77, interval: int = 10) -> None:
-    in_new_process(_compare, scratch, steps, interval)
+def compare(scratch: Path, rounds: int, steps: int = 77, interval: int = 10) -> None:
+    for width in _WIDTHS:
+        in_new_process(_compare, scratch, rounds, steps, interval, width)
