@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import shutil
 import time
 from pathlib import Path
 
@@ -111,6 +112,17 @@ def test_a_new_checkpoint_starts_the_count_afresh():
     experiment(f"3 {CRASH}", f"5 {KILL}", "7 os._exit(9)", "9 raise SystemExit('no')", retries=1)
     cli("launch", "job")
     assert endings() == ["error", None, None, "error", "finished"]
+    assert is_like_an_unbroken_run()
+
+
+@quick
+def test_a_launch_with_retries_carries_on_from_the_mirror_on_an_empty_disk():
+    faults = "3 signal.raise_signal(signal.SIGTERM)", f"7 {CRASH}"
+    experiment(*faults, settings="mirror: mirror")
+    cli("launch", "job", code=75)
+    shutil.rmtree("runs")
+    assert "at step 3" in cli("launch", "job").err
+    assert endings() == ["signal", "error", "finished"]
     assert is_like_an_unbroken_run()
 
 
