@@ -43,6 +43,10 @@ def _held_by(value: Any) -> Iterable[Any]:
         return list(itertools.islice(value.values(), _MOST_ITEMS))
     if kind is types.FunctionType:
         return gc.get_referents(*value.__closure__ or ())
+    if kind is types.BuiltinMethodType:
+        return [value.__self__]
+    if kind is functools.partial:
+        return [value.func, value.args, value.keywords]
     if kind.__module__.startswith("runmgr.") or issubclass(kind, rng.GENERATOR_TYPES):
         return ()
     if kind.__module__.startswith(("torch.", "torchdata.")) and is_iterator(value):

@@ -1,5 +1,6 @@
 """A resume that meets other data says so, and one that meets the same does not."""
 
+import functools
 import itertools
 import random
 import time
@@ -229,8 +230,17 @@ def test_that_is_reported_under_another_number_of_workers():
     assert "changes inside its workers" in resumed(over(own_generator, 1), 2, workers=0)[1][0]
 
 
-def test_that_is_reported_where_the_workers_persist():
-    loop = over(lambda: own_generator(persistent_workers=True), 2)
+DRAWS = {
+    "NumPy's method": lambda: np.random.default_rng(0).random,
+    "a built-in method": lambda: random.Random(0).random,
+    "a partial": lambda: functools.partial(random.Random(0).uniform, 0, 1),
+}
+
+
+@pytest.mark.parametrize("draw", DRAWS)
+def test_that_is_reported_where_the_workers_persist(draw):
+    options = {"shuffle": True, "num_workers": 2, "persistent_workers": True}
+    loop = over(lambda: DataLoader(Augmented(DRAWS[draw]()), 2, **options), 2)
     assert assert_exact_or_reported(loop, "Augmented", (2, 4, 6)) == [4, 6]
 
 
