@@ -37,7 +37,7 @@ def test_our_threads_call_torch_only_while_forks_are_held_off(ranks):
 
         threading.setprofile(note)
         save_twice()
-        assert {"_foreach_copy_", "allgather"} & calls[True]
+        assert "frombuffer" in calls[True]
         assert not calls[False]
 
     on_ranks(ranks, watch) if ranks > 1 else in_child(watch)

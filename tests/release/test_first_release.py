@@ -1,5 +1,6 @@
 """The first release, taken from git, trains and stops runs. Today's code must reach its bits."""
 
+import inspect
 import json
 import os
 import shutil
@@ -7,6 +8,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from runmgr import Run
 from runmgr.state.compare import fingerprint
@@ -25,6 +27,8 @@ pytestmark = [
 @pytest.fixture(scope="module")
 def left_by_the_release(tmp_path_factory):
     code, runs = tmp_path_factory.mktemp("release"), tmp_path_factory.mktemp("runs")
+    if "check_available" not in inspect.signature(torch.accelerator.current_accelerator).parameters:
+        pytest.skip("the first release cannot run on this torch")
     if not shutil.which("git"):
         pytest.skip("git is not installed")
     archive = subprocess.run(

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from runmgr import DamagedCheckpointError, Run, RunError, RunWarning
+from runmgr import DamagedCheckpointError, Run, RunError, RunWarning, compat
 from runmgr.store import commit
 from tests.store import faults
 from tests.support import (
@@ -158,6 +158,8 @@ def cut_power_at_every_moment(start, unsynced=""):
         Path("states").write_bytes(pickle.dumps(states))
 
     expected = prepare(start)
+    if compat.filelock_trusts_pids():  # The dead holder would be given some of these long beats.
+        Path(RUN, ".lease").unlink(missing_ok=True)
     in_child(record)
     states = pickle.loads(Path("states").read_bytes())
     assert len(states) > 20
