@@ -77,7 +77,7 @@ def _batches(parts: Iterable[memoryview | int]) -> Iterator[tuple[list[memoryvie
     """Where to read each stretch of the file to. A number counts bytes that are only hashed."""
     # One more than can be in flight, and one that is being filled.
     pages = [mmap.mmap(-1, _BATCH_BYTES, mmap.MAP_PRIVATE) for _ in range(_READERS + 2)]
-    spares = itertools.cycle(map(memoryview, pages))
+    spares = itertools.cycle([memoryview(each) for each in pages])
     batch: list[memoryview] = []
     size, spare = 0, next(spares)
     for part in parts:

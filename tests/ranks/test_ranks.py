@@ -37,6 +37,7 @@ def ends(path, count):
 
 
 @pytest.mark.parametrize(("kind", "count"), [("ddp", 2), ("ddp", 3), ("fsdp", 2), ("fsdp", 3)])
+@pytest.mark.slow
 def test_a_signal_to_one_rank_stops_all_at_one_step_and_the_resume_is_exact(kind, count):
     on_ranks(count, train, "unbroken", kind)
     for step in (1, 4, 5, 7):

@@ -172,6 +172,7 @@ def test_a_checksum_is_the_same_wherever_its_sums_are_computed(device):
 
 
 @pytest.mark.parametrize("kind", ["lazy", "xla"])
+@pytest.mark.slow
 def test_a_device_that_computes_lazily_resumes_exactly(kind):
     if not (python := os.environ.get("XLA_PYTHON") if kind == "xla" else sys.executable):
         pytest.skip("XLA_PYTHON is not set")

@@ -44,6 +44,7 @@ def test_the_same_with_workers_changing_the_other_way_and_no_background_saves(ho
 
 
 @pytest.mark.parametrize("training", ALL, ids=lambda training: training.__name__)
+@pytest.mark.slow
 def test_one_run_stopped_at_every_step_and_run_again_when_finished(training):
     in_child(train, "unbroken", training)
     expected = outcome("unbroken")

@@ -579,6 +579,7 @@ def a_default_argument_that_fills_up(run, tick):
 
 
 @pytest.mark.parametrize("shape", EXACT, ids=lambda shape: shape.__name__)
+@pytest.mark.slow
 def test_it_resumes_exactly_and_nothing_is_said(shape):
     assert_exact(shape)
 

@@ -41,6 +41,7 @@ def steps(path="run"):
 @pytest.mark.parametrize(
     "file", ["model.safetensors", "trainer_state.safetensors", "checkpoint.json"]
 )
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_named_set_aside_and_trained_past(file, harm):
     in_child(train, "unbroken")
     in_child(train, "run", stop_at=5, code=75)
