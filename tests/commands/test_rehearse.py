@@ -1,7 +1,7 @@
 import pytest
 
 from tests.rehearsing import rehearsal
-from tests.support import IS_THOROUGH, REPOSITORY, write
+from tests.support import REPOSITORY, write
 
 pytestmark = pytest.mark.slow
 
@@ -27,11 +27,7 @@ def main(run):
 
 @pytest.mark.parametrize("name", ["digits", "charlm", "numerals", "cartpole"])
 def test_each_example_resumes_exactly(name, tmp_path):
-    result = rehearsal(
-        REPOSITORY / f"experiments/{name}.yaml",
-        "--steps=9",
-        starts_python=IS_THOROUGH or name == "digits",
-    )
+    result = rehearsal(REPOSITORY / f"experiments/{name}.yaml", "--steps=9")
     assert "resumes exactly" in result.out
     assert ("no epoch ended" if name == "cartpole" else "an epoch's end") in result.out
     assert "resumed at step" not in result.out
