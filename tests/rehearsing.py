@@ -20,9 +20,9 @@ def _forked(words, input, env, **options):
     return subprocess.CompletedProcess(words, result.code, result.out + result.err)
 
 
-def rehearsal(*words, code=0, env=None, starts_python=IS_THOROUGH):
+def rehearsal(*words, code=0, env=None):
     def main():
-        if not starts_python:
+        if not IS_THOROUGH:
             command.subprocess = SimpleNamespace(run=_forked, PIPE=None, STDOUT=None)
         run_main("rehearse", *words)
 

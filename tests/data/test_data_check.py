@@ -217,9 +217,9 @@ class Augmented(Dataset):
         return index + self.draw()
 
 
-def own_generator(workers=2, **options):
+def own_generator(workers=2):
     dataset = Augmented(np.random.default_rng(0).random)
-    return DataLoader(dataset, 2, shuffle=True, num_workers=workers, **options)
+    return DataLoader(dataset, 2, shuffle=True, num_workers=workers)
 
 
 def test_a_dataset_that_changes_in_its_workers_is_replayed():
