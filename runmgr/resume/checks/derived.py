@@ -52,6 +52,10 @@ def _symbol(node: ast.AST) -> str:
     return word if isinstance(node, ast.Name) or not word else f".{word}"
 
 
+def symbols_in(*nodes: ast.AST) -> set[str]:
+    return {_symbol(each) for node in nodes for each in ast.walk(node)}
+
+
 def _pairs(target: ast.AST, value: ast.AST) -> Iterator[tuple[str, ast.AST]]:
     if isinstance(target, ast.Tuple):
         values = value.elts if isinstance(value, ast.Tuple) else [value] * len(target.elts)
@@ -153,9 +157,9 @@ def from_themselves(tree: ast.AST) -> frozenset[str]:
                 ast.AugAssign(target=target)
                 | ast.Call(func=ast.Attribute(value=target, attr="mul_" | "add_" | "lerp_"))
             ):
-                found.add(_whole(target))
+                found.add(container_of(target))
             case ast.Assign(targets=[ast.Subscript() as target]):
-                found |= {_whole(target)} & _operands(node.value)
+                found |= {container_of(target)} & _operands(node.value)
     return frozenset(found)
 
 
@@ -167,10 +171,10 @@ def _operands(value: ast.AST) -> set[str]:
         if isinstance(node, ast.BinOp)
         or (isinstance(node, ast.Call) and last_word(node.func) == "cat")
     ]
-    return {_symbol(node) for each in sums for node in ast.walk(each)}
+    return symbols_in(*sums)
 
 
-def _whole(target: ast.AST) -> str:
+def container_of(target: ast.AST) -> str:
     """`a` for `a[i]`."""
     while isinstance(target, ast.Subscript) and not _symbol(target):
         target = target.value
@@ -180,7 +184,7 @@ def _whole(target: ast.AST) -> str:
 def overwritten_by(function: ast.AST) -> frozenset[str]:
     """The containers and attributes to which it assigns a value that does not build on the old."""
     targets = (t for n in ast.walk(function) if isinstance(n, ast.Assign) for t in n.targets)
-    found = {_whole(t.value if isinstance(t, ast.Subscript) else t) for t in targets}
+    found = {container_of(t.value if isinstance(t, ast.Subscript) else t) for t in targets}
     return frozenset(found) - from_themselves(function)
 
 

@@ -6,17 +6,20 @@ import os
 import re
 import time
 import types
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
+import torch
 from torch import nn
+from torch.optim import Optimizer
 from torch.utils.data import Dataset
 
 from runmgr.config.hparams import Change
-from runmgr.resume.checks import derived
-from runmgr.resume.checks.looks import Sort, hooks_of, is_a, is_users_class
+from runmgr.resume.checks import derived, draws, resets
+from runmgr.resume.checks.looks import MEMOIZED, Sort, hooks_of, is_a, is_users_class
 from runmgr.resume.checks.readings import Reading
+from runmgr.resume.checks.samples import hashed
 from runmgr.resume.checks.source import (
     Scope,
     asks_whether_filled,
@@ -55,7 +58,10 @@ class Harmless:
         self._began = time.monotonic() - 3600  # Allow an hour for the program's set-up.
         self._expected: dict[str, tuple[bool, bool]] = {}  # By the variable's key.
 
-    def covers(self, survey: Survey, leaf: Leaf, then: Reading) -> bool:
+    def covers(
+        self, survey: Survey, leaf: Leaf, then: Reading, readings: Mapping[int, Reading]
+    ) -> bool:
+        """`then` is the checkpoint's reading of this leaf, and `readings` are all of them."""
         if leaf.root.key not in self._expected:
             self._expected[leaf.root.key] = self._is_expected(survey, leaf.root)
         always, if_unmoved = self._expected[leaf.root.key]
@@ -67,11 +73,13 @@ class Harmless:
             or (not has_moved and (if_unmoved or self._changed or _words(leaf)[-1] == "batch_size"))
             or self._changed.intersection(_words(leaf))
             or self._is_clock(survey, leaf, then)
+            or _is_part_of_a_timer(survey, leaf, readings)
             or _is_cache(survey, leaf)
             or ("pid" in _words(leaf)[-1] and type(leaf.value) is int and leaf.value == os.getpid())
             or _is_set_in_each_turn(survey, leaf)
             or _is_filled_by_a_hook(survey, leaf)
             or _is_mode_set_by_the_code(survey, leaf)
+            or _is_spent_gradient(survey, leaf)
             or _is_read_at_random(survey, leaf)
             or is_exempt(self._untracked, leaf.root.name, survey.shown(leaf))
         )
@@ -98,16 +106,29 @@ class Harmless:
     def _is_clock(self, survey: Survey, leaf: Leaf, then: Reading) -> bool:
         if derived.is_wall_clock(then.number) or (then.is_recent and self.is_recent(leaf.value)):
             return True
-        *holders, own = _words(leaf)
         files, symbols = files_about(survey, leaf), _symbols(leaf)
-        # Every number in a timer is exempt, also its count of calls.
-        if any(map(derived.sounds_like_a_timer, holders)):
-            return leaf.sort in (Sort.NUMBER, Sort.HOLDER)
         if leaf.sort is Sort.NUMBER and not then.number.is_integer():
             is_simulated = any(symbols[-1] in derived.from_constants(file) for file in files)
-            if derived.sounds_like_a_timer(own) and not is_simulated:
+            if derived.sounds_like_a_timer(symbols[-1]) and not is_simulated:
                 return True
         return any(derived.from_the_clock(file).intersection(symbols[1:]) for file in files)
+
+
+def _is_part_of_a_timer(survey: Survey, leaf: Leaf, readings: Mapping[int, Reading]) -> bool:
+    """A timer's count of calls is exempt too. But what holds only counts is not a timer."""
+    timer = next(filter(derived.sounds_like_a_timer, _words(leaf)[:-1]), None)
+    if timer is None or leaf.sort is not Sort.NUMBER:
+        return timer is not None and leaf.sort is Sort.HOLDER
+
+    def is_count(key: str, part: Leaf) -> bool:
+        was = then.number if (then := readings.get(hashed(key))) else 0.0
+        return type(part.value) is int and was.is_integer() and abs(was) < 1e6
+
+    return not all(
+        is_count(key, part)
+        for key, part in survey.leaves.items()
+        if part.root is leaf.root and timer in _words(part)[:-1] and part.path[-1] != ".class"
+    )
 
 
 def _symbols(leaf: Leaf) -> list[str]:
@@ -145,8 +166,14 @@ def files_about(survey: Survey, leaf: Leaf) -> set[ast.Module]:
 
 
 def _is_cache(survey: Survey, leaf: Leaf) -> bool:
+    if type(leaf.value) is MEMOIZED:
+        found = source_of(leaf.value.__wrapped__.__code__)
+        return not (found and draws.draws(found[1].body))
     if named := set(filter(derived.sounds_like_a_cache, _symbols(leaf))):
-        return not any(named & derived.from_themselves(f) for f in files_about(survey, leaf))
+        return not any(
+            named & (derived.from_themselves(file) | draws.filled_with_draws(file))
+            for file in files_about(survey, leaf)
+        )
     if leaf.value is None and is_a(leaf.owner, Dataset):  # A file that is opened on demand.
         return True
     methods = _methods(leaf.owner, "forward", "__call__") if leaf.path else []
@@ -176,13 +203,28 @@ def _is_set_in_each_turn(survey: Survey, leaf: Leaf) -> bool:
 
 def _is_mode_set_by_the_code(survey: Survey, leaf: Leaf) -> bool:
     """Whether it is a module's `training` flag, which the code sets itself before it matters."""
-    if leaf.path[-1:] != (".training",):
+    return leaf.path[-1:] == (".training",) and resets.sets_mode(survey, _words(leaf)[:-1])
+
+
+def _is_spent_gradient(survey: Survey, leaf: Leaf) -> bool:
+    """Whether it is a tensor's `.grad` that nothing reads, or that is cleared in each turn."""
+    if not is_a(leaf.owner, torch.Tensor):
         return False
-    nodes = (node for file in survey.files() for node in ast.walk(file))
-    owners = {
-        last_word(n.value) for n in nodes if isinstance(n, ast.Attribute) and n.attr == "train"
-    }
-    return not owners.isdisjoint(_words(leaf))
+    if not resets.reads_gradient(survey, name := _words(leaf)[-2]):
+        return True
+    modules = set[str]()
+    for holder in survey.leaves.values():
+        if any(parameter is leaf.owner for parameter in _parameters(holder.value)):
+            if holder.root.place == "tracked" or is_a(holder.value, Optimizer):
+                return True  # The checkpoint, or the optimizer's `zero_grad`, takes care of it.
+            modules.update(_words(holder))
+    return resets.clears_gradient(survey, name, modules)
+
+
+def _parameters(holder: Any) -> Iterable[Any]:
+    if is_a(holder, Optimizer):
+        return (parameter for group in holder.param_groups for parameter in group["params"])
+    return vars(holder)["_parameters"].values() if is_a(holder, nn.Module) else ()
 
 
 def _is_filled_by_a_hook(survey: Survey, leaf: Leaf) -> bool:

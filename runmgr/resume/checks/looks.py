@@ -48,6 +48,7 @@ _NATIVE_ATTRIBUTES = types.GetSetDescriptorType, types.MemberDescriptorType
 _MODAL = nn.Dropout, nn.Dropout2d, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
 _SETTINGS = frozenset({float, str, bool})
 SCALARS = frozenset({type(None), bool, int, float})
+MEMOIZED = type(functools.cache(len))
 
 
 class Sort(enum.Enum):
@@ -126,6 +127,7 @@ def way_to_look_at(kind: type) -> Look:
         (types.MethodType, _method),
         (types.BuiltinMethodType, _built_in),
         (functools.partial, _partial),
+        (MEMOIZED, _memoized),
         (type, _class),
         (types.ModuleType, _python_module),
         (types.GeneratorType, _running_generator),
@@ -164,7 +166,9 @@ def _native(way: Callable[[Any], int | None], value: Any, is_tracked: bool) -> S
 
 
 def _tensor(value: Any, is_tracked: bool) -> Seen:
-    return Sort.VALUES, samples.of_tensor(value) ^ _gradient_hooks([value]), ()
+    with torch._C.DisableTorchFunction():
+        held = [(".grad", value.grad)] if value.is_leaf and value.requires_grad else []
+    return Sort.VALUES, samples.of_tensor(value) ^ _gradient_hooks([value]), held
 
 
 def _queue(value: Any, is_tracked: bool) -> Seen:
@@ -252,6 +256,13 @@ def _partial(value: Any, is_tracked: bool) -> Seen:
     return _holder(value, 0, named({"func": value.func, "args": value.args, **value.keywords}))
 
 
+def _memoized(value: Any, is_tracked: bool) -> Seen:
+    function = value.__wrapped__
+    if type(function) is types.FunctionType and is_users_file(function.__code__.co_filename):
+        return Sort.HOLDER, value.cache_info().currsize, ()
+    return None
+
+
 def _class(kind: type, is_tracked: bool) -> Seen:
     members: dict[str, Any] = {}
     for base in reversed(kind.__mro__):
@@ -260,7 +271,7 @@ def _class(kind: type, is_tracked: bool) -> Seen:
     children = [
         (f".{name}", getattr(item, "__func__", item) if type(item) in _WRAPPED else item)
         for name, item in members.items()
-        if name[:2] != "__" or type(item) is types.FunctionType
+        if name[:2] != "__" or type(item) in (types.FunctionType, MEMOIZED)
     ]
     return Sort.SHARED if children else Sort.CODE, hashed(kind.__name__), children
 

@@ -1,5 +1,6 @@
 """The check on variables: what they were at the checkpoint, against what they are on the resume."""
 
+import functools
 import sys
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -51,10 +52,11 @@ class Variables:
         found = {}
         for key, leaf in survey.leaves.items():
             has_moved = self._before_loops.get(key) != leaf.digest
+            # Training may change a value to one that an argument of the same name happens to have.
+            was_changed = has_moved and key in self._before_loops
+            is_argument = not was_changed and _as_given(key, leaf) in self._given
             # Text that the set-up makes, such as the name of a folder, is often new each time.
-            if (has_moved or leaf.sort is not Sort.TEXT) and _as_given(
-                key, leaf
-            ) not in self._given:
+            if not is_argument and (has_moved or leaf.sort is not Sort.TEXT):
                 is_recent = self._harmless.is_recent(leaf.value)
                 found[key] = Reading(leaf.digest, number_in(leaf), has_moved, is_recent)
         names = np.array(sorted(_names(survey.leaves.values())), "<u4")
@@ -104,7 +106,7 @@ class Variables:
             for key, leaf in leaves.items()
             if (then := self._then.get(hashed(key)))
             and then.digest != leaf.digest
-            and not self._harmless.covers(survey, leaf, then)
+            and not self._harmless.covers(survey, leaf, then, self._then)
         }
 
     def _text(
@@ -142,4 +144,6 @@ def _is_made_on_demand(survey: Survey, leaf: Leaf) -> bool:
     is_librarys = not (is_users_class(kind) or kind.__module__.partition(".")[0] in _KNOWN)
     if is_librarys and not is_a(leaf.owner, nn.Module) and leaf.sort is Sort.VALUES:
         return True
+    if any(type(vars(base).get(last[1:])) is functools.cached_property for base in kind.__mro__):
+        return is_users_class(kind)
     return any(is_probed(file, last[1:]) for file in files_about(survey, leaf))

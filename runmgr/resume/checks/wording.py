@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from runmgr.messages import listed, number
-from runmgr.resume.checks.looks import is_a
+from runmgr.resume.checks.looks import MEMOIZED, is_a
 from runmgr.resume.checks.readings import Reading, number_in
 from runmgr.resume.checks.survey import Survey
 from runmgr.resume.checks.walk import Leaf, Root
@@ -41,6 +41,8 @@ def _detail(survey: Survey, found: Pairs, was_unset: bool) -> str:
     leaf, then = found[0]
     if was_unset or leaf.value is None:
         return f"{survey.shown(leaf)} had a value, and starts again without one"
+    if type(leaf.value) is MEMOIZED:
+        return f"{survey.shown(leaf)} has lost the random values that it had cached"
     if is_a(leaf.value, io.IOBase):
         return f"{survey.shown(leaf)} is a file that is read from its start again"
     if is_a(leaf.value, nn.Module, Optimizer) and then.digest < 1000:
@@ -68,6 +70,6 @@ def _advice(roots: Iterable[Root]) -> list[str]:
 def _can_be_named(root: Root) -> bool:
     """Whether `restore` could update it in place. A tensor or an array is usually bound anew."""
     kind: Any = type(root.value)
-    is_value = root.value is None or issubclass(kind, int | float | str | tuple | type)
+    is_value = root.value is None or issubclass(kind, int | float | str | tuple | type | MEMOIZED)
     is_opaque = hasattr(kind, "__next__") or kind.__name__ in ("function", "module", "DataLoader")
     return not (is_value or is_opaque or hasattr(kind, "dtype") or root.name == "self")

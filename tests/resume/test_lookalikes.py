@@ -1,0 +1,264 @@
+"""Pairs that look alike: one is state that the resume must name, and the other is harmless."""
+
+import functools
+import random
+import time
+import types
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+from tests.stops import assert_exact, every_resume, learn, parts
+
+
+def assert_named(training, name):
+    differing = [said for is_exact, said in every_resume(training) if not is_exact]
+    assert differing
+    assert all(name in said for said in differing), differing
+
+
+def scaled_by(make):
+    def training(run, tick):
+        loader, model, optimizer = parts()
+        run.restore(model=model, optimizer=optimizer)
+        scale = make()
+        for batch in run.steps(loader, until=7):
+            learn(model, optimizer, batch, scale(run.step % 3))
+            tick()
+        return model
+
+    return training
+
+
+def drawn_once():
+    @functools.cache
+    def cached_scale(key):
+        return random.random()
+
+    return cached_scale
+
+
+def computed_once():
+    return functools.cache(computed)
+
+
+def computed(key):
+    return np.random.default_rng(key).random()
+
+
+def seeded_once():
+    @functools.lru_cache(8)
+    def scale(key):
+        with torch.random.fork_rng():
+            torch.manual_seed(key)
+            return torch.rand(())
+
+    return scale
+
+
+class DrawnOnAMiss:
+    def __init__(self):
+        self.miss_cache = {}
+
+    def __call__(self, key):
+        if key not in self.miss_cache:
+            value = np.random.rand()
+            self.miss_cache[key] = value
+        return self.miss_cache[key]
+
+
+class DrawnAfterAReturn:
+    def __init__(self):
+        self.return_cache = {}
+
+    def __call__(self, key):
+        if key in self.return_cache:
+            return self.return_cache[key]
+        value = torch.empty(()).uniform_()
+        self.return_cache[key] = value
+        return value
+
+
+class DrawnAfterTheLookup:
+    def __init__(self):
+        self.clean_cache = {}
+
+    def __call__(self, key):
+        if key not in self.clean_cache:
+            self.clean_cache[key] = torch.rand((), generator=torch.Generator().manual_seed(key))
+        return self.clean_cache[key] + torch.rand(())
+
+
+class DrawnProperty:
+    @functools.cached_property
+    def gain(self):
+        return torch.rand(())
+
+    def __call__(self, key):
+        return self.gain
+
+
+class ComputedProperty(DrawnProperty):
+    @functools.cached_property
+    def gain(self):
+        return torch.ones(()) / 3
+
+
+class Counting:
+    def __init__(self):
+        self.times = {"seen": 0}
+
+    def __call__(self, key):
+        self.times["seen"] += 1
+        return 1 / self.times["seen"]
+
+
+class Timing:
+    def __init__(self):
+        self.times = {"calls": 0, "sum": 0}
+
+    def __call__(self, key):
+        self.times["calls"] += 1
+        self.times["sum"] += time.perf_counter() % 1
+        return 1.0
+
+
+@pytest.mark.parametrize(
+    "make", [drawn_once, DrawnOnAMiss, DrawnAfterAReturn, DrawnProperty, Counting]
+)
+def test_a_cache_of_random_draws_or_a_count_called_times_is_named(make):
+    assert_named(scaled_by(make), "\n  scale ")
+
+
+@pytest.mark.parametrize(
+    "make", [computed_once, seeded_once, DrawnAfterTheLookup, ComputedProperty, Timing]
+)
+def test_a_true_cache_or_timer_is_not(make):
+    assert_exact(scaled_by(make))
+
+
+def test_a_dataset_that_remembers_its_augmented_samples():
+    def training(run, tick):
+        class Noisy(Dataset):
+            def __len__(self):
+                return 9
+
+            @functools.cache  # noqa: B019
+            def __getitem__(self, index):
+                return torch.randn(3), torch.ones(1)
+
+        _, model, optimizer = parts()
+        run.restore(model=model, optimizer=optimizer)
+        for batch in run.steps(DataLoader(Noisy(), 3), until=7):
+            learn(model, optimizer, batch)
+            tick()
+        return model
+
+    assert_named(training, "Noisy.__getitem__ has lost the random values")
+
+
+@pytest.mark.parametrize("make", [nn.Parameter, torch.Tensor.requires_grad_])
+def test_a_gradient_that_adds_up_over_an_epoch(make):
+    def training(run, tick):
+        loader, model, optimizer = parts()
+        run.restore(model=model, optimizer=optimizer)
+        gate = make(torch.ones(3))
+        for _ in run.epochs(2):
+            for x, y in run.steps(loader):
+                learn(model, optimizer, (x * gate, y))
+                tick()
+            run.log(importance=gate.grad.norm())
+            gate.grad = None
+        return model
+
+    assert_named(training, "gate.grad")
+
+
+def test_gradients_that_each_step_clears_or_nothing_reads():
+    def training(run, tick):
+        loader, model, optimizer = parts()
+        run.restore(model=model, optimizer=optimizer)
+        first, second, unread = (torch.ones(3, requires_grad=True) for _ in range(3))
+        teacher = nn.Linear(3, 1)
+        for x, _ in run.steps(loader, until=7):
+            first.grad = None
+            if second.grad is not None:
+                second.grad.zero_()
+            learn(model, optimizer, (x * first * second * unread, teacher(x)))
+            run.log(size=(first.grad + second.grad).norm())
+            tick()
+        return model
+
+    assert_exact(training)
+
+
+def test_a_count_that_reaches_the_value_of_an_argument_of_the_same_name():
+    def training(run, tick):
+        limits = types.SimpleNamespace(count=3)
+        loader, model, optimizer = parts()
+        run.restore(model=model, optimizer=optimizer)
+        seen = types.SimpleNamespace(count=0)
+        for batch in run.steps(loader, until=7):
+            seen.count = min(seen.count + 1, limits.count)
+            learn(model, optimizer, batch, seen.count)
+            tick()
+        return model
+
+    assert_named(training, "seen.count")
+
+
+def test_a_gradient_of_a_tracked_tensor_that_adds_up():
+    def training(run, tick):
+        loader, model, optimizer = parts()
+        gate = torch.ones(3, requires_grad=True)
+        run.restore(model=model, optimizer=optimizer, gate=gate)
+        for x, y in run.steps(loader, until=7):
+            learn(model, optimizer, (x * gate, y))
+            run.log(importance=gate.grad.norm())
+            tick()
+        return model
+
+    assert_exact(training)
+
+
+def test_a_mode_that_one_step_switches():
+    def training(run, tick):
+        loader, model, optimizer = parts()
+        run.restore(model=model, optimizer=optimizer)
+        late, early = nn.Dropout().eval(), nn.Dropout()
+        early.train()
+        for x, y in run.steps(loader, until=7):
+            if run.step == 1:
+                late.train()
+                early.eval()
+            learn(model, optimizer, (late(x), early(y)))
+            tick()
+        return model
+
+    assert_named(training, "runmgr.untracked: [late, early]")
+
+
+def test_a_mode_that_is_set_before_each_use():
+    def training(run, tick):
+        def validate():
+            augment.eval()
+            return model(augment(torch.ones(3))).item()
+
+        loader, model, optimizer = parts()
+        run.restore(model=model, optimizer=optimizer)
+        augment, frozen, stepwise = nn.Dropout(), nn.Dropout(), nn.Dropout().eval()
+        for _ in run.epochs(2):
+            augment.train()
+            for x, y in run.steps(loader):
+                frozen.eval()
+                stepwise.train()
+                learn(model, optimizer, (stepwise(frozen(augment(x))), y))
+                tick()
+            run.save(score=validate())
+            tick()
+        return model
+
+    assert_exact(training)
