@@ -1,7 +1,6 @@
 import gc
 import importlib.util
 import os
-import re
 import tempfile
 
 # Tests fork this process, which is safe only while it has started no thread pool and no GPU.
@@ -44,14 +43,6 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
-
-
-def pytest_collection_modifyitems(items):
-    lines = (support.REPOSITORY / "tests/thorough.txt").read_text().splitlines()
-    pattern = re.compile("|".join(line for line in lines if line and not line.startswith("#")))
-    for item in items:
-        if pattern.search(item.nodeid):
-            item.add_marker(support.thorough)
 
 
 def pytest_collection_finish():

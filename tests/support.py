@@ -31,6 +31,11 @@ _children = []
 let_fsdp_run_on_the_cpu()
 
 
+def costly(*values, id=None):
+    """A case of a parametrized test that only the full sweeps run, so that CI keeps its time."""
+    return pytest.param(*values, id=id, marks=thorough)
+
+
 def _show_warning(message, category, filename, line_number, file=None, line=None):
     sys.stderr.write(warnings.formatwarning(message, category, filename, line_number))
 

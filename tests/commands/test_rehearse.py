@@ -1,7 +1,7 @@
 import pytest
 
 from tests.rehearsing import rehearsal
-from tests.support import REPOSITORY, write
+from tests.support import REPOSITORY, costly, write
 
 pytestmark = pytest.mark.slow
 
@@ -25,7 +25,7 @@ def main(run):
 """
 
 
-@pytest.mark.parametrize("name", ["digits", "charlm", "numerals", "cartpole"])
+@pytest.mark.parametrize("name", ["digits", costly("charlm"), costly("numerals"), "cartpole"])
 def test_each_example_resumes_exactly(name, tmp_path):
     result = rehearsal(REPOSITORY / f"experiments/{name}.yaml", "--steps=9")
     assert "resumes exactly" in result.out

@@ -227,6 +227,7 @@ def test_a_script_may_keep_a_path_of_its_own():
     assert not Path("runs").exists()
 
 
+@thorough
 def test_a_planned_run_points_to_the_scripts_own_path():
     write_script("argparse")
     change("train.py", "Run(hparams=", "Run(f'out/{args.lr}', hparams=")

@@ -20,7 +20,16 @@ from runmgr.integrations.lightning import RunMixin, Trainer
 from tests.integrations import lit
 from tests.integrations.lit import QUIET, Data, Net, attempt, everything, fit, weights
 from tests.stops import Crash, attempts
-from tests.support import IS_THOROUGH, Child, cli, expect, in_child, run_main, same_weights, write
+from tests.support import (
+    Child,
+    cli,
+    expect,
+    in_child,
+    run_main,
+    same_weights,
+    thorough,
+    write,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -391,7 +400,7 @@ def test_an_exported_checkpoint_opens_with_load_from_checkpoint():
     assert weights(Net.load_from_checkpoint("net.ckpt")) == weights(trainer.lightning_module)
 
 
-@pytest.mark.skipif(not IS_THOROUGH, reason="each of its processes imports Lightning")
+@thorough
 def test_a_script_is_rehearsed_and_leaves_no_file():
     write(
         "train.py", "from tests.integrations import lit\nlit.everything(None, max_time={'days': 1})"

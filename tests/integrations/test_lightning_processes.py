@@ -18,6 +18,7 @@ from tests.support import (
     in_child,
     on_ranks,
     signal_own_group,
+    thorough,
     write,
 )
 
@@ -74,6 +75,7 @@ train("run", int(sys.argv[1]), **DDP)
 """
 
 
+@thorough
 def test_the_ranks_that_lightning_starts_stop_together_and_resume():
     def rank_zero(stop_at):
         sys.argv, sys.modules["__main__"].__spec__ = ["train.py", str(stop_at)], None

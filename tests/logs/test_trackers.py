@@ -137,6 +137,7 @@ def test_stops_kills_and_another_disk_give_one_run_with_each_step_once(both, mon
     assert "Warning" not in result.err and "may lack" not in result.err
 
 
+@thorough
 def test_a_fork_is_another_run_and_changed_hparams_are_shown(both):
     wandb, mlflow = both
     in_child(train, both, lr=0.01, net={"depth": 2, "sizes": [1, 2]})
@@ -197,6 +198,7 @@ def test_a_signal_ends_the_wait_for_the_last_steps(both):
     assert read_record(RunFolder("run")).attempts[-1].ending == "finished"
 
 
+@thorough
 def test_a_request_whose_answer_is_lost_is_not_repeated(both):
     mlflow = both[1]
 
@@ -230,6 +232,7 @@ def test_a_misconfigured_tracker_is_named_and_training_finishes(both):
     assert Run("run").latest().epoch == 2
 
 
+@thorough
 def test_odd_names_and_values_arrive_and_a_resume_adds_to_the_last_step(both):
     wandb, mlflow = both
     odd = {"acc@1": 1, "acc#1": True, "../up": float("nan"), "_step": 7.0, "a//b": 10**30}
@@ -277,6 +280,7 @@ def offline_points():
     return sorted(points)
 
 
+@thorough
 def test_without_a_server_there_is_one_offline_folder_and_one_local_run():
     def fail():
         raise ZeroDivisionError

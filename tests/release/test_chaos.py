@@ -2,12 +2,12 @@ import pytest
 
 from runmgr.store import lease, manifest
 from tests.chaos import FAULTS, chaos
-from tests.support import thorough
+from tests.support import costly, thorough
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::runmgr.RunWarning")]
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [costly(1), 2])
 def test_random_faults_change_nothing(ranks):
     done, _ = chaos(16, ranks, seed=ranks, epochs=5)
     assert done.total() == 16

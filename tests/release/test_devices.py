@@ -20,7 +20,17 @@ from runmgr.state.compare import fingerprint
 from runmgr.store.paths import RunFolder
 from runmgr.store.record import read_record
 from tests import on_accelerator
-from tests.support import REPOSITORY, Result, cli, expect, in_child, on_ranks, outcome, write
+from tests.support import (
+    REPOSITORY,
+    Result,
+    cli,
+    costly,
+    expect,
+    in_child,
+    on_ranks,
+    outcome,
+    write,
+)
 
 
 def environment(**more):
@@ -171,7 +181,7 @@ def test_a_checksum_is_the_same_wherever_its_sums_are_computed(device):
     assert found("run")["is_as_on_the_cpu"]
 
 
-@pytest.mark.parametrize("kind", ["lazy", "xla"])
+@pytest.mark.parametrize("kind", [costly("lazy"), "xla"])
 @pytest.mark.slow
 def test_a_device_that_computes_lazily_resumes_exactly(kind):
     if not (python := os.environ.get("XLA_PYTHON") if kind == "xla" else sys.executable):

@@ -21,7 +21,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from runmgr import Run
 from runmgr.commands.reports import show
 from runmgr.config.settings import read_settings
-from tests.support import REPOSITORY, in_child, run_main, write
+from tests.support import REPOSITORY, in_child, run_main, thorough, write
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 NEEDED = {name: [name] for name in ("accelerate", "lightning", "transformers")}
@@ -115,7 +115,9 @@ def run_page(page):
     "page",
     [
         # A rehearsal starts Python six times.
-        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem == "commands"))
+        pytest.param(
+            page, id=page.name, marks=[pytest.mark.slow, thorough] * (page.stem == "commands")
+        )
         for page in PAGES
         if blocks(page) and page.stem != "recipes"
     ],

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from runmgr import Run
-from tests.support import REPOSITORY, write
+from tests.support import REPOSITORY, costly, write
 
 pytestmark = pytest.mark.slow
 
@@ -18,7 +18,7 @@ def call(*command):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-@pytest.mark.parametrize("kind", ["wheel", "git"])
+@pytest.mark.parametrize("kind", ["wheel", costly("git")])
 def test_an_installed_copy_trains_in_an_empty_folder(kind, tmp_path, monkeypatch):
     shutil.copytree(REPOSITORY / "runmgr", "source/runmgr", ignore=lambda *_: ["__pycache__"])
     for name in ("setup.cfg", "pyproject.toml", "README.md"):

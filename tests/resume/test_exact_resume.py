@@ -6,7 +6,7 @@ import pytest
 from runmgr import Run
 from tests import trainings
 from tests.exactness import stop_at_every_step
-from tests.support import in_child, outcome
+from tests.support import costly, in_child, outcome
 from tests.trainings import train
 
 ALL = [
@@ -29,7 +29,7 @@ ALL = [
 ]
 
 
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=lambda how: how.name)
+@pytest.mark.parametrize("how", [costly(signal.SIGTERM), signal.SIGKILL], ids=lambda how: how.name)
 @pytest.mark.parametrize("training", ALL, ids=lambda training: training.__name__)
 @pytest.mark.slow
 def test_a_stop_at_any_step_changes_nothing(training, how):
@@ -43,7 +43,11 @@ def test_the_same_with_workers_changing_the_other_way_and_no_background_saves(ho
     stop_at_every_step(trainings.classic, how, workers=(2, 0), sample=5, settings=settings)
 
 
-@pytest.mark.parametrize("training", ALL, ids=lambda training: training.__name__)
+@pytest.mark.parametrize(
+    "training",
+    [costly(each) if "in_workers" in each.__name__ else each for each in ALL],
+    ids=lambda training: training.__name__,
+)
 @pytest.mark.slow
 def test_one_run_stopped_at_every_step_and_run_again_when_finished(training):
     in_child(train, "unbroken", training)

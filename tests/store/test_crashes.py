@@ -19,6 +19,7 @@ from tests.store import faults
 from tests.support import (
     IS_THOROUGH,
     Child,
+    costly,
     curve,
     files_in,
     in_child,
@@ -65,8 +66,17 @@ def check_recovery(expected, context):
     assert not list(Path(RUN).rglob(".runmgr-*")), context
 
 
-@pytest.mark.parametrize("fault", FAULTS, ids=["SIGKILL", "ENOSPC", "EIO"])
-@pytest.mark.parametrize("start", ["new", "resumed"])
+@pytest.mark.parametrize(
+    ("start", "fault"),
+    [
+        pytest.param("new", signal.SIGKILL, id="new-SIGKILL"),
+        costly("new", errno.ENOSPC, id="new-ENOSPC"),
+        costly("new", errno.EIO, id="new-EIO"),
+        pytest.param("resumed", signal.SIGKILL, id="resumed-SIGKILL"),
+        pytest.param("resumed", errno.ENOSPC, id="resumed-ENOSPC"),
+        costly("resumed", errno.EIO, id="resumed-EIO"),
+    ],
+)
 def test_a_fault_at_any_operation_loses_nothing(start, fault):
     def faulty(number):
         faults.fail_at("disk", number, fault)
@@ -177,7 +187,11 @@ def test_a_power_cut_at_any_moment_loses_no_committed_checkpoint(start):
 
 @pytest.mark.parametrize(
     "unsynced",
-    ["*.safetensors", "*/checkpoint.json", "*/checkpoints", "*/metrics.jsonl", "*.tfevents.*"],
+    [
+        "*.safetensors",
+        "*/checkpoints",
+        *map(costly, ["*/checkpoint.json", "*/metrics.jsonl", "*.tfevents.*"]),
+    ],
 )
 @pytest.mark.filterwarnings("ignore::runmgr.RunWarning")
 def test_it_notices_a_missing_fsync(unsynced):
