@@ -60,12 +60,26 @@ def _users_line(error: BaseException) -> str | None:
     return f"{own[-1].filename}:{own[-1].lineno}" if own else None
 
 
-def _app_for(command: str | None) -> typer.Typer:
+def _bare_ls() -> typer.Typer:
+    """No option, not even --help: Typer checks them with pydantic, which is slow to import."""
+    bare = typer.Typer(
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": []},
+        callback=lambda: None,
+    )
+    bare.command("ls")(lambda: reading.ls())
+    return bare
+
+
+def _app_for(arguments: list[str]) -> typer.Typer:
     """The commands that only print a report are typed often, so they should start quickly."""
     for each in app.registered_commands:
-        if each.callback in _QUICK and each.callback.__name__ == command:
+        if each.callback in _QUICK and arguments[:1] == [each.callback.__name__]:
             # They end too soon to need garbage collection, and they need no other command's parser.
             gc.disable()
+            if arguments == ["ls"]:
+                return _bare_ls()
             alone = copy.copy(app)
             alone.registered_commands = [each]
             return alone
@@ -78,7 +92,7 @@ def main() -> None:
     # Escape the characters that the locale's encoding lacks, instead of failing.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        _app_for(next(iter(sys.argv[1:]), None))(prog_name="runmgr")
+        _app_for(sys.argv[1:])(prog_name="runmgr")
     except Stopped:
         # Slurm often sends SIGTERM twice, and the second must not change the exit status.
         for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):

@@ -52,7 +52,8 @@ def _repeat_run(source: Path, root: Path) -> None:
 
 def _timed(code: str, *arguments: object) -> tuple[float, float]:
     # As an installed package runs: from compiled files.
-    environment = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
+    unset = "PYTHONDONTWRITEBYTECODE", "RUNMGR_ROOT"
+    environment = {k: v for k, v in os.environ.items() if k not in unset}
     command = [sys.executable, "-c", f"{_PEAK}; {code}", *map(str, arguments)]
     began = time.perf_counter()
     output = subprocess.check_output(command, env=environment, text=True)
@@ -69,8 +70,10 @@ def compare(scratch: Path) -> None:
     in_new_process(_train, scratch / "small", 300, 100)
     for count in (200, 2000):
         for index in range(count):
-            shutil.copytree(scratch / "small", scratch / f"root{count}/run{index}")
-        commands[f"`ls`, {count:,} runs"] = main, "ls", f"--root={scratch}/root{count}"
+            shutil.copytree(scratch / "small", scratch / f"project{count}/runs/run{index}")
+        within = f"import os; os.chdir({str(scratch / f'project{count}')!r}); {main}"
+        commands[f"`ls`, {count:,} runs"] = within, "ls"
+        commands[f"`ls` with an option, {count:,} runs"] = within, "ls", "--root=runs"
     for count in (100_000, 1_000_000):
         in_new_process(_train, run := scratch / f"logged{count}", count, count)
         commands[f"`show`, {count:,} logged steps"] = main, "show", run

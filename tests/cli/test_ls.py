@@ -4,6 +4,8 @@ import json
 import math
 import os
 import statistics
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -296,3 +298,11 @@ def test_notes_pins_and_later_scores_are_shown():
     page = cli("show", "run").out
     for text in (r"the baseline \x1b[2J", "pinned      step 3", "bleu  last 30, scored later"):
         assert text in page
+
+
+def test_a_bare_ls_prints_the_same_table_without_the_slowest_import(sweep):
+    command = [sys.executable, "-X", "importtime", "-m", "runmgr", "ls"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stdout == cli("ls", "--root=runs").out
+    assert "runmgr.cli.main" in done.stderr
+    assert "pydantic" not in done.stderr
