@@ -28,7 +28,6 @@ from tests.support import (
     on_ranks,
     outcome,
     run_main,
-    thorough,
     wait_until,
     write,
 )
@@ -229,7 +228,6 @@ def test_under_torchrun():
 
 
 @pytest.mark.slow
-@thorough
 def test_with_nproc():
     environment = ranked_experiment()
     launcher = Child(run_main, "launch", "ranked", "--nproc=2", env=environment | {"HOLD_AT": "2"})
