@@ -190,7 +190,9 @@ def test_other_hyperparameters_are_refused_before_the_mirror_is_taken(mirror):
 
 
 def test_a_writer_that_was_replaced_ends_and_changes_nothing(mirror):
-    first = Child(train, "run", stop_at=5, how=signal.SIGSTOP)
+    # In the background, the save of step 4 might be frozen too, and be the one at which it ends.
+    settings = {"background_save": False}
+    first = Child(train, "run", stop_at=5, how=signal.SIGSTOP, settings=settings)
     wait_until(lambda: first.is_frozen)
     stopped("other/run", 7)
     head, pieces = head_file(mirror).read_bytes(), files_in(f"{mirror}/pieces")
