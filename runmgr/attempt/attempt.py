@@ -52,6 +52,7 @@ class Attempt:
         self.values, self.ranks, self.role, self.signals = values, ranks, role, signals
         self.logbook = logbook = Logbook(role, values)
         self.saver = saver = Saver(role, ranks, values, logbook, device)
+        cleanup.callback(saver.close)
         self.tracker = tracker = Tracker(
             ranks.rank, lambda each: keeper.before_optimizer_step(each)
         )
@@ -67,6 +68,7 @@ class Attempt:
         step = start.checkpoint.step if start.checkpoint else 0
         findings = Findings(ranks, role, step, is_fatal=settings.on_inexact == "stop")
         self.feeds = feeds = Feeds(tracker, ranks, role, findings.report)
+        cleanup.callback(feeds.close)
         self.checks = checks = Checks(settings, role, device, tracker, feeds, start, findings)
         self.replay = replay = Replay(
             start, settings.seed, ranks, role, tracker, generators, feeds, checks

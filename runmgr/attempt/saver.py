@@ -65,6 +65,7 @@ class Saver:
         self._named = values.get(SETTINGS_KEY) or {}
         self._hparams = yaml_io.dump(values)
         self._logbook = logbook
+        self._device = device
         self._buffers = Buffers(device)
         self._shelf = Shelf()
         self._is_first = True  # Whether the run has yet to save.
@@ -90,6 +91,10 @@ class Saver:
     def at_the_end(self) -> None:
         if self._role.keeps_logs:
             self._safeguards.at_the_end(self._settings, self._logbook.latest)
+
+    def close(self) -> None:
+        """Free the copy of the state now: the process may go on to another run."""
+        self._buffers = Buffers(self._device)
 
     def default_to(self, **settings: Any) -> None:
         """A framework's own choices, which hold where the run's settings are silent."""

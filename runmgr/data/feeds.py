@@ -54,6 +54,11 @@ class Feeds:
         self._feeds, self._states, self._histories, self._plan = {}, {}, {}, None
         self._is_from_first_release = False
 
+    def close(self) -> None:
+        """Let go of the user's data. Else its workers would live until the next garbage collection,
+        where torch may wait five seconds for each."""
+        self._feeds, self._latest, self._holders = {}, None, []
+
     def open(self, slot: int, data: Any, is_mid_pass: bool) -> Feed:
         """All ranks call this. `is_mid_pass`: the checkpoint lies inside a pass of this loop."""
         feed, before = Feed(data, slot, self._around), self._feeds.get(slot)
