@@ -21,6 +21,7 @@ from tests.integrations import lit
 from tests.integrations.lit import QUIET, Data, Net, attempt, everything, fit, weights
 from tests.stops import Crash, attempts
 from tests.support import (
+    REPOSITORY,
     Child,
     cli,
     expect,
@@ -405,5 +406,6 @@ def test_a_script_is_rehearsed_and_leaves_no_file():
     write(
         "train.py", "from tests.integrations import lit\nlit.everything(None, max_time={'days': 1})"
     )
-    expect(Child(run_main, "rehearse", "train.py", "--steps=6").wait(600))
+    env = {"PYTHONPATH": str(REPOSITORY)}
+    expect(Child(run_main, "rehearse", "train.py", "--steps=6", env=env).wait(600))
     assert not Path("lightning_logs").exists()

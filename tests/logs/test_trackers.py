@@ -22,6 +22,7 @@ from runmgr.store.record import read_record, write_record
 from tests import trainings
 from tests.logs import remotes
 from tests.support import (
+    REPOSITORY,
     Child,
     cli,
     expect,
@@ -421,5 +422,6 @@ def test_runs_that_start_together_share_a_new_local_store():
 def test_a_rehearsal_sends_nothing(both):
     trainings.experiment(settings="{trackers: mlflow}")
     count = both[1].query("select count(*) from runs")
-    assert "resumes exactly" in cli("rehearse", "tiny", "--steps=6").out
+    env = {"PYTHONPATH": str(REPOSITORY)}
+    assert "resumes exactly" in cli("rehearse", "tiny", "--steps=6", env=env).out
     assert both[1].query("select count(*) from runs") == count
