@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import cli, costly, wait_until, write
+from tests.support import cli, thorough, wait_until, write
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("slurm")]
 
@@ -31,7 +31,8 @@ def ask(*command):
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
 
 
-@pytest.mark.parametrize("nodes", [1, costly(2)])
+@pytest.mark.parametrize("nodes", [1, 2])
+@thorough
 def test_a_preempted_trainer_ends_like_an_unbroken_one(nodes):
     from tests import tuning
 
