@@ -74,6 +74,7 @@ def ends_like_an_unbroken_run(run=RUN):
     assert outcome(run) == outcome("unbroken")
 
 
+@thorough
 def test_three_preemptions_an_outside_requeue_and_a_kill_change_nothing():
     job = submit()
     for restart in range(3):

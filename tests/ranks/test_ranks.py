@@ -28,6 +28,7 @@ from tests.support import (
     on_ranks,
     outcome,
     run_main,
+    thorough,
     wait_until,
     write,
 )
@@ -228,6 +229,7 @@ def test_under_torchrun():
 
 
 @pytest.mark.slow
+@thorough
 def test_with_nproc():
     environment = ranked_experiment()
     launcher = Child(run_main, "launch", "ranked", "--nproc=2", env=environment | {"HOLD_AT": "2"})
