@@ -172,17 +172,19 @@ def on_terminal(*arguments):
     return drawn.decode()
 
 
+def memory(field):
+    """This process's bytes: VmRSS for now, or VmHWM for its peak."""
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
 def memory_growth(function, *arguments, **options):
     """By how many bytes a call raises the peak memory of a new process."""
 
-    def peak():
-        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
     def measure():
         Path("/proc/self/clear_refs").write_text("5")
-        before = peak()
+        before = memory("VmHWM")
         function(*arguments, **options)
-        print(peak() - before)
+        print(memory("VmHWM") - before)
 
     return int(in_child(measure).out)
 

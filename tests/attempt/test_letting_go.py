@@ -6,9 +6,7 @@ Python collects old cycles rarely, however much memory they hold. So these tests
 import contextlib
 import gc
 import multiprocessing
-import re
 import signal
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,13 +14,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from runmgr import Run, Stopped
 from tests import trainings
-from tests.support import in_child
+from tests.support import in_child, memory
 
 USERS = torch.nn.Module, torch.nn.Parameter, torch.optim.Optimizer, DataLoader, Dataset
-
-
-def resident():
-    return 1024 * int(re.search(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 @pytest.mark.parametrize(
@@ -61,10 +55,10 @@ def test_no_copy_of_the_state_stays_behind():
     def folds():
         gc.disable()
         train("first", 1)
-        before = resident()
+        before = memory("VmRSS")
         for fold in range(2):
             train(f"fold{fold}", 1)
             train(f"fold{fold}", 2)
-        assert resident() - before < 64e6
+        assert memory("VmRSS") - before < 64e6
 
     in_child(folds)
