@@ -67,20 +67,18 @@ def main(run: runmgr.Run) -> None:
     target = copy.deepcopy(model).requires_grad_(False)
     optimizer = torch.optim.Adam(model.parameters(), lr=hp.lr)
     buffer = ReplayBuffer(hp.capacity, features=4)
-    episode = {"observation": env.reset(seed=hp.seed)[0], "return": 0.0}
+    (before, _), total = env.reset(seed=hp.seed), 0.0
 
-    run.restore(model=model, target=target, optimizer=optimizer)
-    run.restore(env=env, buffer=buffer, episode=episode)
+    # No run.restore: a resume puts back the networks, the environment, the buffer and the rest.
     for step in run.steps(until=hp.steps):
-        before = episode["observation"]
         explores = np.random.rand() < max(0.05, 1 - step / hp.exploration_steps)
         action = np.random.randint(2) if explores else best_action(model, before, device)
         after, reward, has_fallen, is_out_of_time, _ = env.step(action)
         buffer.add(before, action, reward, after, has_fallen)
-        episode.update({"observation": after, "return": episode["return"] + reward})
+        before, total = after, total + reward
         if has_fallen or is_out_of_time:
-            run.log(episode_return=episode["return"])
-            episode.update({"observation": env.reset()[0], "return": 0.0})
+            run.log(episode_return=total)
+            (before, _), total = env.reset(), 0.0
 
         if step % 2 == 0:
             loss_on(buffer.sample(hp.batch_size, device), model, target, hp.discount).backward()

@@ -25,14 +25,14 @@ from runmgr.store.paths import (
     shown,
     state_file,
 )
-from runmgr.store.record import is_first_release_writing, read_record, status
+from runmgr.store.record import read_record, status
 from runmgr.store.snapshot import checkpoint_hparams, read_snapshot
 from runmgr.store.verifier import Verifier
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from runmgr.state.transfer import LoadReport
+    from runmgr.tracked.transfer import LoadReport
 
 
 class Checkpoint:
@@ -76,15 +76,15 @@ class Checkpoint:
 
     def load(self, name: str | None = None) -> Any:
         """The state of a tracked object, on the CPU: by default `model`, or the only module."""
-        from runmgr.state import alone
-        from runmgr.state.reader import Saved
+        from runmgr.tracked import plain_data
+        from runmgr.tracked.reader import Saved
 
         if self._on_load:
             self._on_load()
         name = self._default_name() if name is None else name
         with failing_to(f"read {shown(self.path)}"):
-            state = alone.read(Saved(self.path, self._manifest), name)
-        if state is alone.MISSING:
+            state = plain_data.read(Saved(self.path, self._manifest), name)
+        if state is plain_data.MISSING:
             raise self._lacks(f"It has no {name}")
         return state
 
@@ -102,7 +102,7 @@ class Checkpoint:
         Keys on one side only are a warning, or with `strict` an error. Another shape is an error,
         unless `skip_mismatched` is set or one of the globs in `ignore_layers` covers it.
         """
-        from runmgr.state.transfer import load_weights
+        from runmgr.tracked.transfer import load_weights
 
         if self._on_load:
             self._on_load()
@@ -138,7 +138,6 @@ class Checkpoint:
                 f"{shown(self.path)} is a copy that lies outside its run, and pins and metrics are "
                 "kept with the run. Use the original, or make a run of the copy with `runmgr fork`."
             )
-        warn_of_first_release(folder)
         self._annotations = self._annotations or Annotations(folder)
         self._annotations.refresh()
         return self._annotations
@@ -181,7 +180,7 @@ class Checkpoint:
 
     def _read(self, name: str) -> Any:
         """A module's state, with its shards still to be read."""
-        from runmgr.state.reader import Saved
+        from runmgr.tracked.reader import Saved
 
         if name not in self._modules():
             return self._weights(name)
@@ -189,7 +188,7 @@ class Checkpoint:
 
     def _weights(self, name: str) -> dict[str, Any]:
         """Those of a module, or of a tracked dict of tensors under keys joined by dots."""
-        from runmgr.state.compare import tensors_in
+        from runmgr.objects.compare import tensors_in
 
         state = self.load(name)
         if name in self._modules():
@@ -199,8 +198,8 @@ class Checkpoint:
         return found
 
     def _description(self, name: str) -> dict[str, Any]:
-        """What `state/published.py` recorded of a module, or what `import` found beside it."""
-        from runmgr.state.reader import Saved
+        """What `tracked/published.py` recorded of a module, or what `import` found beside it."""
+        from runmgr.tracked.reader import Saved
 
         with failing_to(f"read {shown(self.path)}"):
             saved = Saved(self.path, self._manifest)
@@ -234,14 +233,6 @@ def _run_around(path: Path, manifest: Manifest) -> RunFolder | None:
         if each == folder.checkpoints / manifest.name and folder.exists():
             return folder
     return None
-
-
-def warn_of_first_release(folder: RunFolder) -> None:
-    if is_first_release_writing(folder):
-        warn(
-            f"{folder} is being trained by an older runmgr, which prunes without regard to pins, "
-            "added metrics and followers. Stop the run, resume it with this runmgr, and try again."
-        )
 
 
 def _numbers(metrics: Mapping[str, Any], named: dict[str, Any]) -> dict[str, float]:

@@ -15,6 +15,10 @@ class CheckpointError(RunError):
     """State cannot be stored in a checkpoint, or does not fit the one being loaded."""
 
 
+class Misfit(CheckpointError):
+    """A value cannot be put back now. Code that has yet to run again may change that."""
+
+
 class DamagedCheckpointError(CheckpointError):
     """A checkpoint's files are not what was written."""
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import cast
 
-from runmgr.checkpoint import Checkpoint, warn_of_first_release
+from runmgr.checkpoint import Checkpoint
 from runmgr.config.settings import read_settings
 from runmgr.errors import RunBusyError, RunError
 from runmgr.messages import failing_to, notice, warn
@@ -42,7 +42,7 @@ class _Follower:
         return self._has_seen_training and self._hold is not None
 
     def hold(self) -> None:
-        warn_of_first_release(folder := self._folder)
+        folder = self._folder
         nearest = None if folder.path.exists() else nearest_folder(Path(str(folder)))
         try:
             self._hold = Hold(folder)

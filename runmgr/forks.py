@@ -5,7 +5,7 @@ torch or libc at that moment, the child can wait for ever on a lock that nobody 
 threads hold `held_off()` around such calls, and a fork waits for it. They do not hold it for plain
 system calls, so a fork never waits for a checkpoint to reach the disk.
 
-The capture of a CUDA graph takes the same lock: see `state/cuda_graphs.py`.
+The capture of a CUDA graph takes the same lock: see `tensors/cuda_graphs.py`.
 """
 
 import os

@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from runmgr import Run
 from runmgr.ranks.group import backend_for
-from runmgr.state import checksum
+from runmgr.tensors import checksum
 from tests import cuda_stand_ins
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from runmgr import Run, RunError, RunWarning
-from runmgr.state.compare import fingerprint
+from runmgr.objects.compare import fingerprint
 from runmgr.store.paths import RunFolder
 from runmgr.store.record import read_record
 

@@ -21,7 +21,7 @@ import torch
 import runmgr.attempt.lifetime
 from runmgr import Run
 from runmgr.cli.main import main
-from runmgr.state.compare import fingerprint
+from runmgr.objects.compare import fingerprint
 from tests.old_torch import let_fsdp_run_on_the_cpu
 
 REPOSITORY = Path(__file__).parents[1]

@@ -15,7 +15,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, TrainerCallback, TrainingA
 
 from runmgr import Run, RunWarning
 from runmgr.integrations.transformers import Trainer
-from runmgr.state.compare import fingerprint
+from runmgr.objects.compare import fingerprint
 from runmgr.store.record import read_record
 from tests.support import in_child, on_ranks
 

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from runmgr import compat, pulse
 from runmgr.attempt.boundary import Boundary
+from runmgr.attempt.foreign_trainers import ForeignTrainers
+from runmgr.attempt.handlers import Handlers
 from runmgr.attempt.keeper import Keeper
 from runmgr.attempt.loops import Loops, Observer
 from runmgr.attempt.saver import Saver
 from runmgr.attempt.signals import Signals
-from runmgr.attempt.unaware import Unaware
 from runmgr.checkpoint import Checkpoint, list_checkpoints
 from runmgr.config.hparams import Values
 from runmgr.config.settings import read_settings
@@ -20,16 +21,18 @@ from runmgr.data.workers import Shield
 from runmgr.logs.logbook import Logbook
 from runmgr.logs.output import Output
 from runmgr.logs.progress import Progress
+from runmgr.objects import rng
 from runmgr.ranks.group import Ranks, is_choice_of_gpus_ignored, local_device
 from runmgr.ranks.lead import Role
 from runmgr.resume.bookmarks import Generators
-from runmgr.resume.checks.checks import Checks
-from runmgr.resume.checks.findings import Findings
+from runmgr.resume.checks import Checks
+from runmgr.resume.findings import Findings
 from runmgr.resume.position import Position
 from runmgr.resume.replay import Replay
 from runmgr.resume.start import Start
-from runmgr.state import cuda_graphs, rng
-from runmgr.state.tracker import Tracker
+from runmgr.tensors import cuda_graphs
+from runmgr.tracked.tracker import Tracker
+from runmgr.tracked.unnamed import Unnamed
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -57,24 +60,38 @@ class Attempt:
             ranks.rank, lambda each: keeper.before_optimizer_step(each)
         )
         cleanup.callback(tracker.close)
+        self.unnamed = unnamed = Unnamed(tracker, settings.untracked, role.warn_once, role.say)
+        cleanup.callback(unnamed.close)
+        handlers = Handlers(lambda: unnamed.held)
+        cleanup.enter_context(handlers.watched())
         self._shield = cleanup.enter_context(Shield())
         self.generators = generators = Generators(tracker, device, ranks.size == 1)
         cleanup.callback(self._put_back_random_state, generators.global_state())
         cleanup.enter_context(cuda_graphs.watched(saver.release_optimizers))
 
-        self.start = start = Start(values, ranks, role, device, tracker, logbook)
+        self.start = start = Start(values, ranks, role, device, unnamed, logbook)
         if start.checkpoint:
             saver.follow(start.checkpoint, start.frozen)
-        step = start.checkpoint.step if start.checkpoint else 0
-        findings = Findings(ranks, role, step, is_fatal=settings.on_inexact == "stop")
-        self.feeds = feeds = Feeds(tracker, ranks, role, findings.report)
+        findings = Findings(ranks, role, start.checkpoint, is_fatal=settings.on_inexact == "stop")
+        self.feeds = feeds = Feeds(unnamed, ranks, role, findings.report)
+        tracker.left_alone = feeds.managed
         cleanup.callback(feeds.close)
-        self.checks = checks = Checks(settings, role, device, tracker, feeds, start, findings)
+        self.checks = checks = Checks(role, device, unnamed, start, findings)
         self.replay = replay = Replay(
-            start, settings.seed, ranks, role, tracker, generators, feeds, checks
+            start, settings.seed, ranks, role, unnamed, generators, feeds, checks
         )
         self.keeper = keeper = Keeper(
-            ranks, role, device, tracker, generators, start, replay, saver, logbook, checks
+            ranks,
+            role,
+            device,
+            unnamed,
+            generators,
+            start,
+            replay,
+            saver,
+            logbook,
+            checks,
+            handlers,
         )
         self.boundary = Boundary(
             settings.save_every, ranks, role, signals, replay, keeper, saver, logbook, checks
@@ -82,8 +99,8 @@ class Attempt:
         self.loops = Loops(role, replay, self.boundary, keeper, checks, observer)
 
         cleanup.enter_context(self.boundary.opened())
-        self._unaware = Unaware(role)
-        cleanup.callback(self._unaware.close)
+        self._foreign_trainers = ForeignTrainers(role)
+        cleanup.callback(self._foreign_trainers.close)
         observer.attempt = self
         self.is_saving = False
         self.boundary.is_in_loop = lambda: self.loops.is_inside
@@ -115,7 +132,7 @@ class Attempt:
         if not self.tracker.objects:
             self._check_choice_of_gpus()
         self._shield.extend()
-        self.checks.before_call()
+        self.unnamed.variables.note_caller()
         self.keeper.restore(named, per_rank, self.loops.is_inside)
         return self.start.checkpoint
 
@@ -131,14 +148,14 @@ class Attempt:
         )
 
     def epochs(self, n: int) -> Iterator[int]:
-        self._unaware.close()
-        self.checks.before_call()
+        self._foreign_trainers.close()
+        self.unnamed.variables.note_caller()
         return self.loops.epochs(n)
 
     def steps(self, data: Any, until: int | None, accumulate: int | None) -> Iterator[Any]:
-        self._unaware.close()
+        self._foreign_trainers.close()
         self._shield.extend()
-        self.checks.before_call()
+        self.unnamed.variables.note_caller()
         return self.loops.steps(data, until, accumulate)
 
     def log(self, values: Mapping[str, Any]) -> None:
@@ -156,7 +173,7 @@ class Attempt:
         return RunSummaryWriter(folder, self.logbook.add_event, lambda: self.position.step)
 
     def save(self, metrics: dict[str, Any], wait: bool) -> None:
-        self.checks.before_call()
+        self.unnamed.variables.note_caller()
         self.is_saving = True
         try:
             self.loops.save(metrics, wait)

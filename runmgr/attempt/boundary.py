@@ -15,11 +15,11 @@ from runmgr.errors import Stopped
 from runmgr.logs.logbook import Logbook
 from runmgr.ranks.group import Ranks
 from runmgr.ranks.lead import Role
-from runmgr.resume.checks.checks import Checks
+from runmgr.resume.checks import Checks
 from runmgr.resume.replay import Replay
-from runmgr.state import cuda_graphs
 from runmgr.store.manifest import Occasion
 from runmgr.store.record import Cause, Ending
+from runmgr.tensors import cuda_graphs
 
 _TICK_SECONDS = 0.2
 

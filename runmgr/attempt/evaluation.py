@@ -11,14 +11,15 @@ from runmgr.config.settings import read_settings
 from runmgr.errors import CheckpointError, RunError
 from runmgr.logs.logbook import to_number
 from runmgr.messages import failing_to, listed
+from runmgr.objects import rng
 from runmgr.ranks.group import Ranks, local_device
 from runmgr.resume.position import Position
 from runmgr.resume.restorer import Restorer
-from runmgr.state import rng
-from runmgr.state.objects import MODULE
-from runmgr.state.reader import Saved
-from runmgr.state.tracker import Tracker
 from runmgr.store.paths import RunFolder, shown
+from runmgr.tracked.kinds.base import MODULE
+from runmgr.tracked.reader import Saved
+from runmgr.tracked.tracker import Tracker
+from runmgr.tracked.unnamed import Unnamed
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -53,14 +54,14 @@ class Evaluation:
     @functools.cached_property
     def _restorer(self) -> Restorer:
         # Made late: looking for the device starts CUDA, and the experiment may yet choose its GPU.
-        return Restorer(self._saved, self._tracker, self.ranks, local_device(), [])
+        return Restorer(self._saved, Unnamed(self._tracker), self.ranks, local_device(), [])
 
     def counts(self) -> Position:
         return self.position
 
     def restore(self, named: Mapping[str, Any], per_rank: set[str]) -> Checkpoint:
         self._restorer.load(self._tracker.track(named, per_rank, 0), loops=0)
-        self._restorer.require_fit()
+        self._restorer.require_fit(only_waiting=False)
         stored = self._checkpoint._modules()
         if missing := [name for name in self._tracker.of_kind(MODULE) if name not in stored]:
             raise CheckpointError(

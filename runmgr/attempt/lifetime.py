@@ -25,10 +25,10 @@ from runmgr.logs.output import Output
 from runmgr.messages import failing_to, notice
 from runmgr.ranks.group import Ranks
 from runmgr.ranks.lead import Role, leading
-from runmgr.state import cuda_graphs
 from runmgr.store.claim import Origin
 from runmgr.store.paths import RunFolder
 from runmgr.store.record import Cause, Ending, now
+from runmgr.tensors import cuda_graphs
 from runmgr.version import __version__
 
 _CTRL_C = Ending("stopped", Cause.INTERRUPT, "Ctrl-C")
@@ -161,13 +161,12 @@ def _save_at_exit(current: Attempt, was_left: bool, is_cut_short: bool) -> None:
     has_metrics = not was_left or current.keeper.rescored() == []
     is_over = current.position.is_finished or current.position.step == current.loops.until
     if was_left and not (is_over or is_cut_short):
-        saved = f"The loop was left at step {current.position.step}, which is saved now"
-        advice = "To end early for good, call run.finish() instead of `break`."
-        if has_metrics:
-            current.role.say(f"{saved}. {advice}")
-        else:
-            current.role.warn_once(f"{saved}, without metrics. {advice}")
-    with current.keeper.saving(is_at_exit=True, left=not is_cut_short if was_left else None):
+        current.role.say(
+            f"The loop was left at step {current.position.step}, which is saved now"
+            f"{'' if has_metrics else ', without metrics'}. To end early for good, call "
+            "run.finish() instead of `break`."
+        )
+    with current.keeper.saving(left=not is_cut_short if was_left else None):
         current.boundary.save_if(Due.ASKED | Due.WAIT, metrics=has_metrics)
 
 
@@ -189,7 +188,7 @@ def _abandon(current: Attempt, error: BaseException) -> Ending:
     """Finish the save in flight, but start no other: the state may be that of half a step."""
     boundary, signals = current.boundary, current.signals
     current.loops.close()
-    current.checks.explain(error)
+    current.checks.explain(error, current.replay.is_replaying)
     # After a device-side assert, whatever touches the GPU fails. The ending is still recorded.
     if not signals.forced:
         try:

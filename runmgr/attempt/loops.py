@@ -17,9 +17,9 @@ from runmgr.data.feeds import Feed
 from runmgr.data.passes import Pass
 from runmgr.errors import ConfigError, RunError
 from runmgr.ranks.lead import Role
-from runmgr.resume.checks.checks import Checks
-from runmgr.resume.checks.wrappers import is_plain_for
+from runmgr.resume.checks import Checks
 from runmgr.resume.replay import Replay
+from runmgr.resume.wrappers import is_plain_for
 
 if TYPE_CHECKING:
     from runmgr.attempt.attempt import Attempt
@@ -65,7 +65,7 @@ class Loops:
         self._replay = replay
         self._boundary = boundary
         self._keeper = keeper
-        self._checks = checks
+        self._wrappers = checks.wrappers
         self._observer = observer
         self._epochs: _Call | None = None  # The loops that are running.
         self._steps: _Call | None = None
@@ -104,14 +104,15 @@ class Loops:
         return Loop(*parts) if length is None else SizedLoop(*parts, length)
 
     def _before_yield(self, call: _Call, name: str) -> None:
-        if not call.has_yielded:
-            self._checks.wrappers.first_item(name, call.is_plain)
+        if not call.has_yielded or call is self._epochs:
+            self._wrappers.before_item(name, call.is_plain, not call.has_yielded)
+        self._wrappers.driver = None
 
     def _after_yield(self, call: _Call) -> None:
+        self._wrappers.driver = "steps" if call is self._steps else "epochs"
         is_first, call.has_yielded = not call.has_yielded, True
         if is_first and call is self._steps:
-            self._checks.wrappers.asked_again()
-        self._checks.between_steps(is_first)
+            self._wrappers.asked_again()
         if call.paused:
             call.paused = None
             self._replay.take_up_loop(call.slot)
@@ -120,6 +121,7 @@ class Loops:
     def _running(self, call: _Call) -> Iterator[None]:
         """Note how a loop ends."""
         how = Exit.EXCEPTION
+        self._replay.begin_running(call.slot)
         try:
             yield
             how = Exit.END
@@ -129,6 +131,7 @@ class Loops:
                 self._replay.leave_loop(call.slot)
             raise
         finally:
+            self._wrappers.driver = None
             self.exit = self.exit if call.slot else how
             if call is self._steps:
                 self._steps = None
@@ -136,7 +139,7 @@ class Loops:
                 self._epochs = None
 
     def _end_outermost(self, due: Due) -> None:
-        self._checks.wrappers.ended("steps" if self._steps else "epochs", is_outermost=True)
+        self._wrappers.ended("steps" if self._steps else "epochs", is_outermost=True)
         self._replay.end_loop()
         self._boundary.answer(due | Due.ASKED if self._boundary.is_dirty else due)
 
@@ -150,7 +153,9 @@ class Loops:
         if self.is_inside:
             raise RunError("run.epochs cannot be inside run.epochs or run.steps.")
         n = replay.limit_of(n, "epoch", is_inner=False) or 0
+        self._wrappers.driver = "epochs"
         if not replay.enter_loop(n, "epoch"):
+            self._wrappers.driver = None
             return
         self._epochs, self._last_epoch, self.until = call, n, None
         with self._running(call):
@@ -176,7 +181,7 @@ class Loops:
 
     def _end_epoch(self) -> None:
         self._replay.end_epoch()
-        self._checks.wrappers.ended("steps", is_outermost=False)
+        self._wrappers.ended("steps", is_outermost=False)
         self._boundary.is_dirty = True
 
     def steps(self, data: Any, until: int | None, accumulate: int | None) -> Loop[Any]:
@@ -194,14 +199,14 @@ class Loops:
         if self._steps:
             raise RunError("run.steps cannot be nested. Iterate over validation data directly.")
         until = replay.limit_of(until, "step", is_inner=bool(self._epochs))
-        runs = replay.enter_inner() if self._epochs else replay.enter_loop(until, "step")
-        call.slot = replay.inner
+        runs = replay.enter_inner(data) if self._epochs else replay.enter_loop(until, "step", data)
+        call.slot, data = replay.inner, replay.data_as_before(data) if runs else data
         feed = replay.open_feed(call.slot, data)
         if feed is None or not runs:
             if feed:
                 feed.settle()
             return
-        self._steps, self._has_inner_ended = call, False
+        self._steps, self._has_inner_ended, self._wrappers.driver = call, False, "steps"
         self.until = None if call.slot else until
         with self._running(call):
             while not position.is_finished and (until is None or position.step < until):

@@ -20,15 +20,15 @@ from runmgr.messages import failing_to, size, warn
 from runmgr.ranks.group import Ranks
 from runmgr.ranks.lead import Role
 from runmgr.resume.position import Position
-from runmgr.state import snapshot as snapshots
-from runmgr.state.frozen import Plan, Sharing, Shelf, frozen_bytes
-from runmgr.state.snapshot import Buffers, Documents, Late, Snapshot
-from runmgr.state.tracker import Capture
 from runmgr.store import commit, files
 from runmgr.store.commit import Files
 from runmgr.store.files import Digest
 from runmgr.store.manifest import Manifest, NotFinite, Occasion
 from runmgr.store.paths import TRAINER_STATE, state_file
+from runmgr.tensors import snapshot as snapshots
+from runmgr.tensors.frozen import Plan, Sharing, Shelf, frozen_bytes
+from runmgr.tensors.snapshot import Buffers, Documents, Late, Snapshot
+from runmgr.tracked.tracker import Capture
 
 _WORTH_A_HINT = 100_000_000  # Bytes of frozen tensors.
 
@@ -122,9 +122,10 @@ class Saver:
 
     def prepare(self, capture: Callable[[], Capture]) -> None:
         """Get the buffers ready for the next save, now that the size of the state is known."""
+        captured = capture()  # It also warns of what no checkpoint can hold.
         if not self._settings.background_save:
             return
-        needs, earlier = self._buffers.needs(self._expected(capture())), self._thread
+        needs, earlier = self._buffers.needs(self._expected(captured)), self._thread
 
         def work() -> None:
             if earlier:  # A `run.save` from before the optimizer had its state.
@@ -186,14 +187,12 @@ class Saver:
                 "Optimizer state was changed outside optimizer.step() while it was being copied. "
                 "That save was dropped and is taken again; from now on all is copied at once."
             )
-        documents, late, kinds, weights, frozen, format = capture()
+        documents, late, kinds, weights, frozen = capture()
         documents, parts, sharing = self._plan(documents, frozen)
         weights = {
             file: {name: label for name, label in labels.items() if name in documents[file].tensors}
             for file, labels in weights.items()
         }
-        if self.needs or sharing.written or sharing.links:
-            format = max(format, 2)  # The first release would prune those, and not find these.
         entry = self._logbook.add_checkpoint(position.step if metrics else None)
         manifest = Manifest(
             name="",
@@ -208,7 +207,6 @@ class Saver:
             ranks=self._ranks.size,
             seconds=started - self.began,
             blocked=self.blocked,
-            format=format,
             occasion=occasion,
             needs=self.needs,
         )
@@ -260,23 +258,20 @@ class Saver:
         advice = "Earlier checkpoints are intact; the same command carries on from the last."
         staging = self._folder.checkpoints / ranks.first(files.scratch_name)
 
-        def write_own() -> tuple[dict[str, Digest], bool, str | None, int]:
+        def write_own() -> tuple[dict[str, Digest], bool, str | None]:
             with failing_to(action, advice):
                 digests = commit.stage(staging, pieces)
                 digests |= self._shelf.stage(staging, sharing, manifest)
             with forks.held_off():
-                return digests, is_torn(), not_finite, manifest.format
+                return digests, is_torn(), not_finite
 
         def publish() -> str:
             with failing_to(action, advice):
                 lengths, metrics = self._logbook.make_durable(entry)
-                # The first release would prune the last finite checkpoint.
-                format = max(2 if self._not_finite else 1, *(format for *_, format in written))
                 whole = manifest._replace(
                     files=digests,
                     logs=lengths,
                     metrics=metrics,
-                    format=format,
                     not_finite=self._not_finite,
                 )
                 self._safeguards.before_pruning(whole, self._settings, self._logbook.latest)
@@ -288,7 +283,7 @@ class Saver:
             written = ranks.each(write_own)
             self._was_torn = any(torn for _, torn, *_ in written)
             if not self._was_torn:
-                tensor = next((tensor for _, _, tensor, _ in written if tensor), None)
+                tensor = next((tensor for _, _, tensor in written if tensor), None)
                 first = tensor and (self._not_finite or NotFinite(manifest.step, tensor))
                 self._not_finite = first or None
                 digests = {name: Digest(*each) for own, *_ in written for name, each in own.items()}

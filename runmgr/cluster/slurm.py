@@ -65,8 +65,7 @@ def read_job(folder: RunFolder) -> Job | None:
 
 
 def write_job(folder: RunFolder, job: Job) -> None:
-    # The first release treats the file as damaged if it has more than the first three keys.
-    files.replace_json(folder.job, dict(list(job._asdict().items())[: None if job.retries else 3]))
+    files.replace_json(folder.job, job._asdict())
 
 
 def local_id(job: str) -> str:

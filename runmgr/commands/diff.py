@@ -41,7 +41,7 @@ def _of_checkpoint(checkpoint: Checkpoint) -> Facts:
 
 
 def _tensors(a: Checkpoint, b: Checkpoint) -> dict[str, Any]:
-    from runmgr.state.compare import difference, tensors_in
+    from runmgr.objects.compare import difference, tensors_in
 
     differing, total = [], 0
     for name in a._manifest.objects | b._manifest.objects:

@@ -118,7 +118,7 @@ def call_entry(
 def _import_main(entry: str, seed: int) -> Any:
     import torch
 
-    from runmgr.state import rng
+    from runmgr.objects import rng
 
     target, _, name = entry.rpartition(":")
     file, cpu = entry_file(entry), torch.device("cpu")
@@ -138,8 +138,8 @@ def _import_main(entry: str, seed: int) -> Any:
 
 
 def _call_main(main: Any, run: Run, entry: str, testing: bool) -> None:
+    from runmgr.objects import rng
     from runmgr.solver import Solver
-    from runmgr.state import rng
 
     # After the import, which may draw numbers in a sweep's first run and none in its later ones.
     rng.seed_all(read_settings(plain(run.hparams)).seed)

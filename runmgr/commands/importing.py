@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from runmgr.errors import ConfigError
-from runmgr.importers.history import write_history
+from runmgr.interchange.importers.history import write_history
 from runmgr.run import Run
 from runmgr.store.creation import creating
 from runmgr.store.paths import PathLike, RunFolder, named_run

@@ -19,9 +19,11 @@ from runmgr.commands.scripts import call_script, no_run_opened
 from runmgr.config import yaml_io
 from runmgr.config.hparams import SETTINGS_KEY, Values, merge
 from runmgr.errors import CheckpointError, ConfigError, RunError, RunWarning
+from runmgr.objects.baseline import label
+from runmgr.objects.compare import fingerprint
+from runmgr.objects.parts import digest
+from runmgr.objects.rng import GENERATOR_TYPES
 from runmgr.run import Host, Run, entered_runs, for_command
-from runmgr.state import objects
-from runmgr.state.compare import fingerprint
 from runmgr.store.claim import Origin
 from runmgr.store.launcher import Launch
 from runmgr.store.paths import RunFolder
@@ -56,12 +58,10 @@ class _Probe(Observer):
     def record(self, batch: Any) -> None:
         """Record the state after the steps so far, and the batch of the next step."""
         attempt = self.attempt
-        tracked = attempt.tracker.objects
+        drawn_from = self._drawn_from()  # First, as it names the modules that have changed.
+        tracked, names = attempt.tracker.objects, attempt.tracker.lookup().names
         states = {
-            name: _fingerprint(
-                [objects.state_of(each.kind, each.value), objects.extras_of(each.kind, each.value)],
-                each.parts,
-            )
+            name: _fingerprint([each.state(), each.extras()], names)
             for name, each in tracked.items()
             if not isinstance(each.value, torch.utils.data.DataLoader)
         }
@@ -75,9 +75,18 @@ class _Probe(Observer):
             states=states | generators,
             kinds={name: str(each.kind) for name, each in tracked.items() if name in states},
             batch=_fingerprint(batch),
-            generators=attempt.checks.untracked_generators(),
+            generators=drawn_from,
             updates=self._updates,
         )
+
+    def _drawn_from(self) -> dict[str, tuple[str, int | None]]:
+        """The class and state of each generator that training has used, by its variable."""
+        search = self.attempt.unnamed.look().search
+        return {
+            label(search.baseline.path(number)): (type(each.value).__name__, digest(each.value))
+            for number, each in search.changed.items()
+            if isinstance(each.value, GENERATOR_TYPES)
+        }
 
     def on_step(self, batch: Any) -> None:
         self.record(batch)
@@ -121,7 +130,8 @@ class _Probe(Observer):
         else:
             self.record(None)
         finally:
-            self.note(suspects=self.attempt.checks.variables.reported)
+            restorer = self.attempt.start.restorer
+            self.note(suspects=list(restorer.outcome.losses) if restorer else [])
 
 
 class _Stage(Host):

@@ -46,7 +46,7 @@ class _Trace(NamedTuple):
     unseeded: list[str]
     warnings: list[str]
     findings: list[str]  # What the checks on each resume found.
-    suspects: dict[str, str]  # The variables that the findings name, with their classes.
+    suspects: list[str]  # What could not be put back.
     is_cut_short: bool  # Whether the experiment has more steps.
     failure: str | None  # The output of a resumed process that failed.
     own_path: str | None  # The path that a script chose for its run, if it chose one.
@@ -94,7 +94,7 @@ def rehearse(experiment: PathLike, overrides: Sequence[str] = (), *, steps: int 
         step, culprit = difference
         verdict = _failure("inexact", headline, step, culprit, _why_inexact(resumed, culprit))
     elif resumed.findings:  # A forgotten schedule may take more steps than these to show.
-        culprit = listed(resumed.suspects) if resumed.suspects else "state that is not tracked"
+        culprit = listed(resumed.suspects) if resumed.suspects else "state that is not restored"
         cause = _why_inexact(resumed, culprit)
         verdict = _failure("inexact", headline, min(stops), culprit, cause)
     else:
@@ -138,7 +138,7 @@ def _perform(job: dict[str, Any], folder: Path, stops: list[int]) -> _Trace:
         unseeded=list(dict.fromkeys(noted("unseeded"))),
         warnings=list(dict.fromkeys(noted("warning"))),
         findings=findings,
-        suspects={name: kind for each in noted("suspects") for name, kind in each.items()},
+        suspects=list(dict.fromkeys(name for each in noted("suspects") for name in each)),
         is_cut_short=any(noted("is_cut_short")),
         failure=failure,
         own_path=next(iter(noted("own_path")), None),
@@ -209,7 +209,7 @@ def _failure(outcome: str, headline: str, step: int, culprit: str, cause: str) -
 
 
 def _unseeded_generators(a: _Trace, b: _Trace, until: int) -> dict[str, str]:
-    """The untracked generators that differ by step `until`, with their classes."""
+    """The generators in use that differ by step `until`, with their classes."""
     return {
         name: kind
         for step in a.records.keys() & b.records.keys()
@@ -224,9 +224,9 @@ def _named(suspects: dict[str, str]) -> str:
 
 def _why_nondeterministic(a: _Trace, b: _Trace, step: int, culprit: str) -> str:
     generators = _unseeded_generators(a, b, step)
-    remedy = "Seed it, and pass it to run.restore."
-    if a.unseeded:
-        held = f", held in {_named(generators)}" if generators else ""
+    remedy = "Seed it."
+    if a.unseeded and generators:
+        held = f", held in {_named(generators)}"
         return f"np.random.default_rng() is unseeded at {listed(a.unseeded)}{held}. {remedy}"
     if generators:
         return f"{_named(generators)} is unseeded. {remedy}"
@@ -239,15 +239,16 @@ def _why_nondeterministic(a: _Trace, b: _Trace, step: int, culprit: str) -> str:
             f"{culprit} is built from random generators that are not seeded. Entering the run "
             "seeds them, so build it inside the `with`, or call torch.manual_seed first."
         )
+    where = f" (as at {listed(a.unseeded)})" if a.unseeded else ""
     return (
-        "the clock, an unseeded generator, the order of a set or a folder, or a kernel that is "
+        f"the clock, an unseeded generator{where}, the order of a set or a folder, or a kernel that is "
         "not deterministic (see torch.use_deterministic_algorithms)."
     )
 
 
 def _why_inexact(resumed: _Trace, culprit: str) -> str:
     if resumed.suspects:
-        return f"{_named(resumed.suspects)} is not restored by run.restore. See below."
+        return f"{listed(resumed.suspects)} cannot be put back. See below."
     if resumed.warnings or resumed.failure:
         return "see below."
     if culprit == "the batch":

@@ -15,8 +15,8 @@ from runmgr.config import experiment as experiments
 from runmgr.config.hparams import plain
 from runmgr.config.settings import SlurmSettings, read_settings
 from runmgr.errors import ConfigError, RunBusyError
+from runmgr.interchange.warm_start import find_source
 from runmgr.messages import failing_to, notice
-from runmgr.resume.warm_start import find_source
 from runmgr.store import catalog, files, lease
 from runmgr.store.claim import claimed
 from runmgr.store.paths import PathLike, RunFolder, existing_run, runs_root

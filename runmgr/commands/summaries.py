@@ -11,7 +11,7 @@ from runmgr.messages import warn
 from runmgr.store import catalog, health, logs, retention, usage
 from runmgr.store.annotations import Annotations, read_annotations
 from runmgr.store.catalog import Entry
-from runmgr.store.parts import is_frozen
+from runmgr.store.frozen_names import is_frozen
 from runmgr.store.paths import RunFolder
 from runmgr.store.record import RunRecord, read_record, status, verdict_of
 from runmgr.store.snapshot import read_snapshot

@@ -14,13 +14,13 @@ from runmgr.checkpoint import (
     rank_checkpoints,
 )
 from runmgr.errors import CheckpointError, ConfigError
+from runmgr.interchange.average import Average
+from runmgr.interchange.exporting import lightning_content, write_folder
+from runmgr.interchange.weights import write_torch_file, write_weights
 from runmgr.messages import failing_to, listed, notice
-from runmgr.state.average import Average
-from runmgr.state.exporting import lightning_content, write_folder
-from runmgr.state.published import within
-from runmgr.state.reader import Saved
-from runmgr.state.weights import write_torch_file, write_weights
 from runmgr.store.paths import MANIFEST, PathLike, find_run, shown
+from runmgr.tracked.published import within
+from runmgr.tracked.reader import Saved
 
 _WEIGHTS_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
 _SUFFIX = r"\.[A-Za-z][A-Za-z0-9]*"

@@ -45,7 +45,7 @@ class Settings(NamedTuple):
     ignore_layers: tuple[str, ...] = ()
     skip_mismatched: bool = False
     untracked: tuple[str, ...] = ()
-    on_inexact: str = "warn"
+    on_inexact: str = "stop"
     on_nan: str = "warn"
     trackers: tuple[str, ...] = ()
     mirror: str | None = None

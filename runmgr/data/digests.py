@@ -15,8 +15,8 @@ import numpy as np
 import torch
 import xxhash
 
-from runmgr.data.parts import attributes
-from runmgr.state.sampling import taken
+from runmgr.data.components import attributes
+from runmgr.data.sampling import taken
 
 # A hash for each leaf of the batch; None for one that may differ, such as a clock reading.
 Digest = list[int | None]

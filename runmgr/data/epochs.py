@@ -16,7 +16,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from runmgr.data.parts import attributes, parts
+from runmgr.data.components import attributes, parts
 
 
 @dataclass

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
-from runmgr.data import epochs, indexed, libraries, parts, sources
+from runmgr.data import components, epochs, indexed, libraries, sources
 from runmgr.data.digests import Digest, hashed, is_same
 from runmgr.data.finder import Finder
 from runmgr.data.history import History, carried_state
@@ -25,8 +25,9 @@ from runmgr.data.streams import Stream
 from runmgr.data.workers import carries_random_state
 from runmgr.ranks.group import Ranks
 from runmgr.ranks.lead import Role
-from runmgr.state.objects import has_state
-from runmgr.state.tracker import Tracker
+from runmgr.tracked.kinds.stateful import has_state
+from runmgr.tracked.tracker import Tracker
+from runmgr.tracked.unnamed import Unnamed
 
 _BEGINNING_OF_A_PASS = 7  # A tag for `Ranks.agree` that differs from all of the boundary's.
 
@@ -34,6 +35,7 @@ _BEGINNING_OF_A_PASS = 7  # A tag for `Ranks.agree` that differs from all of the
 class Surroundings(NamedTuple):
     """What all feeds of an attempt share."""
 
+    unnamed: Unnamed
     tracker: Tracker
     ranks: Ranks
     role: Role
@@ -52,7 +54,7 @@ class Feed:
         self.bar = None if given is loader else given
         is_prepared = libraries.is_prepared(loader)
         self.prepared = Prepared(loader, loader is not data) if is_prepared else None
-        self.follows_first_release = False  # Whether the first release wrote the checkpoint.
+        self.follows_format_1 = False  # Whether the checkpoint has format 1.
         self.holder: Holder | None = None
         self.workers = sources.workers_of(data)
         self.is_rebuilt = False  # Whether each epoch gives this loop another object.
@@ -73,14 +75,14 @@ class Feed:
         data = self.data
         if sources.state_holder(data) is not None or sources.is_indexed(data):
             return []
-        owners = [data, parts.attributes(data).get("dataset")]
-        held = [value for owner in owners for value in parts.attributes(owner).values()]
-        found = parts.iterators(data, *(() if parts.is_iterator(data) else held))
+        owners = [data, components.attributes(data).get("dataset")]
+        held = [value for owner in owners for value in components.attributes(owner).values()]
+        found = components.iterators(data, *(() if components.is_iterator(data) else held))
         return [each for each in found if not self._around.tracker.names_of([each])]
 
     def _persistent_iterators(self) -> list[Any]:
-        found = parts.parts(self.data) if parts.is_iterator(self.data) else []
-        return [x for x in found if parts.is_persistent(x) or issubclass(type(x), DataLoader)]
+        found = components.parts(self.data) if components.is_iterator(self.data) else []
+        return [x for x in found if components.is_persistent(x) or issubclass(type(x), DataLoader)]
 
     def _report(self, text: str) -> None:
         where = f" number {self._slot} of the epoch" if self._slot > 1 else ""
@@ -93,7 +95,7 @@ class Feed:
         plan, self.interrupted = self.interrupted, None
         is_new, self.workers = plan is None, current.workers
         self.plan = plan = plan or self._new_plan(current)
-        # The first release read wrapped data as a stream, so its pass is finished that way.
+        # Format 1 has the place in wrapped data as a stream's, so its pass is finished as one.
         if plan.is_old and self._given is not self.data:
             if self.prepared:
                 self.prepared.loader.iteration = current.number
@@ -103,13 +105,13 @@ class Feed:
             reader.prepared = self.prepared
             if (bar := self.bar) is not None:
                 reader.bar, bar.n, bar.last_print_n = bar, current.batches, current.batches
-        self.is_unchecked = self.follows_first_release = False
+        self.is_unchecked = self.follows_format_1 = False
         self._reader = weakref.ref(reader)
         return reader
 
     def _new_plan(self, current: Pass) -> Plan:
         plan = Plan(current.number, batch_size=sources.batch_size_of(self.data))
-        if self.prepared and self.follows_first_release:  # That release did not store the count.
+        if self.prepared and self.follows_format_1:  # That format lacks the count.
             self.prepared.take_count(current.number)
         self.seeding.plan(plan)
         ranks, seeds, is_first = self._around.ranks, self._around.seeds, not current.number
@@ -148,15 +150,15 @@ class Feed:
         is_shared = ranks.size > 1 and ranks.agree(_BEGINNING_OF_A_PASS, is_indexed)
         groups, plan.groups = plan.groups, {} if is_indexed else plan.groups
         samplers = sources.samplers(self.data) if is_indexed and groups else []
-        before = [copy.copy(parts.attributes(sampler)) for sampler in samplers]
+        before = [copy.copy(components.attributes(sampler)) for sampler in samplers]
         order = draw()
         if is_shared:
             firsts = beginnings()
             equals = [firsts.index(first) if first else rank for rank, first in enumerate(firsts)]
             if any(g[a] != g[b] for g in _of_size(groups, ranks) for a, b in enumerate(equals)):
                 for sampler, held in zip(samplers, before, strict=True):
-                    parts.attributes(sampler).update(held)
-                self._around.tracker.load_opening(current.opening)
+                    components.attributes(sampler).update(held)
+                self._around.unnamed.rewind_pass(current.opening)
                 plan.groups, order = groups, None
                 order = draw()
                 firsts = beginnings()
@@ -172,12 +174,17 @@ class Feed:
     def _read_stream(self, data: Any, current: Pass, plan: Plan, is_new: bool) -> Reader:
         holder = self.holder if data is self.data else None
         state = END if holder is None else holder.pending
-        rank, tracker = self._around.ranks.rank, self._around.tracker
+        rank, unnamed = self._around.ranks.rank, self._around.unnamed
         stream = Stream(data, current, plan, self.seeding, rank, holder is not None)
         finder = Finder(
-            stream, current, plan, lambda: tracker.load_opening(current.opening), self._report
+            stream,
+            current,
+            plan,
+            lambda: unnamed.rewind_pass(current.opening),
+            unnamed.catch_up_pass,
+            self._report,
         )
-        sizes = hashed(*parts.sizes(parts.parts(data)))
+        sizes = hashed(*components.sizes(components.parts(data)))
         has_changed = not is_new and sizes != self.history.sizes and self.history.steady > 0
         if is_new:
             plan.length = sources.length(data)
@@ -229,9 +236,9 @@ class Feed:
         if self.holder is not None:
             return {}
         if sources.is_indexed(data):
-            found = parts.parts(*sources.samplers(data), without=[data.dataset])
+            found = components.parts(*sources.samplers(data), without=[data.dataset])
         else:
-            found = parts.parts(data)
+            found = components.parts(data)
         tracked = [each.value for each in self._around.tracker.objects.values()]
         return carried_state(found, [*tracked, *sources.reseeded_generators(data)])
 
@@ -324,12 +331,12 @@ class Feed:
     def lasting_iterator(self, look_at_code: bool) -> str | None:
         lasting = self.reused
         if look_at_code and self.iterators and not lasting:
-            lasting = [each for each in self.iterators if parts.outlives_the_loop(each)]
-            if not parts.is_iterator(self.data) and parts.outlives_the_loop(self.data):
+            lasting = [each for each in self.iterators if components.outlives_the_loop(each)]
+            if not components.is_iterator(self.data) and components.outlives_the_loop(self.data):
                 lasting = [a for a in self._iterators() if any(a is b for b in self.iterators)]
         # A generator that reads from no other iterator may only draw random numbers, and have no
         # position to lose.
-        has_place = not all(map(inspect.isgenerator, parts.iterators(*lasting)))
+        has_place = not all(map(inspect.isgenerator, components.iterators(*lasting)))
         return "place" if has_place else "unknown" if lasting else None
 
     def note(self, is_between_passes: bool) -> None:
@@ -349,7 +356,7 @@ class Feed:
             loaders = [indexed.persistent.get(self.data)]
         else:  # A loader without state has new workers in each pass.
             is_plain = self.holder is None and isinstance(self.data, DataLoader)
-            loaders = [] if is_plain else [*self._loaders, *parts.parts(self.data)]
+            loaders = [] if is_plain else [*self._loaders, *components.parts(self.data)]
         history.has_random_workers = any(map(carries_random_state, loaders))
 
     @property
@@ -357,16 +364,10 @@ class Feed:
         return self._reader() is not None
 
     def managed(self) -> list[Any]:
-        data = self.data
-        # The loader and plain samplers are left out, as nothing restores their data or settings.
-        found = sources.reseeded_generators(data)
-        found += [each for each in sources.place_keepers(data)[1:] if has_state(each)]
-        found += self.seeding.stages.values()
-        found += [p for p in self.seeding.settable.values() if epochs.calls_of(p).given is not None]
-        if self.holder is not None:
-            found += self.holder.owners()
-        found += [data] if parts.is_iterator(data) else []
-        return found if self.bar is None else [*found, self.bar]
+        """The objects whose place in the pass this restores, so that nothing else may."""
+        found = [*self.iterators, *self.reused, *(self.holder.owners() if self.holder else ())]
+        found += [self.data] if components.is_iterator(self.data) else []
+        return found + [each for each in sources.place_keepers(self.data) if has_state(each)]
 
 
 def _of_size(groups: dict[str, list[int]], ranks: Ranks) -> list[list[int]]:

@@ -13,7 +13,7 @@ from runmgr.data.seeding import RankSeeds
 from runmgr.data.sources import END
 from runmgr.ranks.group import Ranks
 from runmgr.ranks.lead import Role
-from runmgr.state.tracker import Tracker
+from runmgr.tracked.unnamed import Unnamed
 
 __all__ = ["Feed", "Feeds"]
 
@@ -25,10 +25,10 @@ class Feeds:
     """The feeds of the current outermost loop: one slot for each `run.steps` of an epoch."""
 
     def __init__(
-        self, tracker: Tracker, ranks: Ranks, role: Role, report: Callable[[str], None]
+        self, unnamed: Unnamed, ranks: Ranks, role: Role, report: Callable[[str], None]
     ) -> None:
         """`report` is told, in a sentence or two, of any way in which a resume is not exact."""
-        self._around = Surroundings(tracker, ranks, role, report, RankSeeds())
+        self._around = Surroundings(unnamed, unnamed.tracker, ranks, role, report, RankSeeds())
         self._feeds: dict[int, Feed] = {}
         self._latest: Feed | None = None
         self._holders: list[Holder] = []
@@ -40,7 +40,7 @@ class Feeds:
         # The kinds in `_earlier` that have had no pass since the resume.
         self._unmet: set[int] = set()
         self._plan: Plan | None = None
-        self._is_from_first_release = False
+        self._is_from_format_1 = False
 
     def clear(self) -> None:
         """Another outermost loop begins."""
@@ -52,7 +52,7 @@ class Feeds:
             self._earlier[history.kind] = history
         self._earlier = dict(list(self._earlier.items())[-_MOST_EARLIER:])
         self._feeds, self._states, self._histories, self._plan = {}, {}, {}, None
-        self._is_from_first_release = False
+        self._is_from_format_1 = False
 
     def close(self) -> None:
         """Let go of the user's data. Else its workers would live until the next garbage collection,
@@ -63,7 +63,7 @@ class Feeds:
         """All ranks call this. `is_mid_pass`: the checkpoint lies inside a pass of this loop."""
         feed, before = Feed(data, slot, self._around), self._feeds.get(slot)
         self._feeds[slot] = feed
-        feed.follows_first_release = self._is_from_first_release and before is None
+        feed.follows_format_1 = self._is_from_format_1 and before is None
         tracker = self._around.tracker
         for name in tracker.names_of(sources.place_keepers(feed.data)):
             tracker.forget(name)
@@ -136,13 +136,8 @@ class Feeds:
         return [feed.holder.value for feed in self._feeds.values() if feed.holder is not None]
 
     def managed(self) -> list[Any]:
-        """The objects that a resume puts in place by itself, which need not be tracked."""
+        """The objects that a resume puts in place by itself, and that are no unnamed state."""
         return [each for feed in self._feeds.values() for each in feed.managed()]
-
-    def skipped_through(self) -> Any:
-        """The loader of the pass under way, if a resume would skip ahead in it without a look."""
-        feed = self._latest
-        return feed.data if feed and feed.is_reading and sources.is_indexed(feed.data) else None
 
     def _note(self) -> None:
         is_between_passes = not any(feed.is_reading for feed in self._feeds.values())
@@ -190,7 +185,7 @@ class Feeds:
     ) -> None:
         """`is_live`: whether the code's replay is over."""
         epochs.expect_replay(is_live)
-        self._states, self._is_from_first_release = states, not notes
+        self._states, self._is_from_format_1 = states, not notes
         self._plan = from_record(Plan, notes["plan"]) if notes.get("plan") else None
         histories = notes.get("histories", {})
         self._histories = {slot: from_record(History, each) for slot, each in histories.items()}

@@ -19,8 +19,8 @@ from runmgr.messages import batches, notice
 
 _TRIAL = 8  # How many batches must repeat after a state is saved and loaded, to trust it.
 _ADVICE = (
-    "Either it has changed, or it depends on something that a resume does not restore: state that "
-    "run.restore was not given, the clock, or an iterator or persistent workers that are kept from "
+    "Either it has changed, or it depends on something that a resume does not restore: a file, "
+    "the clock, or an iterator or persistent workers that are kept from "
     "pass to pass."
 )
 
@@ -38,14 +38,19 @@ class Finder:
         current: Pass,
         plan: Plan,
         reset: Callable[[], None],
+        catch_up: Callable[[], None],
         report: Callable[[str], None],
     ) -> None:
-        """`reset` puts the tracked generators as they were when the pass began."""
+        """`reset` puts the stream's state as it was when the pass began.
+
+        `catch_up` gives it what training has changed in it since.
+        """
         self.fetched: list[Any] = []
         self._stream = stream
         self._plan = plan
         self._count = plan.place[0] if plan.place else current.batches
         self._reset = reset
+        self._catch_up = catch_up
         self._report = report
 
     def _open(self, count: int = 0, load: Callable[[], object] = lambda: None) -> None:
@@ -66,6 +71,7 @@ class Finder:
             pulse.beat()  # A long replay is no hang.
             if stream.next() is END:
                 return False
+        self._catch_up()
         return True
 
     def replay(self) -> None:

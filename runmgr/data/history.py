@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from runmgr.data.components import attributes, carried_attributes, named
 from runmgr.data.digests import Digest, digest, hashed, is_same
-from runmgr.data.parts import attributes, carried_attributes, named
-from runmgr.state import rng
-from runmgr.state.compare import fingerprint
+from runmgr.objects import rng
+from runmgr.objects.compare import fingerprint
 
 # After this many passes of equal length, a different length is reported.
 _ENOUGH_PASSES = 2

@@ -8,9 +8,9 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from runmgr.data import libraries
-from runmgr.data.parts import parts
+from runmgr.data.components import parts
 from runmgr.data.sources import END
-from runmgr.state.objects import has_state
+from runmgr.tracked.kinds.stateful import has_state
 
 
 class Holder:

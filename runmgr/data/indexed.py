@@ -16,7 +16,7 @@ from runmgr.data.readers import Reader
 from runmgr.data.sources import batch_size_of
 from runmgr.errors import RunError
 from runmgr.messages import batches, notice
-from runmgr.state import rng
+from runmgr.objects import rng
 
 persistent: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # Our loader, for the user's.
 

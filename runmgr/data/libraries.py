@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from runmgr.data.parts import attributes
+from runmgr.data.components import attributes
 
 
 def _is(value: Any, module: str, name: str) -> bool:

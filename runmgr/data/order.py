@@ -13,7 +13,7 @@ from runmgr.data.digests import Digest, digest
 from runmgr.data.passes import Pass, Plan
 from runmgr.data.seeding import Seeding
 from runmgr.data.sources import batch_size_of
-from runmgr.state import rng
+from runmgr.objects import rng
 
 Request = tuple[int, Any]  # A batch's seed and its indices.
 _PIECE = 64  # Batches are drawn this many at a time, since a sampler may have no end.

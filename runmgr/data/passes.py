@@ -27,7 +27,7 @@ class Plan:
     """How a pass was begun, so that a resume begins it alike and can check that it has."""
 
     number: int = -1
-    is_old: bool = False  # Begun by the first release, whose rules hold until its end.
+    is_old: bool = False  # From a checkpoint of format 1, whose order holds until its end.
     epochs: dict[str, int | None] = field(default_factory=dict)  # The user's epoch for each part.
     seeded: list[str] = field(default_factory=list)  # Parts that the user's call has just seeded.
     stages: dict[str, int] = field(default_factory=dict)  # The epochs of a webdataset's stages.

@@ -9,12 +9,12 @@ import torch
 from torch.utils.data import DataLoader
 
 from runmgr.data import epochs, libraries, sources
+from runmgr.data.components import code_of, named, parts
 from runmgr.data.digests import hashed
-from runmgr.data.parts import code_of, named, parts
 from runmgr.data.passes import Pass, Plan
+from runmgr.objects import rng
+from runmgr.objects.compare import fingerprint
 from runmgr.ranks.group import Ranks
-from runmgr.state import rng
-from runmgr.state.compare import fingerprint
 
 _GLOBALS = "python", "numpy", "torch"
 _MOST_REMEMBERED = 64

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from runmgr.data import components
 from runmgr.data.libraries import is_bar, only_passes_on
-from runmgr.state import rng
-from runmgr.state.objects import has_state
+from runmgr.objects import iterators, rng
+from runmgr.tracked.kinds.stateful import has_state
 
 END: Any = object()
 
@@ -69,6 +70,16 @@ def order_sources(data: Any) -> list[Any]:
     found = samplers(data) if is_indexed(data) else []
     found += [value for sampler in found for value in getattr(sampler, "__dict__", {}).values()]
     return [value for value in found if value is not data.dataset]
+
+
+def readers(data: Any) -> list[Any]:
+    """The objects that reading a pass may change, and that decide what it gives."""
+    data = unwrapped(data)
+    if is_indexed(data):
+        return order_sources(data)
+    is_replayed = state_holder(data) is None and type(data) not in (list, tuple)
+    found = components.parts(data) if is_replayed else []
+    return found + [each for part in found for each in iterators.generators_of(part)]
 
 
 def held_generators(loader: Any) -> dict[tuple[int, str], Any]:

@@ -12,7 +12,7 @@ from runmgr.data.digests import Digest, digest
 from runmgr.data.passes import Pass, Plan
 from runmgr.data.seeding import Seeding
 from runmgr.data.sources import END, batch_size_of
-from runmgr.state import rng
+from runmgr.objects import rng
 
 
 @contextmanager

@@ -25,9 +25,10 @@ import torch
 import xxhash
 from torch.utils.data import DataLoader, get_worker_info
 
+from runmgr import patching
 from runmgr.data import epochs
-from runmgr.data.parts import attributes, parts
-from runmgr.state import rng
+from runmgr.data.components import attributes, parts
+from runmgr.objects import iterators, rng
 
 _SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP}
 _START = "runmgr_start"  # An attribute of an iterator with persistent workers.
@@ -166,11 +167,13 @@ class Shield:
     """The changes to torch's data classes that last for one attempt."""
 
     def __init__(self) -> None:
-        self._originals: dict[Any, Any] = {}
+        self._covered: set[type] = set()
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
         self._cleanup.enter_context(epochs.watching())
+        noted = iterators.noting_openings(DataLoader.__iter__)
+        self._cleanup.enter_context(patching.replaced(DataLoader, "__iter__", noted))
         self.extend()
         return self
 
@@ -178,11 +181,10 @@ class Shield:
         """Cover the kinds of DataLoader that have been imported by now."""
         kinds: list[Any] = [DataLoader, *DataLoader.__subclasses__()]
         for kind in kinds:
-            if "_get_iterator" in vars(kind) and kind not in self._originals:
-                self._originals[kind] = kind._get_iterator
-                kind._get_iterator = _shielded(kind._get_iterator)
+            if "_get_iterator" in vars(kind) and kind not in self._covered:
+                self._covered.add(kind)
+                shielded = _shielded(kind._get_iterator)
+                self._cleanup.enter_context(patching.replaced(kind, "_get_iterator", shielded))
 
     def __exit__(self, *exception: object) -> None:
-        for kind, original in self._originals.items():
-            kind._get_iterator = original
         self._cleanup.close()

@@ -2,8 +2,7 @@
 
 import numbers
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,6 +10,7 @@ import torch
 from runmgr.checkpoint import Checkpoint
 from runmgr.errors import ConfigError
 from runmgr.integrations import opening
+from runmgr.patching import replaced
 from runmgr.run import Run, entered_runs
 from runmgr.store.paths import MANIFEST
 
@@ -22,12 +22,11 @@ except ModuleNotFoundError as error:
         f'{error}. In your clone of runmgr, run:  pip install ".[transformers]"', name=error.name
     ) from None
 
-from runmgr.integrations._holders import Holders
 from runmgr.integrations._transformers.arguments import hparams_of, refuse_unsupported
 from runmgr.integrations._transformers.loop import Training
 from runmgr.integrations._transformers.state import repeatable
+from runmgr.objects import rng
 from runmgr.ranks.group import local_device
-from runmgr.state import rng
 
 __all__ = ["RunMixin", "Trainer"]
 
@@ -35,16 +34,6 @@ if TYPE_CHECKING:
     _Base = Any
 else:
     _Base = object
-
-
-@contextmanager
-def _set_for_now(args: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(args, name)
-    setattr(args, name, value)
-    try:
-        yield
-    finally:
-        setattr(args, name, before)
 
 
 def _is_metric(name: str, value: Any) -> bool:
@@ -66,8 +55,6 @@ class RunMixin(_Base):
     def __init__(self, *arguments: Any, run: Run | None = None, **options: Any) -> None:
         self.run = self._given_run = run
         self._training: Training | None = None
-        self._holders: Holders | None = None
-        self._signature_columns: Any  # The Trainer sets it.
         super().__init__(*arguments, **options)
 
     def train(
@@ -88,7 +75,7 @@ class RunMixin(_Base):
             self.run = run = self._enter_run(stack, bool(resume_from_checkpoint))
             if opening.is_rehearsal():
                 self.args.output_dir = str(run.path)  # Keeps `save_model` off the real output.
-            stack.enter_context(_set_for_now(self.args, "ignore_data_skip", False))
+            stack.enter_context(replaced(self.args, "ignore_data_skip", False))
             self._training = training = Training(self, run, ignore_keys_for_eval)
             stack.callback(setattr, self, "_training", None)  # Frees a copy of the weights.
             foreign = training.foreign_checkpoint(resume_from_checkpoint)
@@ -143,7 +130,7 @@ class RunMixin(_Base):
         training.train(start_time)
         self.state.best_model_checkpoint = training.best_path() or self.state.best_model_checkpoint
         # With a limit of 1 it would delete the checkpoint-N folders of an earlier training.
-        with _set_for_now(self.args, "save_total_limit", None):
+        with replaced(self.args, "save_total_limit", None):
             output = super()._finalize_training(trial, num_train_samples, start_time)
         return output._replace(training_loss=training.mean_loss())
 
@@ -158,12 +145,6 @@ class RunMixin(_Base):
             self._training.save()
         else:
             super()._save_checkpoint(*arguments, **options)
-
-    def _set_signature_columns_if_needed(self) -> None:
-        super()._set_signature_columns_if_needed()
-        # They come from a set, whose order differs in every process. The collator holds them, so
-        # the check on variables would report it.
-        self._signature_columns = sorted(self._signature_columns)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         """Nothing to do: the run restores the random state, at the checkpoint's exact place."""

@@ -14,7 +14,6 @@ from runmgr.mirror import address, layout, view
 from runmgr.mirror.layout import Head, Piece
 from runmgr.mirror.stores import StoreError, in_parallel
 from runmgr.mirror.view import MovedOnError, Remote
-from runmgr.store import annotating
 from runmgr.store.annotations import Annotations, is_sound
 from runmgr.store.record import read_record
 from runmgr.store.snapshot import read_snapshot
@@ -43,7 +42,7 @@ class Exchange:
         self._lines = {each: self._lines[each] for each in head.annotations if each in self._lines}
         mirrored = set().union(*self._lines.values())
         if mirrored - self.local.lines:
-            annotating.add_lines(self.local, mirrored)
+            self.local.write(mirrored)
         if not (new := self.local.lines - mirrored):
             return list(self._lines)
         if len(self._lines) >= _MOST_PIECES:

@@ -12,10 +12,9 @@ from runmgr.mirror import layout, shared, sides
 from runmgr.mirror.offer import log_sizes
 from runmgr.mirror.sides import Side, identity
 from runmgr.mirror.view import View
-from runmgr.store import annotating, catalog, files, logs, retention
+from runmgr.store import catalog, files, logs, retention
 from runmgr.store.catalog import Entry
 from runmgr.store.claim import Claim
-from runmgr.store.record import settle_format
 from runmgr.store.retention import Rules
 from runmgr.store.snapshot import read_snapshot
 from runmgr.store.verifier import Verifier
@@ -70,7 +69,6 @@ class Fetcher:
                 warn(f"{cause} It is left out.")
             self._install(wanted)
             if is_ahead or wanted:
-                settle_format(self._claim.annotations)
                 self._claim.reload()
 
     def _take_annotations(self, view: View) -> None:
@@ -81,7 +79,7 @@ class Fetcher:
             warn(f"Some pins, notes or scores in the mirror {view} are damaged, and are left out.")
         claim.refresh_annotations()
         if view.annotated.lines - claim.annotations.lines:
-            annotating.add_lines(claim.annotations, view.annotated.lines)
+            claim.annotations.write(view.annotated.lines)
             claim.rescan()
 
     def _wanted(self, local: Side, view: View) -> list[Entry]:

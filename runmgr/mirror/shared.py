@@ -7,8 +7,8 @@ from pathlib import Path
 from runmgr.store import commit, files
 from runmgr.store.catalog import Entry
 from runmgr.store.files import Digest
+from runmgr.store.frozen_names import frozen_files, is_frozen
 from runmgr.store.manifest import Manifest
-from runmgr.store.parts import frozen_files, is_frozen
 
 # With the name, since the parity of a single part has the part's content, and must stay a copy.
 Key = tuple[str, Digest]

@@ -21,8 +21,8 @@ from runmgr.store import catalog, files, manifest, retention
 from runmgr.store.annotations import Annotations
 from runmgr.store.catalog import Entry
 from runmgr.store.files import Digest
+from runmgr.store.frozen_names import is_frozen
 from runmgr.store.manifest import Manifest
-from runmgr.store.parts import is_frozen
 from runmgr.store.paths import MANIFEST, RunFolder
 
 _SWAPS = 10

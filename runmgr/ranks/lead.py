@@ -1,6 +1,8 @@
 """What only rank 0 does. Every rank makes the same calls; on the others they do nothing."""
 
 import os
+import shlex
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -8,11 +10,13 @@ from typing import Any
 
 from runmgr.config.hparams import Values
 from runmgr.config.settings import Settings, read_settings
+from runmgr.errors import CheckpointError
 from runmgr.messages import failing_to, listed, notice, warn
 from runmgr.mirror.joining import mirroring
 from runmgr.mirror.offer import Offer, offer_of
 from runmgr.mirror.sender import Sender
-from runmgr.store import commit, files, logs, pruner, pruning
+from runmgr.store import annotating, commit, files, logs, pruner, pruning
+from runmgr.store.annotations import read_annotations
 from runmgr.store.claim import Claim, Origin, claimed
 from runmgr.store.log_writer import LogWriter
 from runmgr.store.manifest import LogLengths, Manifest
@@ -56,6 +60,13 @@ class Role:
 
     def is_asked_to_stop(self) -> bool:
         return False
+
+    def command(self) -> str:
+        """One that carries this run on."""
+        return shlex.join(sys.orig_argv)
+
+    def keep(self, manifest: Manifest) -> None:
+        """Pin the checkpoint that this attempt goes on from, as the way back."""
 
     def previous_attempt(self) -> AttemptRecord | None:
         return None
@@ -131,6 +142,19 @@ class Lead(Role):
     def is_asked_to_stop(self) -> bool:
         # A request is for one lease, so one that is left behind cannot stop a later attempt.
         return os.path.exists(self.folder.stop_request(self._claim.lease.token))
+
+    def command(self) -> str:
+        if self._claim.record.entry:
+            return shlex.join(["runmgr", "resume", str(self.folder)])
+        return super().command()
+
+    def keep(self, manifest: Manifest) -> None:
+        annotations = read_annotations(self.folder)
+        with suppress(
+            CheckpointError
+        ):  # It may be gone by the time that a step shows a difference.
+            if manifest.name not in annotations.pins:
+                annotating.pin(annotations, manifest)
 
     def previous_attempt(self) -> AttemptRecord | None:
         return next(reversed(self._claim.record.attempts[:-1]), None)

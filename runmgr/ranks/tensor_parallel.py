@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
-from runmgr.state import sharded
+from runmgr.tensors import sharded
 
 _MESH_NAMES = "tp", "tensor_parallel"
 

@@ -14,10 +14,10 @@ from typing import Any
 
 import torch
 
-from runmgr.state import rng
-from runmgr.state.compare import fingerprint
-from runmgr.state.objects import GENERATOR
-from runmgr.state.tracker import Tracker
+from runmgr.objects import rng
+from runmgr.objects.compare import fingerprint
+from runmgr.tracked.kinds.base import GENERATOR
+from runmgr.tracked.tracker import Tracker
 
 _MOST_WHOLE = 16
 _MOST_KEPT = 48

@@ -8,11 +8,11 @@ from runmgr.errors import DamagedCheckpointError
 from runmgr.messages import failing_to, listed, warn
 from runmgr.ranks.group import Ranks
 from runmgr.ranks.lead import Role
-from runmgr.state.reader import Saved
 from runmgr.store import catalog
 from runmgr.store.claim import Claim
 from runmgr.store.manifest import read_manifest
 from runmgr.store.paths import shown
+from runmgr.tracked.reader import Saved
 
 _WAYS_ON = (
     "Bring a checkpoint back from a backup. To start over, move or delete the run's whole folder, "

@@ -2,8 +2,8 @@
 
 from collections.abc import Container, Mapping
 
-from runmgr.state import keys
-from runmgr.state.kinds.base import (
+from runmgr.tracked import keys
+from runmgr.tracked.kinds.base import (
     CONTAINER,
     MODULE,
     OPTIMIZER,
@@ -12,7 +12,7 @@ from runmgr.state.kinds.base import (
     Stored,
     Tracked,
 )
-from runmgr.state.modules import View
+from runmgr.tracked.modules import View
 
 # An imported file does not say which of these kinds a dict came from.
 _ALIKE = (SCHEDULER, STATEFUL, CONTAINER)

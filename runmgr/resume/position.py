@@ -51,7 +51,8 @@ class Position:
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Position":
-        position = cls(**{attribute: record[key] for key, attribute in _KEYS.items()})
-        if current := record["current"]:
+        """An import records only the counts."""
+        position = cls(**{_KEYS[key]: record[key] for key in _KEYS.keys() & record.keys()})
+        if current := record.get("current"):
             position.current = Pass(**{key: current[key] for key in _PASS_KEYS if key in current})
         return position

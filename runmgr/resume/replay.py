@@ -6,24 +6,26 @@ checkpoint was taken. There it *goes live*: all state is loaded again, which und
 """
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from runmgr.data import sources
 from runmgr.data.feeds import Feed, Feeds
 from runmgr.data.passes import Pass
 from runmgr.errors import CheckpointError
+from runmgr.messages import listed
+from runmgr.objects import rng
 from runmgr.ranks import tensor_parallel
 from runmgr.ranks.group import Ranks
 from runmgr.ranks.lead import Role
 from runmgr.resume.bookmarks import Bookmarks, FirstStates, Generators
-from runmgr.resume.checks.checks import Checks
+from runmgr.resume.checks import Checks
 from runmgr.resume.limits import Limits
 from runmgr.resume.position import Position
+from runmgr.resume.restorer import Restorer
 from runmgr.resume.start import Start
-from runmgr.state import rng
-from runmgr.state.objects import GENERATOR, MODULE
-from runmgr.state.tracker import Tracker
+from runmgr.tracked.kinds.base import GENERATOR, MODULE
+from runmgr.tracked.unnamed import Unnamed
 
 Unit = Literal["step", "epoch"]
 
@@ -43,7 +45,7 @@ class Replay:
         seed: int,
         ranks: Ranks,
         role: Role,
-        tracker: Tracker,
+        unnamed: Unnamed,
         generators: Generators,
         feeds: Feeds,
         checks: Checks,
@@ -59,7 +61,8 @@ class Replay:
         self._seed = seed
         self._ranks = ranks
         self._role = role
-        self._tracker = tracker
+        self._unnamed, self._tracker = unnamed, unnamed.tracker
+        self._loop_ends: dict[int, Callable[[], None]] = {}  # By slot: notes what it leaves.
         self._generators = generators
         self._feeds = feeds
         self._between_loops = Bookmarks(generators, "loop")
@@ -124,7 +127,7 @@ class Replay:
         if self._start.checkpoint and not self.is_replaying:
             # The checkpoint is from before any loop, so there is nothing to replay.
             self._generators.set_global_state(self._start.records["rng"])
-            self._checks.on_resume(goes_on=None)
+            self._checks.on_resume(is_in_loops=False)
             self._start.open_logs()
 
     def on_tracked(self, names: list[str]) -> None:
@@ -141,29 +144,34 @@ class Replay:
         self.position.step, self.position.epoch = step, epoch
         self.position.epoch_of_step = self.position.passes = epoch
 
-    def _go_live(self, goes_on: bool | None) -> None:
-        """The only way out of the replay. `goes_on`: whether a step or an epoch follows."""
+    @property
+    def _restorer(self) -> Restorer:
+        assert self._start.restorer
+        return self._start.restorer
+
+    def _go_live(self) -> None:
+        """The only way out of the replay."""
         if self.is_replaying:
-            self._start.load_again(skip=self._feeds.holders())
+            self._restorer.load_again(self._feeds.holders(), self._checks.wrappers.live())
             self._start.release()
             self._generators.set_global_state(self._start.records["rng"])
-            self._checks.on_resume(goes_on)
+            self._checks.on_resume(is_in_loops=True)
             self.phase = Phase.LIVE
             self._start.drop_replayed_logs()
             self._start.open_logs()
 
-    def _go_live_elsewhere(self, goes_on: bool | None) -> None:
+    def _go_live_elsewhere(self, goes_on: bool) -> None:
         """The code has passed the checkpoint's loop without coming to its place."""
         position, records = self.position, self._start.records
         is_missed = not position.has_loop_ended or (goes_on and position.saves_after_loop)
-        # The first release did not say which checkpoints were taken after a `break`.
+        # Format 1 does not say which checkpoints were taken after a `break`.
         if self.is_replaying and is_missed and "checks" in records and "left" not in records:
             self._checks.findings.report(
                 "the code did not come back to where that was saved, which is in or after loop "
                 f"{position.loop}. An `if` on the way, such as one that tests run.step, has taken "
                 "another branch than it did before."
             )
-        self._go_live(goes_on)
+        self._go_live()
 
     def _missed_place(self) -> CheckpointError:
         position = self.position
@@ -190,16 +198,19 @@ class Replay:
 
     # Outermost loops.
 
-    def enter_loop(self, limit: int | None, unit: Unit) -> bool:
+    def enter_loop(self, limit: int | None, unit: Unit, data: Any = None) -> bool:
         """Returns whether the loop is to run."""
         self._start.require_checkpoints()
         self.begin()
-        self._checks.before_loop()
+        self._checks.wrappers.clear()
+        self._unnamed.data = sources.without_bar(data)
+        self._unnamed.begin_loop()
+        self._start.warm_up()
         position = self.position
         if position.is_finished and self.loops >= position.loop:
             return False
         self.loops, self.inner, self._saves = self.loops + 1, 0, 0
-        self._tracker.note_shapes(self.loops)
+        self._tracker.note_shapes(begins_loop=True)
         if not self.is_replaying or self.loops > position.loop:
             self._begin_new_loop(limit, unit)
             return True
@@ -207,10 +218,10 @@ class Replay:
             position.has_loop_ended, position.limit, position.saves_after_loop = False, limit, 0
             self._between_loops.erase(self.loops)
             if unit == "epoch" and not position.inner:
-                self._go_live(goes_on=True)
+                self._go_live()
             return True
         if self.loops == position.loop and not position.saves_after_loop:
-            self._go_live(goes_on=False)
+            self._go_live()
             return False
         is_raised = self._start.changes and (limit or 0) > getattr(position, unit)
         if self.loops < position.loop and is_raised:
@@ -219,6 +230,7 @@ class Replay:
                 f"raising its limit to {limit} has no effect."
             )
         self._between_loops.rewind(self.loops)
+        self._unnamed.variables.skip_loop()
         return False
 
     def _carries_on(self, limit: int | None) -> bool:
@@ -246,9 +258,19 @@ class Replay:
         self._feeds.clear()
 
     def end_loop(self) -> None:
-        self._go_live(goes_on=False)
+        self._go_live()
+        self._note_end(0)
         self.position.has_loop_ended = True
         self._between_loops.place(self.loops)
+
+    def begin_running(self, slot: int) -> None:
+        """A loop that is not skipped begins. Slot 0 is an outermost loop."""
+        self._loop_ends[bool(slot)] = self._unnamed.variables.before_loop()
+
+    def _note_end(self, slot: int) -> None:
+        if note := self._loop_ends.pop(bool(slot), None):
+            note()
+        self._unnamed.data, self._unnamed.opening = None, []
 
     def _bookmarks(self, slot: int) -> tuple[Bookmarks, int]:
         return (self._within_epoch, slot) if slot else (self._between_loops, self.loops)
@@ -258,12 +280,14 @@ class Replay:
         if not self.is_replaying:
             bookmarks, number = self._bookmarks(slot)
             bookmarks.pencil(number)
+            self._loop_ends.get(bool(slot), lambda: None)()
             if not slot:
-                self._checks.on_break()
+                self._unnamed.on_break()
 
     def take_up_loop(self, slot: int) -> None:
         bookmarks, number = self._bookmarks(slot)
         bookmarks.erase(number)
+        self._unnamed.variables.at_break = None
 
     def leave_loop(self, slot: int) -> None:
         """A loop is over before its end."""
@@ -276,6 +300,7 @@ class Replay:
     def begin_epoch(self) -> None:
         self.inner = 0
         if self.is_replaying:
+            self._restorer.put_back_early(self._checks.wrappers.live())
             self._within_epoch.rewind(0)
         else:
             self._within_epoch.clear()
@@ -287,27 +312,43 @@ class Replay:
         position = self.position
         position.epoch_of_step, position.epoch = position.epoch, position.epoch + 1
         position.inner, position.current = 0, None
+        self._unnamed.data, self._unnamed.opening = None, []
         self._within_epoch.clear()
 
-    def enter_inner(self) -> bool:
+    def enter_inner(self, data: Any) -> bool:
         """Returns whether the loop is to run."""
         self.inner += 1
+        self._unnamed.data = sources.without_bar(data)
+        self._unnamed.name_new()
         if not self.is_replaying:
             self._within_epoch.end_stretch(self.inner - 1)
             self._first_states.end_stretch()
             self.position.inner, self.position.current = self.inner, None
         elif self.inner < self.position.inner:
             self._within_epoch.rewind(self.inner)
+            self._unnamed.variables.skip_loop()
             return False
         else:
             self._within_epoch.erase(self.inner)
         return True
 
     def end_inner(self) -> None:
-        self._go_live(goes_on=False)
+        self._go_live()
+        self._note_end(self.inner)
         self._within_epoch.place(self.inner)
 
     # Passes and steps.
+
+    def data_as_before(self, data: Any) -> Any:
+        """For the interrupted loop, the data that it had. The code above it has seen later state."""
+        position = self.position
+        is_there = self.loops == position.loop and self.inner == position.inner
+        if data is None or not (self.is_replaying and is_there and position.current):
+            return data
+        self._restorer.put_back_early()
+        if (bare := sources.without_bar(data)) is not data and bare is not self._unnamed.data:
+            data.iterable = self._unnamed.data
+        return self._unnamed.data if bare is data else data
 
     def open_feed(self, slot: int, data: Any) -> Feed | None:
         """None for the data of an earlier outermost loop, which is never read again."""
@@ -320,16 +361,17 @@ class Replay:
         """A new pass, or the interrupted one, with the state that its data met the first time."""
         position = self.position
         if position.current is None:
-            self._go_live(goes_on=True)
+            self._go_live()
             if self.inner:
-                self._tracker.note_shapes(self.loops, self.inner)
+                self._tracker.note_shapes(begins_loop=False)
             opening = self._tracker.opening(sources.order_sources(data))
+            self._unnamed.begin_pass(sources.readers(data))
             workers = sources.workers_of(data)
             position.current = Pass(position.passes, self._seed, workers, opening=opening)
             position.passes += 1
         elif self.is_replaying:
-            self._start.load_for_data(skip=self._feeds.holders())
-            self._tracker.load_opening(position.current.opening)
+            self._restorer.load_for_data(skip=self._feeds.holders())
+            self._unnamed.take_up_pass(sources.readers(data), position.current.opening)
         return position.current
 
     def end_pass(self, is_epoch: bool) -> None:
@@ -338,7 +380,7 @@ class Replay:
 
     def reach_step(self) -> None:
         """The data has another batch, and this is the place before its step."""
-        self._go_live(goes_on=True)
+        self._go_live()
 
     def seed_ranks(self) -> None:
         """Before a step: give each rank its own random numbers, once, and after a new seed."""
@@ -377,14 +419,14 @@ class Replay:
                 return True
             here = self.loops, self._saves
             if position.has_loop_ended and here == (position.loop, position.saves_after_loop):
-                self._go_live(goes_on=False)
+                self._go_live()
             return False
         if self.loops:
             if ends_loop:
                 position.has_loop_ended, position.saves_after_loop = True, self._saves
             return True
         if self._saves == position.saves_before_loops == 1 and self._start.holds_this(metrics):
-            self._start.load_again()
+            self._restorer.load_again()
             self._generators.set_global_state(self._start.records["rng"])
             return False
         self._checks.before_own_save()
@@ -397,6 +439,11 @@ class Replay:
         if self.is_replaying and self.loops:
             if self.loops < self.position.loop:
                 raise self._missed_place()
-            self._go_live_elsewhere(goes_on=None)
+            self._go_live_elsewhere(goes_on=False)
+        elif self.is_replaying and (names := self._restorer.unloaded_names()):
+            self._role.warn_once(
+                f"{listed(names)} did not get the checkpoint's state, since the code came to no "
+                "loop. To load an object before the loop, pass it to run.restore."
+            )
         self._start.require_fit()
         self._start.open_logs(keep_additions=True)

@@ -1,29 +1,33 @@
 """Loading a checkpoint into tracked objects: when they are named, and again on re-entry."""
 
+import functools
 import itertools
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from runmgr.config.hparams import Change
-from runmgr.errors import CheckpointError
+from runmgr.config.hparams import Change, same
+from runmgr.errors import CheckpointError, Misfit
 from runmgr.messages import failing_to, listed, notice, warn
+from runmgr.objects.compare import fingerprint
+from runmgr.objects.graph import Scope
+from runmgr.objects.records import fit_tree
 from runmgr.ranks.group import Ranks
 from runmgr.resume import imported
-from runmgr.resume.changes import Retuner
-from runmgr.state import sharded
-from runmgr.state.compare import fingerprint
-from runmgr.state.graph import Scope
-from runmgr.state.kinds.optimizer import TrackedOptimizer
-from runmgr.state.objects import KINDS, MODULE, OPTIMIZER, SCHEDULER, STATEFUL
-from runmgr.state.others import Others
-from runmgr.state.reader import Saved, Sharing
-from runmgr.state.rebuilding import Misfit
-from runmgr.state.tracker import Stored, Tracker
+from runmgr.resume.putting_back import Outcome, PuttingBack
+from runmgr.resume.retuner import Retuner
 from runmgr.store.paths import shown
+from runmgr.tracked.kinds.base import MODULE, OPTIMIZER, SCHEDULER, STATEFUL
+from runmgr.tracked.kinds.optimizer import TrackedOptimizer
+from runmgr.tracked.kinds.table import KINDS
+from runmgr.tracked.lookup import Lookup
+from runmgr.tracked.reader import Saved, Sharing
+from runmgr.tracked.tracker import Stored
+from runmgr.tracked.unnamed import Unnamed
+from runmgr.tracked.unnamed import shown as shown_path
 
 
 class Restorer:
@@ -32,14 +36,23 @@ class Restorer:
     def __init__(
         self,
         saved: Saved,
-        tracker: Tracker,
+        unnamed: Unnamed,
         ranks: Ranks,
         device: torch.device,
         changes: Sequence[Change],
     ) -> None:
         self._saved: Saved | None = saved
         self._source = shown(saved.path)
-        self._kinds = saved.manifest.objects
+        # What is known of the unnamed state. Formats 1 and 2 and imports have none.
+        self._notes: dict[str, Any] | None = saved.get("unnamed", "notes", place=None)
+        saved.kinds |= self._notes["kinds"] if self._notes else {}
+        self._kinds = saved.kinds
+        self._unnamed, tracker = unnamed, unnamed.tracker
+        tracker.set_up.awaits_state, unnamed.naming.expected = True, self._kinds
+        unnamed.variables.after_loops = self._notes["after_loops"] if self._notes else {}
+        self.outcome = Outcome()
+        self.on_backward: Callable[[str], None] = lambda path: None
+        self._changes = changes
         self._same_ranks = saved.manifest.ranks == ranks.size
         self._is_imported = saved.get("loop", "imported", False)
         self._saved_device = saved.get("loop", "device")
@@ -49,6 +62,7 @@ class Restorer:
         self._has_changes = bool(changes)
         position = saved.get("loop", "position", {})
         self._is_past_first_loop = position.get("loop", 0) > 1
+        self._is_before_loops = not position.get("loop")
         epoch = position.get("epoch", saved.manifest.epoch)
         self._retuner = Retuner(changes, saved.manifest.step, epoch)
         self._misfits: set[str] = set()  # They wait for code that may yet make them fit.
@@ -76,7 +90,7 @@ class Restorer:
         )
         live = self._tracker.objects.get(name)
         if kind.kind == STATEFUL and live and live.kind == SCHEDULER:
-            # The first release stored Accelerate's wrapper, with the same state, in its place.
+            # Format 1 has Accelerate's wrapper, with the same state, in its place.
             return Stored(SCHEDULER, state, extras, None, origin.get("replaced_in"))
         return Stored(kind.kind, state, extras, origin.get("first"), origin.get("replaced_in"))
 
@@ -105,12 +119,93 @@ class Restorer:
                 continue
             ready[name] = stored
         self._load(ready, is_last=self._saved is None)
+        self._change_named(ready.keys() - self._misfits, self._is_before_loops, shared)
 
-    def _others(self, is_last: bool) -> Others:
-        others = self._tracker.others()
-        others.is_last_load, others.has_changes = is_last, self._has_changes
-        others.is_past_first_loop = self._is_past_first_loop
-        return others
+    def _change_named(self, names: Iterable[str], is_last: bool, shared: Sharing) -> None:
+        """Before the first loop: put back what their own state leaves out, such as attributes."""
+        set_up, objects = self._tracker.set_up, self._tracker.objects
+        if not (self._saved and self._notes) or set_up.is_over:
+            return
+        names = set(names)
+        roots = {root for root in set_up.baseline.roots if root in names}
+        touched = roots.intersection(self._notes["touched"])
+        if touched or any(
+            not objects[name].stored_whole() and objects[name].kind == STATEFUL for name in roots
+        ):
+            lookup = self._lookup(is_last)
+            state = self._unnamed_state({}) if touched else {"changes": []}
+            PuttingBack(self._unnamed, self._notes, lookup, is_last).only(state, roots)
+            set_up.loaded += lookup.loader().made
+            lookup.close()
+            self._unnamed.has_settled_modules |= is_last and bool(touched)
+
+    def _unnamed_state(self, shared: Sharing) -> Any:
+        assert self._saved and self._notes
+        for name, kind in self._kinds.items() if self._notes["is_joined"] and not shared else ():
+            if KINDS[kind].turn == 0:
+                self._stored(name, shared)
+        return self._saved.unnamed(self._place, shared)
+
+    def _put_back(self, lookup: Lookup, shared: Sharing, around: Any) -> PuttingBack | None:
+        if not (self._saved and self._notes and self._tracker.set_up.is_over):
+            return None
+        lookup.has_structure = True
+        putting = PuttingBack(self._unnamed, self._notes, lookup, lookup.is_last_load)
+        putting.takes_generators = self._ranks.rank < self._saved.manifest.ranks
+        before = {name: each.value for name, each in self._tracker.objects.items()}
+        self.outcome = putting.outcome
+        putting.everything(self._unnamed_state(shared), around)
+        self._loaded -= {
+            n for n, e in self._tracker.objects.items() if before.get(n) is not e.value
+        }
+        lookup.has_structure = lookup.is_last_load
+        return putting
+
+    def put_back_early(self, around: Any = None) -> None:
+        """Before code that runs again and may read it: the top of an epoch, or the data's own."""
+        lookup, objects = self._lookup(is_last=False), self._tracker.objects
+        if self._put_back(lookup, {}, around):
+            due = [
+                n
+                for n, e in objects.items()
+                if e.is_found and n in self._kinds and n not in self._loaded
+            ]
+            ready = self._all_stored(due)
+            self._load({n: s for n, s in ready.items() if not objects[n].waits_for_code(s)}, False)
+        lookup.close()
+
+    def _lookup(self, is_last: bool) -> Lookup:
+        lookup = self._unnamed.lookup()
+        lookup.program = lookup.program._replace(
+            on_unreadable=lambda path, kind: self.outcome.unreadable.append(shown_path(path)),
+            on_backward=functools.partial(_on_backward, self.on_backward),
+            is_new_setting=self._is_new_setting,
+        )
+        lookup.is_last_load, lookup.has_changes = is_last, self._has_changes
+        lookup.is_past_first_loop = self._is_past_first_loop
+        return lookup
+
+    def _is_new_setting(self, stored: Any, live: Any) -> bool:
+        """Whether code that ran again has put a changed hyperparameter where the old one was."""
+        is_plain = type(live) is type(stored) and not isinstance(live, bool)
+        return is_plain and any(same(c.old, stored) and same(c.new, live) for c in self._changes)
+
+    @property
+    def has_new_settings(self) -> bool:
+        return self._retuner.has_applied_any
+
+    def unloaded_names(self) -> list[str]:
+        """The modules that runmgr had named, unless the code has named any itself."""
+        found = (self._notes or {}).get("kinds", {}).items()
+        return [] if self._loaded else [name for name, kind in found if kind == MODULE]
+
+    def given_names(self) -> list[str]:
+        """The names in the checkpoint that runmgr has not chosen."""
+        return [name for name in self._kinds if name not in (self._notes or {}).get("kinds", ())]
+
+    @property
+    def knows_unnamed(self) -> bool:
+        return self._notes is not None
 
     @contextmanager
     def _unless_misfit(self, name: str, is_last: bool) -> Iterator[None]:
@@ -121,9 +216,9 @@ class Restorer:
                 raise CheckpointError(str(error)) from None
             self._misfits.add(name)
 
-    def _load(self, ready: dict[str, Stored], is_last: bool) -> None:
+    def _load(self, ready: dict[str, Stored], is_last: bool, given: Lookup | None = None) -> None:
         """Unless `is_last`, what does not fit but may yet is left for later."""
-        objects, others = self._tracker.objects, self._others(is_last)
+        objects, lookup = self._tracker.objects, given or self._lookup(is_last)
         ready = {name: imported.fitted(objects[name], stored) for name, stored in ready.items()}
         self._misfits -= ready.keys()
         for name, stored in ready.items():
@@ -132,47 +227,51 @@ class Restorer:
                     f"{name} is a {objects[name].kind} here, but a {stored.kind} in {self._source}."
                 )
             with self._unless_misfit(name, is_last):
-                objects[name].check_fit(stored, self._source, others)
-            if name in self._misfits:
+                objects[name].check_fit(stored, self._source, lookup)
+            if name in self._misfits and not objects[name].is_found:
                 notice(f"{name} is loaded later, once the code has changed it as it did before")
         ready = {name: stored for name, stored in ready.items() if name not in self._misfits}
         new = {name: stored for name, stored in ready.items() if name not in self._loaded}
-        self._retuner.compare(objects, new, others)
+        self._retuner.compare(objects, new, lookup)
         for _, names in itertools.groupby(sorted(ready, key=self._turn), self._turn):
             for name in list(names):
                 with self._unless_misfit(name, is_last):
-                    self._load_one(name, ready[name], others, is_again=name not in new)
-            others.look_again()
-        others.close()
+                    self._load_one(name, ready[name], lookup, is_again=name not in new)
+            lookup.look_again()
+        if not self._tracker.set_up.is_over:
+            self._tracker.set_up.loaded += lookup.loader().made
+        if not given:
+            lookup.close()
         self._loaded |= ready.keys()
-        self._tracker.forget_replaced_parts(keep=self._kinds)
+        self._tracker.forget_replaced_members(keep=self._kinds)
 
     def _turn(self, name: str) -> int:
         return self._tracker.objects[name].turn
 
-    def _load_one(self, name: str, stored: Stored, others: Others, is_again: bool) -> None:
+    def _load_one(self, name: str, stored: Stored, lookup: Lookup, is_again: bool) -> None:
         tracked = self._tracker.objects[name]
         if tracked.is_random and self._ranks.rank and not self._same_ranks:
             return
         stored = stored._replace(state=self._retuner.retuned(name, tracked.value, stored.state))
         try:
-            if not (is_again and tracked.load_lightly(stored, others)):
-                tracked.load(stored, others)
+            if not (is_again and tracked.load_lightly(stored, lookup)):
+                tracked.load(stored, lookup)
         except (ValueError, KeyError, TypeError, RuntimeError) as error:
             raise CheckpointError(f"Cannot load {name} from {self._source}: {error}") from error
         if self._saved is None:
             tracked.let_go()
 
-    def _all_stored(self, names: Iterable[str]) -> dict[str, Stored]:
-        shared: Sharing = {}
+    def _all_stored(self, names: Iterable[str], shared: Sharing | None = None) -> dict[str, Stored]:
+        shared = {} if shared is None else shared
         return {name: self._stored(name, shared) for name in sorted(names, key=self._turn)}
 
-    def require_fit(self) -> None:
+    def require_fit(self, only_waiting: bool = True) -> None:
         """No more code will run before they are used: load what has waited for it, or raise."""
         if self._saved is None:
             return
         unloaded = [n for n in self._tracker.of_kind(MODULE) if n not in self._loaded]
         waiting = (self._misfits | set(unloaded)) & self._kinds.keys()
+        self._change_named(waiting if only_waiting else self._tracker.objects, True, {})
         self._load(self._all_stored(n for n in self._tracker.objects if n in waiting), is_last=True)
 
     def before_step(self, optimizer: Any) -> None:
@@ -182,13 +281,13 @@ class Restorer:
 
     def is_unchanged(self) -> bool:
         """Whether every object is still as the checkpoint has it, generators aside."""
-        others = self._tracker.others()
+        lookup = self._tracker.lookup()
         for name, each in self._tracker.objects.items():
             if name not in self._kinds or name in self._misfits or self._saved is None:
                 return False
             live = each.state()
-            stored = sharded.fit_tree(self._stored(name).state, live)
-            scope = each.scope(others)
+            stored = fit_tree(self._stored(name).state, live)
+            scope = each.scope(lookup)
             as_stored = Scope(keeps_sharing=scope.keeps_sharing)
             if each.shows_changes and fingerprint(live, scope) != fingerprint(stored, as_stored):
                 return False
@@ -202,13 +301,24 @@ class Restorer:
         ]
         self._load(self._all_stored(data), is_last=False)
 
-    def load_again(self, skip: Iterable[Any] = ()) -> None:
-        """Undo whatever the code that ran again has done since the objects were loaded."""
+    def load_again(self, skip: Iterable[Any] = (), around: Any = None) -> None:
+        """Undo whatever the code that ran again has done, and put back all that is missing."""
         objects, skipped = self._tracker.objects, self._tracker.names_of(skip)
         for optimizer in self._optimizers():
             optimizer.note(begins_loop=False)
         self._read_again_if_changed()
-        ready = self._all_stored(n for n in objects if n in self._kinds and n not in skipped)
+        self._change_named(objects, True, {})
+        for _ in range(2):  # Moving an iterator runs the user's code, whose effects are undone too.
+            lookup, shared = self._lookup(is_last=True), Sharing()
+            middle = [n for n, kind in self._kinds.items() if KINDS[kind].turn == 0]
+            first = {name: self._stored(name, shared) for name in middle}
+            first = {n: stored for n, stored in first.items() if n in objects and n not in skipped}
+            self._load(first, is_last=False, given=lookup)
+            putting = self._put_back(lookup, shared, around)
+            if not lookup.loader().has_run_code:
+                break
+        due = [n for n in objects if n in self._kinds and n not in skipped and n not in first]
+        ready = self._all_stored(due, shared) | {n: first[n] for n in first.keys() & self._misfits}
         for name, stored in ready.items():
             if name not in self._loaded:
                 self._check_stand_in(name, stored)
@@ -218,10 +328,13 @@ class Restorer:
             for name in list(ready)
             if name not in self._loaded and objects[name].turn > 0
         }
-        self._load(ready, is_last=True)
+        self._load(ready, is_last=True, given=lookup)
         for name, stored in waiting.items():
             self._catch_up(name, stored)
-        self._load(waiting, is_last=True)
+        self._load(waiting, is_last=True, given=lookup)
+        if putting:
+            putting.compare(has_same_setup=self._same_ranks and not self._changes)
+        lookup.close()
 
     def _optimizers(self) -> list[TrackedOptimizer]:
         return [e for e in self._tracker.objects.values() if isinstance(e, TrackedOptimizer)]
@@ -243,20 +356,25 @@ class Restorer:
             )
 
     def _catch_up(self, name: str, stored: Stored) -> None:
-        for added in self._tracker.objects[name].catch_up(stored, self._tracker.others()):
+        for added in self._tracker.objects[name].catch_up(stored, self._tracker.lookup()):
             if self._has_changes:
                 warn(
                     f"{added} was added by code that does not run again, so it keeps its "
                     "settings, whatever hyperparameters have changed."
                 )
 
-    def carry_the_rest(self) -> None:
+    def carry_the_rest(self, is_replaying: bool = False) -> None:
         """Keep what nobody has asked for, so that the next checkpoint does not lose it."""
+        if self._saved and self._notes and not self._is_before_loops and is_replaying:
+            self._unnamed.carried = {
+                "state": fit_tree(self._unnamed_state({})),
+                "notes": self._notes,
+            }
         if self._saved:
             for name in self._kinds.keys() - self._tracker.objects.keys():
                 stored = self._stored(name)
                 self._tracker.carried[name] = stored._replace(
-                    state=sharded.fit_tree(stored.state), extras=sharded.fit_tree(stored.extras)
+                    state=fit_tree(stored.state), extras=fit_tree(stored.extras)
                 )
 
     def release(self) -> None:
@@ -272,6 +390,11 @@ class Restorer:
         for each in tracked.values():
             each.let_go()
         saved.close()
+        self._unnamed.carried = None
+        self._tracker.set_up.release()
+        found = self._notes["kinds"] if self._notes else {}
+        for name in found.keys() & self._tracker.carried.keys():
+            del self._tracker.carried[name]  # Its loss has been reported.
         carried = imported.wanted(self._tracker.carried, self._kinds)
         for kind in (MODULE, OPTIMIZER):
             left = [name for name, each in carried.items() if each.kind == kind]
@@ -286,3 +409,10 @@ class Restorer:
                 f"{self._source} also holds {listed(carried)}, which run.restore "
                 "has not been given. Later checkpoints keep it unchanged."
             )
+
+
+def _on_backward(report: Callable[[str], None], path: str) -> None:
+    report(
+        f"a backward pass has come to {shown_path(path)}, whose autograd graph no checkpoint can "
+        "hold. Call backward in the step that builds the graph, and let the gradients add up."
+    )

@@ -1,6 +1,6 @@
 """What an attempt starts from: a checkpoint, first weights, or nothing."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,17 +9,17 @@ from runmgr.checkpoint import Checkpoint
 from runmgr.config.hparams import Change, Values, diff
 from runmgr.config.settings import read_settings
 from runmgr.errors import CheckpointError
+from runmgr.interchange.warm_start import warm_start
 from runmgr.logs.logbook import Logbook
 from runmgr.ranks.group import Ranks
 from runmgr.ranks.lead import Role
 from runmgr.resume.choosing import newest_sound, vanished
 from runmgr.resume.restorer import Restorer
-from runmgr.resume.warm_start import warm_start
-from runmgr.state.objects import MODULE
-from runmgr.state.tracker import Tracker
 from runmgr.store.logs import Row
 from runmgr.store.manifest import LogLengths
 from runmgr.store.snapshot import checkpoint_hparams
+from runmgr.tracked.kinds.base import MODULE
+from runmgr.tracked.unnamed import Unnamed
 
 _RECORDS = ("position", "rng", "bookmarks", "first_states", "data", "checks", "limits", "left")
 
@@ -33,7 +33,7 @@ class Start:
         ranks: Ranks,
         role: Role,
         device: torch.device,
-        tracker: Tracker,
+        unnamed: Unnamed,
         logbook: Logbook,
     ) -> None:
         """All ranks come here together, and read the newest sound checkpoint."""
@@ -48,9 +48,9 @@ class Start:
         self._settings = read_settings(values)
         self._group = ranks
         self._role = role
-        self._tracker = tracker
+        self._tracker = unnamed.tracker
         self._logbook = logbook
-        self._restorer: Restorer | None = None
+        self.restorer: Restorer | None = None
         self._awaits_warm_start = False
 
         if (saved := newest_sound(role, ranks, device)) is None:
@@ -60,7 +60,7 @@ class Start:
         self.records |= {k: v for k in _RECORDS if (v := saved.get("loop", k)) is not None}
         self.frozen = saved.frozen_record()
         self.changes = diff(checkpoint_hparams(saved.manifest), values)
-        self._restorer = Restorer(saved, tracker, ranks, device, self.changes)
+        self.restorer = Restorer(saved, unnamed, ranks, device, self.changes)
         role.record(first_step=saved.manifest.step)
         role.say(f"resuming at step {saved.manifest.step} from {saved.path.name}")
         previous = role.previous_attempt()
@@ -92,39 +92,28 @@ class Start:
 
     def load(self, names: list[str], loops: int) -> None:
         """Give objects that have just been tracked their state."""
-        if self._restorer:
-            self._restorer.load(names, loops)
-        elif self._awaits_warm_start and (modules := self._tracker.of_kind(MODULE)):
+        if self.restorer:
+            self.restorer.load(names, loops)
+        else:
+            self.warm_up()
+
+    def warm_up(self) -> None:
+        """Give the first modules that have names the weights that `warm_start` names."""
+        if self._awaits_warm_start and (modules := self._tracker.of_kind(MODULE)):
             self._awaits_warm_start = False
             warm_start(self._role.folder, self._settings, modules)
 
-    def load_for_data(self, skip: Iterable[Any]) -> None:
-        if self._restorer:
-            self._restorer.load_for_data(skip)
-
-    def load_again(self, skip: Iterable[Any] = ()) -> None:
-        if self._restorer:
-            self._restorer.load_again(skip)
-
-    def before_optimizer_step(self, optimizer: Any) -> None:
-        if self._restorer:
-            self._restorer.before_step(optimizer)
-
-    def carry_the_rest(self) -> None:
-        if self._restorer:
-            self._restorer.carry_the_rest()
-
     def require_fit(self) -> None:
-        if self._restorer:
-            self._restorer.require_fit()
+        if self.restorer:
+            self.restorer.require_fit()
 
     def release(self) -> None:
-        if self._restorer:
-            self._restorer.release()
+        if self.restorer:
+            self.restorer.release()
 
     def holds_this(self, metrics: Mapping[str, Any]) -> bool:
         """Whether a save with these metrics would only repeat the checkpoint."""
-        restorer = self._restorer
+        restorer = self.restorer
         if not (restorer and self.checkpoint) or self.changes:
             return False
         is_new = bool(metrics.keys() - self.checkpoint.metrics.keys())

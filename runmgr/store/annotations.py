@@ -50,10 +50,6 @@ class Annotations:
         cleared = [index for index, note in enumerate(notes) if not note.text]
         return notes[cleared[-1] + 1 :] if cleared else notes
 
-    @property
-    def affects_retention(self) -> bool:
-        return bool(self.pins or self.scores or self.problems)
-
     def rows(self) -> list[dict[str, Any]]:
         """The later scores in the form of rows of `metrics.jsonl`, in the order of their steps."""
         names = sorted(self.scores, key=lambda name: (self._steps[name], name))

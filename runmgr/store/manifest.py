@@ -59,7 +59,7 @@ class Manifest(NamedTuple):
     attempt: int = 0
     seconds: float = 0.0  # Since the attempt began,
     blocked: float = 0.0  # and how many of them training waited for checkpoints.
-    format: int = 1  # The oldest that can hold this checkpoint.
+    format: int = FORMAT
     occasion: str = Occasion.CODE
     needs: tuple[int, ...] = ()  # Steps whose checkpoints stay while this one is the newest.
     not_finite: NotFinite | None = None
@@ -131,7 +131,7 @@ def _is_flipped_format(data: bytes, found: int) -> bool:
 
 
 def _from_fields(fields: dict[str, Any]) -> Manifest:
-    # The first release had none of these.
+    # Format 1 had none of these.
     fields = {"occasion": Occasion.CODE, "needs": (), "not_finite": None} | fields
     known = {name: fields[name] for name in Manifest._fields}
     known["created"] = datetime.fromisoformat(known["created"]).astimezone(UTC)

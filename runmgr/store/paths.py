@@ -11,8 +11,7 @@ from runmgr.messages import listed, suggestion
 from runmgr.store import files
 from runmgr.store.nearest import nearest_folder
 
-FORMAT = 2  # The newest checkpoint that this release reads.
-RECORD_FORMAT = 2  # The newest `run.json` that it reads.
+FORMAT = 3  # Of the checkpoints and the `run.json` that this release writes.
 MANIFEST = "checkpoint.json"
 FROZEN_NOTE = ".runmgr-source.json"  # In `code`.
 TRAINER_STATE = "trainer_state"

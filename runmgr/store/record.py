@@ -4,8 +4,6 @@ import enum
 import errno
 import json
 import os
-import re
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple
@@ -14,11 +12,8 @@ from runmgr.config.experiment import absolute_entry, entry_file, is_script_entry
 from runmgr.errors import RunError
 from runmgr.messages import failing_to
 from runmgr.store import files, lease
-from runmgr.store.annotations import Annotations, read_annotations
 from runmgr.store.manifest import newer_format
-from runmgr.store.paths import RECORD_FORMAT, RunFolder, shown
-
-_FORMAT_DIGIT = re.compile(rb'"format"\s*:\s*([0-9]+)')
+from runmgr.store.paths import FORMAT, RunFolder, shown
 
 
 class Cause(enum.StrEnum):
@@ -120,7 +115,7 @@ def _known(kind: type, values: dict[str, Any]) -> dict[str, Any]:
 
 def _attempt(values: dict[str, Any]) -> AttemptRecord:
     attempt = AttemptRecord(**_known(AttemptRecord, values))
-    if "has_saved" not in values:  # The first release recorded neither this nor the cause.
+    if "has_saved" not in values:  # Format 1 recorded neither this nor the cause.
         if attempt.ending == "stopped" and str(attempt.reason).startswith("signal"):
             attempt.cause = Cause.SIGNAL
         is_orderly = attempt.ending == "finished" or attempt.reason == "runmgr stop"
@@ -146,8 +141,8 @@ def read_record(folder: RunFolder) -> RunRecord:
             return RunRecord()
     try:
         values = json.loads(data)
-        if values["format"] > RECORD_FORMAT:
-            raise newer_format(folder.path, values["format"], RECORD_FORMAT)
+        if values["format"] > FORMAT:
+            raise newer_format(folder.path, values["format"])
         record = RunRecord(**_known(RunRecord, values))
         record.attempts = [_attempt(each) for each in values["attempts"]]
         if script := values.get("script"):
@@ -185,47 +180,7 @@ def trained_in(folder: RunFolder) -> RunFolder:
 
 
 def write_record(folder: RunFolder, record: RunRecord, fence: files.Fence) -> None:
-    annotations = read_annotations(folder)
-    files.replace_json(folder.record, {"format": _format(annotations)} | asdict(record), fence)
-    if annotations.refresh():  # Another process has pinned meanwhile, and changed the old file.
-        settle_format(annotations)
-
-
-def _format(annotations: Annotations) -> int:
-    """The first release knows neither pins nor later scores, and would prune what they keep."""
-    return 2 if annotations.affects_retention else 1
-
-
-def _wrong_digit(data: bytes, annotations: Annotations) -> int | None:
-    found = _FORMAT_DIGIT.search(data)
-    is_wrong = found and found[1] in (b"1", b"2") and int(found[1]) != _format(annotations)
-    return found.start(1) if found and is_wrong else None
-
-
-def settle_format(annotations: Annotations) -> None:
-    """Give `run.json` the format that the annotations call for, without the lease.
-
-    Only that one digit is overwritten. Replacing the file could undo a live writer's change.
-    """
-    path = annotations.folder.record
-    while True:
-        with suppress(FileNotFoundError):
-            if _wrong_digit(_content(annotations.folder), annotations) is not None:
-                with open(path, "r+b", buffering=0) as file:
-                    if (at := _wrong_digit(file.read(), annotations)) is not None:
-                        os.pwrite(file.fileno(), b"%d" % _format(annotations), at)
-                        os.fsync(file.fileno())
-        if not annotations.refresh():
-            return
-
-
-def is_first_release_writing(folder: RunFolder) -> bool:
-    """Whether an attempt is training that knows nothing of pins, later scores and followers."""
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        last = json.loads(folder.record.read_bytes())["attempts"][-1]
-        is_open = "has_saved" not in last and not last["ending"]
-        return is_open and lease.live_holder(folder.lease) is not None
-    return False
+    files.replace_json(folder.record, {"format": FORMAT} | asdict(record), fence)
 
 
 def verdict_of(record: RunRecord) -> str | None:

@@ -11,7 +11,7 @@ import xxhash
 import runmgr
 from benchmarks.harness import in_new_process, print_table
 from runmgr.ranks.group import local_device
-from runmgr.state.tensorfile import as_bytes
+from runmgr.tensors.tensorfile import as_bytes
 
 _SAVES = 8
 

@@ -15,7 +15,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from benchmarks.harness import in_new_process, print_table
-from runmgr.state.compare import fingerprint
+from runmgr.objects.compare import fingerprint
 
 _PREEMPTIONS = 10
 _WIDTHS = 256, 640

@@ -12,8 +12,8 @@ import torch
 from benchmarks.harness import in_new_process, peak_memory, print_table, reset_peak_memory
 from benchmarks.ways import WAYS
 from benchmarks.workload import Workload
-from runmgr.state.tensorfile import allocate
 from runmgr.store import files
+from runmgr.tensors.tensorfile import allocate
 
 Samples = dict[str, list[float]]
 _QUIET_STEPS = 3

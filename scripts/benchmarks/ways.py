@@ -15,8 +15,8 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import runmgr
 from benchmarks.workload import Workload
-from runmgr.state.tensorfile import allocate
 from runmgr.store import commit, files
+from runmgr.tensors.tensorfile import allocate
 
 
 class Way:

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from runmgr import Run, RunError, RunWarning
-from runmgr.state.compare import fingerprint
-from runmgr.state.snapshot import Snapshot
+from runmgr.objects.compare import fingerprint
 from runmgr.store import commit
+from runmgr.tensors.snapshot import Snapshot
 from tests.support import memory_growth
 
 

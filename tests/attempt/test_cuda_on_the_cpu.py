@@ -14,11 +14,12 @@ from torch import nn
 from runmgr import Run, compat
 from runmgr.attempt import attempt
 from runmgr.logs import logbook
+from runmgr.objects import rng
 from runmgr.ranks import group
-from runmgr.state import cuda_graphs, pinning, rng, sharded
 from runmgr.store import commit
 from runmgr.store.paths import RunFolder
 from runmgr.store.record import read_record
+from runmgr.tensors import cuda_graphs, pinning, sharded
 from tests import cuda_stand_ins
 from tests.support import cli, in_child, on_ranks, run_main, write
 

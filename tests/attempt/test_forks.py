@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from runmgr import Run, forks
-from runmgr.state import snapshot
+from runmgr.tensors import snapshot
 from tests.stops import attempts
 from tests.support import in_child, on_ranks
 

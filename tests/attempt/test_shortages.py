@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from runmgr import Run, RunError
-from runmgr.state import memory
+from runmgr.tensors import memory
 from tests.support import in_child, run_main, write
 
 

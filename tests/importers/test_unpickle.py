@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 from runmgr import CheckpointError
 from runmgr.commands.importing import import_run
-from runmgr.importers import sources
-from runmgr.state import unpickle
+from runmgr.interchange import unpickle
+from runmgr.interchange.importers import sources
 from tests.support import write
 
 

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from runmgr.integrations._lightning import place
 from runmgr.integrations.lightning import Trainer
-from runmgr.state.compare import fingerprint
+from runmgr.objects.compare import fingerprint
 from tests.stops import Crash, attempts
 
 logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)

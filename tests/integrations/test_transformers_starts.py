@@ -11,9 +11,9 @@ import transformers
 from transformers import TrainerCallback
 
 from runmgr import ConfigError, Run, RunWarning
-from runmgr.importers.huggingface import TRAINER_HPARAMS
 from runmgr.integrations._transformers.state import _COUNTS, _LEFT_OUT
 from runmgr.integrations.transformers import RunMixin, Trainer
+from runmgr.interchange.importers.huggingface import TRAINER_HPARAMS
 from tests import tuning
 from tests.support import (
     REPOSITORY,

@@ -12,8 +12,8 @@ import torch
 
 from runmgr import Run, RunError
 from runmgr.commands.weights import export
+from runmgr.objects.compare import fingerprint
 from runmgr.ranks import ddp
-from runmgr.state.compare import fingerprint
 from runmgr.store import files
 from tests import ranked
 from tests.ranked import train

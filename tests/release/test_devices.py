@@ -16,7 +16,7 @@ import pytest
 import torch
 
 from runmgr import Run
-from runmgr.state.compare import fingerprint
+from runmgr.objects.compare import fingerprint
 from runmgr.store.paths import RunFolder
 from runmgr.store.record import read_record
 from tests import on_accelerator

@@ -153,7 +153,7 @@ OTHERS |= {"_self_", "_base_", "_BASE_"}  # Keys in the YAML files of other tool
 # The integrations' own tests pin the names of their frameworks.
 INTEGRATIONS = "runmgr/integrations/"
 # These name what old files hold, which no new torch can change.
-READERS_OF_FILES = "runmgr/state/unpickle.py", "runmgr/importers/"
+READERS_OF_FILES = "runmgr/interchange/unpickle.py", "runmgr/interchange/importers/"
 
 
 def pythons_own():

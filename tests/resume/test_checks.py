@@ -17,7 +17,6 @@ import torch
 from torch import nn
 
 from runmgr import Run
-from runmgr.resume.checks import walk
 from tests.stops import Crash, attempt, attempts, learn, parts, resumed
 from tests.support import cli, files_in, on_ranks, write
 

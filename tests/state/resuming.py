@@ -6,7 +6,7 @@ import warnings
 import pytest
 
 from runmgr import Run, RunWarning
-from runmgr.state.compare import fingerprint
+from runmgr.objects.compare import fingerprint
 
 
 class PlainLoops:
@@ -44,7 +44,7 @@ def attempt(training, stop=None, path="run", **hparams):
 
 
 def plainly(training):
-    from runmgr.state.rng import seed_all
+    from runmgr.objects.rng import seed_all
 
     seed_all(0)
     return training(loops := PlainLoops(), lambda: None), loops.step

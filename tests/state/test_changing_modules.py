@@ -12,8 +12,8 @@ from runmgr import CheckpointError, Run, RunWarning
 from runmgr.commands.weights import export
 from runmgr.ranks.group import Ranks
 from runmgr.resume.restorer import Restorer
-from runmgr.state.reader import Saved
-from runmgr.state.tracker import Tracker
+from runmgr.tracked.reader import Saved
+from runmgr.tracked.tracker import Tracker
 from tests.state.resuming import attempt, each, load, resumes_exactly, save
 from tests.support import same_weights
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 import xxhash
 
-from runmgr.state import checksum, tensorfile
-from runmgr.state.checksum import checksums
+from runmgr.tensors import checksum, tensorfile
+from runmgr.tensors.checksum import checksums
 from tests.support import memory_growth
 
 

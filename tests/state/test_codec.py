@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_strategies
 
 from runmgr import CheckpointError
-from runmgr.state import tensorfile, tensorread
-from runmgr.state.codec import Decoder, Encoder
+from runmgr.objects.encoder import Decoder, Encoder
 from runmgr.store import files
+from runmgr.tensors import tensorfile, tensorread
 
 Point = namedtuple("Point", "x y")
 Phase = enum.Enum("Phase", "WARM COLD", module=__name__)

@@ -14,7 +14,7 @@ from runmgr import Checkpoint, Run
 from runmgr.commands.fork import fork
 from runmgr.commands.weights import export
 from runmgr.errors import CheckpointError, ConfigError, RunWarning
-from runmgr.state import frozen
+from runmgr.tensors import frozen
 from tests.support import cli, flip_bit, in_child, on_ranks, outcome, same_weights
 
 WIDTH = 320  # Four such layers are 1.6 MB.

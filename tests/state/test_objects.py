@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import lr_scheduler as schedulers
 
 from runmgr import CheckpointError, ConfigError, Run, RunWarning
-from runmgr.state.compare import fingerprint
+from runmgr.objects.compare import fingerprint
 from tests.support import same_weights
 
 OPTIMIZERS = [

@@ -9,9 +9,9 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from runmgr import CheckpointError, Run
-from runmgr.state.compare import fingerprint
-from runmgr.state.in_place import InPlace
-from runmgr.state.records import everything_in
+from runmgr.objects.compare import fingerprint
+from runmgr.objects.records import everything_in
+from runmgr.tracked.in_place import InPlace
 from tests import cuda_stand_ins
 from tests.state.resuming import attempt, each, plainly, resumes_exactly
 from tests.support import in_child, same_weights

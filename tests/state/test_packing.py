@@ -21,10 +21,11 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import runmgr
-from runmgr.state import bulk, packing, sifting
-from runmgr.state.compare import fingerprint
-from runmgr.state.records import children
-from runmgr.state.tensorfile import as_bytes
+from runmgr.objects import packing
+from runmgr.objects.compare import fingerprint
+from runmgr.objects.records import children
+from runmgr.tensors import bulk
+from runmgr.tensors.tensorfile import as_bytes
 from tests.state.resuming import attempt, each, load, resumes_exactly, save
 from tests.support import IS_THOROUGH, memory_growth
 

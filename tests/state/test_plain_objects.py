@@ -18,9 +18,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from runmgr import CheckpointError, Run, RunWarning
-from runmgr.state.decoder import Decoder
-from runmgr.state.rebuilding import Misfit
-from runmgr.state.tracker import Tracker
+from runmgr.objects.decoder import Decoder
+from runmgr.errors import Misfit
+from runmgr.tracked.tracker import Tracker
 from tests.state.resuming import attempt, each, load, resumes_exactly, save
 
 

@@ -11,10 +11,10 @@ from torch import nn
 
 from runmgr import Run
 from runmgr.commands.weights import export
-from runmgr.state import tensorfile, tensorread
-from runmgr.state.reader import Saved
-from runmgr.state.weights import read_weights, write_weights
+from runmgr.interchange.weights import read_weights, write_weights
 from runmgr.store import files
+from runmgr.tensors import tensorfile, tensorread
+from runmgr.tracked.reader import Saved
 from tests.support import files_in, in_child, same_weights
 
 

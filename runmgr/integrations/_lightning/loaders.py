@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_unflatten
 from runmgr.data import sources
 from runmgr.data.workers import carries_random_state
 from runmgr.integrations._lightning.swaps import swapped
-from runmgr.state import rng
+from runmgr.objects import rng
 
 
 class Handover(_DataFetcher):

@@ -91,25 +91,12 @@ def _apart(value: Any) -> Any:
     return list(map(_apart, value)) if type(value) is list else value
 
 
-class _Unseen:
-    """A value that the checks pass over, as they do all objects of ours."""
-
-
 class Contents(_Part):
     """What Lightning puts in a checkpoint of its own, less what is tracked under other names."""
 
     def __init__(self, trainer: Any, files: Files) -> None:
         super().__init__(trainer)
         self._files = files
-        self._loaded: dict[int, set[str]] = {}  # By a callback's id: what its loading has set.
-
-    def for_checks(self, value: Any) -> Any:
-        """A copy of a callback for the checks, without the attributes that it has loaded itself."""
-        if not (names := self._loaded.get(id(value))):
-            return value
-        likeness = object.__new__(type(value))
-        vars(likeness).update(vars(value), **dict.fromkeys(names, _Unseen()))
-        return likeness
 
     def _state(self) -> dict[str, Any]:
         trainer = self._trainer
@@ -146,7 +133,6 @@ class Contents(_Part):
         self._files.from_record(checkpoint.get("callbacks", {}))
         connector = trainer._checkpoint_connector
         connector._loaded_checkpoint = checkpoint
-        before = [(each, dict(vars(each))) for each in trainer.callbacks]
         try:
             call._call_lightning_module_hook(trainer, "on_load_checkpoint", checkpoint)
             connector.restore_datamodule()
@@ -154,9 +140,6 @@ class Contents(_Part):
             connector.restore_precision_plugin_state()
         finally:
             connector._loaded_checkpoint = {}
-        for each, was in before:
-            names = {name for name, item in vars(each).items() if was.get(name, was) is not item}
-            self._loaded.setdefault(id(each), set()).update(names)
 
 
 class Progress(_Part):

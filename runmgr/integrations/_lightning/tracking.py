@@ -7,22 +7,22 @@ from typing import Any
 from lightning.pytorch import Callback, LightningDataModule
 from lightning.pytorch.callbacks import (
     BaseFinetuning,
-    ModelCheckpoint,
-    ProgressBar,
-    Timer,
 )
 from lightning.pytorch.core.optimizer import _MockOptimizer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from runmgr.attempt.attempt import Attempt
-from runmgr.data import parts
-from runmgr.integrations._holders import Holders
+from runmgr.data import components
+from runmgr.integrations import _format2
 from runmgr.integrations._lightning import averaging
 from runmgr.integrations._lightning.files import Files
-from runmgr.integrations._lightning.loaders import Loaders
+from runmgr.integrations._lightning.loaders import Loaders, numbers_of
 from runmgr.integrations._lightning.state import Contents, Progress
-from runmgr.resume.checks.looks import is_users_class
-from runmgr.state import objects, plain
+from runmgr.objects.parts import Selection
+from runmgr.objects.services import is_service
+from runmgr.tracked.kinds.base import MODULE, STATEFUL
+
+_NOT_THE_USERS = "run", "callbacks", "_place", "_fit", "_last_val_time", "_loggers"
 
 
 def _numbered(name: str, values: Iterable[Any]) -> dict[str, Any]:
@@ -53,9 +53,9 @@ class Tracking:
     def resumes(self) -> bool:
         """Whether the attempt's checkpoint is from this fit, from a later one, or imported."""
         start = self._attempt.start
-        stateful = start.names_of(objects.STATEFUL)
+        stateful = start.names_of(STATEFUL)
         return f"lightning{self._ending}" in stateful or (
-            not self._ending and "model" in start.names_of(objects.MODULE)
+            not self._ending and "model" in start.names_of(MODULE)
         )
 
     def _track(self, named: dict[str, Any], per_rank: Iterable[str] = ()) -> None:
@@ -66,7 +66,11 @@ class Tracking:
 
     def track_contents(self) -> None:
         """Callbacks and DataModules count on having their state before `on_fit_start`."""
+        self._attempt.unnamed.hold(self._ended(self._users_objects()), _has_own_state)
         self._track({"lightning": self.contents})
+
+    def _ended(self, named: dict[str, Any]) -> dict[str, Any]:
+        return {f"{name}{self._ending}": value for name, value in named.items()}
 
     def _find_learners(self) -> dict[str, Any]:
         trainer = self._trainer
@@ -79,13 +83,6 @@ class Tracking:
         """The optimizers and schedulers, again whenever the user's code has replaced one."""
         found = self._find_learners()
         new = {name: each for name, each in found.items() if self._learners.get(name) is not each}
-        for name, each in new.items() if self._loaders.has_training_begun else ():
-            if type(each) is not type(self._learners.get(name)):
-                self._attempt.role.warn_once(
-                    f"Training has made a {type(each).__name__} as its {name}, and a resume in a "
-                    "later epoch would not make it again. Return it from configure_optimizers, or "
-                    "call fit once for each phase."
-                )
         self._learners |= new
         self._track(new)
 
@@ -96,13 +93,22 @@ class Tracking:
         self._track({"lightning_progress": self.progress}, per_rank=["lightning_progress"])
         for optimizer, count in zip(trainer.optimizers, self._groups(), strict=False):
             del optimizer.param_groups[count:]
-        named = {"model": trainer.lightning_module, **self._learners}
-        self._holders = holders = Holders(self._without_own_state, attempt.checks.tracked() | named)
-        self._track(holders.parts(attempt.checks.tracked() | named))
-        self._track({"lightning_attributes": holders}, per_rank=["lightning_attributes"])
-        attempt.checks.held = lambda: {
-            name: self.contents.for_checks(each) for name, each in self._users_objects().items()
-        }
+        self._track({"model": trainer.lightning_module, **self._learners})
+        loaders = {"loader": self._loaders.of("train"), "val_loader": self._loaders.of("val")}
+        found = {k: v for name, each in loaders.items() for k, v in _numbered(name, each).items()}
+        self._roots = self._users_objects() | _numbered(
+            "dataset", (getattr(e, "dataset", None) for e in loaders["loader"])
+        )
+        # `Progress` has the Trainer's numbers, which callbacks may change.
+        left_out = frozenset({*numbers_of(trainer), *_NOT_THE_USERS})
+        attempt.unnamed.hold(
+            self._ended(self._roots | found | {"trainer": Selection(trainer, left_out)})
+        )
+        self._roots |= {"model": trainer.lightning_module}
+        self._track(_format2.named_parts(attempt, self._roots, self._ending))
+        if f"lightning_attributes{self._ending}" in attempt.start.names_of(STATEFUL):
+            older = {"lightning_attributes": _format2.Attributes(attempt, self._roots)}
+            self._track(older, per_rank=older)
 
     def _groups(self) -> list[int]:
         """How many parameter groups each optimizer keeps before the replay.
@@ -114,46 +120,20 @@ class Tracking:
 
     def _users_objects(self) -> dict[str, Any]:
         trainer = self._trainer
-        callbacks = (
-            each
-            for each in trainer.callbacks
-            if not type(each).__module__.startswith("lightning.")
-            and not isinstance(each, ProgressBar | Timer)
-        )
+        callbacks = (each for each in trainer.callbacks if not is_service(type(each)))
         # By their classes' names, with a number only from the second of a class on.
         found = {
             name.removesuffix(" 1").replace(" ", ""): each
-            for name, each in parts.named(callbacks).items()
+            for name, each in components.named(callbacks).items()
         }
-        if trainer.datamodule is not None:
-            return found | {"datamodule": trainer.datamodule}
-        if trainer.reload_dataloaders_every_n_epochs:
-            return found
-        datasets = (getattr(loader, "dataset", None) for loader in self._loaders.of("train"))
-        return found | _numbered("dataset", (each for each in datasets if each is not None))
-
-    def _without_own_state(self) -> dict[str, Any]:
-        """The user's objects whose changes no checkpoint of Lightning's would hold."""
-        on_module = {
-            f"model.{name}": value
-            for name, value in vars(self._trainer.lightning_module).items()
-            if is_users_class(type(value))
-            and plain.is_plain(type(value))
-            and not (plain.content_type(type(value)) or objects.has_state(value))
-        }
-        return on_module | {
-            name: value
-            for name, value in self._users_objects().items()
-            if not (_has_own_state(value) or isinstance(value, ModelCheckpoint))
-        }
+        return found | ({} if trainer.datamodule is None else {"datamodule": trainer.datamodule})
 
     def begin(self) -> None:
         """After `on_train_start`, in which callbacks may have made modules of their own."""
-        self._track(self._holders.parts(self._attempt.checks.tracked()))
+        self._track(_format2.named_parts(self._attempt, self._roots, self._ending))
         self.contents.begin()
         self.progress.begin()
 
     def end(self, is_kept: bool) -> None:
         self.contents.end(is_kept)
         self.progress.end(is_kept)
-        self._attempt.checks.held = dict

@@ -6,7 +6,7 @@ from typing import Any
 import transformers
 
 from runmgr.errors import ConfigError
-from runmgr.importers.huggingface import TRAINER_HPARAMS
+from runmgr.interchange.importers.huggingface import TRAINER_HPARAMS
 
 _OWN_TRAINER = "or use transformers.Trainer"
 

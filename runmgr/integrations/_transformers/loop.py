@@ -13,10 +13,16 @@ from runmgr.attempt.attempt import Attempt
 from runmgr.checkpoint import Checkpoint
 from runmgr.config.hparams import SETTINGS_KEY
 from runmgr.data import epochs
-from runmgr.data.parts import parts
+from runmgr.data.components import parts
 from runmgr.errors import ConfigError, RunError
+from runmgr.integrations import _format2
 from runmgr.integrations._transformers.arguments import best_metric_of
-from runmgr.integrations._transformers.state import TrainerProgress, trained_objects
+from runmgr.integrations._transformers.state import (
+    TrainerProgress,
+    older_roots,
+    trained_objects,
+    users_objects,
+)
 from runmgr.run import Run
 from runmgr.store.paths import MANIFEST, shown
 
@@ -117,8 +123,8 @@ class Training:
         # Accelerate may have been imported inside the run, whose watch then misses `set_epoch`.
         epochs.watch([loader, *parts(loader)])
         trainer.state.compute_steps(trainer.args, trainer.state.max_steps)
-        self.progress = progress = TrainerProgress(trainer, self._length)
-        self._attempt.checks.called += progress.holders.code()
+        self.progress = progress = TrainerProgress(trainer, self._attempt, self._length)
+        self._attempt.unnamed.hold(users_objects(trainer) | {"loader": loader})
         checkpoint = self._track()
         if self._foreign:
             self._attempt.replay.start_at(*self._take_over(trainer.state.global_step))
@@ -128,7 +134,8 @@ class Training:
 
     def _track(self) -> Checkpoint | None:
         self._trained = trained_objects(self._trainer)
-        named = self.progress.holders.parts(self._trained) | {"trainer": self.progress}
+        older = _format2.named_parts(self._attempt, older_roots(self._trainer))
+        named = self._trained | older | {"trainer": self.progress}
         return self.run.restore(named, per_rank="trainer")
 
     def _take_over(self, step: int) -> tuple[int, int]:

@@ -1,6 +1,5 @@
 """All that a Transformers Trainer changes as it trains, in a form that a run can track."""
 
-import functools
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -9,7 +8,9 @@ from typing import Any
 from accelerate.optimizer import AcceleratedOptimizer
 from transformers.trainer_callback import ExportableState
 
-from runmgr.integrations._holders import Holders
+from runmgr.attempt.attempt import Attempt
+from runmgr.integrations import _format2
+from runmgr.objects.parts import Selection
 
 _COUNTS = (
     "epoch",
@@ -20,17 +21,10 @@ _COUNTS = (
     "best_global_step",
     "best_model_checkpoint",
 )
-_LEFT_OUT = (
-    *(f"trainer.state.{name}" for name in (*_COUNTS, "log_history", "stateful_callbacks")),
-    "trainer._holders",
-    # These belong to one attempt.
-    "trainer.control",
-    "trainer.callback_handler",
-    "trainer.gather_function",
-    "trainer._memory_tracker",
-    "trainer._eval_dataloaders",
-    "trainer._initial_global_step",
-    "trainer._initial_num_input_tokens_seen",
+# These belong to one attempt.
+_NOT_THE_USERS = frozenset(
+    "run _given_run _training control callback_handler gather_function _memory_tracker "  # noqa: SIM905
+    "_eval_dataloaders _initial_global_step _initial_num_input_tokens_seen".split()
 )
 _MEASUREMENT = re.compile(r"_(runtime|per_second|preparation_time|compilation_time)$|_mem_[cg]pu")
 
@@ -60,14 +54,20 @@ def _callbacks(trainer: Any) -> dict[str, Any]:
     return found
 
 
-def _roots(trainer: Any) -> dict[str, Any]:
+def users_objects(trainer: Any) -> dict[str, Any]:
+    """The callbacks, and all of the Trainer and its state that `TrainerProgress` does not hold."""
+    state = Selection(trainer.state, frozenset({*_COUNTS, "log_history", "stateful_callbacks"}))
+    return {**_callbacks(trainer), "trainer": Selection(trainer, _NOT_THE_USERS), "state": state}
+
+
+def older_roots(trainer: Any) -> dict[str, Any]:
     return {"trainer": trainer, **_callbacks(trainer)}
 
 
 class TrainerProgress:
-    """The Trainer's counts, and what has changed on it, on its data and on its callbacks."""
+    """The Trainer's counts, and its place in the epoch."""
 
-    def __init__(self, trainer: Any, batches_per_epoch: int | None) -> None:
+    def __init__(self, trainer: Any, attempt: Attempt, batches_per_epoch: int | None) -> None:
         self._trainer = trainer
         self._lengths = {batches_per_epoch}  # The lengths that an epoch has had, over all attempts.
         self.is_loaded = False
@@ -76,10 +76,7 @@ class TrainerProgress:
         # In mid-epoch: `state.epoch` and `state.global_step` as it began, and its length in steps.
         self.opening: tuple[float, int, int] | None = None
         self.best: int | None = None  # The step of the best checkpoint.
-        # After Ctrl-C in a notebook, only the first call of `train` knows how things were built.
-        roots = functools.partial(_roots, trainer)
-        self.holders = trainer._holders or Holders(roots, trained_objects(trainer), _LEFT_OUT)
-        trainer._holders = self.holders
+        self._older = _format2.Attributes(attempt, older_roots(trainer))
 
     @property
     def was_resized(self) -> bool:
@@ -87,13 +84,9 @@ class TrainerProgress:
 
     def state_dict(self) -> dict[str, Any]:
         state = self._trainer.state
-        callbacks = _callbacks(self._trainer)
-        exportable = {k: v for k, v in callbacks.items() if isinstance(v, ExportableState)}
         return {
             **{name: getattr(state, name) for name in _COUNTS},
             "log_history": [repeatable(logs) for logs in state.log_history],
-            "callbacks": {k: v.state().get("attributes", {}) for k, v in exportable.items()},
-            "attributes": self.holders.state_dict(),
             "place": (self.first_step, self.skipped, self.opening, self.best),
             "lengths": self._lengths,
         }
@@ -104,7 +97,4 @@ class TrainerProgress:
         self._lengths |= saved["lengths"]
         for name in (*_COUNTS, "log_history"):
             setattr(self._trainer.state, name, saved[name])
-        self.holders.load_state_dict(saved["attributes"])
-        for name, callback in _callbacks(self._trainer).items():
-            for attribute, value in saved["callbacks"].get(name, {}).items():
-                setattr(callback, attribute, value)
+        self._older.load_state_dict(saved.get("attributes", {}))

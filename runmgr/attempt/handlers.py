@@ -1,0 +1,71 @@
+"""What the script's own signal handlers set. It belongs to this attempt, and not to training.
+
+A stored `should_stop` would end every resume at once.
+"""
+
+import functools
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from runmgr import patching
+from runmgr.objects import changes, parts
+from runmgr.objects.baseline import Baseline
+from runmgr.objects.search import Exempt, Search
+
+
+class Handlers:
+    """Notes the effects of each handler that the user installs while the run is entered."""
+
+    def __init__(self, held: Callable[[], dict[str, Any]]) -> None:
+        """`held` gives a framework's objects, which a handler may change too."""
+        self._held = held
+        self._effects: list[changes.Assignment] = []
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        def install(original: Callable[..., Any], number: int, handler: Any) -> Any:
+            is_users = callable(handler) and parts.is_users(_function_of(handler))
+            previous = original(number, self._watching(handler) if is_users else handler)
+            return getattr(previous, "users_handler", previous)
+
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        with patching.wrapped(signal, "signal", install):
+            yield
+
+    def _watching(self, handler: Callable[..., Any]) -> Callable[..., Any]:
+        def watching(*arguments: Any) -> Any:
+            (before := Baseline()).add({"handler": handler, **self._held()})
+            try:
+                return handler(*arguments)
+            finally:
+                (search := Search(before, Exempt(), sees_data=False)).reach(
+                    [handler, *self._held().values()]
+                )
+                self._effects += [
+                    a for each in search.changed.values() for a in changes.assignments(each)
+                ]
+
+        vars(watching)["users_handler"] = handler
+        return watching
+
+    @contextmanager
+    def undone(self) -> Iterator[None]:
+        """Within this block, the program is as if no handler had run."""
+        effects = [each for each in reversed(self._effects) if each.undo()]
+        try:
+            yield
+        finally:
+            for each in reversed(effects):
+                each.redo()
+
+
+def _function_of(handler: Any) -> Any:
+    if isinstance(handler, functools.partial):
+        return _function_of(handler.func)
+    function = getattr(handler, "__func__", handler)
+    return function if hasattr(function, "__code__") else type(handler)

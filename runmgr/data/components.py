@@ -1,0 +1,183 @@
+"""The objects that data is made of, and what iterating changes in them. No user code is run."""
+
+import dis
+import functools
+import gc
+import io
+import itertools
+import sys
+import types
+from collections import Counter, deque
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+from runmgr.objects import rng
+from runmgr.usercode import is_users_file
+
+_MOST_PARTS = 200
+_MOST_ITEMS = 32  # Looked at in each container.
+_VALUES = (int, float, str, bytes, type(None), range, torch.Tensor, np.ndarray, np.generic)
+_NO_PARTS = (*_VALUES, type, types.ModuleType, types.CodeType, torch.nn.Module)
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    with suppress(Exception):
+        if type(found := object.__getattribute__(value, "__dict__")) is dict:
+            return found
+    return {}
+
+
+def is_iterator(value: Any) -> bool:
+    return hasattr(type(value), "__next__")
+
+
+def _held_by(value: Any) -> Iterable[Any]:
+    kind = type(value)
+    if kind in (list, tuple):
+        return value[:_MOST_ITEMS]
+    if kind is dict:
+        return list(itertools.islice(value.values(), _MOST_ITEMS))
+    if kind is types.FunctionType:
+        return gc.get_referents(*value.__closure__ or ())
+    if kind is types.BuiltinMethodType:
+        return [value.__self__]
+    if kind is functools.partial:
+        return [value.func, value.args, value.keywords]
+    if kind.__module__.startswith("runmgr.") or issubclass(kind, rng.GENERATOR_TYPES):
+        return ()
+    if kind.__module__.startswith(("torch.", "torchdata.")) and is_iterator(value):
+        return [attributes(value).get("_dataset")]  # A loader's iterator; the rest is plumbing.
+    if kind in (types.MethodType, types.CellType) or (is_iterator(value) and not attributes(value)):
+        return gc.get_referents(value)[:_MOST_ITEMS]  # Only the collector sees into a zip.
+    return list(itertools.islice(attributes(value).values(), 2 * _MOST_ITEMS))
+
+
+def parts(*roots: Any, without: Iterable[Any] = ()) -> list[Any]:
+    """The roots and what they hold, the nearest first."""
+    seen, found, pending = set(map(id, without)), list[Any](), deque(roots)
+    while pending and len(found) < _MOST_PARTS:
+        value = pending.popleft()
+        if id(value) not in seen and not issubclass(type(value), _NO_PARTS):
+            seen.add(id(value))
+            found.append(value)
+            pending.extend(_held_by(value))
+    return found
+
+
+def named(values: Iterable[Any]) -> dict[str, Any]:
+    """The values by class name and number, which are the same in the next attempt."""
+    counts, found = Counter[str](), {}
+    for value in values:
+        counts[kind := type(value).__name__] += 1
+        found[f"{kind} {counts[kind]}"] = value
+    return found
+
+
+def sizes(found: Iterable[Any]) -> list[int]:
+    """The whole numbers and the lengths in these parts, which may decide how long a pass is."""
+    numbers = []
+    for part in found:
+        for value in (part, *_held_by(part)):
+            if type(value) is int:
+                numbers.append(value)
+            elif type(value) in (list, tuple, dict, deque, range):
+                numbers.append(len(value))
+            elif type(value) in (torch.Tensor, np.ndarray):
+                numbers += value.shape
+    return numbers
+
+
+def iterators(*roots: Any) -> list[Any]:
+    """The iterators in the roots, or read by them, whose position cannot be restored."""
+    found: dict[int, Any] = {}
+    pending = deque(roots)
+    for _ in range(_MOST_PARTS):
+        if not pending:
+            break
+        if type(value := pending.popleft()) in (tuple, types.CellType):
+            pending.extend(_held_by(value))
+        elif is_iterator(value) and id(value) not in found:
+            # Files are assumed to be read by seeking, and persistent workers restart each pass.
+            is_reset = issubclass(type(value), io.IOBase) or is_persistent(value)
+            if not is_reset and not hasattr(type(value), "load_state_dict"):
+                found[id(value)] = value
+                pending.extend(_held_by(value))
+    return list(found.values())
+
+
+def is_persistent(iterator: Any) -> bool:
+    return bool(attributes(iterator).get("_persistent_workers"))
+
+
+def code_of(function: types.FunctionType) -> types.CodeType:
+    """The function's own code, beneath its decorators."""
+    inner = vars(function).get("__wrapped__")
+    return code_of(inner) if type(inner) is types.FunctionType else function.__code__
+
+
+def _instructions(code: types.CodeType) -> list[dis.Instruction]:
+    nested = [each for each in code.co_consts if type(each) is types.CodeType]
+    return [*dis.get_instructions(code), *itertools.chain(*map(_instructions, nested))]
+
+
+@functools.lru_cache(256)
+def carried_attributes(kind: type) -> dict[str, bool]:
+    """The attributes that the class's code reads but never resets, so that they outlast a pass.
+
+    A counter that is only incremented, or a position that `__iter__` resets, cannot affect the next
+    pass. Each name maps to whether the code may shuffle that attribute in place.
+    """
+    used, reset, shuffled = set[str](), set[str](), set[str]()
+    for function in (each for base in kind.__mro__ for each in vars(base).values()):
+        if type(function) is not types.FunctionType or function.__name__ == "__init__":
+            continue
+        if function.__name__ in ("state_dict", "load_state_dict", "__repr__"):
+            continue
+        steps = _instructions(code_of(function))
+        read: list[str] = []
+        for index, step in enumerate(steps):
+            name = step.argval
+            if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                if name in ("seed", "manual_seed") and steps[index - 1].opname == "LOAD_ATTR":
+                    reset.add(steps[index - 1].argval)
+                read.append(name)
+            elif step.opname == "STORE_ATTR" and name not in read:
+                reset.add(name)
+            elif step.opname == "STORE_ATTR":
+                if any(each.opname == "BINARY_OP" for each in steps[max(0, index - 3) : index]):
+                    read.remove(name)  # That read was only part of an increment.
+                else:
+                    reset.add(name)
+        used.update(read)
+        if "shuffle" in read:
+            shuffled.update(read)
+    return {name: name in shuffled for name in used - reset}
+
+
+def outlives_the_loop(value: Any) -> bool:
+    """Whether a variable of the user's holds it that is assigned only outside the running loop."""
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame and not is_users_file(frame.f_code.co_filename):
+        frame = frame.f_back
+    if frame is None:
+        return False
+    names = {name for name, held in frame.f_locals.items() if held is value}
+    steps = list(dis.get_instructions(frame.f_code)) if names else []
+    # At an epoch's end the frame stands at the `for` itself, whose jump target gives the extent of
+    # the loop.
+    loops = [
+        range(step.offset, step.argval)
+        for step in steps
+        if step.opname == "FOR_ITER" and step.offset <= frame.f_lasti < step.argval
+    ]
+    stores = [
+        step.offset
+        for step in steps
+        if "STORE_" in step.opname
+        and names & set(step.argval if type(step.argval) is tuple else [step.argval])
+    ]
+    return bool(loops) and not any(offset in loop for offset in stores for loop in loops)

@@ -1,0 +1,1 @@
+"""Weights and checkpoints of other tools: import, export, average and warm start."""

@@ -1,0 +1,259 @@
+"""What training has changed in the baseline's objects: writing it down, and putting it back."""
+
+import re
+import types
+from collections.abc import Callable, Iterable, Iterator
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from runmgr.errors import Misfit
+from runmgr.objects import parts
+from runmgr.objects.baseline import Baseline, Group, Table, label
+from runmgr.objects.loader import Loader
+from runmgr.objects.parts import ABSENT
+from runmgr.objects.records import Delta, Kept, Whole
+from runmgr.objects.search import Changed, Search
+
+_WORD = re.compile(r"[\w*?-]+")
+
+
+class Untracked:
+    """The setting `untracked`: names, paths and globs of what is left as the code makes it."""
+
+    def __init__(self, patterns: Iterable[str] = ()) -> None:
+        self.is_all = "all" in patterns
+        self._patterns = [_WORD.findall(each) for each in patterns if each != "all"]
+
+    def __bool__(self) -> bool:
+        return bool(self._patterns)
+
+    def __call__(self, where: str) -> bool:
+        """Whether it names this value, or something that holds it."""
+        words = _WORD.findall(where) if self._patterns else []
+        return any(
+            all(map(fnmatchcase, words[start:], pattern))
+            for pattern in self._patterns
+            for start in range(len(words) - len(pattern) + 1)
+        )
+
+
+def _entries(table: Table, value: Any) -> dict[Any, Any]:
+    """The attributes, or the items of a mapping, as they are now."""
+    return parts.attributes(value) if table.is_attributes else parts.items(value)
+
+
+def _label(table: Table, where: str, key: Any) -> str:
+    if table.is_attributes:
+        return f"{where}.{key}"
+    return f"{where}[{key!r}]" if type(key) in (str, int) else where
+
+
+def _differences(
+    table: Table, row: int, now: dict[Any, Any]
+) -> tuple[dict[Any, Any], list[Any], Any]:
+    """What was assigned, the keys that are gone, and all keys if their order is another."""
+    keys, values = table.columns
+    span = table.span(row)
+    if span.start == span.stop:
+        return dict(now), [], None
+    # A key that is an object is known by its address.
+    is_object = np.isin(np.arange(span.start, span.stop), keys.at)
+    known = [
+        (int(address),) * 2 if is_own else key
+        for key, address, is_own in zip(
+            keys.values[span], keys.addresses[span], is_object, strict=True
+        )
+    ]
+    first = dict(zip(known, values.addresses[span].tolist(), strict=True))
+    own = [(id(key),) * 2 if (id(key),) * 2 in first else key for key in now]
+    assigned = {
+        key: item
+        for name, (key, item) in zip(own, now.items(), strict=True)
+        if first.get(name) != id(item)
+    }
+    gone = first.keys() - set(own)
+    kept = [name for name in first if name not in gone]
+    removed = [
+        key for key, is_own in zip(known, is_object, strict=True) if key in gone and not is_own
+    ]
+    is_reordered = own[: len(kept)] != kept or len(removed) < len(gone)
+    return assigned, removed, list(now) if is_reordered and not table.is_attributes else None
+
+
+def _delta(baseline: Baseline, changed: Changed, is_left: Untracked) -> Delta | None:
+    value, row = changed.value, changed.row
+    path = baseline.path(changed.group.first + row)
+    if is_left(where := label(path)):
+        return None
+    delta = Delta(Kept(path, type(value).__name__), {}, [], None, [], None, [])
+    for table in changed.tables:
+        if not table.facet.values or (
+            not table.is_attributes and not table.lengths[row] and parts.content_type(type(value))
+        ):
+            delta.items = Whole(value)
+        else:
+            assigned, gone, order = _differences(table, row, _entries(table, value))
+            for key in [k for k in assigned if is_left(_label(table, where, k))] if is_left else ():
+                del assigned[key]
+            if table.is_attributes:
+                delta.attributes, delta.deleted = assigned, gone
+            else:
+                delta.items, delta.removed, delta.order = assigned, gone, order
+    data = changed.group.shape.data
+    # A generator's variables mean something only at its place.
+    if data and data.read and (changed.has_new_data or isinstance(value, types.GeneratorType)):
+        delta.data = [data.read(value)]
+        changed.group.digests.pop(row, None)  # It stays changed, and needs no more hashing.
+    return delta
+
+
+def deltas(search: Search, is_stored: Callable[[Any], bool], is_left: Untracked) -> Iterator[Delta]:
+    """Of all that has changed. Encoding one may lead the search to more."""
+    done: set[int] = set()
+    while due := sorted(search.changed.keys() - done):
+        done.update(due)
+        for changed in map(search.changed.__getitem__, due):
+            if not is_stored(changed.value) and (
+                delta := _delta(search.baseline, changed, is_left)
+            ):
+                yield delta
+
+
+def undo(changed: Changed, where: str, is_left: Untracked) -> None:
+    """Give an object the attributes and items that it had in the baseline."""
+    for table in changed.tables:
+        _set_parts(table, changed.value, _first(table, changed.row), where, is_left)
+
+
+def first_parts(changed: Changed) -> list[Any]:
+    spans = ((table, table.span(changed.row)) for table in changed.tables)
+    return [part for table, span in spans for each in table.columns for part in each.values[span]]
+
+
+def _first(table: Table, row: int) -> Any:
+    columns = [column.values[table.span(row)] for column in table.columns]
+    return dict(zip(*columns, strict=True)) if table.facet.values else list(columns[0])
+
+
+def _set_parts(table: Table, value: Any, wanted: Any, where: str, is_left: Untracked) -> None:
+    assert table.facet.write
+    if isinstance(value, parts.MOVING):
+        return
+    if not table.facet.values:
+        if [*map(id, parts.items(value))] != [*map(id, wanted)]:
+            table.facet.write(value, wanted)
+        return
+    now = _entries(table, value)
+    differing = [k for k in {**wanted, **now} if wanted.get(k, ABSENT) is not now.get(k, ABSENT)]
+    for key in differing:
+        if is_left(_label(table, where, key)):
+            wanted[key] = now.get(key, ABSENT)
+        elif table.is_attributes:
+            table.facet.write(value, key, wanted.get(key, ABSENT))
+    if not table.is_attributes:
+        table.facet.write(value, {key: item for key, item in wanted.items() if item is not ABSENT})
+
+
+def apply(
+    delta: Delta, target: Any, place: tuple[Group, int], loader: Loader, is_left: Untracked
+) -> None:
+    """Make the object what it was at the checkpoint. All else in it is as the set-up made it."""
+    (group, row), where = place, label(delta.target.path)
+    loader.put_data(target, delta.data, where)
+    if delta.data:
+        group.digests.pop(row, None)
+    for table in group.tables:
+        if not table.facet.write:
+            continue
+        wanted = _first(table, row)
+        if table.is_attributes:
+            stored = {k: v for k, v in delta.attributes.items() if not is_left(f"{where}.{k}")}
+            loader.put_attributes(target, target, stored, where)
+            now = parts.attributes(target)
+            wanted |= {name: now.get(name, ABSENT) for name in stored}
+            wanted |= dict.fromkeys(delta.deleted, ABSENT)
+            _mark(table, row, stored)
+        elif table.facet.values and delta.items is not None:
+            assigned = dict(
+                zip(*loader.entries(parts.items(target), delta.items, where), strict=True)
+            )
+            removed = set(loader.build(None, delta.removed, where))
+            wanted = {key: item for key, item in (wanted | assigned).items() if key not in removed}
+            if delta.order is not None:
+                order = loader.build(None, delta.order, where)
+                gained = {k: v for k, v in wanted.items() if parts.is_constant(k)}
+                wanted = {key: wanted[key] for key in order if key in wanted} | gained
+            _mark(table, row, assigned)
+        elif delta.items is not None:
+            loader.put_items(target, target, delta.items, where)
+            table.is_marked[row] = True
+            continue
+        _set_parts(table, target, wanted, where, is_left)
+
+
+def _mark(table: Table, row: int, keys: dict[Any, Any]) -> None:
+    """These stay changed, even if this attempt's set-up happens to have given them such values."""
+    span = table.span(row)
+    is_marked = np.fromiter(map(keys.__contains__, table.columns[0].values[span]), bool)
+    table.columns[1].addresses[span][is_marked] = 0
+
+
+def keep(baseline: Baseline, owner: Any, name: str) -> None:
+    """An attribute counts as changed from now on, with all that is in it."""
+    if (number := baseline.number_of(owner)) is not None:
+        group, row = baseline.locate(number)
+        _mark(group.tables[0], row, {name: None})
+    if (
+        number := baseline.number_of((parts.items(owner) or parts.attributes(owner)).get(name))
+    ) is not None:
+        baseline.give_up(np.array([number]))
+
+
+def undo_data(changed: Changed) -> None:
+    group, facet = changed.group, changed.group.shape.data
+    if changed.row not in group.copies or not (facet and facet.write):
+        raise Misfit("code that ran again has changed it, and its first values are not stored")
+    facet.write(changed.value, group.copies[changed.row])
+
+
+class Assignment(NamedTuple):
+    """One change of an object, which can be taken back for a while."""
+
+    table: Table
+    value: Any
+    key: Any  # ABSENT stands for all the items of a sequence.
+    old: Any
+    new: Any
+
+    def _set(self, item: Any) -> None:
+        is_whole = self.key is ABSENT
+        wanted = item if is_whole else dict(_entries(self.table, self.value)) | {self.key: item}
+        _set_parts(self.table, self.value, wanted, "", Untracked())
+
+    def undo(self) -> bool:
+        """Returns False, and does nothing, if the object has been changed again since."""
+        if self.key is ABSENT:
+            is_same = [*map(id, parts.items(self.value))] == [*map(id, self.new)]
+        else:
+            is_same = _entries(self.table, self.value).get(self.key, ABSENT) is self.new
+        if is_same:
+            self._set(self.old)
+        return is_same
+
+    def redo(self) -> None:
+        self._set(self.new)
+
+
+def assignments(changed: Changed) -> Iterator[Assignment]:
+    """How it differs from a baseline that still holds on to its objects."""
+    for table in changed.tables:
+        first, value = _first(table, changed.row), changed.value
+        if not table.facet.values:
+            yield Assignment(table, value, ABSENT, first, list(parts.items(value)))
+            continue
+        now = _entries(table, value)
+        for key in {**first, **now}:
+            if (old := first.get(key, ABSENT)) is not (new := now.get(key, ABSENT)):
+                yield Assignment(table, value, key, old, new)

@@ -1,0 +1,147 @@
+"""The variables of a running function: which can still be read, and reading and setting them."""
+
+import ctypes
+import dis
+import functools
+import gc
+import inspect
+import itertools
+import sys
+from collections.abc import Iterator, Mapping
+from types import CellType, CodeType, FrameType
+from typing import Any
+
+_GO_NO_FURTHER = frozenset(
+    "RETURN_VALUE RETURN_CONST RAISE_VARARGS RERAISE "  # noqa: SIM905
+    "JUMP_FORWARD JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT".split()
+)
+_JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
+_BY_NAME = frozenset(dis.opmap[name] for name in ("LOAD_NAME", "STORE_NAME", "DELETE_NAME"))
+_READ_ALL = frozenset({"locals", "globals", "vars", "eval", "exec"})
+
+
+def nested(code: CodeType) -> Iterator[CodeType]:
+    """The code of all functions and classes that are defined in this code."""
+    for each in code.co_consts:
+        if isinstance(each, CodeType):
+            yield each
+            yield from nested(each)
+
+
+@functools.lru_cache(4096)
+def globals_of(code: CodeType) -> tuple[str, ...]:
+    """The global names that this code, or code defined in it, reads or assigns."""
+    steps = (step for each in (code, *nested(code)) for step in dis.get_instructions(each))
+    names = (step.argval for step in steps if "GLOBAL" in step.opname or step.opcode in _BY_NAME)
+    return tuple(dict.fromkeys(name for name in names if not name.startswith("__")))
+
+
+def accesses(step: dis.Instruction) -> tuple[set[str], set[str]]:
+    """The variables that an instruction reads, and those that it assigns."""
+    if not (step.opcode in _BY_NAME or any(w in step.opname for w in ("FAST", "DEREF", "GLOBAL"))):
+        return set(), set()
+    names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
+    if step.opname == "STORE_FAST_LOAD_FAST":
+        return {names[1]} - {names[0]}, {names[0]}
+    return (set(), set(names)) if step.opname.startswith("STORE") else (set(names), set())
+
+
+@functools.lru_cache(256)
+def _liveness(code: CodeType) -> dict[int, frozenset[str]]:
+    """By offset: the variables that may be read from there on, before they are assigned."""
+    steps = list(dis.get_instructions(code))
+    handlers = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+    flow = []
+    for index, step in enumerate(steps):
+        after = [] if step.opname in _GO_NO_FURTHER else [s.offset for s in steps[index + 1 :][:1]]
+        after += [step.argval] if step.opcode in _JUMPS else []
+        on_error = [each.target for each in handlers if each.start <= step.offset < each.end]
+        flow.append((step.offset, after, on_error, *accesses(step)))
+    live = {step.offset: frozenset[str]() for step in steps}
+    is_settled = False
+    while not is_settled:
+        is_settled = True
+        for offset, after, on_error, read, assigned in reversed(flow):
+            names = frozenset[str]().union(*map(live.__getitem__, after)) - assigned
+            names = names.union(read, *map(live.__getitem__, on_error))
+            if names != live[offset]:
+                live[offset], is_settled = names, False
+    return live
+
+
+@functools.lru_cache(1024)
+def readable(code: CodeType, offset: int) -> frozenset[str] | None:
+    """The variables that may be read after this instruction. None stands for all of them."""
+    if not _READ_ALL.isdisjoint(globals_of(code)):
+        return None
+    live = _liveness(code)
+    # While a call is running, a frame may stand on one of the instruction's cache entries.
+    names = live[max(each for each in live if each <= max(offset, 0))]
+    shared = (name for each in nested(code) for name in globals_of(each))
+    return names.union(code.co_cellvars, code.co_freevars, shared)
+
+
+def loops_around(code: CodeType, offset: int) -> list[list[dis.Instruction]]:
+    """The instructions of each loop that this offset lies in."""
+    steps = list(dis.get_instructions(code))
+    back = (s for s in steps if s.opcode in _JUMPS and s.argval <= offset <= s.offset)
+    return [[each for each in steps if s.argval <= each.offset <= s.offset] for s in back]
+
+
+@functools.lru_cache(1024)
+def loop_variables(code: CodeType, offset: int) -> set[str]:
+    """Those that only the `for` loops around this offset assign, as each of their turns begins."""
+    found = set[str]()
+    for first, *body in loops_around(code, offset):
+        first, *body = body if first.opname == "EXTENDED_ARG" else (first, *body)
+        if first.opname == "FOR_ITER" and first.offset != offset:
+            header = list(
+                itertools.takewhile(lambda s: s.opname.startswith(("STORE", "UNPACK")), body)
+            )
+            later = {name for step in body[len(header) :] for name in accesses(step)[1]}
+            found |= {name for step in header for name in accesses(step)[1]} - later
+    return found
+
+
+def own_variables(frame: FrameType) -> dict[str, Any]:
+    found = frame.f_locals
+    copy = {k: v for k, v in found.items() if type(k) is str and k.isidentifier() and k[:2] != "__"}
+    _drop_copy(frame, found)
+    return copy
+
+
+def _drop_copy(frame: FrameType, variables: Any) -> None:
+    """Before Python 3.13 a frame keeps the dict of `f_locals`, and with it all its values."""
+    is_copy = type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    if is_copy and "locals" not in globals_of(frame.f_code):
+        variables.clear()
+
+
+def variables(frame: FrameType) -> dict[str, Any]:
+    """Its own variables, and the globals that its code names."""
+    named = (name for name in globals_of(frame.f_code) if name in frame.f_globals)
+    return {name: frame.f_globals[name] for name in named} | own_variables(frame)
+
+
+def is_local(code: CodeType, name: str) -> bool:
+    return name in code.co_varnames or name in code.co_cellvars or name in code.co_freevars
+
+
+def assign(frame: FrameType, values: Mapping[str, Any]) -> None:
+    found = frame.f_locals
+    is_function = frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    for name, value in values.items():
+        is_global = is_function and not is_local(frame.f_code, name)
+        (frame.f_globals if is_global else found)[name] = value
+    if sys.version_info < (3, 13):
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+    _drop_copy(frame, found)
+
+
+def cell_of(frame: FrameType, name: str) -> CellType:
+    """The cell that holds a variable which closures share. Only the collector can show it."""
+    before = own_variables(frame).get(name)
+    assign(frame, {name: (marker := [name])})
+    cell = next(each for each in gc.get_referrers(marker) if type(each) is CellType)
+    cell.cell_contents = before
+    return cell

@@ -1,0 +1,506 @@
+"""The part of encoding that knows identity: objects, the baseline, references and sharing.
+
+A named object is stored whole, with the baseline's path for each thing in it that has one. In
+unnamed state such a thing is stored as its path alone, and its changes are stored apart.
+"""
+
+import dataclasses
+import functools
+import io
+import types
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+
+from runmgr.errors import CheckpointError
+from runmgr.objects import digests, names, packing, parts, rng
+from runmgr.objects.baseline import Path, label
+from runmgr.objects.parts import ABSENT, Leaf, Role
+from runmgr.objects.records import (
+    RECORDS,
+    TAGS,
+    Composed,
+    Delta,
+    Generator,
+    Instance,
+    Kept,
+    Later,
+    Members,
+    Placeholder,
+    Reference,
+    Supplied,
+    Weight,
+    Whole,
+    Window,
+    is_supplied,
+    packed_in,
+)
+from runmgr.objects.search import Search
+from runmgr.objects.sharing import Placed, Shared
+from runmgr.tensors import bulk
+from runmgr.tensors.bulk import Numbers
+
+_BY_TYPE = frozenset({*parts.CONTENT_TYPES, Members, np.ndarray, io.BytesIO})
+_SHARED_RECORDS = (Instance, Leaf, Generator, Window, Composed)
+_COMPOSED = {types.MethodType: "method", weakref.ref: "weakref", functools.partial: "partial"}
+_FEWEST_BESIDE_A_PACK = 64  # For the values that a pack has left loose, which may be many.
+_DEEPEST_PACK = 3
+_NO_ADDRESSES = np.zeros(0, np.int64)
+
+
+class Scope(NamedTuple):
+    """What surrounds the state that is being encoded."""
+
+    names: Mapping[int, str] = {}  # Of the named objects, by id.
+    members: Mapping[str, Any] = {}  # By path: the name and value of each item named on its own.
+    owner_of: Callable[[torch.Tensor], Reference | None] = lambda tensor: None
+    search: Search | None = None
+    held_outside: Numbers = _NO_ADDRESSES  # The baseline's things that a pack must leave loose.
+    is_container: bool = False  # If not, only plain objects in it may refer to named objects.
+    is_unnamed: bool = False
+    keeps_sharing: bool = False
+    joins_containers: bool = False  # Whether its tensors may also be in named containers.
+    left_out: tuple[type, ...] = ()  # Further types that are not stored: the code makes them.
+    is_left: Callable[[str], bool] = lambda label: False  # By the setting `untracked`.
+    stand_ins: Mapping[int, Any] = {}  # By id: what to store for an object that others store.
+
+
+class Writer(Protocol):
+    """The encoder, which knows the values that have no identity."""
+
+    is_for_comparing: bool
+
+    def node(self, value: Any, path: str) -> Any: ...
+    def by_type(self, value: Any, path: str) -> Any: ...
+    def fields(self, fields: dict[str, Any], path: str) -> Any: ...
+    def of_class(self, tag: str, value: Any) -> dict[str, Any]: ...
+
+
+class Graph:
+    """One object's state while it is encoded."""
+
+    def __init__(self, encoder: Writer, root: Any, scope: Scope, shared: Shared) -> None:
+        self._encoder = encoder
+        self._root = root
+        self._scope = scope
+        self._shared = shared
+        self._nodes: dict[int, Any] = {}
+        self._repeated: set[int] = set()
+        self._depth = int(scope.is_unnamed)  # Of objects within objects.
+        self._is_whole = not scope.is_unnamed
+        self._is_at_root = True
+        self._packs: list[packing.Pack] = []
+        # State that is only carried along keeps its nodes, as its origins refer to them by path.
+        is_live = bool(scope.search or scope.is_container or encoder.is_for_comparing)
+        self._may_pack = scope.keeps_sharing and is_live
+        self._open_packs = 0  # Whose loose values are being encoded.
+        self._loose_classes: set[str] = set()
+        self._holders: dict[int, Kept] = {}
+        self.is_active = scope.keeps_sharing  # If not, it is used only for plain objects.
+        self.origins: dict[str, Path] = {}  # By path in this state: the path in the baseline.
+        self.has_joined = False
+        self.unstored: dict[str, Supplied] = {}  # By path: what is written in C, and is new.
+
+    def finish(self, tensors: Collection[tuple[Any, torch.Tensor]]) -> None:
+        """Mark what is shared. `tensors` has a (node, tensor) pair for each encoded tensor."""
+        shared = self._shared
+        if self._scope.keeps_sharing or self._packs:
+            shared.tensors += tensors
+        if self._scope.joins_containers and shared.in_containers:
+            found = [(node, each) for node, each in tensors if shared.is_in_container(each)]
+            joined = {id(each): node for node, each in found}
+            shared.tensors += found
+            self._nodes |= joined
+            self.has_joined = bool(joined)
+        if self._scope.is_container:
+            shared.in_containers |= self._nodes.keys()
+        for key in self._nodes.keys() & shared.nodes.keys():
+            shared.mark(key, shared.nodes[key])
+            self._repeated.add(key)
+        for key in self._repeated:
+            shared.mark(key, self._nodes[key])
+        shared.nodes |= self._nodes
+
+    def encode(self, value: Any, path: str) -> Any:
+        kind, key, scope = type(value), id(value), self._scope
+        is_record = kind in (Later, Placeholder, *RECORDS) and kind not in _SHARED_RECORDS
+        if is_record or parts.shape_of(kind).role is Role.CONSTANT:
+            return self._encoder.by_type(value, path)
+        is_root, self._is_at_root = self._is_at_root and value is self._root, False
+        if kind is Whole:
+            return self._content(value.value, path)
+        if not is_root and (record := self._stand_in(value, path)) is not None:
+            return self._encoder.by_type(record, path)
+        if self._is_whole and self._depth and scope.search and is_supplied(kind):
+            with self._by_difference():
+                return self.encode(value, path)
+        if self._is_whole and scope.search and scope.is_container:
+            if (number := scope.search.peek(value)) is not None:
+                self.origins[path] = scope.search.baseline.path(number)
+        window = None if path in self.origins else self._window(value)
+        # Tensors are tied by their names.
+        is_data = isinstance(value, torch.Tensor) and not (window or self._is_marked(value))
+        if not is_data and (same := self._same(key)):
+            return same
+        if kind not in _SHARED_RECORDS and parts.shape_of(kind).role not in (
+            Role.OBJECT,
+            Role.ITERATOR,
+        ):
+            return self._first_time(value, path, is_root)
+        self._shared.kept.append(value)
+        self._nodes[key] = None
+        node = self.record(window, path) if window else self._first_time(value, path, is_root)
+        self._nodes[key] = node
+        return node
+
+    def _same(self, key: int) -> Any:
+        if key in self._nodes:
+            self._repeated.add(key)
+        elif self._scope.is_unnamed and key in self._shared.nodes:
+            self._shared.mark(key, self._shared.nodes[key])
+            self.has_joined = True
+        else:
+            return None
+        return {"$": "same", "id": self._shared.number(key)}
+
+    def _content(self, value: Any, path: str) -> Any:
+        """The items of an object of the baseline. A `state_dict` may have given them already."""
+        return self._same(id(value)) or self._encoder.by_type(parts.items(value), path)
+
+    @contextmanager
+    def _by_difference(self) -> Iterator[None]:
+        self._is_whole = False
+        try:
+            yield
+        finally:
+            self._is_whole = True
+
+    def _stand_in(self, value: Any, path: str) -> Any:
+        """What is stored in the place of a value that is stored elsewhere, or needs no storing."""
+        scope, kind = self._scope, type(value)
+        if self._is_whole:
+            return self._reference(value, path)
+        assert scope.search
+        number = scope.search.number_of(value)
+        where = [] if number is None else scope.search.baseline.path(number)
+        # A new list may have the address of one that is dead, and whose changes are not stored.
+        if where and not (kind in (list, dict) and scope.is_left(label(where))):
+            is_kept = scope.is_unnamed and parts.shape_of(kind).role not in (
+                Role.CODE,
+                Role.SERVICE,
+            )
+            return (
+                Kept(where, kind.__name__) if is_kept else Supplied(names.description(value), where)
+            )
+        if id(value) in scope.stand_ins:
+            return scope.stand_ins[id(value)]
+        if name := scope.names.get(id(value)):
+            return Reference(name)
+        if not (isinstance(value, torch.Tensor) and (owner := scope.owner_of(value))):
+            return None
+        if owner.is_detached and scope.is_unnamed:
+            return Composed("detached", [scope.search.exempt.weight_behind(value)])
+        return None if scope.is_unnamed else owner
+
+    def _reference(self, value: Any, path: str) -> Reference | None:
+        scope = self._scope
+        if not (scope.is_container or self._depth or parts.is_plain(type(value))):
+            return None
+        if (member := scope.members.get(path)) and member[1] is value:
+            return Reference(member[0], is_part=True)
+        if name := scope.names.get(id(value)):
+            return Reference(name)
+        return scope.owner_of(value) if isinstance(value, torch.Tensor) else None
+
+    def keys(self, mapping: Mapping[Any, Any]) -> Iterable[Any]:
+        """A key that is the `id` of an object is stored as that, since it differs next time."""
+        search = self._scope.search
+        for key in mapping:
+            is_address = search and type(key) is int and key >= 1 << 20
+            found = search.baseline.object_at(key) if search and is_address else ABSENT
+            yield key if found is ABSENT else Composed("id", [found])
+
+    # Containers with many items.
+
+    def unpacked(self, items: Any) -> Any:
+        stored = packed_in(items)
+        return items if stored is None else self._shared.unpacker.records(stored)[-1]
+
+    def packed(self, container: Any, path: str) -> dict[str, Any] | None:
+        """One node for all the items of a container that has many. Else None."""
+        apart: list[Collection[int]] = [self._nodes, self._scope.names, self._scope.stand_ins]
+        if (stored := packed_in(container)) is not None:
+            *keys, values = self._shared.unpacker.records(stored)
+            if not self._encoder.is_for_comparing:
+                apart.append(set(map(id, stored)))  # They may have origins.
+        elif self._is_worth_packing(container):
+            is_mapping = isinstance(container, dict)
+            values = list(container.values() if is_mapping else container)
+            keys = [list(container)] if is_mapping else []
+        else:
+            return None
+        pack = packing.pack(values, keys[0] if keys else None, self._setting(container, apart))
+        if stored is None and 2 * pack.loose_items > len(values):
+            return None
+        return self._node_of(pack, len(values), path)
+
+    def _is_worth_packing(self, container: Any) -> bool:
+        if not self._may_pack or self._open_packs >= _DEEPEST_PACK:
+            return False
+        fewest = _FEWEST_BESIDE_A_PACK if self._open_packs else packing.FEWEST
+        if not packing.has_many(container, fewest):
+            return False
+        if isinstance(container, dict):
+            # Weights keep their names in the file.
+            key, item = next(iter(container.items()))
+            if type(key) is str and isinstance(item, torch.Tensor):
+                return False
+        return not isinstance(container, dict | set) or packing.are_constants([container])
+
+    def _setting(self, container: Any, apart: list[Collection[int]]) -> packing.Setting:
+        scope, is_for_comparing = self._scope, self._encoder.is_for_comparing
+        outside = _NO_ADDRESSES if is_for_comparing or not self._is_whole else scope.held_outside
+
+        def is_apart(ids: Numbers) -> Numbers:
+            found = [bulk.among(ids, each) for each in apart]
+            return np.logical_or.reduce([*found, bulk.search(outside, ids)[0]])
+
+        updates_objects = scope.search and not (scope.is_container or is_for_comparing)
+        return packing.Setting(
+            is_apart,
+            self._are_stored if scope.is_container and not is_for_comparing else None,
+            scope.owner_of,
+            self._shared.twins,
+            not updates_objects or isinstance(container, deque),
+            self._loose_classes,
+            None if self._is_whole else self._kept,
+        )
+
+    def _kept(self, values: list[Any]) -> tuple[Numbers, list[Any], Numbers]:
+        """Those that are the baseline's. One that is no container's item is held by a list of one."""
+        search = self._scope.search
+        assert search
+        at = np.flatnonzero((numbers := search.numbers_of(values)) >= 0)
+        holders, places = search.baseline.holders(numbers[at])
+        for number in set(holders.tolist()) - {-1} - self._holders.keys():
+            self._holders[number] = Kept(search.baseline.path(number), None)
+        records: list[Any] = list(map(self._holders.get, holders.tolist()))
+        for index in np.flatnonzero(holders < 0).tolist():
+            records[index] = Composed("only", [values[at[index]]])
+        return at, records, places
+
+    def _are_stored(self, ids: Numbers) -> Numbers:
+        found = [bulk.among(ids, each) for each in (self._nodes, self._scope.names)]
+        if search := self._scope.search:  # A view of an array that nothing changes is only a copy.
+            found.append(bulk.among(ids, {id(each.value) for each in search.changed.values()}))
+        return np.logical_or.reduce(found + [pack.has(ids) for pack in self._packs])
+
+    def _node_of(self, pack: packing.Pack, length: int, path: str) -> dict[str, Any]:
+        encoder = self._encoder
+        node: dict[str, Any] = {"$": "packed", "length": length, "columns": pack.columns}
+        node["classes"] = [encoder.of_class("namedtuple", each) for each in pack.tuples]
+        node |= {"loose": [], "places": [each.keys for each in pack.loose], "links": []}
+        self._packs.append(pack)
+        self._shared.packs.append(Placed(pack, node, path, self._scope.is_container))
+        self._open_packs += 1
+        for value, keys, is_in_object in pack.loose:
+            self._depth += is_in_object
+            node["loose"].append(encoder.node(value, "/".join([path, *keys])))
+            self._depth -= is_in_object
+        self._open_packs -= 1
+        return node
+
+    # One object.
+
+    def _window(self, value: Any) -> Window | None:
+        """The record for a view into a tensor or array that is stored too. Else None."""
+        kind, scope = type(value), self._scope
+        base: Any = (
+            value._base if kind is torch.Tensor else value.base if kind is np.ndarray else None
+        )
+        if type(base) not in (kind, torch.nn.Parameter) or self._encoder.is_for_comparing:
+            return None
+        is_stored = not self._is_whole or (
+            scope.is_container
+            and (
+                id(base) in self._nodes
+                or id(base) in scope.names
+                or (scope.search and _was_named(scope.search, base))
+                or any(pack.has(bulk.ids_of([base]))[0] for pack in self._packs)
+            )
+        )
+        if base.dtype != value.dtype or not is_stored:
+            return None
+        if kind is torch.Tensor:
+            if value.requires_grad or value.is_conj() or not base.is_contiguous():
+                return None
+            if value.untyped_storage().data_ptr() != base.untyped_storage().data_ptr():
+                return None
+            offset = value.storage_offset() - base.storage_offset()
+            return Window(base, offset, list(value.shape), list(value.stride()))
+        size, offset = value.itemsize, value.ctypes.data - base.ctypes.data
+        if base.dtype.kind not in "biufc" or not (base.flags.c_contiguous and value.size):
+            return None
+        return Window(base, offset // size, list(value.shape), [n // size for n in value.strides])
+
+    def _is_marked(self, tensor: torch.Tensor) -> bool:
+        """Whether it needs a record beside its values."""
+        if not (self._scope.is_container or self._depth) or torch.nn.parameter.is_lazy(tensor):
+            return False
+        is_parameter = bool(self._depth) and isinstance(tensor, torch.nn.Parameter)
+        if self._scope.is_unnamed and self._scope.owner_of(tensor):
+            return True
+        return is_parameter or (tensor.requires_grad and (tensor.is_leaf or not self._is_whole))
+
+    def _first_time(self, value: Any, path: str, is_root: bool) -> Any:
+        kind: type = type(value)
+        if kind is defaultdict and not self._is_whole:
+            return self.record(
+                Composed("defaultdict", [value.default_factory, Whole(dict(value))]), path
+            )
+        if kind in _BY_TYPE or kind in _SHARED_RECORDS:
+            return self._encoder.by_type(value, path)
+        if isinstance(value, torch.Tensor) and self._is_marked(value):
+            return self.record(self._marked(value), path)
+        if isinstance(value, rng.GENERATOR_TYPES) and not is_supplied(kind):
+            return self.record(Generator(rng.family_of(value), rng.generator_state(value)), path)
+        if self._depth and (isinstance(value, self._scope.left_out) or is_supplied(kind)):
+            return self.record(self._code_or_resource(value, path), path)
+        is_object = parts.is_plain(kind) or kind is types.CellType
+        if is_object and not self._is_only_items(value, is_root):
+            return self.record(self._instance(value), path)
+        try:
+            return self._encoder.by_type(value, path)
+        except CheckpointError:
+            if self._is_whole:
+                raise
+            return self.last_resort(value, path)
+
+    def _marked(self, tensor: torch.Tensor) -> Any:
+        if self._scope.is_unnamed and self._scope.owner_of(tensor):
+            place = torch.empty(0, device=tensor.device)
+            return Weight(
+                [*tensor.shape], tensor.dtype, isinstance(tensor, torch.nn.Parameter), place
+            )
+        return parts.leaf_of(tensor) if tensor.is_leaf else Composed("graph", [tensor.detach()])
+
+    def _code_or_resource(self, value: Any, path: str) -> Any:
+        kind, description = type(value), names.description(value)
+        shape = parts.shape_of(kind)
+        if self._is_whole:  # It is only compared or copied.
+            return Supplied(description)
+        if (
+            kind is types.FunctionType
+            and names.by_name(description.removeprefix("code ")) is not value
+        ):
+            return Composed(
+                "closure",
+                [description, names.signature(value.__code__), Whole(parts.attributes(value))],
+            )
+        if kind in _COMPOSED:
+            return Composed(_COMPOSED[kind], parts.items(value))
+        if shape.role is Role.ITERATOR and (recipe := parts.items(value)):
+            return Composed("iterator", recipe)
+        if shape.role is Role.OBJECT:
+            return self._instance(value)
+        if shape.role is Role.SERVICE:
+            place = shape.data and shape.data.read and shape.data.read(value)
+            return (
+                Supplied(description) if place is None else Composed("file", [description, place])
+            )
+        if shape.role is Role.CODE:
+            return Supplied(description if names.is_named_code(value) else f"code {description}")
+        digest = parts.digest(value) if shape.data else None
+        if digest is not None and shape.data and shape.data.write:
+            return self._instance(value)
+        self.unstored[path] = record = Supplied(description, None, -1 if digest is None else digest)
+        return record
+
+    def last_resort(self, value: Any, path: str) -> Any:
+        """A node for a value of a type that the encoder does not know, or None if none can be."""
+        if parts.is_plain(type(value)) and not self.is_active:
+            self.is_active, self._is_at_root = True, False
+            try:
+                return self.encode(value, path)
+            finally:
+                self.is_active = False
+        if not self._depth:
+            return None
+        self.unstored[path] = record = Supplied(
+            names.description(value), None, digests.of_pickle(value) or -1
+        )
+        return self.record(record, path)
+
+    def _is_only_items(self, value: Any, is_root: bool) -> bool:
+        """Whether storing its items is enough: a resume loads it in place, and it has no more."""
+        if self._depth or not isinstance(value, Mapping | deque):
+            return False
+        if not isinstance(value, dict | deque):
+            return True
+        search, extra = self._scope.search, parts.own_attributes(value).keys()
+        is_in_place = is_root or search is None or search.peek(value) is not None
+        return is_in_place and not (extra - value.keys() if isinstance(value, dict) else extra)
+
+    def _instance(self, value: Any) -> Instance:
+        kind, fields = type(value), parts.own_attributes(value)
+        instance = Instance(names.class_name(kind), fields=fields, content=parts.items(value))
+        instance.is_own_dict = parts.own_dict(value) is value
+        if (data := parts.shape_of(kind).data) and data.read:
+            instance.data = [data.read(value)]
+        if parts.is_dataclass_instance(value) and instance.content is None:
+            is_bare = fields.keys() <= {field.name for field in dataclasses.fields(value)}
+            instance.tag = "dataclass" if is_bare else "object"
+        if (search := self._scope.search) and (
+            number := search.baseline.number_of(value)
+        ) is not None:
+            instance.deleted = sorted(
+                search.baseline.attribute_names(number) - {"__class__", *fields}
+            )
+        return instance
+
+    def record(self, record: Any, path: str) -> Any:
+        encoder = self._encoder
+        if isinstance(record, Reference) and (record.is_part or encoder.is_for_comparing):
+            return {"$": "tracked"} | ({} if encoder.is_for_comparing else {"name": record.name})
+        if isinstance(record, Delta):
+            path = f"{path}/{label(record.target.path)}"
+        if not isinstance(record, Instance):
+            fields = vars(record).items()
+            return {"$": TAGS[type(record)]} | {k: self._field(k, v, path) for k, v in fields}
+        node = {"$": record.tag, "class": record.class_name}
+        self._depth += 1
+        try:
+            node["fields"] = encoder.fields(record.fields, path)
+            if record.content is not None:
+                node["content"] = encoder.by_type(record.content, path)
+            if record.data:
+                node["data"] = self._field("data", record.data, path)
+        finally:
+            self._depth -= 1
+        if record.tag == "object" or record.deleted:
+            return node | {"deleted": record.deleted, "is_own_dict": record.is_own_dict}
+        return node
+
+    def _field(self, name: str, value: Any, path: str) -> Any:
+        """An array that is an object's data stands for its values, and has no identity."""
+        encoder = self._encoder
+        if name == "data" and type(value) is list:
+            return [self._field(name, each, path) for each in value]
+        if name == "data" and isinstance(value, torch.Tensor | np.ndarray):
+            return encoder.by_type(value, path)
+        if name == "attributes":
+            return encoder.fields(value, path)
+        if name != "data" and type(value) in (list, dict):  # The record's own.
+            return encoder.by_type(value, path if name == "items" else f"{path}/{name}")
+        return encoder.node(value, path if name in ("data", "items") else f"{path}/{name}")
+
+
+def _was_named(search: Search, base: Any) -> bool:
+    """Whether a named object had it at first, so that storing it whole costs nothing new."""
+    number = search.baseline.number_of(base)
+    return number is not None and ":" not in search.baseline.path(number)[0]

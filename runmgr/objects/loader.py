@@ -1,0 +1,638 @@
+"""Stored state back to live objects: in place where the program has them, and new ones if not.
+
+A stored thing is written into the object of the baseline that it came from. If it has none, it is
+written into whatever code that ran again has made in its place, since that code may also have put
+the object where we cannot see. Never is one of the baseline's objects filled for lying in a place:
+it may be a constant, or a slice of the dataset.
+"""
+
+import functools
+import itertools
+import types
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable, Container, Mapping, MutableMapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from runmgr.errors import Misfit
+from runmgr.objects import digests, iterators, names, parts, rebuilding, records, rng, services
+from runmgr.objects.baseline import Baseline, Path, label, objects_of
+from runmgr.objects.memory import Memory, address_of
+from runmgr.objects.parts import ABSENT, Leaf, Role
+from runmgr.objects.records import (
+    SCALARS,
+    Composed,
+    Generator,
+    Instance,
+    Kept,
+    Link,
+    Members,
+    Packed,
+    Placeholder,
+    Reference,
+    Supplied,
+    Weight,
+    Window,
+    key_name,
+    packed_in,
+)
+from runmgr.objects.unpacking import Unpacker, item_of
+from runmgr.tensors import sharded
+
+_WHOLE = (torch.nn.Module, torch.optim.Optimizer)  # Filled throughout, if they are filled at all.
+
+
+class NoService(Misfit):
+    """The program has not made a service again. That alone loses nothing."""
+
+
+class Program(NamedTuple):
+    """What a loader must know of the program that it loads into."""
+
+    baseline: Baseline
+    find: Callable[[str], Any] = lambda name: None  # The named object or weight of a name.
+    is_named: Callable[[Any, bool], bool] = lambda value, only_models: False
+    keeps: Container[int] = ()  # Objects that others load. They stay as they are.
+    is_new_setting: Callable[[Any, Any], bool] = lambda stored, live: False
+    on_unreadable: Callable[[str, str], None] = lambda path, description: None
+    on_backward: Callable[[str], None] = lambda path: None
+
+
+class Loader:
+    """Loads several objects together, so that what they shared at the save is shared again."""
+
+    def __init__(self, program: Program) -> None:
+        self.made: list[Any] = []  # The new objects.
+        self.has_run_code = False
+        self.may_run_code = True
+        # While this is set, an attribute that does not fit is reported to it and left as it is.
+        self.on_misfit: Callable[[str, Misfit], None] | None = None
+        self._program = program
+        self._baseline = program.baseline
+        self._memory = Memory(program.baseline)
+        self._origins: Mapping[str, Path | str] = {}
+        self._is_by_place = False  # Whether even the baseline's objects are filled by their places.
+        self._is_state_dict = False
+        # Both by the id of a stored thing.
+        self._targets: dict[int, Any] = {}  # The live object that it is to be written into.
+        self._results: dict[int, tuple[Any, Any]] = {}  # Itself, and what it has become.
+        self._taken: dict[int, Any] = {}
+        self._classes: dict[str, Any] = {}
+        self._unpacker = Unpacker()
+        self._record_unpacker = Unpacker()  # For items that are loaded one by one.
+
+    def update(
+        self, live: Any, saved: Any, name: str, origins: Mapping[str, Path | str] | None
+    ) -> None:
+        """Without `origins`, everything is written into whatever lies in its place."""
+        if parts.is_dataclass_instance(live) and type(saved) is dict:
+            saved = Instance("", "dataclass", saved)
+        if not _can_take(live, saved, is_root=True):
+            stored = saved.class_name if isinstance(saved, Instance) else type(saved).__name__
+            raise ValueError(f"a {type(live).__name__} cannot take the stored {stored}")
+        self._results.pop(id(saved), None)
+        self._targets[id(saved)] = self._taken[id(live)] = live
+        self._origins, self._is_by_place = origins or {}, origins is None
+        try:
+            self.build(live, saved, name)
+        finally:
+            self._origins, self._is_by_place = {}, False
+
+    def revived(self, like: Any, saved: Any, name: str) -> Any:
+        """A state dict that is ready to load. Objects that `like` has too are reused."""
+        before, self._is_state_dict = self._is_state_dict, True
+        try:
+            return self.build(like, saved, name)
+        finally:
+            self._is_state_dict = before
+
+    # Which live object a stored thing is written into.
+
+    def _target(self, live: Any, saved: Any, path: str) -> Any:
+        if id(saved) in self._targets:
+            return self._targets[id(saved)]
+        if origin := self._origins.get(path):
+            if self._take(found := self.find(origin), saved):
+                return found
+        if self._is_by_place or _cannot_be_built(live, saved, self._is_state_dict):
+            return live if self._take(live, saved) else None
+        is_free = not self._is_state_dict and self._baseline.number_of(live) is None
+        if is_free and _can_take(live, saved) and self._memory.claim(live):
+            return live if self._take(live, saved) else None
+        return None
+
+    def _take(self, live: Any, saved: Any) -> bool:
+        # Never write into a named object: `{"best": model}` must not overwrite the model.
+        if not _can_take(live, saved) or self._program.is_named(live, self._is_by_place):
+            return False
+        identity = _identity(live)
+        return identity not in self._taken and self._taken.setdefault(identity, live) is live
+
+    def find(self, path: Path | str) -> Any:
+        """The baseline's object. Format 2 wrote its path as one text, without `.` and `[]`."""
+        if not isinstance(path, str):
+            return self._baseline.find(path)
+        root = max((r for r in self._baseline.roots if f"{path}/".startswith(f"{r}/")), default="")
+        value = self._baseline.root(root)
+        for key in path[len(root) :].split("/")[1:]:
+            steps = self._baseline.steps_from(value)
+            value = next(
+                (steps[s] for s in (f".{key}", f"[{key}]", f"[{key!r}]") if s in steps), ABSENT
+            )
+        return value
+
+    # Building.
+
+    def build(self, live: Any, saved: Any, path: str) -> Any:
+        """The live value for `saved`. `live` is what lies in its place now, or None."""
+        if type(saved) in SCALARS:
+            return live if self._program.is_new_setting(saved, live) else saved
+        if id(saved) in self._results:
+            return self._results[id(saved)][1]
+        match saved:
+            case Kept():
+                return self.kept(saved)
+            case Reference():
+                return self._referred(live, saved, path)
+            case Supplied():
+                return self._supplied(live, saved, path)
+            case Placeholder() if saved is Placeholder.TRACKED:
+                return live
+            case Link():
+                target = self.build(None, saved.target, path)
+                return getattr(target, saved.method) if saved.method else weakref.ref(target)
+            case Window():
+                return self._became(saved, saved.onto(self.build(_base_of(live), saved.base, path)))
+            case Composed():
+                return self._became(saved, self._composed(live, saved, path))
+            case Weight():
+                return self._became(saved, self._weight(live, saved))
+            case tuple() if not isinstance(saved, torch.Size):
+                items = self._items(live, saved, path)
+                is_same = type(live) is type(saved) and [*map(id, live)] == [*map(id, items)]
+                return live if is_same else tuple.__new__(type(saved), items)
+            case frozenset():
+                return frozenset(self._items(None, saved, path))
+        is_kept = id(live) in self._program.keeps and self._baseline.number_of(live) is None
+        if is_kept and _can_take(live, saved):
+            return self._became(saved, live)
+        try:
+            return self._filled(self._target(live, saved, path), live, saved, path)
+        except Misfit:
+            self._results.pop(id(saved), None)
+            raise
+
+    def _filled(self, target: Any, live: Any, saved: Any, path: str) -> Any:
+        live = live if target is None else target
+        match saved:
+            case torch.Tensor() | sharded.Shards():
+                values = sharded.fit(saved, live)
+                if target is not None:
+                    target.detach().copy_(values)
+                return self._became(saved, values if target is None else target, target is None)
+            case Leaf():
+                return self._became(saved, _leaf(target, live, saved), target is None)
+            case Generator():
+                return self._became(saved, rebuilding.generator(target, saved), target is None)
+            case np.ndarray():
+                return self._array(target, saved, path)
+            case Instance():
+                return self._instance(target, live, saved, path)
+            case dict() | list() | deque() | set():
+                result = _empty_like(saved, live) if target is None else target
+                self._fill(
+                    self._became(saved, result, target is None), type(result), live, saved, path
+                )
+                return result
+        return saved
+
+    def _became(self, saved: Any, result: Any, is_new: bool = False) -> Any:
+        self._results[id(saved)] = saved, result
+        if is_new:
+            self.made.append(result)
+        return result
+
+    def has_filled(self, value: Any) -> bool:
+        return self._taken.get(id(value)) is value or self._taken.get(_identity(value)) is value
+
+    def kept(self, saved: Kept) -> Any:
+        found = self._baseline.find(saved.path)
+        if saved.kind is None and (items := self._baseline.first_items(found)) is not None:
+            return items
+        # An object may have taken another class since, as a lazy layer does.
+        kinds = type(found), self._baseline.first_kind(found)
+        if found is ABSENT or not (
+            isinstance(found, torch.nn.Module) or saved.kind in [k.__name__ for k in kinds]
+        ):
+            raise Misfit(f"it needs {label(saved.path)}, which the set-up has not made again")
+        return found
+
+    def _unpacked(self, live: Any, packed: Packed, path: str) -> list[list[Any]]:
+        """A mapping's keys if it is one, and then the items, all of them built."""
+        if self._is_by_place and not isinstance(live, deque | set | np.ndarray | None):
+            *keys, values = self._record_unpacker.records(packed)
+            if not keys:
+                return [self._items(live, values, path)]
+            return self.entries(live, dict(zip(keys[0], values, strict=True)), path)
+        places = _Places(live)
+
+        def finish(saved: Any, keys: list[str] | None) -> Any:
+            return self.build(keys and places.at(keys), saved, "/".join([path, *(keys or ())]))
+
+        def blanks(name: str, tag: str, count: int) -> list[Any]:
+            first = self._blank(places.at(["0"]), Instance(name, tag), f"An item of {path}")
+            return rebuilding.blanks_like(first, count)
+
+        return self._unpacker.columns(packed, finish, blanks)
+
+    def entries(self, live: Any, saved: dict[Any, Any], path: str) -> list[list[Any]]:
+        """A mapping's keys, and its values. One that is a missing service stays as it is."""
+        if (packed := packed_in(saved)) is not None:
+            return self._unpacked(live, packed, path)
+        likes = live if isinstance(live, dict) else _counterparts(live)
+        keys = self._items(None, list(saved), path)
+        # A hook's key is a running number, so a function may lie under another key here.
+        spare = (each for key, each in likes.items() if callable(each) and key not in keys)
+        found: list[list[Any]] = [[], []]
+        for index, (key, (stored_key, item)) in enumerate(zip(keys, saved.items(), strict=True)):
+            like = dict.get(likes, key, ABSENT)
+            if like is ABSENT and type(key) is int and not _is_data(item):
+                like = next((e for e in spare if self._baseline.number_of(e) is None), ABSENT)
+            try:
+                value = self.build(_or_none(like), item, f"{path}/{key_name(stored_key, index)}")
+            except NoService:
+                value = like
+            if value is not ABSENT:
+                found[0].append(key)
+                found[1].append(value)
+        return found
+
+    def _items(self, live: Any, saved: Any, path: str) -> list[Any]:
+        if (packed := packed_in(saved)) is not None:
+            return self._unpacked(live, packed, path)[0]
+        likes = live if isinstance(live, list | tuple | deque) else ()
+        pairs = zip(saved, itertools.chain(likes, itertools.repeat(None)), strict=False)
+        try:
+            return [
+                item if type(item) in SCALARS else self.build(like, item, f"{path}/{index}")
+                for index, (item, like) in enumerate(pairs)
+            ]
+        except NoService as missing:
+            raise missing if not any(map(_is_data, saved)) else Misfit(str(missing)) from None
+
+    def _fill(self, result: Any, methods: Any, live: Any, saved: Any, path: str) -> None:
+        """Replace the items of `result`, through the methods of the class `methods`."""
+        if isinstance(saved, dict):
+            keys, values = self.entries(live, saved, path)
+            methods.clear(result)
+            for key, value in zip(keys, values, strict=True):
+                methods.__setitem__(result, key, value)
+        elif isinstance(saved, Members):
+            rebuilding.fill_in_order(result, self._items(None, saved.order, path), saved.size)
+        else:
+            items = self._items(live, saved, path)
+            methods.clear(result)
+            (methods.update if isinstance(saved, set) else methods.extend)(result, items)
+
+    def _array(self, target: Any, saved: np.ndarray[Any, Any], path: str) -> Any:
+        result = self._became(saved, saved if target is None else target, target is None)
+        if saved.dtype.hasobject:
+            items = self._items(None, saved.ravel(), path)
+            result[...] = np.fromiter(items, object, len(items)).reshape(saved.shape)
+        elif target is not None:
+            target[...] = saved
+        return result
+
+    # Objects.
+
+    def _instance(self, target: Any, live: Any, saved: Instance, path: str) -> Any:
+        result = self._blank(live, saved, path) if target is None else target
+        self._became(saved, result, target is None)
+        if isinstance(result, MutableMapping) and saved.tag == "dataclass" and not saved.content:
+            self._fill(result, type(result), live, saved.fields, path)
+            return result
+        fields, first = saved.fields, self._baseline.number_of(result)
+        if isinstance(target, DataLoader):
+            fields = {k: v for k, v in fields.items() if k not in services.LOADER_OPTIONS}
+        # An attribute that the code has gained since the checkpoint stays.
+        gained = set() if first is None else self._baseline.attribute_names(first)
+        gone = parts.own_attributes(result).keys() - saved.fields.keys() - gained
+        was_by_place = self._is_by_place
+        self._is_by_place |= first is not None and isinstance(target, _WHOLE)
+        try:
+            self.put_data(result, saved.data, path)
+            self.put_attributes(result, live, fields, path, is_new=target is None)
+            self.put_items(result, live, saved.content, path)
+        finally:
+            self._is_by_place = was_by_place
+        for name in gone.union(saved.deleted) if target is not None else ():
+            self._write(result, name, ABSENT)
+        return result
+
+    def put_attributes(
+        self, result: Any, live: Any, fields: Mapping[str, Any], path: str, is_new: bool = False
+    ) -> None:
+        likes = parts.attributes(live)
+        for name, item in fields.items():
+            try:
+                value = self.build(likes.get(name), item, f"{path}/{name}")
+                if is_new or value is not likes.get(name, ABSENT):
+                    self._write(result, name, value)
+            except Misfit as misfit:
+                if is_new:
+                    raise Misfit(str(misfit)) from None
+                if not (self.on_misfit or isinstance(misfit, NoService)):
+                    raise
+                if self.on_misfit:
+                    self.on_misfit(f"{path}/{name}", misfit)
+
+    def _write(self, result: Any, name: str, value: Any) -> None:
+        if (facet := parts.shape_of(type(result)).attributes) and facet.write:
+            if not (value is ABSENT and isinstance(result, types.GeneratorType)):
+                facet.write(result, name, value)
+
+    def put_items(self, result: Any, live: Any, saved: Any, path: str) -> None:
+        facet = parts.shape_of(type(result)).items
+        if saved is None or not (facet and facet.write):
+            return
+        if base := parts.content_type(type(result)):
+            self._fill(result, base, live, saved, path)
+        else:
+            facet.write(result, self._items(parts.items(result), saved, path))
+
+    def put_data(self, result: Any, saved: list[Any], path: str) -> None:
+        if not saved:
+            return
+        facet, is_moving = parts.shape_of(type(result)).data, isinstance(result, parts.MOVING)
+        if not (facet and facet.read and facet.write) or (is_moving and not self.may_run_code):
+            raise Misfit(f"it is a {type(result).__name__}, whose content cannot be set")
+        if isinstance(data := saved[0], Leaf | np.ndarray):
+            facet.write(result, data)
+            return
+        before = facet.read(result) if is_moving and parts.own_dict(result) else None
+        data = self.build(before, data, path) if is_moving else self.revived(None, data, path)
+        if is_moving and digests.of_pickle(_place(facet, result)) != digests.of_pickle(_last(data)):
+            self.has_run_code = True
+        facet.write(result, data)
+
+    def _blank(self, live: Any, saved: Instance, path: str) -> Any:
+        name = saved.class_name
+        kind: Any
+        if names.class_name(type(live)) == name:
+            kind = type(live)
+        elif (kind := self._classes.get(name)) is None:
+            kind = self._classes[name] = names.find_class(name)
+        return rebuilding.blank(kind, saved, path)
+
+    # What is not stored with the object that holds it.
+
+    def _referred(self, live: Any, saved: Reference, path: str) -> Any:
+        if (found := self._program.find(saved.name)) is None:
+            if live is None:
+                raise Misfit(f"{path} refers to {saved.name}. Pass that to run.restore too.")
+            return live
+        if not saved.is_detached:
+            return found
+        is_view = isinstance(live, torch.Tensor) and address_of(live) == address_of(found)
+        return live if is_view and live is not found else found.detach()
+
+    def _weight(self, live: Any, saved: Weight) -> torch.Tensor:
+        """Its module's load gives it its values."""
+        is_alike = isinstance(live, torch.Tensor) and id(live) not in self._taken
+        is_alike = is_alike and isinstance(live, torch.nn.Parameter) == saved.is_parameter
+        is_free = is_alike and self._baseline.number_of(live) is None and self._memory.claim(live)
+        if is_alike and (sharded.is_sharded(live) or (is_free and live.is_leaf)):
+            self._taken[id(live)] = live
+            parts.follow(live, torch.Size(saved.shape), saved.dtype)
+            return live
+        blank = saved.place.new_zeros(saved.shape, dtype=saved.dtype)
+        return torch.nn.Parameter(blank, blank.is_floating_point()) if saved.is_parameter else blank
+
+    def _supplied(self, live: Any, saved: Supplied, path: str) -> Any:
+        name = saved.description.removeprefix("code ")
+        for found in (self.find(saved.path) if saved.path else ABSENT, live):
+            is_same = found is not ABSENT and names.description(found).removeprefix("code ") == name
+            if is_same and (
+                saved.content in (None, -1) or digests.of_pickle(found) == saved.content
+            ):
+                if saved.content == -1:
+                    self._program.on_unreadable(path, name)
+                return found
+        if name != saved.description and (found := rebuilding.users_code(name)):
+            return found
+        if saved.content == -1:
+            self._program.on_unreadable(path, name)
+        is_data = saved.content not in (None, -1) or name != saved.description
+        kind = names.find_class(name) if saved.path and not is_data else None
+        is_data |= kind is not None and parts.shape_of(kind).role is not Role.SERVICE
+        raise (Misfit if is_data else NoService)(
+            f"{path} is {name}, which no checkpoint can hold, and the program has not made the same "
+            "again by the time that training resumes. Make it before the loop, or give the object "
+            "that holds it state_dict() and load_state_dict()."
+        )
+
+    def _composed(self, live: Any, saved: Composed, path: str) -> Any:
+        how, pieces = saved.how, saved.pieces
+        if how == "closure":
+            return self._closure(live, path, *pieces)
+        if how == "file":
+            self.put_data(file := self._supplied(live, Supplied(pieces[0]), path), pieces[1:], path)
+            return file
+        if how == "defaultdict":
+            if id(live) in self._program.keeps:
+                return live
+            is_alike = type(live) is defaultdict
+            factory = self.build(live.default_factory if is_alike else None, pieces[0], path)
+            result = self._target(live, {}, path) if is_alike else None
+            result = self._became(saved, defaultdict() if result is None else result)
+            result.default_factory = factory
+            self._fill(result, defaultdict, live, pieces[1], path)
+            return result
+        has_pieces = parts.shape_of(type(live)).role in (Role.VALUE, Role.ITERATOR)
+        built = self._items(parts.items(live) if has_pieces else None, pieces, path)
+        match how:
+            case "iterator":
+                wanted = iterators.made(*built)
+                is_free = (
+                    id(live) not in self._taken and self._taken.setdefault(id(live), live) is live
+                )
+                return live if is_free and iterators.move_to(live, wanted) else wanted
+            case "graph":
+                return self._cut_off(built[0], path)
+        return _COMPOSERS[how](*built)
+
+    def _closure(self, live: Any, path: str, description: str, signature: int, fields: Any) -> Any:
+        code, space = rebuilding.closure_code(description, signature, live)
+        is_same = getattr(live, "__code__", None) is code
+        likes = parts.attributes(live) if is_same else {}
+        for name in set(code.co_freevars) - fields.keys():  # It is a service's decorator.
+            if not is_same:
+                raise Misfit(f"it is a function whose variable {name} was not stored")
+            return live
+        stored = [name for name in code.co_freevars if isinstance(fields[name], Instance)]
+        shared = rebuilding.running_cells(code) if stored and not is_same else {}
+        for name in shared.keys() & stored:
+            self._targets.setdefault(id(fields[name]), shared[name])
+        values = {k: self.build(likes.get(k), v, f"{path}/{k}") for k, v in fields.items()}
+        cells = tuple(values.pop(name) for name in code.co_freevars)
+        if not is_same or [*map(id, cells)] != [*map(id, live.__closure__ or ())]:
+            earlier, live = live, types.FunctionType(code, space, closure=cells)
+            functools.update_wrapper(live, earlier) if is_same else None
+        for name, value in values.items():
+            setattr(live, name, value)
+        return live
+
+    def _cut_off(self, tensor: torch.Tensor, path: str) -> torch.Tensor:
+        """It was part of an autograd graph. That matters only if a backward pass comes to it."""
+        on_backward = self._program.on_backward
+        with torch.enable_grad():
+            (start := tensor.detach().requires_grad_()).register_hook(lambda _: on_backward(path))
+            return start.clone()
+
+
+_COMPOSERS: dict[str, Callable[..., Any]] = {
+    "method": types.MethodType,
+    "weakref": lambda target: weakref.ref(set() if target is None else target),
+    "partial": lambda function, arguments, options: functools.partial(
+        function, *arguments, **options
+    ),
+    "detached": torch.Tensor.detach,
+    "id": id,
+    "item": item_of,
+    "only": lambda value: objects_of([value]),
+}
+
+
+def _identity(value: Any) -> Any:
+    """Two tensors that are the same memory, laid out alike, are one thing."""
+    is_dense = isinstance(value, torch.Tensor) and value.layout is torch.strided
+    is_dense = is_dense and not torch.nn.parameter.is_lazy(value)
+    return (address_of(value), value.shape, value.stride()) if is_dense else id(value)
+
+
+def _or_none(value: Any) -> Any:
+    return None if value is ABSENT else value
+
+
+def _base_of(view: Any) -> Any:
+    return (
+        view._base
+        if isinstance(view, torch.Tensor)
+        else view.base
+        if type(view) is np.ndarray
+        else None
+    )
+
+
+def _is_data(saved: Any) -> bool:
+    is_function = isinstance(saved, Composed) and saved.how in ("closure", "method", "partial")
+    return not (is_function or isinstance(saved, Supplied | Instance))
+
+
+def _last(data: Any) -> Any:
+    return data[-1] if isinstance(data, tuple) else data
+
+
+def _place(facet: Any, iterator: Any) -> Any:
+    is_blank = not isinstance(iterator, types.GeneratorType) and not vars(iterator)
+    return None if is_blank else _last(facet.read(iterator))
+
+
+class _Places:
+    """Finds what lies in a live container at the keys of a pack's loose value."""
+
+    def __init__(self, live: Any) -> None:
+        self._live = live
+        self._items: dict[int, tuple[Any, Any]] = {}  # By id of a holder, which is kept too.
+
+    def at(self, keys: list[str]) -> Any:
+        value = self._live
+        for key in keys:
+            if id(value) not in self._items:
+                self._items[id(value)] = value, _by_text(value)
+            items = self._items[id(value)][1]
+            if isinstance(items, dict):
+                value = items.get(key)
+            else:
+                value = items[int(key)] if key.isdecimal() and int(key) < len(items) else None
+        return value
+
+
+def _by_text(live: Any) -> Any:
+    if isinstance(live, list | tuple | deque):
+        return list(live) if isinstance(live, deque) else live
+    return {str(key): item for key, item in _counterparts(live).items()}
+
+
+def _counterparts(live: Any) -> dict[Any, Any]:
+    return {key_name(key, index): item for index, (key, item) in enumerate(records.children(live))}
+
+
+def _cannot_be_built(live: Any, saved: Any, is_state_dict: bool) -> bool:
+    """Whether to load into the live object in this place, as a blank one would lack something."""
+    if isinstance(saved, Instance):
+        is_iterator = isinstance(live, parts.MOVING)
+        return is_state_dict or (hasattr(type(live), "__del__") and not is_iterator)
+    is_custom = isinstance(live, MutableMapping) and type(live) not in parts.CONTENT_TYPES
+    return is_custom and not is_state_dict
+
+
+def _can_take(live: Any, saved: Any, is_root: bool = False) -> bool:
+    match saved:
+        case torch.Tensor() | sharded.Shards() | Leaf():
+            if not isinstance(live, torch.Tensor) or torch.nn.parameter.is_lazy(live):
+                return False
+            data = saved.data if isinstance(saved, Leaf) else saved
+            if live.is_sparse or getattr(data, "is_sparse", False) or live.is_inference():
+                return False
+            sides = zip(live.shape, live.stride(), strict=True)
+            if any(side > 1 and not stride for side, stride in sides):
+                return False
+            fits = (live.shape, live.dtype) == (data.shape, data.dtype)
+            is_trained = isinstance(saved, Leaf)
+            return (is_trained or (fits and not live.requires_grad)) and live.is_leaf
+        case np.ndarray():
+            is_array = isinstance(live, np.ndarray) and live.flags.writeable
+            return is_array and (live.shape, live.dtype) == (saved.shape, saved.dtype)
+        case Generator():
+            return isinstance(live, rng.GENERATOR_TYPES) and rng.family_of(live) == saved.family
+        case Instance():
+            if saved.tag == "dataclass" and is_root and isinstance(live, MutableMapping):
+                return True
+            # Compare only the bare names, so that a class may move to another module.
+            is_same = type(live).__qualname__.split(".")[-1] == _last_word(saved.class_name)
+            return parts.shape_of(type(live)).role in (Role.OBJECT, Role.FOREIGN) and (
+                is_same or (is_root and saved.tag == "dataclass")
+            )
+        case dict():
+            return isinstance(live, MutableMapping) and not records.is_supplied(type(live))
+        case deque():
+            return isinstance(live, deque) and (is_root or live.maxlen == saved.maxlen)
+    return any(isinstance(saved, kind) and isinstance(live, kind) for kind in (list, set))
+
+
+def _last_word(class_name: str) -> str:
+    return class_name.rpartition(":")[2].rpartition(".")[2]
+
+
+def _empty_like(saved: Any, live: Any) -> Any:
+    if isinstance(saved, defaultdict):
+        return defaultdict(saved.default_factory or getattr(live, "default_factory", None))
+    if isinstance(saved, deque):
+        return deque(maxlen=saved.maxlen)
+    return set() if isinstance(saved, set) else type(saved)()
+
+
+def _leaf(target: Any, live: Any, saved: Leaf) -> torch.Tensor:
+    if target is not None:
+        parts.set_leaf(target, saved)
+        return target
+    data = sharded.fit(saved.data, live)
+    target = torch.nn.Parameter(data, False) if saved.is_parameter else data.detach()
+    target.requires_grad = saved.requires_grad
+    parts.set_grad(target, saved.grad)
+    return target

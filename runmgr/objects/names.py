@@ -1,0 +1,62 @@
+"""Classes and functions by name. Nothing is imported to find one."""
+
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import xxhash
+
+
+def class_name(kind: Any) -> str:
+    return f"{kind.__module__}:{kind.__qualname__}"
+
+
+def is_named_code(value: Any) -> bool:
+    return isinstance(value, type | types.FunctionType | types.BuiltinFunctionType)
+
+
+def description(value: Any) -> str:
+    """A text by which the next attempt can recognise this code or resource."""
+    if isinstance(value, types.MethodType):
+        value = value.__func__
+    if isinstance(value, types.FunctionType) and by_name(class_name(value)) is not value:
+        return f"code {value.__module__}:{value.__code__.co_qualname}"  # A wrapper's true name.
+    if is_named_code(value):
+        return f"code {value.__module__}:{value.__qualname__}"
+    return class_name(type(value))
+
+
+def by_name(name: str) -> Any:
+    """Look up `module:name`, without importing anything. None if it is not there."""
+    module, _, qualified = name.partition(":")
+    found: Any = sys.modules.get(module)
+    for part in qualified.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return found
+
+
+def _descendants(base: type) -> Iterator[type]:
+    kind: type
+    pending, seen = [base], {id(base)}
+    while pending:
+        for kind in reversed(type.__subclasses__(pending.pop())):
+            if id(kind) not in seen:
+                seen.add(id(kind))
+                pending.append(kind)
+                yield kind
+
+
+def find_class(name: str, base: type = object) -> Any:
+    """A class that the program has defined; the latest, if a function has defined it many times."""
+    if isinstance(found := by_name(name), type):
+        return found if issubclass(found, base) else None
+    qualified = name.partition(":")[2]
+    kinds = (kind for kind in _descendants(base) if kind.__qualname__ == qualified)
+    return next((kind for kind in kinds if class_name(kind) == name), None)
+
+
+def signature(code: types.CodeType) -> int:
+    """Tells one `lambda` of a function from another. It does not depend on their lines."""
+    plain = [each for each in code.co_consts if type(each) not in (types.CodeType, frozenset)]
+    return xxhash.xxh3_64_intdigest(code.co_code + ascii((code.co_names, plain)).encode())

@@ -1,0 +1,615 @@
+"""What the parts of an object are. The baseline, the search, the encoder and the loader ask here.
+
+An object has up to three *facets*: attributes, items, and data that is no Python object, such as a
+tensor's values. None of the user's code is called to read or write attributes and items.
+"""
+
+import array
+import dataclasses
+import datetime
+import decimal
+import enum
+import functools
+import gc
+import io
+import itertools
+import operator
+import random
+import re
+import sys
+import types
+import typing
+import weakref
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from runmgr.errors import Misfit
+from runmgr.objects import digests, frames, iterators, rng, services
+from runmgr.tensors import sharded
+from runmgr.usercode import is_our_file, is_users_file
+
+Answer = typing.TypeVar("Answer")
+ABSENT: Any = object()
+# Builtin containers that a class may extend, the more special ones first.
+CONTENT_TYPES = (Counter, OrderedDict, defaultdict, dict, list, deque, set)
+_KNOWN_BASES = {object, types.SimpleNamespace, typing.Generic, *CONTENT_TYPES}
+_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
+_CONSTANTS = (
+    *(type(None), int, float, complex, str, bytes, range, slice, enum.Enum, PurePath, np.generic),
+    *(np.dtype, torch.dtype, torch.device, decimal.Decimal, datetime.date, datetime.timedelta),
+)
+# They hold no state. A checkpoint names them, and the program supplies them.
+_CODE = (
+    *weakref.ProxyTypes,
+    *(types.CodeType, types.GenericAlias, types.UnionType, types.EllipsisType, re.Pattern),
+    *(types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType),
+    *(types.MemberDescriptorType, types.ClassMethodDescriptorType, types.MethodWrapperType),
+    *(np.ufunc, torch.memory_format, torch.layout, torch.qscheme, torch.finfo, torch.iinfo),
+    *(operator.itemgetter, operator.attrgetter, operator.methodcaller, datetime.tzinfo),
+    *(type(np.sum), type(NotImplemented), torch._ops.OpOverloadPacket, torch._ops.OperatorBase),
+    type(vars(typing.NamedTuple("Row", [("field", int)]))["field"]),
+)
+# They cannot be changed, and only the collector says what they hold.
+_SEALED: tuple[type, ...] = (
+    *(staticmethod, classmethod, property, types.MappingProxyType),
+    *(type({}.keys()), type({}.values()), type({}.items())),
+)
+_CACHED_FUNCTION = type(functools.cache(len))
+
+
+def _per_class(function: Callable[[Any], Answer]) -> Callable[[Any], Answer]:
+    return functools.lru_cache(4096)(function)
+
+
+class Role(enum.Enum):
+    CONSTANT = enum.auto()  # A number, a text or the like.
+    SERVICE = enum.auto()  # Left as the code makes it.
+    CODE = enum.auto()  # Never made from a checkpoint, though its parts may be put back.
+    VALUE = enum.auto()  # Made anew from its parts, as a tuple is.
+    ITERATOR = enum.auto()  # A value whose parts are not the same objects from look to look.
+    OBJECT = enum.auto()  # Put back in place.
+    FOREIGN = enum.auto()  # Written in C, and put back only through its own `__setstate__`.
+
+
+class Facet(NamedTuple):
+    """Attributes are read as a dict and written one by one; items and data are written whole."""
+
+    read: Callable[[Any], Any] | None  # None for a builtin container, which is its own items.
+    write: Callable[..., None] | None = None
+    values: Callable[[Any], Iterable[Any]] | None = None  # Of what is read, if that has keys.
+    digest: Callable[[Any], int | None] | None = None  # Of data. By default, of what is read.
+    has_places: bool = True  # Whether an item lies in the same place in every process.
+
+
+class Shape(NamedTuple):
+    role: Role
+    attributes: Facet | None = None
+    items: Facet | None = None
+    data: Facet | None = None
+
+
+@dataclasses.dataclass(eq=False)
+class Selection:
+    """Some attributes of a service, such as those that a subclass has given a Trainer."""
+
+    owner: Any
+    left_out: frozenset[str]
+
+
+@dataclasses.dataclass(eq=False)
+class Leaf:
+    """A tensor's data."""
+
+    data: Any
+    is_parameter: bool
+    requires_grad: bool
+    grad: Any
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    facet = shape_of(type(value)).attributes
+    return facet.read(value) if facet and facet.read else {}
+
+
+def own_attributes(value: Any) -> dict[str, Any]:
+    return {name: item for name, item in attributes(value).items() if name != "__class__"}
+
+
+def items(value: Any) -> Any:
+    """A builtin container of its items, which may be the value itself; or None."""
+    facet = shape_of(type(value)).items
+    return facet and (facet.read(value) if facet.read else value)
+
+
+def digest(value: Any) -> int | None:
+    """Of all its data. None if that cannot be looked into."""
+    facet = shape_of(type(value)).data
+    assert facet and facet.read
+    return facet.digest(value) if facet.digest else digests.of_pickle(facet.read(value))
+
+
+def is_constant(value: Any) -> bool:
+    return are_constants([value])
+
+
+def are_constants(values: Iterable[Any]) -> bool:
+    """Whether they are constants, or tuples of them at any depth."""
+    values = values if isinstance(values, list | np.ndarray) else list(values)
+    kinds = {kind for kind in set(map(type, values)) if shape_of(kind).role is not Role.CONSTANT}
+    if not all(issubclass(kind, tuple) for kind in kinds):
+        return False
+    inner = (tuple.__iter__(each) for each in values if type(each) in kinds)
+    return not kinds or are_constants(itertools.chain.from_iterable(inner))
+
+
+@_per_class
+def is_plain(kind: type) -> bool:
+    """Whether it is a class written in Python, of whose instances we see every part."""
+    return kind not in CONTENT_TYPES and shape_of(kind).role is Role.OBJECT and _is_python(kind)
+
+
+def _is_python(kind: type) -> bool:
+    return not issubclass(kind, _BaseDataLoaderIter) and all(
+        base in _KNOWN_BASES
+        or (
+            base.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+            and not isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
+        )
+        for base in kind.__mro__
+    )
+
+
+def content_type(kind: type) -> Any:
+    return next((base for base in CONTENT_TYPES if issubclass(kind, base)), None)
+
+
+def is_dataclass_instance(value: Any) -> bool:
+    return hasattr(type(value), "__dataclass_fields__")
+
+
+def is_users(code: Any) -> bool:
+    """Whether a function, a class or a module is the user's own."""
+    if isinstance(code, types.FunctionType):
+        return is_users_file(code.__code__.co_filename)
+    module = sys.modules.get(code.__module__) if isinstance(code, type) else code
+    if module is None or vars(module).get("__name__") == "__main__":
+        return True
+    return is_users_file(vars(module).get("__file__") or "<frozen>")
+
+
+@_per_class
+def shape_of(kind: type) -> Shape:
+    if issubclass(kind, _CONSTANTS) and kind is not np.void:
+        return Shape(Role.CONSTANT)
+    for kinds, shape in _SHAPES:
+        if issubclass(kind, kinds):
+            return shape
+    if kind is object or kind.__module__ == "typing" or issubclass(kind, random.SystemRandom):
+        return Shape(Role.CODE)
+    is_module = issubclass(kind, torch.nn.Module)
+    if not is_module and services.is_service(kind):
+        return Shape(Role.SERVICE)
+    if issubclass(kind, io.IOBase):
+        return Shape(Role.SERVICE, data=Facet(_position, _seek))
+    if issubclass(kind, rng.GENERATOR_TYPES):
+        return Shape(Role.OBJECT, data=Facet(rng.generator_state, rng.set_generator_state))
+    if services.is_closed(kind):
+        return Shape(Role.FOREIGN, data=Facet(_nothing, digest=_nothing))
+    if _is_python(kind) and not services.is_whole(kind):
+        mode = _MODE if is_module and not services.is_wrapper(kind) else None
+        return Shape(Role.OBJECT, _attributes_of(kind), _items_of(kind), mode)
+    if hasattr(kind, "__next__") and kind.__module__ in ("builtins", "itertools", "_collections"):
+        return Shape(Role.ITERATOR, items=Facet(iterators.recipe))
+    write = _set_state if hasattr(kind, "__setstate__") and not services.is_whole(kind) else None
+    return Shape(Role.FOREIGN, data=Facet(_state, write, digest=digests.of_pickle))
+
+
+# Attributes.
+
+
+@_per_class
+def _slots(kind: type) -> dict[str, Any]:
+    return {
+        name: member
+        for base in reversed(kind.__mro__)
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType)
+    }
+
+
+def own_dict(value: Any) -> dict[str, Any]:
+    try:
+        return object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+
+
+def _all_attributes(value: Any) -> dict[str, Any]:
+    found = {} if (own := own_dict(value)) is value else dict(own)
+    for name, slot in _slots(type(value)).items():
+        with suppress(AttributeError):
+            found[name] = slot.__get__(value)
+    return found
+
+
+def set_attribute(value: Any, name: str, item: Any) -> None:
+    """ABSENT deletes it."""
+    if name == "__class__":
+        object.__setattr__(value, name, item)
+    elif slot := _slots(type(value)).get(name):
+        slot.__delete__(value) if item is ABSENT else slot.__set__(value, item)
+    elif item is ABSENT:
+        own_dict(value).pop(name, None)
+    else:
+        own_dict(value)[name] = item
+
+
+def _attributes_of(kind: type) -> Facet | None:
+    if kind in CONTENT_TYPES:
+        return None
+    return _attribute_facet(frozenset(services.plumbing(kind)), services.is_wrapper(kind))
+
+
+@functools.cache
+def _attribute_facet(plumbing: frozenset[str], is_wrapper: bool) -> Facet:
+    def read(value: Any) -> dict[str, Any]:
+        found = _all_attributes(value)
+        if is_wrapper:
+            return {name: item for name, item in found.items() if name in services.WRAPPED}
+        for name in plumbing:
+            found.pop(name, None)
+        found["__class__"] = type(value)  # It leads to the class's own attributes, and may change.
+        return found
+
+    return Facet(read, set_attribute, dict.values)
+
+
+def _own_dicts(values: list[Any]) -> Iterator[dict[str, Any]]:
+    return map(object.__getattribute__, values, itertools.repeat("__dict__"))
+
+
+def attributes_of_each(values: list[Any]) -> list[dict[str, Any]]:
+    """For many objects of one class. The results may be their own dicts, so only read them."""
+    slots, has_dict = _slots(type(values[0])), type(values[0]).__dictoffset__
+    if has_dict and not slots:
+        return list(_own_dicts(values))
+    if slots and not has_dict:
+        with suppress(AttributeError):  # A slot is empty.
+            rows = zip(*[list(map(slot.__get__, values)) for slot in slots.values()], strict=True)
+            return list(map(dict, map(zip, itertools.repeat(list(slots)), rows)))
+    return list(map(_all_attributes, values))
+
+
+def set_attributes_of_each(values: list[Any], rows: Iterable[Iterable[tuple[str, Any]]]) -> None:
+    """For many objects of one class."""
+    if not (slots := _slots(type(values[0]))) and type(values[0]).__dictoffset__:
+        deque(map(dict.update, _own_dicts(values), rows), maxlen=0)
+        return
+    for value, row in zip(values, rows, strict=True):
+        for name, item in row:
+            if name in slots:
+                slots[name].__set__(value, item)
+            else:
+                own_dict(value)[name] = item
+
+
+def _selected(selection: Selection) -> dict[str, Any]:
+    found = _all_attributes(selection.owner) | {"__class__": type(selection.owner)}
+    return {name: item for name, item in found.items() if name not in selection.left_out}
+
+
+def _set_selected(selection: Selection, name: str, item: Any) -> None:
+    set_attribute(selection.owner, name, item)
+
+
+def _namespace(code: Any) -> dict[str, Any]:
+    """Of a class or a module. Those of a library are not looked into."""
+    if not is_users(code):
+        return {}
+    found = {
+        name: vars(item).get("__wrapped__", item) if _is_our_patch(item) else item
+        for name, item in list(vars(code).items())
+        if not name.startswith(("__", "_abc_", "@")) or type(item) is types.FunctionType
+    }
+    return found | ({"__bases__": code.__bases__} if isinstance(code, type) else {})
+
+
+def _is_our_patch(item: Any) -> bool:
+    return type(item) is types.FunctionType and is_our_file(item.__code__.co_filename)
+
+
+def _assign(code: Any, name: str, item: Any) -> None:
+    try:
+        delattr(code, name) if item is ABSENT else setattr(code, name, item)
+    except (AttributeError, TypeError):
+        raise Misfit("Python does not let it be assigned") from None
+
+
+def _function_attributes(function: Any) -> dict[str, Any]:
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    defaults = {"__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__}
+    own = vars(function) | defaults if is_users(function) else {}
+    if services.is_listed(function.__globals__.get("__name__", "")):
+        # Of a service's decorator, such as torch.compile, only the function inside is the user's.
+        return {name: item for name, item in vars(function).items() if name == "__wrapped__"}
+    return own | dict(cells)
+
+
+def _set_function_attribute(function: Any, name: str, item: Any) -> None:
+    if name in function.__code__.co_freevars:
+        raise Misfit("it is a closure over other variables")
+    _assign(function, name, item)
+
+
+def _globals(function: Any) -> dict[str, Any]:
+    named = frames.globals_of(function.__code__) if is_users(function) else ()
+    return {name: function.__globals__[name] for name in named if name in function.__globals__}
+
+
+def _cell(cell: types.CellType) -> dict[str, Any]:
+    with suppress(ValueError):  # It is empty.
+        return {"cell_contents": cell.cell_contents}
+    return {}
+
+
+def _tensor_attributes(tensor: torch.Tensor) -> dict[str, Any]:
+    is_ours = type(tensor) in (torch.Tensor, torch.nn.Parameter) and vars(tensor)
+    own = vars(tensor).items() if is_ours else ()
+    return {name: item for name, item in own if not name.startswith("_dynamo")}
+
+
+# Items.
+
+
+@_per_class
+def _items_of(kind: type) -> Facet | None:
+    if (base := content_type(kind)) is None:
+        return None
+    return _item_facet(base, kind is base)
+
+
+@functools.cache
+def _item_facet(base: Any, is_builtin: bool) -> Facet:
+    def read(value: Any) -> Any:
+        if base is deque:
+            return deque(deque.__iter__(value), value.maxlen)
+        if not issubclass(base, dict):
+            return base(base.__iter__(value))
+        content = base(value.default_factory) if base is defaultdict else base()
+        for key, item in base.items(value):
+            content[key] = item
+        return content
+
+    def write(value: Any, content: Any) -> None:
+        base.clear(value)
+        if base in (list, deque, set):
+            (base.update if base is set else base.extend)(value, content)
+        else:
+            deque(map(base.__setitem__, itertools.repeat(value), content, content.values()), 0)
+
+    values = base.values if issubclass(base, dict) else None
+    return Facet(None if is_builtin else read, write, values, has_places=base is not set)
+
+
+def _elements(values: np.ndarray[Any, Any]) -> list[Any]:
+    return list(values.flat) if values.dtype == object else []
+
+
+def _set_elements(values: np.ndarray[Any, Any], content: list[Any]) -> None:
+    values[...] = np.fromiter(content, object, len(content)).reshape(values.shape)
+
+
+def _cache_of(function: Any) -> list[Any]:
+    """The function, and the dict of its results. One with a limit keeps them out of reach."""
+    held = [each for each in gc.get_referents(function) if type(each) is dict]
+    is_open = function.cache_info().maxsize is None and is_users(function.__wrapped__)
+    return [
+        function.__wrapped__,
+        *(each for each in held if is_open and each is not vars(function)),
+    ]
+
+
+def _cache_digest(function: Any) -> int | None:
+    info = function.cache_info()
+    is_hidden = info.maxsize is not None and info.currsize and is_users(function.__wrapped__)
+    return None if is_hidden else 0
+
+
+def _owner(method: Any) -> list[Any]:
+    return [] if isinstance(method.__self__, types.ModuleType) else [method.__self__]
+
+
+# Data.
+
+
+def _nothing(value: Any) -> None:
+    return None
+
+
+def leaf_of(tensor: torch.Tensor) -> Leaf:
+    is_parameter, is_leaf = isinstance(tensor, torch.nn.Parameter), tensor.is_leaf
+    grad = tensor.grad if is_leaf else None
+    return Leaf(tensor.detach(), is_parameter, tensor.requires_grad and is_leaf, grad)
+
+
+def follow(tensor: torch.Tensor, shape: torch.Size, dtype: torch.dtype) -> bool:
+    """Give it new memory, if it needs that. Whoever holds the tensor sees the change."""
+    if (tensor.shape, tensor.dtype) == (shape, dtype) or sharded.is_sharded(tensor):
+        return False
+    tensor.grad = None
+    tensor.data = torch.empty(shape, dtype=dtype, device=tensor.device)
+    return True
+
+
+def set_grad(tensor: torch.Tensor, grad: Any) -> None:
+    grad = sharded.fit(grad, tensor)
+    if (
+        grad is not None
+        and tensor.grad is not None
+        and tensor.grad.shape == grad.shape
+        and not (grad.is_sparse or tensor.grad.is_sparse)
+    ):
+        # In place, as it may be a view of a DDP bucket.
+        tensor.grad.detach().copy_(grad)
+    else:
+        tensor.grad = None if grad is None else grad.to(tensor.device, tensor.dtype, copy=True)
+
+
+def set_leaf(tensor: torch.Tensor, leaf: Leaf) -> None:
+    data = sharded.fit(leaf.data, tensor)
+    with torch.inference_mode(tensor.is_inference()):
+        if tensor.is_sparse:
+            tensor.data = data
+        else:
+            follow(tensor, data.shape, data.dtype)
+            # Where it is expanded, all elements along that dimension are one.
+            once = tuple(slice(None if stride else 1) for stride in tensor.stride())
+            is_expanded = 0 in tensor.stride()
+            (tensor.detach()[once] if is_expanded else tensor.detach()).copy_(
+                data[once] if is_expanded else data
+            )
+    if tensor.is_leaf and not tensor.is_inference():
+        tensor.requires_grad = leaf.requires_grad
+        set_grad(tensor, leaf.grad)
+
+
+def _array_digest(values: np.ndarray[Any, Any]) -> int | None:
+    # A view that cannot be written changes only with its base, which is one of its parts.
+    is_shadow = not values.flags.writeable and isinstance(values.base, np.ndarray)
+    return 0 if values.dtype == object or is_shadow else digests.of_array(values)
+
+
+def _array_base(values: np.ndarray[Any, Any]) -> dict[str, Any]:
+    return {} if values.flags.writeable or values.base is None else {"base": values.base}
+
+
+def _set_array(values: np.ndarray[Any, Any], data: np.ndarray[Any, Any]) -> None:
+    if (values.shape, values.dtype) != (data.shape, data.dtype) or not values.flags.writeable:
+        raise Misfit("it is an array that has another shape or type here, or is read-only")
+    values[...] = data
+
+
+def _set_slice(value: Any, data: Any) -> None:
+    value[:] = data
+
+
+def _set_stream(stream: io.BytesIO, data: tuple[bytes, int] | None) -> None:
+    if data and not stream.closed:
+        stream.seek(0), stream.truncate(), stream.write(data[0]), stream.seek(data[1])
+
+
+def _position(file: Any) -> int | str | None:
+    """Of a file that is only read. An output file is a service."""
+    try:
+        is_input = file.readable() and not file.writable() and file.seekable()
+    except (ValueError, AttributeError):  # It is closed, or has never been opened.
+        return None
+    try:
+        return file.tell() if is_input else None
+    except OSError:
+        return "hidden"
+
+
+def _seek(file: Any, position: int | str | None) -> None:
+    if position == "hidden":
+        raise Misfit("Python hides the position in a text file that next() reads; use readline()")
+    if position is not None:
+        file.seek(position)
+
+
+def _state(value: Any) -> Any:
+    reduced = value.__reduce_ex__(4)
+    return reduced[2] if len(reduced) > 2 else None
+
+
+def _set_state(value: Any, state: Any) -> None:
+    value.__setstate__(state)
+
+
+def _wind(iterator: Any, data: tuple[Any, dict[str, Any]]) -> None:
+    iterators.wind(iterator, *data)
+
+
+_MODE = Facet(operator.attrgetter("training"), lambda m, mode: set_attribute(m, "training", mode))
+_MODE = _MODE._replace(digest=lambda module: int(vars(module).get("training", True)))
+_SHAPES: list[tuple[Any, Shape]] = [
+    (_CODE, Shape(Role.CODE)),
+    (
+        torch.Tensor,
+        Shape(
+            Role.OBJECT,
+            Facet(_tensor_attributes, set_attribute, dict.values),
+            data=Facet(leaf_of, set_leaf, digest=digests.of_tensor),
+        ),
+    ),
+    (
+        np.ndarray,
+        Shape(
+            Role.OBJECT,
+            Facet(_array_base, values=dict.values),
+            Facet(_elements, _set_elements),
+            Facet(np.asarray, _set_array, digest=_array_digest),
+        ),
+    ),
+    (tuple, Shape(Role.VALUE, items=Facet(lambda value: list(tuple.__iter__(value))))),
+    (frozenset, Shape(Role.VALUE, items=Facet(None, has_places=False))),
+    ((bytearray, array.array), Shape(Role.OBJECT, data=Facet(lambda v: v[:], _set_slice))),
+    (
+        io.BytesIO,
+        Shape(
+            Role.OBJECT,
+            data=Facet(lambda v: None if v.closed else (v.getvalue(), v.tell()), _set_stream),
+        ),
+    ),
+    ((type, types.ModuleType), Shape(Role.CODE, Facet(_namespace, _assign, dict.values))),
+    (
+        types.FunctionType,
+        Shape(
+            Role.CODE,
+            Facet(_function_attributes, _set_function_attribute, dict.values),
+            Facet(_globals, lambda f, content: f.__globals__.update(content), dict.values),
+        ),
+    ),
+    (
+        _CACHED_FUNCTION,
+        Shape(Role.CODE, None, Facet(_cache_of), Facet(_nothing, digest=_cache_digest)),
+    ),
+    (types.BuiltinFunctionType, Shape(Role.CODE, items=Facet(_owner))),
+    (_SEALED, Shape(Role.CODE, items=Facet(gc.get_referents))),
+    (types.CellType, Shape(Role.OBJECT, Facet(_cell, _assign, dict.values))),
+    (types.MethodType, Shape(Role.VALUE, items=Facet(lambda m: [m.__func__, m.__self__]))),
+    (weakref.ref, Shape(Role.VALUE, items=Facet(lambda reference: [reference()]))),
+    (functools.partial, Shape(Role.VALUE, items=Facet(lambda p: [p.func, p.args, p.keywords]))),
+    (Selection, Shape(Role.OBJECT, Facet(_selected, _set_selected, dict.values))),
+    (
+        types.GeneratorType,
+        Shape(
+            Role.OBJECT,
+            Facet(iterators.variables_of, iterators.assign, dict.values),
+            Facet(iterators.loops_of, iterators.require_loops, has_places=False),
+            Facet(iterators.offset_of, iterators.advance),
+        ),
+    ),
+    (
+        _BaseDataLoaderIter,
+        Shape(
+            Role.OBJECT,
+            items=Facet(iterators.loader_of, lambda iterator, loader: None),
+            data=Facet(
+                lambda it: (*iterators.loader_of(it), iterators.place_in_pass(it)),
+                _wind,
+                digest=lambda it: digests.of_pickle(iterators.place_in_pass(it)),
+            ),
+        ),
+    ),
+]
+# Putting these back runs the user's code.
+MOVING = (types.GeneratorType, _BaseDataLoaderIter)

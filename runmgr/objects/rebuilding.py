@@ -1,0 +1,162 @@
+"""Making what a checkpoint describes, with no import and none of the user's constructors."""
+
+import itertools
+import random
+import sys
+import traceback
+import types
+from collections import defaultdict, deque
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from runmgr.errors import Misfit
+from runmgr.objects import frames, names, parts, rng, services
+from runmgr.objects.records import Generator, Instance
+from runmgr.usercode import is_users_file
+
+_HARMLESS = (
+    *("torch.nn.functional", "torch.nn.modules.", "torch._C._nn", "torch.utils.data.", "math:"),
+    *(f"builtins:{kind.__name__}." for kind in (int, float, bool, str, list, dict, set, tuple)),
+    *("collections:", "torch.optim.", "torch.amp."),
+)
+_SET_SLOT_BYTES = 16
+_BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+
+
+def blank(kind: Any, saved: Instance, path: str) -> Any:
+    """An instance that has no attributes yet."""
+    name = saved.class_name
+    if kind is None:
+        raise Misfit(
+            f"{path} is a {name}, a class that the program has not defined by now. Define or "
+            "import it before the loop."
+        )
+    if kind is types.CellType:
+        return types.CellType()
+    if issubclass(kind, _BaseDataLoaderIter):
+        return object.__new__(kind)
+    is_foreign = parts.shape_of(kind).role is parts.Role.FOREIGN and saved.data
+    if is_foreign:
+        with suppress(TypeError):  # As pickle makes it, before its `__setstate__`.
+            return kind.__new__(kind)
+    if not parts.is_plain(kind) or hasattr(kind, "__del__") or services.is_wrapper(kind):
+        raise Misfit(
+            f"{path} is a {name}, which only its constructor can make. Build one in that "
+            "place before the loop."
+        )
+    base = parts.content_type(kind)
+    instance = (base or _builtin_base(kind)).__new__(kind)
+    if base is deque:
+        deque.__init__(instance, (), saved.content.maxlen)
+    elif base is defaultdict:
+        instance.default_factory = saved.content.default_factory
+    for attribute, value in services.plumbing(kind).items():
+        if value is not ...:
+            parts.set_attribute(instance, attribute, value)
+    if saved.is_own_dict:
+        object.__setattr__(instance, "__dict__", instance)
+    return instance
+
+
+def blanks_like(first: Any, count: int) -> list[Any]:
+    """As many as this of what `blank` has made, for a class that extends no container."""
+    return list(map(_builtin_base(type(first)).__new__, itertools.repeat(type(first), count)))
+
+
+def _builtin_base(kind: type) -> Any:
+    return next(base for base in kind.__mro__ if base.__module__ in ("builtins", "types"))
+
+
+def users_code(name: str) -> Any:
+    """A function or class by its name, if it is the user's own or one of torch's operations.
+
+    Other libraries are excluded, or a checkpoint could name something like `os.system`.
+    """
+    module = name.partition(":")[0]
+    if module == "torch":
+        operation = name.rpartition(".")[2]  # Such as `torch.tanh`.
+        is_operation = operation.isalpha() and hasattr(torch.Tensor, operation)
+        return vars(torch).get(operation) if is_operation else None
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    is_users = module == "__main__" or (
+        module.partition(".")[0] not in (*sys.stdlib_module_names, "runmgr")
+        and "-packages" not in file
+    )
+    found = names.by_name(name) if is_users or f"{name}.".startswith(_HARMLESS) else None
+    is_that = names.is_named_code(found) and names.class_name(found) == name
+    return found if is_that else None
+
+
+def closure_code(
+    description: str, signature: int, live: Any
+) -> tuple[types.CodeType, dict[str, Any]]:
+    """The code of a function that has no name of its own, and its globals.
+
+    It is that of the function in the same place, or one that the user's running code defines.
+    """
+    module, _, qualified = description.removeprefix("code ").partition(":")
+    known = [(live.__code__, live.__globals__)] if type(live) is types.FunctionType else []
+    outer = users_code(f"{module}:{qualified.partition('.<locals>')[0]}")
+    homes = [(outer.__code__, outer.__globals__)] if type(outer) is types.FunctionType else []
+    homes += [(frame.f_code, frame.f_globals) for frame in _users_frames()]
+    known += [(each, space) for code, space in homes for each in frames.nested(code)]
+    named = {code: space for code, space in reversed(known) if code.co_qualname == qualified}
+    same = [code for code in reversed(named) if names.signature(code) == signature]
+    if not same and len(named) != 1:
+        raise Misfit(f"it is the function {qualified}, which the code has not made again")
+    return (code := (same or list(named))[0]), named[code]
+
+
+def running_cells(code: types.CodeType) -> dict[str, types.CellType]:
+    """The cells that a new closure shares with the running function in which it is defined."""
+    frame = next((f for f in _users_frames() if any(code is c for c in f.f_code.co_consts)), None)
+    return {name: frames.cell_of(frame, name) for name in code.co_freevars} if frame else {}
+
+
+def _users_frames() -> list[types.FrameType]:
+    running = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return [frame for frame in running if is_users_file(frame.f_code.co_filename)]
+
+
+def generator(target: Any, saved: Generator) -> Any:
+    if target is None:
+        library, _, device = saved.family.partition(" ")
+        if library == "torch":
+            target = torch.Generator(device)
+        elif library == "python":
+            target = random.Random(0)
+        elif (algorithm := saved.state["bit_generator"]) in _BIT_GENERATORS:
+            kind: Any = np.random.Generator if library == "numpy" else np.random.RandomState
+            target = kind(getattr(np.random, algorithm)(0))
+        else:
+            raise Misfit(f"NumPy has no generator {algorithm}. Build it before the loop.")
+    rng.set_generator_state(target, saved.state)
+    return target
+
+
+def fill_in_order(live: set[Any], items: list[Any], size: int) -> None:
+    """Fill a set so that it iterates as it did. That depends on its history, so we try several."""
+    for item in live - set(items):
+        live.discard(item)
+    live.update(items)
+    if list(live) == items and set.__sizeof__(live) == size:
+        return
+    live.clear()
+    slots = min((size - set.__sizeof__(live)) // _SET_SLOT_BYTES, 1 << 24)
+    live.update(items)
+    if set.__sizeof__(live) < size:
+        # It was larger once. Grow its table with numbers that fall into unused slots.
+        live.clear()
+        homes, fillers = {hash(item) % max(slots, 1) for item in items}, []
+        for number in (slot for slot in range(slots) if slot not in homes):
+            if set.__sizeof__(live) >= size:
+                break
+            live.add(number)
+            fillers.append(number)
+        for number in fillers:
+            live.discard(number)
+        live.update(items)

@@ -1,0 +1,208 @@
+"""Finding which objects of the baseline have changed, among those that code can still reach."""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from runmgr.objects import parts
+from runmgr.objects.baseline import Baseline, Group, Objects, Table, addresses, objects_of, read
+from runmgr.objects.parts import Role
+from runmgr.tensors import bulk
+from runmgr.tensors.bulk import Numbers
+
+# If more containers than this change in one group, they are stored whole, which is done by column.
+_MOST_ONE_BY_ONE = 1000
+ARRAYS = (torch.Tensor, np.ndarray)
+
+
+class Exempt(NamedTuple):
+    """What others store, or nobody. By id."""
+
+    whole: Collection[int] = ()  # Not looked into.
+    contents: Collection[int] = ()  # Only their attributes count, and what their items lead to.
+    weight_behind: Callable[[Any], Any] = lambda tensor: None  # The one whose memory a tensor has.
+
+
+@dataclass(eq=False)
+class Changed:
+    """An object of the baseline that differs."""
+
+    value: Any
+    group: Group
+    row: int
+    tables: list[Table] = field(default_factory=list)
+    has_new_data: bool = False
+
+
+def note_data(groups: Iterable[Group], skipped: Numbers, keeps_copies: bool) -> None:
+    """Hash the data of these objects, but for those at the `skipped` addresses."""
+    skipped = np.sort(skipped)
+    for group in groups:
+        if (facet := group.shape.data) and facet.read:
+            for row in np.flatnonzero(~bulk.search(skipped, group.addresses)[0]).tolist():
+                group.digests[row] = found = parts.digest(value := group.objects[row])
+                is_small = facet.write and not issubclass(type(value), (*ARRAYS, *parts.MOVING))
+                if keeps_copies and is_small and found is not None:
+                    group.copies[row] = facet.read(value)
+
+
+class Search:
+    """One look at the program. It goes on from whichever objects it is given."""
+
+    def __init__(self, baseline: Baseline, exempt: Exempt, sees_data: bool = True) -> None:
+        baseline.drop_the_dead()
+        self.baseline = baseline
+        self.exempt = exempt
+        self.changed: dict[int, Changed] = {}  # By number.
+        self.unreadable: dict[int, Any] = {}
+        self._sees_data = sees_data
+        self._is_seen = np.zeros(len(baseline.is_gone), bool)
+        self._is_confirmed = self._is_seen.copy()
+        self._contents = np.sort(bulk.numbers(exempt.contents, len(exempt.contents)))
+        self._stale: list[Numbers] = []
+        numbers = baseline.numbers_at(bulk.numbers(exempt.whole, len(exempt.whole)))
+        self._is_seen[numbers[numbers >= 0]] = True
+
+    def confirm(self, containers: Iterable[Any]) -> None:
+        """Of containers that are stored whole: find which of their first parts they still hold."""
+        inner = _Confirming(self.baseline, Exempt(), sees_data=False)
+        inner.reach(containers, are_known=True)
+        self._is_confirmed = inner._is_seen
+
+    def _are_known(self, numbers: Any) -> Any:
+        """Whether the objects at these addresses are surely the baseline's."""
+        baseline = self.baseline
+        is_sure = baseline.is_weak[numbers] | self._is_seen[numbers] | self._is_confirmed[numbers]
+        return is_sure | baseline.holds_on
+
+    def peek(self, value: Any) -> int | None:
+        """Its number, if it is an object of the baseline."""
+        if (number := self.baseline.number_of(value)) is None or self._are_known(number):
+            return number
+        self.baseline.give_up(number)
+        return None
+
+    def number_of(self, value: Any) -> int | None:
+        """The same, and the search goes on from it."""
+        if (number := self.peek(value)) is not None and not self._is_seen[number]:
+            self.reach([value])
+            return self.baseline.number_of(value)
+        return number
+
+    def has_seen(self, value: Any) -> bool:
+        return (number := self.baseline.number_of(value)) is not None and self._is_seen[number]
+
+    def numbers_of(self, values: list[Any]) -> Numbers:
+        """The same for many. -1 for each that is new."""
+        objects = objects_of(values, len(values))
+        if (numbers := self.baseline.numbers_at(addresses(objects))).max(initial=-1) < 0:
+            return numbers
+        self.baseline.give_up(numbers[(numbers >= 0) & ~self._are_known(numbers)])
+        self.reach(objects)
+        return self.baseline.numbers_at(addresses(objects))
+
+    def reach(self, values: Iterable[Any], are_known: bool = False) -> None:
+        """`are_known`: each is still in the variable that held it in the baseline, if it is there."""
+        objects = values if isinstance(values, np.ndarray) else objects_of(values)
+        with bulk.no_collection():
+            while len(self._is_seen):
+                self.baseline.settle()
+                before = self._is_seen.copy(), dict(self.changed)
+                numbers = self.baseline.numbers_at(addresses(objects))
+                level = [(np.where(are_known | self._are_known(numbers), numbers, -1), objects)]
+                while level:
+                    level = self._visit(*map(np.concatenate, zip(*level, strict=True)))
+                if not self._stale:
+                    return
+                # Whatever holds one of those has changed, so look again.
+                self.baseline.give_up(np.concatenate(self._stale))
+                self._stale, (self._is_seen, self.changed) = [], before
+
+    def _visit(self, numbers: Numbers, objects: Objects) -> list[tuple[Numbers, Objects]]:
+        is_due = (numbers >= 0) & ~self._is_seen[numbers] & ~self.baseline.is_gone[numbers]
+        if not is_due.all():
+            numbers, objects = numbers[is_due], objects[is_due]
+        if (np.diff(numbers) <= 0).any():
+            numbers, firsts = np.unique(numbers, return_index=True)
+            objects = objects[firsts]
+        self._is_seen[numbers] = True
+        below: list[tuple[Numbers, Objects]] = []
+        for group, span in self.baseline.by_group(numbers):
+            rows, alike = numbers[span] - group.first, objects[span]
+            if not group.references:  # Another kind of object may have taken the address.
+                kinds = objects_of(map(type, alike), len(alike))
+                if (is_other := addresses(kinds) != addresses(group.kinds[rows])).any():
+                    self._stale.append(group.first + rows[is_other])
+                    rows, alike = rows[~is_other], alike[~is_other]
+            for table in group.tables if len(rows) else ():
+                differing = self._compare(table, rows, alike, below)
+                self._note(table, rows[differing], alike[differing])
+            if group.shape.data and self._sees_data:
+                self._compare_data(group, rows, alike)
+        return below
+
+    def _compare(self, table: Table, rows: Numbers, objects: Objects, below: list[Any]) -> Numbers:
+        """Which of these differ. The objects that they hold now are added to `below`."""
+        lengths, columns = read(table.facet, objects)
+        differs = (lengths != table.lengths[rows]) | table.is_marked[rows]
+        is_aligned = len(rows) == len(table.lengths) and np.array_equal(lengths, table.lengths)
+        for column, values in zip(table.columns, columns, strict=True) if len(columns[0]) else ():
+            now = addresses(values)
+            if is_aligned and np.array_equal(now, column.addresses):
+                below += [(column.numbers, values[column.at])] if len(column.at) else []
+                continue
+            if len(column.addresses):
+                owners = np.repeat(np.arange(len(rows)), lengths)
+                at = (
+                    np.arange(len(now))
+                    + (table.starts[rows] - np.cumsum(lengths) + lengths)[owners]
+                )
+                differs[owners[now != column.addresses.take(at, mode="clip")]] = True
+            if len(at := np.flatnonzero((numbers := self.baseline.numbers_at(now)) >= 0)):
+                holders = rows[np.searchsorted(np.cumsum(lengths), at, "right")]
+                at = at[self._are_known(numbers[at]) | column.holds(holders, numbers[at])]
+                below.append((numbers[at], values[at]))
+        return np.flatnonzero(differs)
+
+    def _note(self, table: Table, rows: Numbers, objects: Objects) -> None:
+        group = table.group
+        if len(rows) and not table.is_attributes:
+            is_own = ~bulk.search(self._contents, addresses(objects))[0]
+            rows, objects = rows[is_own], objects[is_own]
+        is_bulk = len(rows) > _MOST_ONE_BY_ONE and group.shape.role is Role.OBJECT
+        is_bulk &= not (group.shape.data or self.baseline.holds_on)
+        if len(rows) and (table.facet.write is None or is_bulk):
+            self._stale.append(group.first + rows)
+            return
+        for row, value in zip(rows.tolist(), objects, strict=True):
+            self._changed(group, row, value).tables.append(table)
+
+    def _changed(self, group: Group, row: int, value: Any) -> Changed:
+        return self.changed.setdefault(group.first + row, Changed(value, group, row))
+
+    def _compare_data(self, group: Group, rows: Numbers, objects: Objects) -> None:
+        is_own = ~bulk.search(self._contents, addresses(objects))[0]
+        for row, value in zip(rows[is_own].tolist(), objects[is_own], strict=True):
+            # One without a digest was exempt at first, or is known to have changed.
+            then = group.digests.get(row, parts.ABSENT)
+            now = None if then is None else 0 if then is parts.ABSENT else parts.digest(value)
+            if now is None:
+                self.unreadable[group.first + row] = value
+            elif now != then and not (group.shape.data and group.shape.data.write):
+                self._stale.append(np.array([group.first + row]))
+            elif now != then and not (
+                isinstance(value, torch.Tensor) and self.exempt.weight_behind(value) is not None
+            ):
+                self._changed(group, row, value).has_new_data = True
+
+
+class _Confirming(Search):
+    """It notes no change, and passes over containers that are long enough to be packed."""
+
+    def _compare(self, table: Table, rows: Numbers, objects: Objects, below: list[Any]) -> Numbers:
+        if (is_short := table.lengths[rows] < _MOST_ONE_BY_ONE).any():
+            super()._compare(table, rows[is_short], objects[is_short], below)
+        return rows[:0]

@@ -1,0 +1,95 @@
+"""What runmgr knows of libraries' classes: which are services, and which attributes are plumbing.
+
+docs/state.md shows the same list to users.
+"""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+# A service belongs to one process, and is left as the code makes it. By package, module or class.
+_SERVICES = """
+    logging loguru warnings tqdm rich matplotlib pygame IPython ipykernel _pytest
+    tempfile _csv.writer csv.DictWriter _io.StringIO contextlib.ExitStack builtins.BaseException
+    _thread threading concurrent asyncio subprocess multiprocessing.pool multiprocessing.queues
+    multiprocessing.synchronize multiprocessing.connection multiprocessing.context
+    _socket ssl http urllib3 requests httpx boto3 botocore fsspec huggingface_hub sqlite3 redis
+    tensorboard tensorboardX wandb mlflow comet_ml neptune clearml aim optuna hydra runmgr
+    torch.utils.tensorboard torch.profiler torch.autograd.profiler torch.cuda.streams
+    torch.cuda.graphs torch.Stream torch.Event torch.distributed.device_mesh
+    torch.distributed.distributed_c10d torch.distributed.fsdp torch.distributed._composable
+    torch._C._distributed_c10d torch._dynamo torch.amp.autocast_mode torch.utils._contextlib
+    accelerate.accelerator accelerate.state accelerate.tracking
+    transformers.trainer.Trainer transformers.trainer_callback.CallbackHandler
+    transformers.trainer_callback.ProgressCallback transformers.trainer_callback.TrainerState
+    transformers.trainer_callback.TrainerControl transformers.integrations.integration_utils
+    lightning.pytorch.trainer lightning.pytorch.loops lightning.pytorch.strategies
+    lightning.pytorch.plugins lightning.pytorch.loggers lightning.pytorch.profilers
+    lightning.pytorch.cli lightning.pytorch.core.optimizer lightning.pytorch.callbacks.progress
+    lightning.pytorch.callbacks.timer lightning.pytorch.callbacks.model_checkpoint
+    lightning.fabric.fabric lightning.fabric.loggers
+"""
+_OURS_BUT_DATA = "runmgr.solver.Solver runmgr.checkpoint runmgr.store runmgr.objects.records"
+# Their state lies in another process or in a file.
+_CLOSED = "h5py lmdb mmap multiprocessing.process multiprocessing.managers _ctypes"
+# Their attributes are mostly caches. What they give to pickle is their content.
+_WHOLE = "pandas pyarrow PIL"
+
+# Attributes that belong to one process, each with its value in an object that is made anew.
+_PLUMBING: dict[str, dict[str, Any]] = {
+    "torch.nn.modules.module.Module": {"training": True},  # A facet of its own.
+    "torch.optim.optimizer.Optimizer": dict.fromkeys(["step", "_opt_called"], ...),
+    "torch.utils.data.dataloader.DataLoader": {"_iterator": None},
+    "lightning.pytorch.core.module.LightningModule": dict.fromkeys(
+        ["_current_fx_name", "_metric_attributes", "_device", "_dtype"], ...
+    ),
+    "runmgr.checkpoint.Checkpoint": {"_on_load": None, "_annotations": None},
+    "runmgr.solver.Solver": dict.fromkeys(["seconds", "_lap_began"], ...),
+}
+# Of these, only what they wrap is the user's.
+_WRAPPERS = """
+    torch.nn.parallel torch._dynamo.eval_frame.OptimizedModule torch.jit
+    accelerate.data_loader.DataLoaderAdapter accelerate.optimizer accelerate.scheduler
+"""
+WRAPPED = frozenset({"_modules", "base_dataloader", "optimizer", "scheduler"})
+# A DataLoader that is made again keeps these as today's code gives them.
+LOADER_OPTIONS = frozenset(
+    "num_workers prefetch_factor persistent_workers pin_memory timeout "  # noqa: SIM905
+    "_DataLoader__multiprocessing_context".split()
+)
+
+
+def _names(kind: type) -> list[str]:
+    return [f"{base.__module__}.{base.__name__}" for base in kind.__mro__]
+
+
+def _is_among(names: Iterable[str], table: str) -> bool:
+    prefixes = tuple(f"{each}." for each in table.split())
+    return any(f"{name}.".startswith(prefixes) for name in names)
+
+
+def is_service(kind: type) -> bool:
+    names = [name for name in _names(kind) if not _is_among([name], _OURS_BUT_DATA)]
+    return _is_among(names, _SERVICES)
+
+
+@functools.lru_cache(1024)
+def is_listed(module: str) -> bool:
+    return _is_among([module], _SERVICES)
+
+
+def is_closed(kind: type) -> bool:
+    return _is_among(_names(kind), _CLOSED)
+
+
+def is_whole(kind: type) -> bool:
+    return _is_among(_names(kind), _WHOLE)
+
+
+def is_wrapper(kind: type) -> bool:
+    return _is_among(_names(kind), _WRAPPERS)
+
+
+def plumbing(kind: type) -> dict[str, Any]:
+    """`...` stands for an attribute that a new object does without."""
+    return {key: value for name in _names(kind) for key, value in _PLUMBING.get(name, {}).items()}

@@ -1,0 +1,163 @@
+"""The variables of the user's running functions and modules, under names that outlast a process."""
+
+import copy
+import dis
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from runmgr.objects import frames, parts
+from runmgr.usercode import is_our_file, is_users_file
+
+_PASSING_ON = tuple(
+    f"runmgr.{name}." for name in ("attempt", "resume", "tracked", "objects", "run")
+)
+
+
+def stack() -> Iterator[FrameType]:
+    """Innermost first, from whoever called `Run`."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and f"{frame.f_globals.get('__name__')}.".startswith((*_PASSING_ON, "contextlib.")):
+        frame = frame.f_back
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def _name(scope: str, frame: FrameType, variable: str) -> str:
+    """As in `train():loss` for a local variable, and `__main__:best` for a global one."""
+    is_local = frames.is_local(frame.f_code, variable)
+    return f"{scope if is_local else frame.f_globals.get('__name__')}:{variable}"
+
+
+class Variables:
+    """Those of the function that entered the run, and of all that run inside it."""
+
+    def __init__(self) -> None:
+        """Call this as the run is entered."""
+        self._outer = [frame.f_code for frame in stack()][::-1]
+        self.entry = self._outer[-1:]
+        self._callers: set[CodeType] = set()
+        self._at_loop: dict[str, tuple[CodeType, int]] = {}  # As the outermost loop began.
+        self.at_break: dict[str, Any] | None = None  # Their frames may be gone by the next save.
+        # By a loop's place in the code: the numbers that it left in variables, when it last ran.
+        self.after_loops: dict[str, dict[str, Any]] = {}
+
+    def note_caller(self) -> None:
+        """What calls restore, save or a loop is training code, wherever it is installed."""
+        self._callers.add(next(stack()).f_code)
+
+    def is_users(self, code: CodeType) -> bool:
+        filename = code.co_filename
+        return is_users_file(filename) or (code in self._callers and not is_our_file(filename))
+
+    def frames(self) -> dict[str, FrameType]:
+        """By the name of their scope, the outermost first."""
+        running = list(stack())[::-1]
+        pairs = zip(running, self._outer, strict=False)
+        common = next((i for i, (f, code) in enumerate(pairs) if f.f_code is not code), None)
+        common = min(len(running), len(self._outer)) if common is None else common
+        found, counts = {}, Counter[str]()
+        for frame in running[max(common - 1, 0) :]:
+            if self.is_users(frame.f_code):
+                counts[name := frame.f_code.co_qualname] += 1
+                found[f"{name}({counts[name] - 1 or ''})"] = frame
+        return found
+
+    def read(self, only_live: bool = False) -> dict[str, Any]:
+        """`only_live`: leave out those that neither the code ahead nor a resume's replay reads."""
+        found = {}
+        for scope, frame in self.frames().items():
+            code, offset = self._at_loop.get(scope, (None, 0))
+            offsets = {frame.f_lasti, offset if code is frame.f_code else frame.f_lasti}
+            live = [frames.readable(frame.f_code, each) for each in offsets if only_live] or [None]
+            for name, value in frames.variables(frame).items():
+                if any(each is None or name in each for each in live):
+                    found[_name(scope, frame, name)] = value
+        return found
+
+    def assign(self, values: Mapping[str, Any]) -> list[str]:
+        """Returns the names that no running code has."""
+        left = dict(values)
+        for scope, frame in self.frames().items():
+            own = {}
+            for name in list(left):
+                variable = name.rpartition(":")[2]
+                is_named = frames.is_local(
+                    code := frame.f_code, variable
+                ) or variable in frames.globals_of(code)
+                if is_named and _name(scope, frame, variable) == name:
+                    own[variable] = left.pop(name)
+            if own:
+                frames.assign(frame, own)
+        return list(left)
+
+    def turns(self) -> dict[str, Any]:
+        """What the `for` loops around this place have given their variables, if that is a number."""
+        found = {}
+        for scope, frame in self.frames().items():
+            values = frames.variables(frame)
+            for name in frames.loop_variables(frame.f_code, frame.f_lasti):
+                if type(values.get(name)) is int:
+                    found[_name(scope, frame, name)] = values[name]
+        return found
+
+    def computed_from(self, is_source: Callable[[Any], bool], among: set[str]) -> set[str]:
+        """Those of `among` whose assignment reads such a value, or one that is computed from it."""
+        found = set[str]()
+        for scope, frame in self.frames().items():
+            values, read = frames.variables(frame), set[str]()
+            for step in dis.get_instructions(frame.f_code):
+                if step.offset > frame.f_lasti:
+                    break
+                loads, stores = frames.accesses(step)
+                read |= loads & values.keys()
+                if assigned := {_name(scope, frame, name) for name in stores} & among:
+                    sources = (
+                        _name(scope, frame, n) in found or is_source(values[n]) for n in read
+                    )
+                    found |= assigned if any(sources) else set()
+                read = set() if stores or step.opname == "POP_TOP" else read
+        return found
+
+    # Around a loop.
+
+    def begin_outermost(self) -> None:
+        self.at_break = None
+        self._at_loop = {scope: (f.f_code, f.f_lasti) for scope, f in self.frames().items()}
+
+    def place(self) -> str:
+        return " ".join(f"{scope}@{frame.f_lasti}" for scope, frame in self.frames().items())
+
+    def before_loop(self) -> Callable[[], None]:
+        """Call the result as the loop ends.
+
+        A resume skips loops that have ended, but runs the code after them, which may read their
+        totals. That code's effects are undone, so it needs only values on which it does not fail.
+        """
+        place = self.place()
+        before = {
+            k: v if parts.is_constant(v) else v == [] if type(v) is list else id(v)
+            for k, v in self.read().items()
+        }
+
+        def note() -> None:
+            found = self.after_loops[place] = {}
+            for name, value in self.read(only_live=True).items():
+                was = before.get(name, before)
+                if type(value) is list and was is True and parts.are_constants(value):
+                    found[name] = value[:]
+                elif type(value) is torch.Tensor and not value.ndim and was != id(value):
+                    found[name] = value.detach()
+                elif parts.is_constant(value) and was is not value:
+                    found[name] = value
+
+        return note
+
+    def skip_loop(self) -> None:
+        values = self.after_loops.get(self.place(), {})
+        self.assign({name: copy.deepcopy(value) for name, value in values.items()})

@@ -1,1 +1,0 @@
-"""Finding out whether a resume is exact, and saying so early where it cannot be."""

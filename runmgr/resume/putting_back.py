@@ -1,0 +1,283 @@
+"""Putting a checkpoint's unnamed state back into the program.
+
+This happens more than once in a resume. Before the last time, code that has yet to run again may
+still make what is missing, and must not find its own work done. So until then nothing is reported,
+no iterator is moved, and no module's layers or hooks are touched.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from runmgr.errors import Misfit
+from runmgr.objects import changes, iterators, openings, parts, rng
+from runmgr.objects.baseline import label
+from runmgr.objects.loader import Loader, NoService
+from runmgr.objects.parts import ABSENT
+from runmgr.objects.records import Delta
+from runmgr.objects.search import Search
+from runmgr.tracked.kinds.base import STATEFUL
+from runmgr.tracked.lookup import Lookup
+from runmgr.tracked.set_up import setting_name
+from runmgr.tracked.unnamed import DATA, Unnamed, shown
+
+_STRUCTURE = [
+    name for name, item in vars(torch.nn.Module()).items() if isinstance(item, dict | set)
+]
+
+
+class Outcome:
+    """How the program differs from the checkpoint, once all is put back."""
+
+    def __init__(self) -> None:
+        self.losses: dict[str, str] = {}  # The cause, by the value's label.
+        self.differences: list[str] = []  # What today's code gives other values, or no longer has.
+        self.unreadable: list[str] = []
+        self.missing_services: list[str] = []
+
+
+class PuttingBack:
+    """One time of putting back."""
+
+    def __init__(
+        self, unnamed: Unnamed, notes: Mapping[str, Any], lookup: Lookup, is_last: bool
+    ) -> None:
+        self.outcome = Outcome()
+        self.takes_generators = True  # No two ranks may be given the same.
+        self._unnamed = unnamed
+        self._notes = notes
+        self._lookup = lookup
+        self._baseline = lookup.baseline
+        self._is_last = is_last
+        self._loader: Loader = lookup.loader()
+        self._assigned: set[str] = set()  # The settings that training has changed.
+
+    def _lose(self, path: str, misfit: Misfit) -> None:
+        where = shown(path)
+        root = self._unnamed.tracker.objects.get(where.partition(".")[0].partition("[")[0])
+        if isinstance(misfit, NoService):
+            self.outcome.missing_services.append(where)
+        elif not (self._unnamed.untracked(where) or (root and root.kind == STATEFUL)):
+            self.outcome.losses.setdefault(where, str(misfit).replace(f"{path} is", "it is", 1))
+
+    def _built(self, live: Any, saved: Any, path: str) -> Any:
+        try:
+            return self._loader.build(live, saved, path)
+        except Misfit as misfit:
+            self._lose(path, misfit)
+            return ABSENT
+
+    def only(self, state: Mapping[str, Any], roots: Collection[str]) -> None:
+        """Before the first loop: the changes in these named objects."""
+        self._loader.may_run_code, self._loader.on_misfit = False, self._lose
+        self._change([each for each in state["changes"] if each.target.path[0] in roots], roots)
+        self._loader.on_misfit = None
+
+    def everything(
+        self, state: Mapping[str, Any], around: tuple[str, Callable[[], list[Any]]] | None
+    ) -> None:
+        """`around`: which of our loops is running, and the iterators that are around it."""
+        unnamed, loader, notes = self._unnamed, self._loader, self._notes
+        loader.may_run_code, loader.on_misfit = self._is_last, self._lose
+        RemovableHandle.next_id = max(RemovableHandle.next_id, notes["next_hook"])
+        now, named = unnamed.read(only_live=False), unnamed.tracker.objects
+        models = {
+            name: self._built(
+                named[name].value if name in named else None, saved, f"unnamed/names/{name}"
+            )
+            for name, saved in state["names"].items()
+        }
+        if state["data"] is not None and unnamed.data is not None:
+            data = self._built(unnamed.data, state["data"], f"unnamed/data/{DATA}")
+            unnamed.data = unnamed.data if data is ABSENT else data
+        self._held(state["held"])
+        values = {n: self._baseline.root(n) for n in notes["live"] if n in now}
+        values |= {} if self._lookup.has_changes else notes["derived"]
+        for name, saved in state["variables"].items():
+            if not (unnamed.untracked.is_all or unnamed.untracked(label([name]))):
+                values[name] = self._built(now.get(name), saved, f"unnamed/variables/{name}")
+                self._baseline.mark_root(name)
+        is_due = around and (self._is_last or around[0] == "epochs")
+        if around and is_due and (stored := state["around"].get(around[0])):
+            self._wind(around[1](), stored)
+        self._change(state["changes"], None)
+        values = {
+            k: v for k, v in values.items() if v is not ABSENT and now.get(k, ABSENT) is not v
+        }
+        turns = unnamed.variables.turns()
+        for name in turns.keys() & notes["turns"].keys():
+            values.pop(name, None)
+            if turns[name] != notes["turns"][name] and not self._lookup.has_changes:
+                self._lose(
+                    label([name]), Misfit(_OTHER_TURN.format(notes["turns"][name], turns[name]))
+                )
+        for name in unnamed.variables.assign(values):
+            self._lacks(name)
+        if not (self._is_last and unnamed.opening):
+            opening = self._built(None, state["opening"], "unnamed/opening/the sampler")
+            unnamed.opening = [] if opening is ABSENT else [openings.Earlier(*e) for e in opening]
+        self._adopt({name: value for name, value in models.items() if value is not ABSENT})
+        loader.on_misfit = None
+
+    def _held(self, stored: Mapping[str, Any]) -> None:
+        """A framework's objects that came after the first loop, as those of a second `fit` do."""
+        for name in stored.keys() & self._unnamed.held.keys():
+            live, path = self._unnamed.held[name], f"unnamed/held/{name}"
+            if type(live) is parts.Selection:
+                self._loader.put_attributes(live, live, stored[name], path)
+            elif self._built(live, stored[name], path) not in (live, ABSENT):
+                self._lose(path, Misfit("it is of another class here"))
+
+    def _wind(self, live: list[Any], stored: list[Any]) -> None:
+        for iterator, saved in zip(live, stored, strict=False):
+            try:
+                if type(saved) is tuple:
+                    iterators.set_counts(iterator, list(saved))
+                elif self._loader.build(iterator, saved, "it") is not iterator:
+                    raise Misfit("it reads other values here")
+            except Misfit as misfit:
+                self._lose(f"the {type(iterator).__name__} around the loop", misfit)
+
+    def _lacks(self, root: str) -> None:
+        """The code has been edited. If it has gained nothing, the value is no longer needed."""
+        has_gained = not set(self._baseline.roots) <= set(self._notes["roots"])
+        if has_gained or ":" not in root:
+            self._lose(label([root]), Misfit("this code has no such variable; it may be renamed"))
+        elif not self._unnamed.untracked(label([root])):
+            self.outcome.differences.append(label([root]))
+
+    def _change(self, deltas: list[Delta], roots: Collection[str] | None) -> None:
+        baseline, untracked = self._baseline, self._unnamed.untracked
+        search = Search(baseline, self._lookup.exempt, sees_data=False)
+        starts = [baseline.root(name) for name in (baseline.roots if roots is None else roots)]
+        search.reach(starts)
+        followed: set[int] = set()
+        while fresh := search.changed.keys() - followed:  # The replay may have let go of some.
+            followed |= fresh
+            search.reach([part for n in fresh for part in changes.first_parts(search.changed[n])])
+        due = [found for delta in deltas if (found := self._target(delta))]
+        spared = set() if self._is_last else _structures(baseline, [target for _, target, _ in due])
+        spared |= {
+            id(target)
+            for _, target, _ in due
+            if not self._is_last and isinstance(target, parts.MOVING)
+        }
+        targets = {id(target) for _, target, _ in due}
+        for number, changed in search.changed.items():
+            path = baseline.path(number)
+            if id(changed.value) not in targets and self._may_undo(changed.value, path, roots):
+                self._attempt(label(path), changes.undo, changed, label(path), untracked)
+        # Iterators last, as moving them runs code that reads the rest.
+        for delta, target, place in sorted(due, key=lambda each: isinstance(each[1], parts.MOVING)):
+            is_shared = not self.takes_generators and isinstance(target, rng.GENERATOR_TYPES)
+            if (
+                id(target) not in spared
+                and id(target) not in self._lookup.exempt.whole
+                and not is_shared
+            ):
+                where = label(delta.target.path)
+                self._attempt(where, changes.apply, delta, target, place, self._loader, untracked)
+                self._assigned |= {setting_name(target, name) for name in delta.attributes}
+                self._unnamed.moved |= {delta.target.path[0]} if delta.data else set()
+
+    def _may_undo(self, value: Any, path: list[str], roots: Collection[str] | None) -> bool:
+        root = self._unnamed.tracker.objects.get(path[0])
+        if (roots is not None and path[0] not in roots) or self._unnamed.untracked(label(path)):
+            return False
+        if self._loader.has_filled(value):  # It is a part of a named container.
+            return False
+        if (
+            root
+            and id(root.value) in self._lookup.exempt.whole
+            and not (root.has_members and self._is_last)
+        ):
+            return False
+        if root and roots is not None and root.kind != STATEFUL:
+            return False
+        is_structure = isinstance(value, torch.nn.Module) or path[-1][1:] in _STRUCTURE
+        return self._is_last or not is_structure
+
+    def _attempt(self, where: str, action: Callable[..., None], *arguments: Any) -> None:
+        try:
+            action(*arguments)
+        except Misfit as misfit:
+            self._lose(where, misfit)
+
+    def _target(self, delta: Delta) -> tuple[Delta, Any, Any] | None:
+        path = delta.target.path
+        is_variable = path[0] not in self._unnamed.held and ":" in path[0]
+        if self._unnamed.untracked(label(path)) or (self._unnamed.untracked.is_all and is_variable):
+            return None
+        if path[0] not in self._baseline.roots:
+            self._lacks(path[0])
+            return None
+        target = self._built(None, delta.target, label(path))
+        return None if target is ABSENT else (delta, target, self._baseline.row_of(target))
+
+    def _adopt(self, models: Mapping[str, Any]) -> None:
+        """The checkpoint says which object each of these names stands for."""
+        tracker = self._unnamed.tracker
+        for name, value in models.items():
+            known = [each for each in tracker.names_of([value]) if each != name]
+            if name not in tracker.objects or tracker.objects[name].value is not value:
+                for other in (each for each in known if tracker.objects[each].is_found):
+                    tracker.forget(other)
+                tracker.adopt(name, value, name in self._notes["per_rank"]).is_rebuilt = True
+        self._lookup.look_again()
+
+    def compare(self, has_same_setup: bool) -> None:
+        """At the very end: what training had not changed must be as it was."""
+        unnamed, notes, outcome = self._unnamed, self._notes, self.outcome
+        variables = {k: v for k, v in unnamed.read(only_live=False).items() if k in notes["live"]}
+        for number, changed in unnamed.search(variables).search.changed.items():
+            path = self._baseline.path(number)
+            is_known = changed.has_new_data and changed.row in changed.group.digests
+            if (
+                is_known
+                and self._may_undo(changed.value, path, None)
+                and not isinstance(changed.value, parts.MOVING)
+            ):
+                self._attempt(label(path), changes.undo_data, changed)
+        set_up = unnamed.tracker.set_up
+        outcome.unreadable += [each for each in notes["unreadable"] if not unnamed.untracked(each)]
+        outcome.differences += _differing(notes["settings"], set_up.settings, self._assigned)
+        for root in _differing(notes["sums"], set_up.sums, ()):
+            if has_same_setup and root in unnamed.after_restore:
+                self._lose(label([root]), Misfit(_AFTER_RESTORE))
+            else:
+                outcome.differences.append(label([root]))
+        outcome.differences = [each for each in outcome.differences if not unnamed.untracked(each)]
+
+
+_OTHER_TURN = (
+    "its `for` loop was at {!r}, and is at {!r}. A plain loop around run.steps must start from its "
+    "beginning in every attempt; run.epochs leaves out what is done"
+)
+_AFTER_RESTORE = (
+    "it has other values than before. It is made after run.restore, so it may be computed from the "
+    "loaded state; make it before run.restore, or pass it to run.restore too"
+)
+
+
+def _differing(then: Mapping[str, int], now: Mapping[str, int], apart: Iterable[str]) -> list[str]:
+    return [key for key in then if now.get(key, then[key]) != then[key] and key not in apart]
+
+
+def _structures(baseline: Any, targets: list[Any]) -> set[int]:
+    """The modules whose layers, weights or hooks are among these, with all their own containers."""
+    changed, found = set(map(id, targets)), set[int]()
+    for _, module in baseline.of_kind(torch.nn.Module) if changed else ():
+        own = {id(item) for name, item in vars(module).items() if name in _STRUCTURE}
+        found |= {id(module), *own} if own & changed else set()
+    return found
+
+
+def describe(outcome: Outcome) -> str:
+    lines = "".join(f"\n  {where}: {cause}" for where, cause in list(outcome.losses.items())[:8])
+    names = ", ".join(
+        dict.fromkeys(each.partition("[")[0] for each in outcome.losses if " " not in each)
+    )
+    advice = f"\nIf training does not depend on it:  runmgr.untracked: [{names}]" if names else ""
+    return f"this cannot be put back as it was:{lines}{advice}"

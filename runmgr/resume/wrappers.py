@@ -1,0 +1,226 @@
+"""What stands between the user's `for` and our loop, such as `enumerate`, `zip` or a prefetcher.
+
+These are in no variable. Their counts and their other iterators are put back; where that cannot be
+done, there is a *doubt*, which is a warning at once and a finding on a resume.
+"""
+
+import dis
+import gc
+import inspect
+import itertools
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from types import FrameType, GeneratorType
+from typing import Any
+
+from runmgr.objects import frames, iterators, parts
+from runmgr.objects.records import Composed
+from runmgr.objects.variables import Variables, stack
+from runmgr.usercode import is_our_file
+
+_COUNTING = (enumerate, itertools.islice)
+_PAIRING = (zip, itertools.zip_longest, map)
+_PASSING = (*_COUNTING, *_PAIRING, filter, itertools.chain, itertools.takewhile, tuple)
+_GET_ITER = dis.opmap["GET_ITER"]
+_GATHERING = ("LIST_APPEND", "SET_ADD", "MAP_ADD")
+
+_READS_AHEAD = (
+    "Something takes batches from run.steps ahead of the training step ({line}), as a prefetcher "
+    "or list() does. A checkpoint would count those batches as trained, and a resume would skip "
+    "them. Wrap the data instead: run.steps(prefetch(loader))."
+)
+_COMES_FIRST = (
+    "At {line}, another iterator is read just before run.{call}, and a resume cannot take back "
+    "that item. Put run.{call} first, or the other inside it: run.steps(zip(a, b))."
+)
+_GATHERS = (
+    "The expression at {line} gathers the results of all steps, where no checkpoint can reach "
+    "them. Write a `for` loop instead, and append the results to a list."
+)
+
+
+def is_plain_for() -> bool:
+    """Whether the caller of `iter` is a `for` of the user's, with nothing in between."""
+    frame = next(stack())
+    code = frame.f_code
+    return code.co_code[frame.f_lasti] == _GET_ITER and not code.co_flags & inspect.CO_GENERATOR
+
+
+def _consumers() -> list[FrameType]:
+    """The frames that consume the loop, outwards up to the first that is not a generator."""
+    found = []
+    for frame in stack():
+        found.append(frame)
+        if not frame.f_code.co_flags & inspect.CO_GENERATOR:
+            break
+    return found
+
+
+def _distance(value: Any, running: list[FrameType], depth: int = 0) -> tuple[int, int] | None:
+    """How far it is from our loop, if it leads there: in frames, and then in wrappers."""
+    if type(value) is GeneratorType:
+        frame = value.gi_frame if value.gi_running else None
+        return (running.index(frame), depth) if frame and frame in running else None
+    inner = gc.get_referents(value) if type(value) in _PASSING and depth < 6 else ()
+    return next(filter(None, (_distance(each, running, depth + 1) for each in inner[:8])), None)
+
+
+def _has_a_place(iterator: Any) -> bool:
+    """`repeat` has none, and another run keeps its own."""
+    is_ours = type(iterator) is GeneratorType and is_our_file(iterator.gi_code.co_filename)
+    return not is_ours and type(iterator) is not itertools.repeat
+
+
+def _around() -> tuple[list[Any], list[Any]]:
+    """The iterators whose places must be put back, and the kinds of wrapper that have none.
+
+    A wrapper that has read another iterator before ours is among the latter, as `zip`.
+    """
+    # Not this frame: the cycle would keep the loop's reader, and its workers, alive.
+    running = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+    running = running[: running.index(_consumers()[-1])]
+    wrappers = [each for each in gc.get_objects() if type(each) in (*_COUNTING, *_PAIRING)]
+    near = [(found, each) for each in wrappers if (found := _distance(each, running))]
+    placed, hopeless = [], []
+    for _, wrapper in sorted(near, key=lambda each: each[0]):
+        held = next((each for each in gc.get_referents(wrapper) if type(each) is tuple), ())
+        if type(wrapper) in _COUNTING:
+            placed.append(wrapper)
+            continue
+        ours = next(index for index, each in enumerate(held) if _distance(each, running))
+        placed += filter(_has_a_place, held[ours + 1 :])
+        hopeless += [zip] * any(map(_has_a_place, held[:ours])) + [map] * (type(wrapper) is map)
+    return placed, hopeless
+
+
+def _is_gathering(consumers: list[FrameType], has_map: bool) -> bool:
+    """Whether a comprehension, or a call such as `sum`, takes the items and keeps the results."""
+    frame = consumers[-1]
+    step = max(
+        (s for s in dis.get_instructions(frame.f_code) if s.offset <= frame.f_lasti),
+        key=lambda s: s.offset,
+    )
+    if step.opname != "FOR_ITER":
+        is_lazy = has_map or any(each.f_code.co_name == "<genexpr>" for each in consumers)
+        return is_lazy and "next" not in frame.f_code.co_names
+    own = min(frames.loops_around(frame.f_code, step.offset), key=len, default=[])
+    return any(each.opname in _GATHERING for each in own[-2:])
+
+
+class _Handover:
+    """How things stood as a loop gave out its first batch."""
+
+    def __init__(self, pulse: Callable[[], Any]) -> None:
+        """`pulse` changes whenever training does anything."""
+        self._pulse = pulse
+        self._before = pulse()
+        self._asker = self._look()
+
+    @staticmethod
+    def _look() -> tuple[int, int, dict[str, int]]:
+        frame = _consumers()[-1]
+        return id(frame), frame.f_lasti, {k: id(v) for k, v in frames.own_variables(frame).items()}
+
+    def was_read_ahead(self) -> bool:
+        """Whether the next batch was asked for before any training, or any use of the first."""
+        asker = self._look()
+        has_arrived = asker[:2] == self._asker[:2] and asker[2] != self._asker[2]
+        return not has_arrived and self._pulse() == self._before
+
+
+class Wrappers:
+    """The wrappers of the running loops. Each place in the code is looked into once."""
+
+    def __init__(
+        self, variables: Variables, warn: Callable[[str], None] | None, pulse: Callable[[], Any]
+    ) -> None:
+        """Without `warn`, there are no doubts."""
+        self.driver: str | None = None  # "steps" or "epochs": the loop whose generator is running.
+        self._variables = variables
+        self._warn = warn
+        self._pulse = pulse
+        self._thread = threading.current_thread()
+        # By the place that asks for the first item: its doubts, and whether it has iterators.
+        self._found: dict[Any, tuple[list[str], bool]] = {}
+        self._running: dict[str, tuple[list[str], bool]] = {}
+        self._at_epoch: list[Any] = []
+        self._handover: tuple[_Handover, str] | None = None
+
+    def doubts(self) -> list[str]:
+        """Why a resume from here would differ."""
+        return [text for texts, _ in self._running.values() for text in texts]
+
+    def live(self) -> tuple[str, Callable[[], list[Any]]] | None:
+        return (self.driver, lambda: _around()[0]) if self.driver else None
+
+    def _places(self, call: str) -> list[Any]:
+        if not self._running.get(call, ((), False))[1]:
+            return []
+        return [tuple(iterators.counts(e)) if type(e) in _COUNTING else e for e in _around()[0]]
+
+    def to_state(self) -> dict[str, list[Any]]:
+        """A resume yields the interrupted epoch again, so it needs the places from before that."""
+        return {"epochs": self._at_epoch} | (
+            {self.driver: self._places(self.driver)} if self.driver else {}
+        )
+
+    def before_item(self, call: str, is_plain: bool, is_first: bool) -> None:
+        """`call`, which is "steps" or "epochs", is about to yield."""
+        if is_first:
+            self._look(call, is_plain)
+        if call == "epochs":
+            self._at_epoch = [
+                each if type(each) is tuple else Composed("iterator", parts.items(each))
+                for each in self._places(call)
+            ]
+
+    def _look(self, call: str, is_plain: bool) -> None:
+        consumers = _consumers()
+        site = call, *((frame.f_code, frame.f_lasti) for frame in consumers)
+        is_new, self._handover = site not in self._found, None
+        self._running[call] = self._found.setdefault(site, ([], False))
+        modules = (frame.f_globals.get("__name__", "") for frame in consumers)
+        if not is_new or any(name.startswith("runmgr.integrations.") for name in modules):
+            return
+        placed, hopeless = ([], []) if is_plain else _around()
+        self._running[call] = self._found[site] = [], bool(placed)
+        frame = next((f for f in stack() if self._variables.is_users(f.f_code)), consumers[-1])
+        facts = {
+            "call": call,
+            "line": f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}",
+        }
+        is_fixed = all(
+            type(e) in _COUNTING or parts.shape_of(type(e)).role is parts.Role.ITERATOR
+            for e in placed
+        )
+        if zip in hopeless or (call == "epochs" and not is_fixed):
+            self._running[call] = self._found[site] = [], False
+            self._doubt(call, _COMES_FIRST.format(**facts))
+        if _is_gathering(consumers, map in hopeless):
+            self._doubt(call, _GATHERS.format(**facts))
+        if call == "steps" and threading.current_thread() is not self._thread:
+            self._doubt(call, _READS_AHEAD.format(**facts))
+        elif call == "steps" and not is_plain:
+            self._handover = _Handover(self._pulse), _READS_AHEAD.format(**facts)
+
+    def asked_again(self) -> None:
+        """The first step is over, as far as the loop can tell."""
+        if self._handover and self._handover[0].was_read_ahead():
+            self._doubt("steps", self._handover[1])
+        self._handover = None
+
+    def _doubt(self, call: str, text: str) -> None:
+        if self._warn:
+            self._running[call][0].append(text)
+            self._warn(text)
+
+    def ended(self, call: str, is_outermost: bool) -> None:
+        """Drop the loop's doubts. But batches that were read ahead are untrained even at its end."""
+        texts = self._running.get(call, ([], False))[0] if is_outermost else []
+        self._running[call] = [text for text in texts if text.startswith(_READS_AHEAD[:20])], False
+
+    def clear(self) -> None:
+        self._running, self._at_epoch = {}, []

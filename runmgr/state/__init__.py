@@ -1,1 +1,0 @@
-"""Between live objects and the tensors in a checkpoint."""

@@ -1,0 +1,1 @@
+"""Bytes: the files of a checkpoint, snapshots, hashes, frozen tensors and pinned memory."""

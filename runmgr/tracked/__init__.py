@@ -1,0 +1,1 @@
+"""What runmgr knows by name: modules, optimizers, schedulers and changed hyperparameters."""

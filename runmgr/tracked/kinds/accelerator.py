@@ -1,0 +1,62 @@
+"""Accelerate's `Accelerator`, and what it has prepared. Accelerate is not imported here."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from runmgr.tracked.kinds.base import Lookup, Stored
+from runmgr.tracked.kinds.stateful import TrackedStateful
+
+_OWN_CHECKPOINTS = ("DEEPSPEED", "MEGATRON_LM")
+_PREPARED = {
+    "model": "_models",
+    "optimizer": "_optimizers",
+    "scheduler": "_schedulers",
+    "custom": "_custom_objects",
+}
+
+
+def _is(value: Any, module: str, name: str) -> bool:
+    return issubclass(type(value), getattr(sys.modules.get(f"accelerate.{module}"), name, ()))
+
+
+def unwrapped(value: Any) -> Any:
+    """The optimizer or scheduler inside one that is prepared, which alone has a state."""
+    if _is(value, "optimizer", "AcceleratedOptimizer"):
+        return unwrapped(value.optimizer)
+    return value.scheduler if _is(value, "scheduler", "AcceleratedScheduler") else value
+
+
+class TrackedAccelerator(TrackedStateful):
+    """The count of `accelerator.accumulate`, and the loss scale."""
+
+    is_data = False
+
+    @staticmethod
+    def accepts(value: Any) -> bool:
+        return _is(value, "accelerator", "Accelerator")
+
+    def refusal(self) -> str | None:
+        if (kind := self.value.distributed_type.value) in _OWN_CHECKPOINTS:
+            return f"under {kind} keeps its state where runmgr cannot reach it. Use DDP or FSDP2."
+        return None
+
+    def state(self) -> Any:
+        accelerator, scaler = self.value, self.value.scaler
+        return {
+            "step": accelerator.step,
+            "sync_gradients": accelerator.sync_gradients,
+            "scaler": scaler.state_dict() if scaler else {},
+        }
+
+    def load(self, stored: Stored, lookup: Lookup) -> None:
+        accelerator, state = self.value, stored.state
+        accelerator.step, accelerator.sync_gradients = state["step"], state["sync_gradients"]
+        if accelerator.scaler and state["scaler"]:
+            accelerator.scaler.load_state_dict(state["scaler"])
+
+    def prepared(self) -> Iterator[tuple[str, Any]]:
+        """All that `accelerator.save_state` would save, with a name for each."""
+        for word, attribute in _PREPARED.items():
+            for index, value in enumerate(getattr(self.value, attribute)):
+                yield f"{self.name}.{word}{f'_{index}' if index else ''}", value

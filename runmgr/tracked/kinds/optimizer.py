@@ -1,0 +1,234 @@
+"""Tracked optimizers."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from operator import is_
+from typing import Any
+
+from torch.optim import Optimizer
+
+from runmgr.errors import CheckpointError, Misfit
+from runmgr.messages import listed
+from runmgr.objects.graph import Graph, Scope
+from runmgr.tensors import cuda_graphs
+from runmgr.tracked import optimizers
+from runmgr.tracked.kinds.base import OPTIMIZER, Lookup, Stored, Tracked
+
+
+class TrackedOptimizer(Tracked):
+    """An optimizer's state and settings, and the groups that it is given along the way."""
+
+    kind = OPTIMIZER
+    turn = 1  # After whatever holds its parameters.
+    keeps_loaded_tensors = False  # It takes over the reader's memory, and needs no copies.
+    shows_changes = False  # A step changes that memory too, so there is nothing to compare with.
+
+    _hook: Any = None
+    _watch: optimizers.Watch | None = None
+    _is_in_graph = False  # Whether a CUDA graph may step it, unseen by hooks and version counters.
+    _loads_when_empty = False  # Whether it has been loaded while it had no state.
+
+    @staticmethod
+    def accepts(value: Any) -> bool:
+        return isinstance(value, Optimizer)
+
+    def refusal(self) -> str | None:
+        if hasattr(self.value, "consolidate_state_dict"):
+            return (
+                "gives only the state that was last consolidated, so checkpoints would be stale. "
+                "Shard with FSDP2 instead."
+            )
+        return None
+
+    def extras(self) -> dict[str, Any]:
+        return optimizers.extras(self.value)
+
+    def begin(self, state: Any) -> None:
+        self.first = optimizers.settings(self.value.param_groups)
+        self._sizes = optimizers.sizes(self.value.param_groups)  # As passed to `restore`.
+        self._ids = list(map(id, optimizers.parameters(self.value)))
+        self._owners: list[Any] = []  # Of the state that was loaded, in the stored order.
+
+    def watch(self, before_step: Callable[[Any], None]) -> None:
+        def on_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+            if cuda_graphs.is_capturing():
+                self._is_in_graph = True
+            before_step(optimizer)
+
+        self._is_in_graph = bool(self.value.state) and cuda_graphs.exist()
+        if optimizers.has_hooks(self.value):
+            self._hook = self.value.register_step_pre_hook(on_step)
+
+    def close(self) -> None:
+        if self._hook:
+            self._hook.remove()
+
+    def note(self, begins_loop: bool) -> None:
+        self.first += optimizers.settings(self.value.param_groups[len(self.first) :])
+
+    def stored(self, lookup: Lookup) -> Stored:
+        stored = super().stored(lookup)
+        if added := list(enumerate(self.value.param_groups))[len(self._sizes) :]:
+            stored.extras["added"] = {i: lookup.keys_of(group["params"]) for i, group in added}
+        held = optimizers.parameters(self.value)
+        dtypes = [parameter.dtype for parameter in held]
+        is_as_built = list(map(id, held)) == self._ids
+        stored.extras.update(
+            built=self._sizes,
+            is_as_built=is_as_built,
+            # As one text, which is far quicker to store than thousands.
+            names="\0".join([key or "" for key in lookup.keys_of(held)]),
+            dtypes=[[str(dtype), len(list(run))] for dtype, run in itertools.groupby(dtypes)],
+        )
+        if self.replaced_in:
+            stored.extras["class"] = type(self.value).__name__
+        return stored
+
+    def scope(self, lookup: Lookup) -> Scope:
+        # After `load_state_dict(best["optimizer"])`, it steps the very tensors in that dict.
+        return super().scope(lookup)._replace(joins_containers=True)
+
+    def stored_whole(self) -> list[Any]:
+        own = vars(self.value)
+        return [own[name] for name in own if name == "state" or name.startswith("_optimizer_")]
+
+    def stored_contents(self, lookup: Lookup) -> list[Any]:
+        groups = self.value.param_groups
+        return [groups, *groups, *(group["params"] for group in groups)]
+
+    def learned(self, graph: Graph, lookup: Lookup) -> dict[str, Any]:
+        return {"is_shared": True} if graph.has_joined else {}
+
+    def can_copy_late(self) -> bool:
+        return not self._is_in_graph and optimizers.can_copy_late(self.value)
+
+    def waits_for_code(self, stored: Stored) -> bool:
+        return optimizers.lacks_groups(self.value, stored.state)
+
+    def catch_up(self, stored: Stored, lookup: Lookup) -> list[str]:
+        """Add the groups that were added in an epoch which does not run again."""
+        added, groups = [], self.value.param_groups
+        for index, keys in stored.extras.get("added", {}).items():
+            found = lookup.with_keys(keys)
+            held = {id(parameter) for group in groups for parameter in group["params"]}
+            if not keys or any(each is None or id(each) in held for each in found):
+                continue
+            saved = stored.state["param_groups"][index]
+            self.value.add_param_group(saved | {"params": found})
+            groups.insert(index, groups.pop())  # Ahead of what this epoch has added again.
+            self.first.insert(index, (stored.first[index:] or optimizers.settings([saved]))[0])
+            added.append(f"Group {index} of {self.name}")
+        return added
+
+    def _named(self, stored: Stored, lookup: Lookup) -> list[Any] | None:
+        """The live parameter for each stored one, or None for one that has no name here."""
+        if "names" not in stored.extras or not optimizers.is_standard(self.value, stored.state):
+            return None
+        names = stored.extras["names"].split("\0")
+        is_whole = len(names) == sum(optimizers.sizes(stored.state["param_groups"]))
+        return lookup.with_keys(names) if is_whole else None
+
+    def _may_regroup(self, stored: Stored) -> bool:
+        """Whether it was built as it is here, and given other parameters during training."""
+        extras = stored.extras
+        return (
+            extras.get("built") == self._sizes
+            and not extras["is_as_built"]
+            and optimizers.is_standard(self.value, stored.state)
+            and len(self.value.param_groups) == len(stored.state["param_groups"])
+        )
+
+    def check_fit(self, stored: Stored, source: str, lookup: Lookup) -> None:
+        if self._may_regroup(stored) and lookup.is_last_load:
+            return  # Only `load` can tell, as containers may yet gain the parameters.
+        if misfit := optimizers.misfit(self.value, stored.state):
+            is_unknown = "built" not in stored.extras and lookup.is_past_first_loop
+            is_changed = stored.extras.get("built") == self._sizes
+            error = Misfit if is_changed or is_unknown else CheckpointError
+            raise error(f"{self.name} does not fit {source}: {misfit}")
+
+    def _find_owners(self, stored: Stored, lookup: Lookup) -> list[Any]:
+        """The live parameter for each stored state. Regroups the optimizer if training had."""
+        held, named = optimizers.parameters(self.value), self._named(stored, lookup)
+        if named is None:
+            return held
+        ids = set(map(id, held))
+        strangers = [p for p in named if p is not None and id(p) not in ids]
+        if (strangers or len(named) != len(held)) and self._may_regroup(stored):
+            if len(named) == len(held):  # One without a name stays as it is.
+                named = [old if new is None else new for old, new in zip(held, named, strict=True)]
+            if all(parameter is not None for parameter in named):
+                optimizers.regroup(self.value, named, stored.state["param_groups"])
+                return named
+        if len(named) != len(held):
+            if misfit := optimizers.misfit(self.value, stored.state):
+                raise ValueError(misfit)
+            return held
+        if strangers and lookup.is_last_load:
+            raise ValueError(
+                f"it trained {listed(lookup.keys_of(strangers))}, which it is not given here. "
+                "Build it over the same parameters."
+            )
+        if strangers:
+            return held
+        taken = set(map(id, named))
+        rest = (parameter for parameter in held if id(parameter) not in taken)
+        return [
+            next(rest, old) if new is None else new for old, new in zip(held, named, strict=True)
+        ]
+
+    def load(self, stored: Stored, lookup: Lookup) -> None:
+        self._owners, extras = self._find_owners(stored, lookup), stored.extras
+        dtypes = [name for name, count in extras.get("dtypes", ()) for _ in range(count)]
+        revive = functools.partial(lookup.loader().revived, name=self.name)
+        if extras.get("is_shared"):
+            stored = stored._replace(state=revive(None, stored.state))
+            if not cuda_graphs.exist():  # It must take those very tensors, and not their values.
+                self.value.state.clear()
+        self._make_room()
+        optimizers.load(
+            self.value,
+            stored.state,
+            self._owners,
+            dtypes,
+            extras.get("on_host", []),
+            revive,
+            foreign=lambda: lookup.all_parameters.values(),
+        )
+        self._watch = optimizers.Watch(self.value)
+
+    def _make_room(self) -> None:
+        """A loader of its own may copy what it is given, and the device would hold that twice."""
+        optimizer = self.value
+        if not optimizer.state:
+            self._loads_when_empty = True
+            return
+        may_copy = optimizers.has_own_loader(optimizer)
+        if may_copy and self._loads_when_empty and not cuda_graphs.exist():
+            self._watch = None  # It holds the tensors too.
+            optimizer.state.clear()
+
+    def note_step(self) -> None:
+        if self._watch:
+            self._watch.has_stepped = True
+
+    def load_lightly(self, stored: Stored, lookup: Lookup) -> bool:
+        if self._watch is None or not optimizers.is_torchs_own(self.value):
+            return False
+        if stored.extras.get("is_shared"):
+            return False
+        owners = self._find_owners(stored, lookup)
+        if len(owners) != len(self._owners) or not all(map(is_, owners, self._owners)):
+            return False
+        optimizers.load_settings(self.value, stored.state["param_groups"])
+        return True
+
+    def drop_if_changed(self) -> bool:
+        if self._watch is None or not (self._is_in_graph or self._watch.has_changed()):
+            return False
+        self._watch = None
+        return True
+
+    def let_go(self) -> None:
+        self._watch, self._owners = None, []

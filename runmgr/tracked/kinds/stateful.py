@@ -1,0 +1,94 @@
+"""Tracked objects that have `state_dict` and `load_state_dict`."""
+
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from runmgr.objects import parts
+from runmgr.objects.graph import Scope
+from runmgr.objects.records import Composed, Instance, Supplied, everything_in
+from runmgr.tensors import sharded
+from runmgr.tracked import retune
+from runmgr.tracked.kinds.base import SCHEDULER, STATEFUL, Lookup, Stored, Tracked
+
+
+def has_state(value: Any) -> bool:
+    return all(
+        callable(getattr(type(value), name, None)) for name in ("state_dict", "load_state_dict")
+    )
+
+
+class TrackedStateful(Tracked):
+    """Whatever its own `state_dict` gives."""
+
+    kind = STATEFUL
+    is_data = True
+    has_foreign_parts = False  # Of which only its `state_dict` knows what matters.
+
+    @staticmethod
+    def accepts(value: Any) -> bool:
+        return has_state(value)
+
+    def scope(self, lookup: Lookup) -> Scope:
+        # A schedule's optimizer is tracked on its own, or not at all.
+        scope = super().scope(lookup)._replace(keeps_sharing=True)
+        return scope._replace(left_out=(Optimizer,)) if retune.is_schedule(self.value) else scope
+
+    def stored_whole(self) -> list[Any]:
+        """A `state_dict` of the user's may leave something out, so the rest is looked after too."""
+        is_trusted = self.has_foreign_parts or retune.is_schedule(self.value)
+        return [self.value] if is_trusted or not parts.is_users(type(self.value)) else []
+
+    def leads_to(self) -> list[Any]:
+        """A schedule's functions."""
+        held = parts.own_attributes(self.value).values() if retune.is_schedule(self.value) else ()
+        found = [each for item in held for each in (item if type(item) is list else [item])]
+        return [each for each in found if callable(each) and not isinstance(each, torch.nn.Module)]
+
+    def load(self, stored: Stored, lookup: Lookup) -> None:
+        if isinstance(self.value, torch.amp.GradScaler) and not stored.state:
+            return  # It was switched off.
+        found = everything_in(stored.state)
+        needs_live = sharded.may_exist() or any(
+            isinstance(e, Instance | Supplied | Composed) for e in found
+        )
+        like = self.value.state_dict() if needs_live else None
+        self.value.load_state_dict(lookup.loader().revived(like, stored.state, self.name))
+
+
+class TrackedScheduler(TrackedStateful):
+    """One of torch's schedulers, with its place in the schedule."""
+
+    kind = SCHEDULER
+    turn = 2
+    is_data = False
+
+    @staticmethod
+    def accepts(value: Any) -> bool:
+        return isinstance(value, LRScheduler)
+
+    def state(self) -> Any:
+        # A schedule's function is code, which the next attempt supplies again.
+        return {key: item for key, item in self.value.state_dict().items() if not callable(item)}
+
+    def scope(self, lookup: Lookup) -> Scope:
+        # A scheduler replaces its lists and never changes them, so their sharing does not matter.
+        return super().scope(lookup)._replace(keeps_sharing=False)
+
+    def stored_whole(self) -> list[Any]:
+        return [self.value, *retune.inner_schedulers(self.value)]
+
+    def leads_to(self) -> list[Any]:
+        inner = (TrackedScheduler("", each) for each in retune.inner_schedulers(self.value))
+        return super().leads_to() + [found for each in inner for found in each.leads_to()]
+
+    def begin(self, state: Any) -> None:
+        self.first = retune.schedule_settings(self.value, state)
+
+    def stored(self, lookup: Lookup) -> Stored:
+        stored = super().stored(lookup)
+        if self.replaced_in:
+            stored.extras["class"] = type(self.value).__name__
+        return stored

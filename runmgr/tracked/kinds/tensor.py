@@ -1,0 +1,71 @@
+"""Tracked tensors."""
+
+from typing import Any
+
+import torch
+
+from runmgr.errors import CheckpointError
+from runmgr.objects import parts
+from runmgr.tensors import sharded
+from runmgr.tracked import modules
+from runmgr.tracked.kinds.base import TENSOR, Lookup, Stored, Tracked
+
+
+class TrackedTensor(Tracked):
+    """A tensor's values and gradient, which are loaded in place."""
+
+    kind = TENSOR
+    is_data = True
+    keeps_loaded_tensors = False
+
+    @staticmethod
+    def accepts(value: Any) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def state(self) -> Any:
+        return self.value
+
+    def extras(self) -> dict[str, Any]:
+        value = self.value
+        return {"requires_grad": value.requires_grad, "grad": value.grad} if value.is_leaf else {}
+
+    def begin(self, state: Any) -> None:
+        super().begin(state)
+        self._built = self._layout()
+
+    def _layout(self) -> list[Any]:
+        is_lazy = torch.nn.parameter.is_lazy(self.value)
+        return [] if is_lazy else [list(self.value.shape), str(self.value.dtype)]
+
+    def stored(self, lookup: Lookup) -> Stored:
+        stored = super().stored(lookup)
+        if stored.extras and self._layout() != self._built:
+            stored.extras["built"] = self._built  # Training has resized or converted it in place.
+        return stored
+
+    def stored_whole(self) -> list[Any]:
+        return []
+
+    def stored_contents(self, lookup: Lookup) -> list[Any]:
+        return [self.value]
+
+    def parameters(self, lookup: Lookup) -> dict[str, Any]:
+        return {self.name: self.value}
+
+    def check_fit(self, stored: Stored, source: str, lookup: Lookup) -> None:
+        name = self.name
+        if stored.extras.get("built") == self._built:
+            return
+        if shapes := modules.other_shapes({name: self.value}, {name: stored.state}):
+            raise CheckpointError(
+                f"{shapes[name]} does not fit {source}. If training replaces it with a tensor of "
+                "another shape, keep it in a dict, and pass that to run.restore."
+            )
+
+    def load(self, stored: Stored, lookup: Lookup) -> None:
+        if stored.extras.get("built") == self._built:
+            parts.follow(self.value, stored.state.shape, stored.state.dtype)
+        self.value.detach().copy_(sharded.fit(stored.state, self.value))
+        if stored.extras:
+            self.value.requires_grad = stored.extras["requires_grad"]
+            parts.set_grad(self.value, stored.extras["grad"])

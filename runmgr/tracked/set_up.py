@@ -1,0 +1,88 @@
+"""What the set-up has built: the baseline, and digests that tell if it builds the same again."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from runmgr.objects import parts
+from runmgr.objects.baseline import Baseline
+from runmgr.objects.search import ARRAYS, note_data
+from runmgr.tensors.bulk import Numbers
+
+_NUMBERS = (bool, int, float, type(None))
+_WIDEST_SETTING = 64
+
+
+class SetUp:
+    """A named object joins the baseline before it is loaded, and all else at the first loop."""
+
+    def __init__(self) -> None:
+        self.baseline = Baseline()
+        self.is_over = False
+        self.awaits_state = False  # Whether a checkpoint has yet to be put back.
+        self.loaded: list[Any] = []  # What loading has made. It is training's, not the set-up's.
+        self.held_outside: Numbers = np.zeros(0, np.int64)
+        self.settings: dict[str, int] = {}  # By class and attribute.
+        self.sums: dict[str, int] = {}  # By root: of its tensors and arrays.
+        self._has_settings: set[int] = set()
+
+    @contextmanager
+    def noting(self, roots: Mapping[str, Any]) -> Iterator[list[Numbers]]:
+        """Add these. The block lists the addresses of those whose data is stored in any case."""
+        baseline, stored = self.baseline, [np.zeros(0, np.int64)]
+        groups = [] if self.is_over else baseline.add(roots, set(map(id, self.loaded)))
+        try:
+            yield stored
+            note_data(groups, np.concatenate(stored), keeps_copies=self.awaits_state)
+            for group in groups:
+                for row, digest in group.digests.items():
+                    if digest and issubclass(group.kinds[row], ARRAYS):
+                        root = baseline.roots[group.roots[row]]
+                        self.sums[root] = (self.sums.get(root, 0) + digest) % 2**63
+        finally:
+            if groups and not self.awaits_state:
+                baseline.let_go()
+
+    def has_foreign_parts(self, root: str) -> bool:
+        roots = [index for index, name in enumerate(self.baseline.roots) if name == root]
+        foreign = (g for g in self.baseline.groups if g.shape.role is parts.Role.FOREIGN)
+        return self.is_over or any(np.isin(group.roots, roots).any() for group in foreign)
+
+    def note_settings(self, values: Iterable[Any]) -> None:
+        """Of these, and of every module that is new. A setting is a public attribute's number."""
+        if self.is_over:
+            return
+        modules = (module for _, module in self.baseline.of_kind(torch.nn.Module))
+        for value in (*values, *modules):
+            if id(value) in self._has_settings:
+                continue
+            self._has_settings.add(id(value))
+            # A callback's texts are mostly folders, which may be named after the time.
+            kinds = (*_NUMBERS, str) if isinstance(value, torch.nn.Module) else _NUMBERS
+            for name, item in parts.own_attributes(value).items():
+                if not name.startswith("_") and _is_setting(item, kinds):
+                    key, digest = (
+                        setting_name(value, name),
+                        xxhash.xxh3_64_intdigest(ascii(item).encode()),
+                    )
+                    self.settings[key] = (self.settings.get(key, 0) + digest) % 2**63
+
+    def release(self) -> None:
+        self.awaits_state, self.loaded = False, [] if self.is_over else self.loaded
+        self.baseline.let_go()
+
+
+def setting_name(owner: Any, attribute: str) -> str:
+    return f"{type(owner.owner if type(owner) is parts.Selection else owner).__name__}.{attribute}"
+
+
+def _is_setting(value: Any, kinds: tuple[type, ...]) -> bool:
+    if type(value) in (tuple, list, dict) and 0 < len(value) <= _WIDEST_SETTING:
+        return all(
+            type(each) in kinds for each in (value.values() if type(value) is dict else value)
+        )
+    return type(value) in kinds

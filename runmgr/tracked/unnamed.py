@@ -1,0 +1,369 @@
+"""All that training changes and that has no name: finding it at each save, and storing it."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from torch.utils.hooks import RemovableHandle
+
+from runmgr.messages import listed, size
+from runmgr.objects import changes, openings, parts, rng
+from runmgr.objects.baseline import label
+from runmgr.objects.changes import Untracked
+from runmgr.objects.encoder import Encoder
+from runmgr.objects.graph import Graph, Scope
+from runmgr.objects.names import description
+from runmgr.objects.records import Composed, Delta, Later, Supplied, Whole
+from runmgr.objects.search import Search
+from runmgr.objects.variables import Variables
+from runmgr.tensors import bulk
+from runmgr.tracked.kinds.base import MODULE, OPTIMIZER, SCHEDULER
+from runmgr.tracked.lookup import Lookup
+from runmgr.tracked.naming import Naming
+from runmgr.tracked.tracker import Tracker
+
+DATA = "run.steps:data"  # The root of what the running `run.steps` was given.
+MODELS = (MODULE, OPTIMIZER, SCHEDULER)
+_WORTH_A_WORD = 10_000_000  # Bytes.
+
+
+class Unnamed:
+    """The program's variables, a framework's objects, and what they lead to."""
+
+    def __init__(
+        self,
+        tracker: Tracker,
+        untracked: Iterable[str] = (),
+        warn: Callable[[str], None] = lambda text: None,
+        say: Callable[[str], None] = lambda text: None,
+    ) -> None:
+        self.tracker = tracker
+        self.untracked = Untracked(untracked)
+        self.variables = Variables()
+        self.naming = Naming(tracker, self.untracked)
+        self.held: dict[str, Any] = {}  # The user's objects in a framework, by the names of roots.
+        self.data: Any = None
+        self.opening: list[openings.Earlier] = []
+        self.around: Callable[[], dict[str, Any]] = dict  # The iterators around our loops.
+        self.carried: dict[str, Any] | None = None  # A checkpoint's, until it is put back.
+        self.derived: set[str] = set()  # Numbers that the set-up computed from loaded weights.
+        self.after_restore: set[str] = set()  # The variables that were assigned after a restore.
+        self.moved: set[str] = set()  # The roots in which training has changed an array.
+        self.has_settled_modules = False
+        self._at_restore: dict[str, int] | None = None
+        self._warn, self._say = warn, say
+        self._at_checkpoint: list[openings.Earlier] = []
+        self._told: set[str] = set()
+        self._roots: dict[str, Any] = {}
+
+    def read(self, only_live: bool) -> dict[str, Any]:
+        if self.untracked.is_all:
+            return {}
+        found = self.variables.at_break if only_live else None
+        found = self.variables.read(only_live) if found is None else found
+        return {k: v for k, v in found.items() if not self.untracked(label([k]))}
+
+    # What the code does.
+
+    def before_restore(self) -> None:
+        if self._at_restore is None:
+            self._at_restore = {name: id(value) for name, value in self.read(False).items()}
+
+    def hold(
+        self, roots: Mapping[str, Any], loads_itself: Callable[[Any], bool] = lambda value: False
+    ) -> None:
+        """A framework's objects. One that loads a state of its own joins the baseline at once."""
+        new = {f"Trainer:{name}": value for name, value in roots.items()}
+        self.held |= new
+        with self.tracker.set_up.noting(
+            {k: v for k, v in new.items() if loads_itself(v)}
+        ) as stored:
+            stored.append(_ids(self.tracker.lookup().exempt.contents))
+        self.tracker.set_up.note_settings(new.values())
+
+    def begin_loop(self) -> None:
+        """An outermost loop begins."""
+        tracker, set_up = self.tracker, self.tracker.set_up
+        self.variables.begin_outermost()
+        variables = self.read(only_live=False)
+        if set_up.is_over:
+            tracker.forget_dropped()
+            self.naming.name_new(variables)
+            return
+        named = {
+            name: each for name, each in tracker.objects.items() if name in set_up.baseline.roots
+        }
+        # The set-up may have given a module hooks or settings since it was named.
+        again = {
+            n: e.value
+            for n, e in named.items()
+            if e.kind == MODULE and not self.has_settled_modules
+        }
+        earlier = set(set_up.baseline.roots)
+        held = {name: value for name, value in self.held.items() if name not in earlier}
+        with set_up.noting(again | held | variables | {DATA: self.data}) as stored:
+            self.naming.name_all(variables, earlier)
+            stored.append(_ids(tracker.lookup().exempt.contents))
+            containers = [name for name, each in named.items() if each.has_members]
+            set_up.held_outside = (
+                set_up.baseline.addresses_outside(containers) if containers else set_up.held_outside
+            )
+        set_up.note_settings(())
+        set_up.is_over, set_up.loaded = True, []
+        self._note_late(variables)
+
+    def _note_late(self, variables: Mapping[str, Any]) -> None:
+        """On a resume, code after `run.restore` sees the checkpoint's weights, and not the first."""
+        if (earlier := self._at_restore) is None:
+            return
+        self.after_restore = {k for k, v in variables.items() if earlier.get(k) != id(v)}
+        lookup = self.tracker.lookup()
+        modules = [
+            e.value for e in self.tracker.objects.values() if e.kind == MODULE and not e.is_found
+        ]
+
+        def leads_to_weights(value: Any) -> bool:
+            (search := Search(lookup.baseline, lookup.exempt, sees_data=False)).reach([value])
+            return any(search.has_seen(part) for module in modules for part in module.modules())
+
+        numbers = {
+            k for k in self.after_restore if isinstance(variables[k], int | float | np.number)
+        }
+        self.derived = self.variables.computed_from(leads_to_weights, numbers) if modules else set()
+
+    def begin_pass(self, sources: Iterable[Any]) -> None:
+        self.opening, self._at_checkpoint = openings.note(sources), []
+
+    def rewind_pass(self, named: Mapping[str, Any]) -> None:
+        """Put the samplers and streams as they were when the pass began."""
+        self._at_checkpoint = self._at_checkpoint or openings.note(e.value for e in self.opening)
+        openings.rewind(self.opening)
+        self.tracker.load_opening(named)
+
+    def take_up_pass(self, sources: Iterable[Any], named: Mapping[str, Any]) -> None:
+        self.rewind_pass(named)
+        self.opening = openings.note(sources)  # With those that had not changed by the checkpoint.
+
+    def catch_up_pass(self) -> None:
+        openings.catch_up(self.opening, self._at_checkpoint)
+
+    def name_new(self) -> None:
+        self.naming.name_new(self.read(only_live=False))
+
+    def on_break(self) -> None:
+        self.variables.at_break = self.variables.read(only_live=True)
+
+    def close(self) -> None:
+        self.variables.at_break, self.held, self.data, self.opening = None, {}, None, []
+
+    # A save.
+
+    def search(self, variables: Mapping[str, Any]) -> Lookup:
+        lookup, named = self.lookup(), self.tracker.objects.values()
+        roots = {**variables, DATA: self.data, **self.held}
+        known = [value for name, value in roots.items() if lookup.baseline.is_root(name, value)]
+        known += [value for each in named for value in (each.value, *each.leads_to())]
+        lookup.search.reach(known, are_known=True)
+        lookup.search.reach(roots.values())
+        return lookup
+
+    def lookup(self) -> Lookup:
+        lookup = self.tracker.lookup()
+        if self.untracked:  # Even if another variable or a closure leads to it too.
+            found = self.variables.read().items()
+            left = [value for name, value in found if self.untracked(label([name]))]
+            lookup.left_alone = [*lookup.left_alone, *left]
+        return lookup
+
+    def look(self) -> Lookup:
+        """Search the program for changes."""
+        if self.carried is not None:
+            return self.tracker.lookup()
+        if is_over := self.tracker.set_up.is_over:
+            self.name_new()
+        self._roots = self.read(only_live=True) if is_over else {}
+        while True:
+            if not self.naming.name_changed(lookup := self.search(self._roots)):
+                return lookup
+
+    def encode(self, encoder: Encoder, lookup: Lookup) -> dict[str, Any]:
+        if self.carried is not None:
+            scope = Scope(keeps_sharing=True)
+            return {k: encoder.encode(v, f"unnamed/{k}", scope) for k, v in self.carried.items()}
+        variables, self._roots = self._roots, {}
+        baseline, named = lookup.baseline, self.tracker.objects
+        is_new = {name: baseline.number_of(each.value) is None for name, each in named.items()}
+        models = {
+            n: e.value for n, e in named.items() if e.is_found or (e.kind in MODELS and is_new[n])
+        }
+        in_containers = np.sort(np.concatenate(encoder.shared.in_containers_by_address()))
+        touched = set[str]()
+
+        def deltas() -> Iterator[Delta]:
+            def is_stored(value: Any) -> bool:
+                return bool(bulk.search(in_containers, bulk.ids_of([value]))[0][0])
+
+            for delta in changes.deltas(lookup.search, is_stored, self.untracked):
+                touched.add(delta.target.path[0])
+                self.moved |= {delta.target.path[0]} if delta.data else set()
+                yield delta
+
+        held = {k: v for k, v in self.held.items() if not baseline.is_root(k, v)}
+        state: dict[str, Any] = {
+            "names": models,
+            "data": self.data if _can_be_stored(self.data) else None,
+            "held": {
+                k: Whole(parts.own_attributes(v)) if type(v) is parts.Selection else v
+                for k, v in held.items()
+            },
+            "variables": {k: v for k, v in variables.items() if not baseline.is_root(k, v)},
+            "around": {call: Whole(places) for call, places in self.around().items()},
+            "opening": openings.differing(self.opening),
+            "changes": Later(deltas()),
+        }
+        known = set(encoder.tensors)
+        wrapped = {
+            k: Whole(v) if k != "data" and type(v) in (list, dict) else v for k, v in state.items()
+        }
+        node = encoder.encode(wrapped, "unnamed", self._scope(lookup, models))
+        graph = encoder.graph
+        self.note_unstored(graph)
+        unreadable = {
+            label(baseline.path(n)): type(v).__name__ for n, v in lookup.search.unreadable.items()
+        }
+        unreadable = {
+            where: kind for where, kind in unreadable.items() if not self.untracked(where)
+        }
+        self._tell_unreadable(unreadable)
+        self._tell_if_large(encoder, known, lookup)
+        sums = self.tracker.set_up.sums
+        notes = {
+            "kinds": {name: each.kind for name, each in named.items() if each.is_found},
+            "per_rank": [name for name in models if named[name].per_rank],
+            "roots": baseline.roots,
+            "live": list(variables),
+            "touched": sorted(touched),
+            "is_joined": graph.has_joined,
+            "unreadable": list(unreadable),
+            "settings": self.tracker.set_up.settings,
+            "sums": {
+                k: sums[k]
+                for k in (*variables, DATA, *self.held)
+                if k in sums and k not in self.moved
+            },
+            "derived": {
+                k: variables[k] for k in self.derived & variables.keys() - state["variables"].keys()
+            },
+            "turns": {} if self.variables.at_break else self.variables.turns(),
+            "after_loops": self.variables.after_loops,
+            "next_hook": RemovableHandle.next_id,
+        }
+        return {"state": node, "notes": encoder.encode(notes, "unnamed/notes")}
+
+    def _scope(self, lookup: Lookup, models: Mapping[str, Any]) -> Scope:
+        stand_ins: dict[int, Any] = {
+            id(e): Supplied(description(e)) for e in lookup.left_alone if not rng.is_global(e)
+        }
+        for each in self.tracker.objects.values():
+            for value in each.stored_whole() if each.kind == OPTIMIZER else ():
+                is_state = value is each.value.state
+                stand_ins[id(value)] = (
+                    Composed("defaultdict", [dict, {}]) if is_state else type(value)()
+                )
+        names = {key: name for key, name in lookup.names.items() if name not in models}
+        return Scope(
+            names,
+            owner_of=lookup.weight_of,
+            search=lookup.search,
+            is_container=True,
+            is_unnamed=True,
+            keeps_sharing=True,
+            stand_ins=stand_ins,
+            is_left=self.untracked,
+        )
+
+    # What the user is told, once.
+
+    def _is_news(self, what: str) -> bool:
+        is_news = what not in self._told
+        self._told.add(what)
+        return is_news
+
+    def note_unstored(self, graph: Graph) -> None:
+        found = {shown(path): each for path, each in graph.unstored.items()}
+        found = {where: each for where, each in found.items() if not self.untracked(where)}
+        kinds = {where: each.description.rpartition(":")[2] for where, each in found.items()}
+        self._tell_unreadable({w: kinds[w] for w, each in found.items() if each.content == -1})
+        for where in (
+            w for w, each in found.items() if each.content != -1 and self._is_news(kinds[w])
+        ):
+            self._warn(
+                f"Training has made or changed {where} (a {kinds[where]}), which no checkpoint can "
+                "hold. A resume will stop, unless the code that it runs again makes the same. Keep "
+                "the values in tensors, arrays, lists or dicts, or give the object that holds it "
+                f"state_dict() and load_state_dict() and pass that to run.restore.\n{_or_else(where)}"
+            )
+
+    def _tell_unreadable(self, kinds: Mapping[str, str]) -> None:
+        if new := [where for where, kind in kinds.items() if self._is_news(kind)]:
+            self._warn(
+                f"runmgr cannot look into {listed(f'{where} (a {kinds[where]})' for where in new)}. "
+                "A resume leaves that as the code makes it, and has the verdict `unchecked`. If "
+                "training changes it, give the object that holds it state_dict() and "
+                f"load_state_dict(), and pass that to run.restore.\n{_or_else(new[0])}"
+            )
+
+    def _tell_if_large(self, encoder: Encoder, known: set[str], lookup: Lookup) -> None:
+        sizes: dict[str, int] = {}
+        pieces = [
+            (path, each.nbytes) for path, each in encoder.tensors.items() if path not in known
+        ]
+        packs = (each for each in encoder.shared.packs if each.path.startswith("unnamed/"))
+        pieces += [(each.path, sum(block.nbytes for block in each.pack.blocks)) for each in packs]
+        for path, count in pieces:
+            where = shown("/".join(path.split("/")[:3]))
+            sizes[where] = sizes.get(where, 0) + count
+        if sum(sizes.values()) < _WORTH_A_WORD:
+            return
+        learners = [e.value for e in self.tracker.objects.values() if e.kind == OPTIMIZER]
+        states = [
+            v for e in learners for s in e.state.values() if type(s) is dict for v in s.values()
+        ]
+        rest = [*lookup.parameters.values(), *states, *(encoder.tensors[path] for path in known)]
+        named = sum(getattr(each, "nbytes", 0) for each in rest)
+        if sum(sizes.values()) > named and self._is_news(""):
+            where = max(sizes, key=sizes.__getitem__)
+            self._say(
+                f"training has changed {where}, which adds {size(sizes[where])} to each checkpoint. "
+                f"If it is only a cache, leave it out with  runmgr.untracked: [{_pattern(where)}]"
+            )
+
+
+def shown(path: str) -> str:
+    """A path in the stored state, as the user would write it."""
+    steps = path.split("/")
+    steps = steps[2:] or steps[1:] if steps[0] == "unnamed" else steps
+    return ".".join(
+        [label(steps[:1]), *(s for s in steps[1:] if s not in ("attributes", "pieces"))]
+    )
+
+
+def _pattern(where: str) -> str:
+    return where.partition("[")[0]
+
+
+def _or_else(where: str) -> str:
+    return f"If training does not depend on it:  runmgr.untracked: [{_pattern(where)}]"
+
+
+def _can_be_stored(data: Any) -> bool:
+    """An iterator is read again from the start of its pass, and a service is not ours to store."""
+    return parts.shape_of(type(data)).role in (
+        parts.Role.OBJECT,
+        parts.Role.VALUE,
+        parts.Role.CONSTANT,
+    ) and not hasattr(type(data), "__next__")
+
+
+def _ids(ids: Any) -> bulk.Numbers:
+    return bulk.numbers(ids, len(ids))

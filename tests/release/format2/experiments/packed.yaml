@@ -1,0 +1,1 @@
+runmgr: {keep_last: 1}

@@ -1,0 +1,2 @@
+runmgr:
+  keep_last: 1
