@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import threading
 import warnings
 from typing import Any, NamedTuple
 
@@ -27,12 +28,12 @@ class Outcome(NamedTuple):
 
 def attempt(training, path="run", stop_at=None, how=signal.SIGTERM, hparams=None, **settings):
     """`training(run, tick)` is stopped at that call of `tick`, by a signal or by `Crash`."""
-    ticks, result, said = 0, None, []
+    own, result, said = threading.local(), None, []  # A resume would put a plain counter back.
+    own.ticks = 0
 
     def tick():
-        nonlocal ticks
-        ticks += 1
-        if ticks == stop_at:
+        own.ticks += 1
+        if own.ticks == stop_at:
             if how is Crash:
                 raise Crash
             signal.raise_signal(how)
@@ -49,7 +50,7 @@ def attempt(training, path="run", stop_at=None, how=signal.SIGTERM, hparams=None
             result = repr(error)
             said += [str(error)] * isinstance(error, RunError)
     said += [str(each.message) for each in caught if each.category is RunWarning]
-    return Outcome(result, "\n".join(said), ticks)
+    return Outcome(result, "\n".join(said), own.ticks)
 
 
 def digest(value):

@@ -16,6 +16,7 @@ from runmgr.objects.parts import ABSENT
 from runmgr.objects.records import Delta, Kept, Whole
 from runmgr.objects.search import Changed, Search
 
+MayUndo = Callable[[Any, Any], bool]  # Of a key, and the value that it had in the baseline.
 _WORD = re.compile(r"[\w*?-]+")
 
 
@@ -109,9 +110,10 @@ def _delta(baseline: Baseline, changed: Changed, is_left: Untracked) -> Delta | 
     return delta
 
 
-def deltas(search: Search, is_stored: Callable[[Any], bool], is_left: Untracked) -> Iterator[Delta]:
-    """Of all that has changed. Encoding one may lead the search to more."""
-    done: set[int] = set()
+def deltas(
+    search: Search, done: set[int], is_stored: Callable[[Any], bool], is_left: Untracked
+) -> Iterator[Delta]:
+    """Of all that has changed and is not `done`. Encoding one may lead the search to more."""
     while due := sorted(search.changed.keys() - done):
         done.update(due)
         for changed in map(search.changed.__getitem__, due):
@@ -121,10 +123,28 @@ def deltas(search: Search, is_stored: Callable[[Any], bool], is_left: Untracked)
                 yield delta
 
 
-def undo(changed: Changed, where: str, is_left: Untracked) -> None:
+def undo(changed: Changed, where: str, is_left: Untracked, may_undo: MayUndo) -> None:
     """Give an object the attributes and items that it had in the baseline."""
     for table in changed.tables:
-        _set_parts(table, changed.value, _first(table, changed.row), where, is_left)
+        _set_parts(
+            table,
+            changed.value,
+            _as_set_up(table, changed.row, changed.value, may_undo),
+            where,
+            is_left,
+        )
+
+
+def _as_set_up(table: Table, row: int, value: Any, may_undo: MayUndo) -> Any:
+    """Its first parts, but for those that must stay as they are now. A service always does."""
+    first = _first(table, row)
+    if not table.facet.values:
+        return first if may_undo(None, ABSENT) else list(parts.items(value))
+    for key, item in _entries(table, value).items():
+        was = first.get(key, ABSENT)
+        if was is not item and (parts.is_service(item) or not may_undo(key, was)):
+            first[key] = item
+    return first
 
 
 def first_parts(changed: Changed) -> list[Any]:
@@ -157,7 +177,12 @@ def _set_parts(table: Table, value: Any, wanted: Any, where: str, is_left: Untra
 
 
 def apply(
-    delta: Delta, target: Any, place: tuple[Group, int], loader: Loader, is_left: Untracked
+    delta: Delta,
+    target: Any,
+    place: tuple[Group, int],
+    loader: Loader,
+    is_left: Untracked,
+    may_undo: MayUndo,
 ) -> None:
     """Make the object what it was at the checkpoint. All else in it is as the set-up made it."""
     (group, row), where = place, label(delta.target.path)
@@ -167,7 +192,7 @@ def apply(
     for table in group.tables:
         if not table.facet.write:
             continue
-        wanted = _first(table, row)
+        wanted = _as_set_up(table, row, target, may_undo)
         if table.is_attributes:
             stored = {k: v for k, v in delta.attributes.items() if not is_left(f"{where}.{k}")}
             loader.put_attributes(target, target, stored, where)

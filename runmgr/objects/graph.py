@@ -4,6 +4,7 @@ A named object is stored whole, with the baseline's path for each thing in it th
 unnamed state such a thing is stored as its path alone, and its changes are stored apart.
 """
 
+import copy
 import dataclasses
 import functools
 import io
@@ -50,6 +51,7 @@ _SHARED_RECORDS = (Instance, Leaf, Generator, Window, Composed)
 _COMPOSED = {types.MethodType: "method", weakref.ref: "weakref", functools.partial: "partial"}
 _FEWEST_BESIDE_A_PACK = 64  # For the values that a pack has left loose, which may be many.
 _DEEPEST_PACK = 3
+_DEEPEST = 32  # Below this, an object is stored empty and filled later, so nothing recurses far.
 _NO_ADDRESSES = np.zeros(0, np.int64)
 
 
@@ -60,7 +62,8 @@ class Scope(NamedTuple):
     members: Mapping[str, Any] = {}  # By path: the name and value of each item named on its own.
     owner_of: Callable[[torch.Tensor], Reference | None] = lambda tensor: None
     search: Search | None = None
-    held_outside: Numbers = _NO_ADDRESSES  # The baseline's things that a pack must leave loose.
+    # Of a container's root in the baseline: the things that others hold too, which stay loose.
+    held_outside: Callable[[str | None], Numbers] = lambda root: _NO_ADDRESSES
     is_container: bool = False  # If not, only plain objects in it may refer to named objects.
     is_unnamed: bool = False
     keeps_sharing: bool = False
@@ -93,6 +96,8 @@ class Graph:
         self._repeated: set[int] = set()
         self._depth = int(scope.is_unnamed)  # Of objects within objects.
         self._is_whole = not scope.is_unnamed
+        self._level = 0  # Of anything within anything.
+        self.put_off: list[Any] = []
         self._is_at_root = True
         self._packs: list[packing.Pack] = []
         # State that is only carried along keeps its nodes, as its origins refer to them by path.
@@ -142,7 +147,7 @@ class Graph:
         if self._is_whole and scope.search and scope.is_container:
             if (number := scope.search.peek(value)) is not None:
                 self.origins[path] = scope.search.baseline.path(number)
-        window = None if path in self.origins else self._window(value)
+        window = self._window(value)
         # Tensors are tied by their names.
         is_data = isinstance(value, torch.Tensor) and not (window or self._is_marked(value))
         if not is_data and (same := self._same(key)):
@@ -154,9 +159,24 @@ class Graph:
             return self._first_time(value, path, is_root)
         self._shared.kept.append(value)
         self._nodes[key] = None
-        node = self.record(window, path) if window else self._first_time(value, path, is_root)
+        self._level += 1
+        if (
+            self._scope.is_unnamed
+            and self._level > _DEEPEST
+            and (shell := _shell(value)) is not None
+        ):
+            self.put_off.append(value)
+            node = self._encoder.by_type(shell, path)
+        else:
+            node = self.record(window, path) if window else self._first_time(value, path, is_root)
+        self._level -= 1
         self._nodes[key] = node
         return node
+
+    def rest_of(self, value: Any) -> Composed:
+        """The content of an object that was put off, for lying too deep."""
+        content = Whole(copy.copy(value)) if type(value) in (list, dict) else self._instance(value)
+        return Composed("rest", [value, content])
 
     def _same(self, key: int) -> Any:
         if key in self._nodes:
@@ -264,7 +284,12 @@ class Graph:
 
     def _setting(self, container: Any, apart: list[Collection[int]]) -> packing.Setting:
         scope, is_for_comparing = self._scope, self._encoder.is_for_comparing
-        outside = _NO_ADDRESSES if is_for_comparing or not self._is_whole else scope.held_outside
+        outside = _NO_ADDRESSES
+        if scope.search and self._is_whole and not is_for_comparing:
+            number = scope.search.peek(container)
+            outside = scope.held_outside(
+                None if number is None else scope.search.baseline.path(number)[0]
+            )
 
         def is_apart(ids: Numbers) -> Numbers:
             found = [bulk.among(ids, each) for each in apart]
@@ -394,6 +419,8 @@ class Graph:
         shape = parts.shape_of(kind)
         if self._is_whole:  # It is only compared or copied.
             return Supplied(description)
+        if callable(value) and parts.is_service(value):
+            return Supplied(description.removeprefix("code "))
         if (
             kind is types.FunctionType
             and names.by_name(description.removeprefix("code ")) is not value
@@ -455,9 +482,7 @@ class Graph:
         if parts.is_dataclass_instance(value) and instance.content is None:
             is_bare = fields.keys() <= {field.name for field in dataclasses.fields(value)}
             instance.tag = "dataclass" if is_bare else "object"
-        if (search := self._scope.search) and (
-            number := search.baseline.number_of(value)
-        ) is not None:
+        if (search := self._scope.search) and (number := search.peek(value)) is not None:
             instance.deleted = sorted(
                 search.baseline.attribute_names(number) - {"__class__", *fields}
             )
@@ -498,6 +523,13 @@ class Graph:
         if name != "data" and type(value) in (list, dict):  # The record's own.
             return encoder.by_type(value, path if name == "items" else f"{path}/{name}")
         return encoder.node(value, path if name in ("data", "items") else f"{path}/{name}")
+
+
+def _shell(value: Any) -> Any:
+    kind = type(value)
+    if parts.is_plain(kind) and not (parts.content_type(kind) or is_supplied(kind)):
+        return Instance(names.class_name(kind))
+    return kind() if kind in (list, dict) else None
 
 
 def _was_named(search: Search, base: Any) -> bool:

@@ -166,7 +166,9 @@ class Loader:
                 target = self.build(None, saved.target, path)
                 return getattr(target, saved.method) if saved.method else weakref.ref(target)
             case Window():
-                return self._became(saved, saved.onto(self.build(_base_of(live), saved.base, path)))
+                base, origin = self.build(_base_of(live), saved.base, path), self._origins.get(path)
+                is_there = origin and _base_of(found := self.find(origin)) is base
+                return self._became(saved, found if is_there else saved.onto(base))
             case Composed():
                 return self._became(saved, self._composed(live, saved, path))
             case Weight():
@@ -393,7 +395,10 @@ class Loader:
     def _referred(self, live: Any, saved: Reference, path: str) -> Any:
         if (found := self._program.find(saved.name)) is None:
             if live is None:
-                raise Misfit(f"{path} refers to {saved.name}. Pass that to run.restore too.")
+                # In unnamed state, the code names it again when it comes to that.
+                raise (NoService if self.on_misfit else Misfit)(
+                    f"{path} refers to {saved.name}. Pass that to run.restore too."
+                )
             return live
         if not saved.is_detached:
             return found
@@ -404,7 +409,8 @@ class Loader:
         """Its module's load gives it its values."""
         is_alike = isinstance(live, torch.Tensor) and id(live) not in self._taken
         is_alike = is_alike and isinstance(live, torch.nn.Parameter) == saved.is_parameter
-        is_free = is_alike and self._baseline.number_of(live) is None and self._memory.claim(live)
+        is_free = is_alike and self._baseline.number_of(live) is None
+        is_free = is_free and (saved.is_parameter or self._memory.claim(live))
         if is_alike and (sharded.is_sharded(live) or (is_free and live.is_leaf)):
             self._taken[id(live)] = live
             parts.follow(live, torch.Size(saved.shape), saved.dtype)
@@ -439,6 +445,9 @@ class Loader:
         how, pieces = saved.how, saved.pieces
         if how == "closure":
             return self._closure(live, path, *pieces)
+        if how == "rest":
+            self._targets[id(pieces[1])] = self.build(None, pieces[0], path)
+            return self.build(None, pieces[1], path)
         if how == "file":
             self.put_data(file := self._supplied(live, Supplied(pieces[0]), path), pieces[1:], path)
             return file

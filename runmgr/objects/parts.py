@@ -174,6 +174,14 @@ def is_dataclass_instance(value: Any) -> bool:
     return hasattr(type(value), "__dataclass_fields__")
 
 
+def is_service(value: Any) -> bool:
+    """A service's own function is one too, such as the hook that FSDP gives a module."""
+    if type(value) is types.FunctionType:
+        return services.is_listed(value.__globals__.get("__name__", ""))
+    is_method = type(value) is types.MethodType
+    return shape_of(type(value.__self__ if is_method else value)).role is Role.SERVICE
+
+
 def is_users(code: Any) -> bool:
     """Whether a function, a class or a module is the user's own."""
     if isinstance(code, types.FunctionType):
@@ -337,7 +345,7 @@ def _function_attributes(function: Any) -> dict[str, Any]:
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     defaults = {"__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__}
     own = vars(function) | defaults if is_users(function) else {}
-    if services.is_listed(function.__globals__.get("__name__", "")):
+    if is_service(function):
         # Of a service's decorator, such as torch.compile, only the function inside is the user's.
         return {name: item for name, item in vars(function).items() if name == "__wrapped__"}
     return own | dict(cells)

@@ -40,7 +40,7 @@ class Variables:
     def __init__(self) -> None:
         """Call this as the run is entered."""
         self._outer = [frame.f_code for frame in stack()][::-1]
-        self.entry = self._outer[-1:]
+        self._entered_at = {frame.f_code: frame.f_lasti for frame in stack()}
         self._callers: set[CodeType] = set()
         self._at_loop: dict[str, tuple[CodeType, int]] = {}  # As the outermost loop began.
         self.at_break: dict[str, Any] | None = None  # Their frames may be gone by the next save.
@@ -96,12 +96,17 @@ class Variables:
                 frames.assign(frame, own)
         return list(left)
 
+    def entered_at(self, frame: FrameType) -> int:
+        """Where this frame stood as the run was entered. A loop around that repeats whole runs."""
+        return self._entered_at.get(frame.f_code, -1)
+
     def turns(self) -> dict[str, Any]:
         """What the `for` loops around this place have given their variables, if that is a number."""
         found = {}
         for scope, frame in self.frames().items():
             values = frames.variables(frame)
-            for name in frames.loop_variables(frame.f_code, frame.f_lasti):
+            outer = frames.loop_variables(frame.f_code, self.entered_at(frame))
+            for name in frames.loop_variables(frame.f_code, frame.f_lasti) - outer:
                 if type(values.get(name)) is int:
                     found[_name(scope, frame, name)] = values[name]
         return found

@@ -89,14 +89,8 @@ class Checks:
         for frame in self._unnamed.variables.frames().values():
             values, steps = frames.variables(frame), list(dis.get_instructions(frame.f_code))
             for loop in frames.loops_around(frame.f_code, frame.f_lasti):
-                if (
-                    any(
-                        step.opname == "BEFORE_WITH" and step.offset < frame.f_lasti
-                        for step in loop
-                    )
-                    and frame.f_code in self._unnamed.variables.entry
-                ):
-                    continue  # A loop around the `with` repeats whole attempts.
+                if loop[0].offset <= self._unnamed.variables.entered_at(frame):
+                    continue
                 lines = {
                     step.positions and step.positions.lineno
                     for step in (loop[0], loop[-1])

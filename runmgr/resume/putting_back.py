@@ -20,7 +20,7 @@ from runmgr.objects.records import Delta
 from runmgr.objects.search import Search
 from runmgr.tracked.kinds.base import STATEFUL
 from runmgr.tracked.lookup import Lookup
-from runmgr.tracked.set_up import setting_name
+from runmgr.tracked.set_up import is_setting, setting_name
 from runmgr.tracked.unnamed import DATA, Unnamed, shown
 
 _STRUCTURE = [
@@ -45,6 +45,7 @@ class PuttingBack:
         self, unnamed: Unnamed, notes: Mapping[str, Any], lookup: Lookup, is_last: bool
     ) -> None:
         self.outcome = Outcome()
+        self.has_trained = True  # If not, the checkpoint says nothing of what training changes.
         self.takes_generators = True  # No two ranks may be given the same.
         self._unnamed = unnamed
         self._notes = notes
@@ -72,7 +73,10 @@ class PuttingBack:
     def only(self, state: Mapping[str, Any], roots: Collection[str]) -> None:
         """Before the first loop: the changes in these named objects."""
         self._loader.may_run_code, self._loader.on_misfit = False, self._lose
-        self._change([each for each in state["changes"] if each.target.path[0] in roots], roots)
+        self._change(
+            [e for e in state["changes"] if type(e) is not Delta or e.target.path[0] in roots],
+            roots,
+        )
         self._loader.on_misfit = None
 
     def everything(
@@ -148,7 +152,7 @@ class PuttingBack:
         elif not self._unnamed.untracked(label([root])):
             self.outcome.differences.append(label([root]))
 
-    def _change(self, deltas: list[Delta], roots: Collection[str] | None) -> None:
+    def _change(self, deltas: list[Any], roots: Collection[str] | None) -> None:
         baseline, untracked = self._baseline, self._unnamed.untracked
         search = Search(baseline, self._lookup.exempt, sees_data=False)
         starts = [baseline.root(name) for name in (baseline.roots if roots is None else roots)]
@@ -157,7 +161,7 @@ class PuttingBack:
         while fresh := search.changed.keys() - followed:  # The replay may have let go of some.
             followed |= fresh
             search.reach([part for n in fresh for part in changes.first_parts(search.changed[n])])
-        due = [found for delta in deltas if (found := self._target(delta))]
+        due = [found for each in deltas if type(each) is Delta and (found := self._target(each))]
         spared = set() if self._is_last else _structures(baseline, [target for _, target, _ in due])
         spared |= {
             id(target)
@@ -168,7 +172,14 @@ class PuttingBack:
         for number, changed in search.changed.items():
             path = baseline.path(number)
             if id(changed.value) not in targets and self._may_undo(changed.value, path, roots):
-                self._attempt(label(path), changes.undo, changed, label(path), untracked)
+                self._attempt(
+                    label(path),
+                    changes.undo,
+                    changed,
+                    label(path),
+                    untracked,
+                    self._rule(path, targets),
+                )
         # Iterators last, as moving them runs code that reads the rest.
         for delta, target, place in sorted(due, key=lambda each: isinstance(each[1], parts.MOVING)):
             is_shared = not self.takes_generators and isinstance(target, rng.GENERATOR_TYPES)
@@ -178,9 +189,33 @@ class PuttingBack:
                 and not is_shared
             ):
                 where = label(delta.target.path)
-                self._attempt(where, changes.apply, delta, target, place, self._loader, untracked)
+                self._attempt(
+                    where,
+                    changes.apply,
+                    delta,
+                    target,
+                    place,
+                    self._loader,
+                    untracked,
+                    self._rule(delta.target.path, targets),
+                )
                 self._assigned |= {setting_name(target, name) for name in delta.attributes}
                 self._unnamed.moved |= {delta.target.path[0]} if delta.data else set()
+
+        for rest in (each for each in deltas if type(each) is not Delta):
+            self._built(None, rest, "the depths of the unnamed state")
+
+    def _loads_itself(self, root: str) -> bool:
+        named = self._unnamed.tracker.objects.get(root)
+        return named.kind == STATEFUL if named else root in self._unnamed.self_loading
+
+    def _rule(self, path: list[str], targets: set[int]) -> changes.MayUndo:
+        """What a `load_state_dict` has set stays, unless it is a setting, or we fill the old value."""
+        if not self._loads_itself(path[0]):
+            return lambda key, first: True
+        return lambda key, first: (
+            id(first) in targets or (self.has_trained and is_setting(key, first))
+        )
 
     def _may_undo(self, value: Any, path: list[str], roots: Collection[str] | None) -> bool:
         root = self._unnamed.tracker.objects.get(path[0])
@@ -234,6 +269,7 @@ class PuttingBack:
         for number, changed in unnamed.search(variables).search.changed.items():
             path = self._baseline.path(number)
             is_known = changed.has_new_data and changed.row in changed.group.digests
+            is_known &= not self._loads_itself(path[0])
             if (
                 is_known
                 and self._may_undo(changed.value, path, None)

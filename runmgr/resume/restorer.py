@@ -51,6 +51,8 @@ class Restorer:
         tracker.set_up.awaits_state, unnamed.naming.expected = True, self._kinds
         unnamed.variables.after_loops = self._notes["after_loops"] if self._notes else {}
         self.outcome = Outcome()
+        if failure := saved.get("unnamed", "failure"):
+            self._notes, self.outcome.losses["the unnamed state"] = None, failure
         self.on_backward: Callable[[str], None] = lambda path: None
         self._changes = changes
         self._same_ranks = saved.manifest.ranks == ranks.size
@@ -64,7 +66,7 @@ class Restorer:
         self._is_past_first_loop = position.get("loop", 0) > 1
         self._is_before_loops = not position.get("loop")
         epoch = position.get("epoch", saved.manifest.epoch)
-        self._retuner = Retuner(changes, saved.manifest.step, epoch)
+        self._retuner = Retuner(changes, not self._is_before_loops, saved.manifest.step, epoch)
         self._misfits: set[str] = set()  # They wait for code that may yet make them fit.
         self._loaded: set[str] = set()
 
@@ -129,12 +131,18 @@ class Restorer:
         names = set(names)
         roots = {root for root in set_up.baseline.roots if root in names}
         touched = roots.intersection(self._notes["touched"])
-        if touched or any(
-            not objects[name].stored_whole() and objects[name].kind == STATEFUL for name in roots
+        if touched or (
+            not self._is_before_loops
+            and any(
+                not objects[name].stored_whole() and objects[name].kind == STATEFUL
+                for name in roots
+            )
         ):
             lookup = self._lookup(is_last)
             state = self._unnamed_state({}) if touched else {"changes": []}
-            PuttingBack(self._unnamed, self._notes, lookup, is_last).only(state, roots)
+            putting = PuttingBack(self._unnamed, self._notes, lookup, is_last)
+            putting.has_trained = not self._is_before_loops
+            putting.only(state, roots)
             set_up.loaded += lookup.loader().made
             lookup.close()
             self._unnamed.has_settled_modules |= is_last and bool(touched)

@@ -22,10 +22,11 @@ _AS_STORED = Scope(keeps_sharing=True)
 class Retuner:
     """Replaces stored settings with new ones where the code now builds an object differently."""
 
-    def __init__(self, changes: Sequence[Change], step: int, epoch: int) -> None:
+    def __init__(self, changes: Sequence[Change], has_trained: bool, step: int, epoch: int) -> None:
         """`changes`: how the hyperparameters differ from those of the checkpoint at this step."""
         self._place = step, epoch
         self._changes = changes
+        self._has_trained = has_trained
         self._states: dict[str, Any] = {}  # What replaces the stored state, by name.
         # New settings. This and the next three go by optimizer id.
         self._groups: dict[int, Groups] = {}
@@ -85,7 +86,11 @@ class Retuner:
         if stored.first is None:
             return
         if not self._changes:
-            if stored.kind == CONTAINER and not parts.content_type(type(live.value)):
+            if (
+                self._has_trained
+                and stored.kind == CONTAINER
+                and not parts.content_type(type(live.value))
+            ):
                 numbers = {
                     k: v
                     for k, v in live.first.items()

@@ -1,14 +1,14 @@
 """What one named object may ask about the rest, during one save or load."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Protocol
 
-import numpy as np
 import torch
 
 from runmgr.objects import rng
 from runmgr.objects.baseline import Baseline
+from runmgr.objects.graph import Scope
 from runmgr.objects.loader import Loader, Program
 from runmgr.objects.memory import address_of
 from runmgr.objects.records import Reference
@@ -39,7 +39,7 @@ class Lookup:
         self.rank = rank
         self.program = Program(baseline)  # Its callbacks are for whoever loads to set.
         self.left_alone: Iterable[Any] = ()  # Further objects that others restore.
-        self.held_outside: Numbers = np.zeros(0, np.int64)
+        self.held_outside: Callable[[str | None], Numbers] = Scope().held_outside
         self.is_last_load = False  # No more code runs before training goes on.
         self.is_past_first_loop = False  # Whether the checkpoint is from after the first loop.
         self.has_changes = False  # Whether the hyperparameters have changed since.

@@ -25,7 +25,8 @@ class SetUp:
         self.is_over = False
         self.awaits_state = False  # Whether a checkpoint has yet to be put back.
         self.loaded: list[Any] = []  # What loading has made. It is training's, not the set-up's.
-        self.held_outside: Numbers = np.zeros(0, np.int64)
+        self.containers: set[str] = set()  # The roots that are stored whole.
+        self._held_outside: dict[str | None, Numbers] = {}
         self.settings: dict[str, int] = {}  # By class and attribute.
         self.sums: dict[str, int] = {}  # By root: of its tensors and arrays.
         self._has_settings: set[int] = set()
@@ -35,6 +36,7 @@ class SetUp:
         """Add these. The block lists the addresses of those whose data is stored in any case."""
         baseline, stored = self.baseline, [np.zeros(0, np.int64)]
         groups = [] if self.is_over else baseline.add(roots, set(map(id, self.loaded)))
+        self._held_outside = {} if groups else self._held_outside
         try:
             yield stored
             note_data(groups, np.concatenate(stored), keeps_copies=self.awaits_state)
@@ -46,6 +48,14 @@ class SetUp:
         finally:
             if groups and not self.awaits_state:
                 baseline.let_go()
+
+    def held_outside(self, root: str | None) -> Numbers:
+        """The addresses of what is reached other than through this root or a named container."""
+        if root not in self._held_outside:
+            self._held_outside[root] = self.baseline.addresses_outside(
+                {*self.containers, root or ""}
+            )
+        return self._held_outside[root]
 
     def has_foreign_parts(self, root: str) -> bool:
         roots = [index for index, name in enumerate(self.baseline.roots) if name == root]
@@ -64,7 +74,7 @@ class SetUp:
             # A callback's texts are mostly folders, which may be named after the time.
             kinds = (*_NUMBERS, str) if isinstance(value, torch.nn.Module) else _NUMBERS
             for name, item in parts.own_attributes(value).items():
-                if not name.startswith("_") and _is_setting(item, kinds):
+                if is_setting(name, item, kinds):
                     key, digest = (
                         setting_name(value, name),
                         xxhash.xxh3_64_intdigest(ascii(item).encode()),
@@ -80,7 +90,9 @@ def setting_name(owner: Any, attribute: str) -> str:
     return f"{type(owner.owner if type(owner) is parts.Selection else owner).__name__}.{attribute}"
 
 
-def _is_setting(value: Any, kinds: tuple[type, ...]) -> bool:
+def is_setting(name: Any, value: Any, kinds: tuple[type, ...] = _NUMBERS) -> bool:
+    if type(name) is not str or name.startswith("_"):
+        return False
     if type(value) in (tuple, list, dict) and 0 < len(value) <= _WIDEST_SETTING:
         return all(
             type(each) in kinds for each in (value.values() if type(value) is dict else value)

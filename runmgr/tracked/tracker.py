@@ -113,6 +113,7 @@ class Tracker:
                     new[tracked.name] = tracked
         with self.set_up.noting({k: v for k, v in named.items() if k in new}) as stored_whole:
             lookup = Lookup(self.objects | new, self.set_up.baseline, self._rank)
+            self.set_up.containers |= {name for name, each in new.items() if each.has_members}
             lookup.search = Search(lookup.baseline, lookup.exempt, sees_data=False)
             for name, tracked in new.items():
                 state, encoder = tracked.state(), Encoder()

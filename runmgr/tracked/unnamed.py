@@ -1,6 +1,7 @@
 """All that training changes and that has no name: finding it at each save, and storing it."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,7 @@ class Unnamed:
         self.variables = Variables()
         self.naming = Naming(tracker, self.untracked)
         self.held: dict[str, Any] = {}  # The user's objects in a framework, by the names of roots.
+        self.self_loading: set[str] = set()  # Those of them that load a state of their own.
         self.data: Any = None
         self.opening: list[openings.Earlier] = []
         self.around: Callable[[], dict[str, Any]] = dict  # The iterators around our loops.
@@ -50,6 +52,7 @@ class Unnamed:
         self.after_restore: set[str] = set()  # The variables that were assigned after a restore.
         self.moved: set[str] = set()  # The roots in which training has changed an array.
         self.has_settled_modules = False
+        self.failure: str | None = None  # Why checkpoints lack the unnamed state.
         self._at_restore: dict[str, int] | None = None
         self._warn, self._say = warn, say
         self._at_checkpoint: list[openings.Earlier] = []
@@ -75,14 +78,38 @@ class Unnamed:
         """A framework's objects. One that loads a state of its own joins the baseline at once."""
         new = {f"Trainer:{name}": value for name, value in roots.items()}
         self.held |= new
+        self.self_loading |= {name for name, value in new.items() if loads_itself(value)}
         with self.tracker.set_up.noting(
             {k: v for k, v in new.items() if loads_itself(v)}
         ) as stored:
             stored.append(_ids(self.tracker.lookup().exempt.contents))
         self.tracker.set_up.note_settings(new.values())
 
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """An object that runmgr trips over must not end the training, or cost it its checkpoints."""
+        try:
+            yield
+        except Warning:
+            raise
+        except Exception as error:
+            self.failure = (
+                f"runmgr failed to look at the unnamed state ({type(error).__name__}: {error})"
+            )
+            if self._is_news("failure"):
+                self._warn(
+                    f"{self.failure}. Checkpoints hold only what has a name, and a resume will "
+                    "stop. Pass all that training changes to run.restore, and set "
+                    "runmgr.untracked: all"
+                )
+
     def begin_loop(self) -> None:
         """An outermost loop begins."""
+        with self._guarded():
+            self._begin_loop()
+        self.tracker.set_up.is_over = True
+
+    def _begin_loop(self) -> None:
         tracker, set_up = self.tracker, self.tracker.set_up
         self.variables.begin_outermost()
         variables = self.read(only_live=False)
@@ -104,10 +131,6 @@ class Unnamed:
         with set_up.noting(again | held | variables | {DATA: self.data}) as stored:
             self.naming.name_all(variables, earlier)
             stored.append(_ids(tracker.lookup().exempt.contents))
-            containers = [name for name, each in named.items() if each.has_members]
-            set_up.held_outside = (
-                set_up.baseline.addresses_outside(containers) if containers else set_up.held_outside
-            )
         set_up.note_settings(())
         set_up.is_over, set_up.loaded = True, []
         self._note_late(variables)
@@ -148,7 +171,8 @@ class Unnamed:
         openings.catch_up(self.opening, self._at_checkpoint)
 
     def name_new(self) -> None:
-        self.naming.name_new(self.read(only_live=False))
+        with self._guarded():
+            self.naming.name_new(self.read(only_live=False))
 
     def on_break(self) -> None:
         self.variables.at_break = self.variables.read(only_live=True)
@@ -177,8 +201,12 @@ class Unnamed:
 
     def look(self) -> Lookup:
         """Search the program for changes."""
-        if self.carried is not None:
-            return self.tracker.lookup()
+        with self._guarded():
+            if self.carried is None and not self.failure:
+                return self._look()
+        return self.tracker.lookup()
+
+    def _look(self) -> Lookup:
         if is_over := self.tracker.set_up.is_over:
             self.name_new()
         self._roots = self.read(only_live=True) if is_over else {}
@@ -190,6 +218,12 @@ class Unnamed:
         if self.carried is not None:
             scope = Scope(keeps_sharing=True)
             return {k: encoder.encode(v, f"unnamed/{k}", scope) for k, v in self.carried.items()}
+        with self._guarded():
+            if not self.failure:
+                return self._encode(encoder, lookup)
+        return {"failure": self.failure}
+
+    def _encode(self, encoder: Encoder, lookup: Lookup) -> dict[str, Any]:
         variables, self._roots = self._roots, {}
         baseline, named = lookup.baseline, self.tracker.objects
         is_new = {name: baseline.number_of(each.value) is None for name, each in named.items()}
@@ -199,14 +233,19 @@ class Unnamed:
         in_containers = np.sort(np.concatenate(encoder.shared.in_containers_by_address()))
         touched = set[str]()
 
-        def deltas() -> Iterator[Delta]:
-            def is_stored(value: Any) -> bool:
-                return bool(bulk.search(in_containers, bulk.ids_of([value]))[0][0])
+        def is_stored(value: Any) -> bool:
+            return bool(bulk.search(in_containers, bulk.ids_of([value]))[0][0])
 
-            for delta in changes.deltas(lookup.search, is_stored, self.untracked):
-                touched.add(delta.target.path[0])
-                self.moved |= {delta.target.path[0]} if delta.data else set()
-                yield delta
+        def deltas() -> Iterator[Delta | Composed]:
+            done, graph = set[int](), encoder.graph
+            while True:
+                for delta in changes.deltas(lookup.search, done, is_stored, self.untracked):
+                    touched.add(delta.target.path[0])
+                    self.moved |= {delta.target.path[0]} if delta.data else set()
+                    yield delta
+                if not graph.put_off:
+                    return
+                yield graph.rest_of(graph.put_off.pop())
 
         held = {k: v for k, v in self.held.items() if not baseline.is_root(k, v)}
         state: dict[str, Any] = {

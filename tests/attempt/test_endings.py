@@ -72,7 +72,8 @@ def test_a_save_after_a_swallowed_exception_is_kept_and_its_resume_says_so():
     attempt(catching(Run.save), stop_at=5, how=Crash)
     assert (steps_saved(), attempts()[-1].ending) == ([5], "failed")
     again = attempt(catching(Run.save))
-    assert (again.ticks, "saved after an exception" in again.said) == (4, True)
+    assert (again.ticks, "saved after an exception" in again.said) == (0, True)
+    assert attempt(catching(Run.save), on_inexact="warn").ticks == 4
 
 
 def test_an_exception_followed_by_finish_is_the_users_way_to_end():

@@ -8,12 +8,13 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
-from runmgr import CheckpointError, Run, RunWarning
+from runmgr import CheckpointError, Run
 from runmgr.commands.weights import export
 from runmgr.ranks.group import Ranks
 from runmgr.resume.restorer import Restorer
 from runmgr.tracked.reader import Saved
 from runmgr.tracked.tracker import Tracker
+from runmgr.tracked.unnamed import Unnamed
 from tests.state.resuming import attempt, each, load, resumes_exactly, save
 from tests.support import same_weights
 
@@ -90,7 +91,7 @@ def test_a_model_that_is_changed_between_loops_resumes_exactly(training):
 def restorer_of_a_pruned_model(model):
     weights, checkpoint = attempt(phases(prunes)), Run("run").latest()
     saved, tracker = Saved(checkpoint.path, checkpoint._manifest), Tracker()
-    restorer = Restorer(saved, tracker, Ranks(), torch.device("cpu"), [])
+    restorer = Restorer(saved, Unnamed(tracker), Ranks(), torch.device("cpu"), [])
     restorer.load(tracker.track({"model": model}, set(), 0), 0)
     return restorer, weights
 
@@ -109,28 +110,26 @@ def test_a_model_that_waits_for_its_change_is_an_error_until_that_is_made():
     assert same_weights(model.state_dict(), weights)
 
 
-def test_a_change_that_no_replay_would_make_is_named():
-    tracker, model = Tracker(), network()
-    tracker.track({"model": model}, set(), 0)
-    prunes(model, None)
-    tracker.note_shapes(loop=1)
-    assert tracker.reshaped() == []
-    model[1] = nn.ReLU()
-    tracker.note_shapes(loop=1, inner=1)
-    assert tracker.reshaped(in_steps=True) == []
-    assert tracker.reshaped() == ["model (1 (Dropout), 1 (ReLU))"]
-    model[2].gain = nn.Parameter(torch.ones(1))
-    assert tracker.reshaped(in_steps=True) == ["model (2.gain)"]
-
-
-def test_a_model_that_was_pruned_inside_a_step_is_an_error_on_the_resume():
+@pytest.mark.parametrize("change", [prunes, gets_a_new_head, is_parametrized, becomes_double])
+def test_a_model_that_is_changed_inside_a_step_resumes_exactly(change):
     def training(run, tick):
-        run.restore(model=(model := network()))
-        for step in run.steps(until=3):
-            prunes(model, None) if step == 1 else tick()
+        optimizer = torch.optim.Adam((model := network()).parameters(), 0.1)
+        run.restore(model=model, optimizer=optimizer)
+        for step in run.steps(until=5):
+            if step == 2:
+                optimizer = change(model, optimizer) or optimizer
+            x = torch.randn(4, model[0].in_features, dtype=next(model.parameters()).dtype)
+            model(x).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            tick()
+        return model.state_dict()
 
-    attempt(training, 2)
-    with pytest.raises(CheckpointError, match="Change a model between two loops"):
+    if change is not is_parametrized:
+        resumes_exactly(training)
+        return
+    attempt(training, 3)  # Its layer now has a class that torch has made on the spot.
+    with pytest.raises(CheckpointError, match=r"model\._modules.*ParametrizedLinear"):
         attempt(training)
 
 
@@ -230,16 +229,10 @@ def has_metrics(run, tick):
     grows_a_parameter,
     changes_its_attributes,
     has_metrics,
+    makes_a_function_behind_a_flag,
 )
 def test_what_training_changes_besides_the_weights_resumes_exactly(training):
     resumes_exactly(training)
-
-
-def test_a_flag_that_guards_what_cannot_be_stored_is_left_as_built_and_named():
-    """The code behind it runs again, and no check can know that this changes nothing."""
-    attempt(makes_a_function_behind_a_flag, stop=1)
-    with pytest.warns(RunWarning, match=r"model\.is_ready"):
-        attempt(makes_a_function_behind_a_flag)
 
 
 def test_a_large_constant_buffer_is_not_stored_and_an_export_has_only_the_state_dict():
@@ -248,7 +241,7 @@ def test_a_large_constant_buffer_is_not_stored_and_an_export_has_only_the_state_
     model.register_buffer("count", torch.zeros(1), persistent=False)
     with Run("run") as run:
         run.restore(model=model)
-        model.mask, model.count = model.mask.clone(), model.count + 1
+        model.count = model.count + 1
         run.save()
     assert run.latest()._manifest.size < 100_000
     export(run.latest(), "model.pt")

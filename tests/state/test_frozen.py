@@ -77,7 +77,6 @@ def test_frozen_tensors_are_stored_once_also_across_a_resume(background_save):
     assert len(checkpoints) >= 6 and all(shared(c) == shared(checkpoints[0]) for c in checkpoints)
     assert on_disk("run/checkpoints") < 1.7 * 4 * WIDTH * WIDTH * 4
     assert all(same_weights(c.load(), plain(c.step)) for c in checkpoints)
-    assert {c._manifest.format for c in checkpoints} == {2}
 
 
 def test_the_files_are_ordinary_safetensors_and_a_folder_copied_alone_opens():

@@ -275,7 +275,8 @@ def test_an_object_that_is_no_longer_restored_is_not_lost_and_a_renamed_model_is
     def train(until, **objects):
         with Run("run") as run:
             run.restore(**objects)
-            list(run.steps(until=until))
+            for _ in run.steps(until=until):
+                pass
         return run.latest()
 
     train(1, model=nn.Linear(1, 1), notes={"a": torch.ones(2)})

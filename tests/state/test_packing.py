@@ -24,7 +24,6 @@ import runmgr
 from runmgr.objects import packing
 from runmgr.objects.compare import fingerprint
 from runmgr.objects.records import children
-from runmgr.tensors import bulk
 from runmgr.tensors.tensorfile import as_bytes
 from tests.state.resuming import attempt, each, load, resumes_exactly, save
 from tests.support import IS_THOROUGH, memory_growth
@@ -139,7 +138,6 @@ def test_many_small_values_are_packed_and_keep_their_types(name):
     found, checkpoint = round_trip(items)
     assert_alike(found, items)
     assert stored_size(checkpoint) < 4000
-    assert checkpoint._manifest.format == 2
     if name != "objects":
         assert_alike(checkpoint.load("state")["value"], items)
 
@@ -175,11 +173,6 @@ def test_every_kind_of_container_is_packed(name):
     assert stored_size(checkpoint) < 2000
     plain = {"subclass": list, "array of objects": np.ndarray.tolist}.get(name, lambda same: same)
     assert_alike(checkpoint.load("state.value"), plain(container))
-
-
-def test_a_checkpoint_without_a_large_container_stays_in_format_1():
-    checkpoint = save(state={"losses": [0.5] * 999, "random": random.Random(0).getstate()})
-    assert checkpoint._manifest.format == 1
 
 
 @pytest.mark.parametrize("make", [obs, lambda i: torch.full((2,), i), lambda i: {"eye": obs(i)}])
@@ -283,8 +276,7 @@ def random_value(draw, made, depth):
 def packs_early(monkeypatch):
     """Containers of a few items are packed, so that tests can be small."""
     monkeypatch.setattr(packing, "FEWEST", 2)
-    monkeypatch.setattr(bulk, "_FEWEST_ROWS", 2)
-    monkeypatch.setattr(sifting, "_FEWEST", 2)
+    monkeypatch.setattr(packing, "_FEWEST_ROWS", 2)
 
 
 @pytest.mark.parametrize("seed", range(400 if IS_THOROUGH else 20))

@@ -5,6 +5,7 @@ import enum
 import io
 import itertools
 import json
+import mmap
 import random
 import sys
 import threading
@@ -17,11 +18,11 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from runmgr import CheckpointError, Run, RunWarning
-from runmgr.objects.decoder import Decoder
+from runmgr import Run, RunWarning
 from runmgr.errors import Misfit
+from runmgr.objects.decoder import Decoder
 from runmgr.tracked.tracker import Tracker
-from tests.state.resuming import attempt, each, load, resumes_exactly, save
+from tests.state.resuming import each, load, resumes_exactly, save
 
 
 class Meter:
@@ -210,22 +211,23 @@ def test_values_of_the_standard_library_come_back():
     assert (state["stream"].read(), state["values"]) == (b"ales", values)
 
 
-def test_state_that_attributes_do_not_show_is_named():
-    (holder := Meter()).ticket = itertools.count()
-    with pytest.warns(RunWarning, match=r"holder/ticket \(a count\)"):
+def test_what_cannot_be_looked_into_is_named():
+    (holder := Meter()).shared = mmap.mmap(-1, 8)
+    with pytest.warns(RunWarning, match=r"cannot look into holder\.shared \(a mmap\)"):
         save(holder=holder)
 
 
-def test_an_object_that_only_its_constructor_can_make_is_an_error_by_name():
+def test_a_function_and_an_iterator_that_a_step_made_come_back():
     def training(run, tick):
-        run.restore(state=(state := {}))
-        for _ in run.steps(until=3):
-            state["job"] = SimpleNamespace(finish=lambda: None)
+        run.restore(state=(state := {"jobs": []}))
+        for step in run.steps(until=4):
+            job = SimpleNamespace(tickets=itertools.count(step), scale=lambda x, by=step: x * by)
+            state["jobs"].append(job)
+            state["sum"] = sum(each.scale(next(each.tickets)) for each in state["jobs"])
             tick()
+        return state["sum"]
 
-    attempt(training, 2)
-    with pytest.raises(CheckpointError, match=r"state/job/finish is .*lambda"):
-        attempt(training)
+    assert resumes_exactly(training) == 40
 
 
 @pytest.mark.parametrize(
@@ -241,7 +243,7 @@ def test_a_checkpoint_imports_nothing_and_reaches_no_library(name, fields):
     tree = json.loads(json.dumps({"$": "object", "class": name, "fields": fields}))
     before = set(sys.modules)
     with pytest.raises(Misfit):
-        Tracker().others().updater().revived(None, Decoder({}, shared={}).decode(tree), "state")
+        Tracker().lookup().loader().revived(None, Decoder({}, shared={}).decode(tree), "state")
     assert set(sys.modules) == before
 
 
