@@ -13,6 +13,7 @@ import bisect
 import itertools
 import operator
 import weakref
+from collections import OrderedDict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -105,7 +106,8 @@ class Table:
             return row, f".{key}"
         if self.group.is_roots:
             return row, key
-        is_address = type(key) is int and key >= 1 << 32
+        # An address or a hook's running number differs from process to process.
+        is_address = type(key) is int and (key >= 1 << 32 or self.group.kinds[row] is OrderedDict)
         is_object = bulk.search(keys.at, np.array([place]))[0][0]
         return row, f"[#{index}]" if is_object or is_address else f"[{key!r}]"
 

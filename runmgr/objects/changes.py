@@ -76,9 +76,7 @@ def _differences(
     }
     gone = first.keys() - set(own)
     kept = [name for name in first if name not in gone]
-    removed = [
-        key for key, is_own in zip(known, is_object, strict=True) if key in gone and not is_own
-    ]
+    removed = [(key, at) for at, key in enumerate(known) if key in gone and not is_object[at]]
     is_reordered = own[: len(kept)] != kept or len(removed) < len(gone)
     return assigned, removed, list(now) if is_reordered and not table.is_attributes else None
 
@@ -179,14 +177,20 @@ def _set_parts(table: Table, value: Any, wanted: Any, where: str, is_left: Untra
 def apply(
     delta: Delta,
     target: Any,
-    place: tuple[Group, int],
+    place: tuple[Group, int] | None,
     loader: Loader,
     is_left: Untracked,
     may_undo: MayUndo,
 ) -> None:
     """Make the object what it was at the checkpoint. All else in it is as the set-up made it."""
-    (group, row), where = place, label(delta.target.path)
+    where = label(delta.target.path)
     loader.put_data(target, delta.data, where)
+    if place is None:  # A named object's load has put it there, so it has no first parts.
+        loader.put_attributes(target, target, delta.attributes, where)
+        if not isinstance(target, dict):
+            loader.put_items(target, target, delta.items, where)
+        return
+    group, row = place
     if delta.data:
         group.digests.pop(row, None)
     for table in group.tables:
@@ -204,7 +208,7 @@ def apply(
             assigned = dict(
                 zip(*loader.entries(parts.items(target), delta.items, where), strict=True)
             )
-            removed = set(loader.build(None, delta.removed, where))
+            removed = _removed(loader.build(None, delta.removed, where), _first(table, row))
             wanted = {key: item for key, item in (wanted | assigned).items() if key not in removed}
             if delta.order is not None:
                 order = loader.build(None, delta.order, where)
@@ -216,6 +220,17 @@ def apply(
             table.is_marked[row] = True
             continue
         _set_parts(table, target, wanted, where, is_left)
+
+
+def _removed(stored: list[tuple[Any, int]], first: dict[Any, Any]) -> set[Any]:
+    """A hook's key is a running number, which may be another in this process."""
+    keys = list(first)
+    return {
+        keys[at]
+        if key not in first and at < len(keys) and type(keys[at]) is type(key) is int
+        else key
+        for key, at in stored
+    }
 
 
 def _mark(table: Table, row: int, keys: dict[Any, Any]) -> None:

@@ -144,9 +144,9 @@ class Graph:
         if self._is_whole and self._depth and scope.search and is_supplied(kind):
             with self._by_difference():
                 return self.encode(value, path)
-        if self._is_whole and scope.search and scope.is_container:
-            if (number := scope.search.peek(value)) is not None:
-                self.origins[path] = scope.search.baseline.path(number)
+        search = scope.search if self._is_whole and scope.is_container else None
+        if search and (number := search.peek(value)) is not None:
+            self.origins[path] = search.baseline.path(number)
         window = self._window(value)
         # Tensors are tied by their names.
         is_data = isinstance(value, torch.Tensor) and not (window or self._is_marked(value))
@@ -258,38 +258,43 @@ class Graph:
             *keys, values = self._shared.unpacker.records(stored)
             if not self._encoder.is_for_comparing:
                 apart.append(set(map(id, stored)))  # They may have origins.
-        elif self._is_worth_packing(container):
+        elif self._is_worth_packing(container, path):
             is_mapping = isinstance(container, dict)
             values = list(container.values() if is_mapping else container)
             keys = [list(container)] if is_mapping else []
         else:
             return None
-        pack = packing.pack(values, keys[0] if keys else None, self._setting(container, apart))
+        pack = packing.pack(
+            values, keys[0] if keys else None, self._setting(container, path, apart)
+        )
         if stored is None and 2 * pack.loose_items > len(values):
             return None
         return self._node_of(pack, len(values), path)
 
-    def _is_worth_packing(self, container: Any) -> bool:
+    def _is_worth_packing(self, container: Any, path: str) -> bool:
         if not self._may_pack or self._open_packs >= _DEEPEST_PACK:
             return False
         fewest = _FEWEST_BESIDE_A_PACK if self._open_packs else packing.FEWEST
         if not packing.has_many(container, fewest):
             return False
         if isinstance(container, dict):
+            if self._scope.is_unnamed and path.count("/") < 2:  # A section, which is read bare.
+                return False
             # Weights keep their names in the file.
             key, item = next(iter(container.items()))
             if type(key) is str and isinstance(item, torch.Tensor):
                 return False
         return not isinstance(container, dict | set) or packing.are_constants([container])
 
-    def _setting(self, container: Any, apart: list[Collection[int]]) -> packing.Setting:
+    def _setting(self, container: Any, path: str, apart: list[Collection[int]]) -> packing.Setting:
         scope, is_for_comparing = self._scope, self._encoder.is_for_comparing
         outside = _NO_ADDRESSES
         if scope.search and self._is_whole and not is_for_comparing:
             number = scope.search.peek(container)
-            outside = scope.held_outside(
-                None if number is None else scope.search.baseline.path(number)[0]
+            origin = (
+                self.origins.get(path) if number is None else scope.search.baseline.path(number)
             )
+            outside = scope.held_outside(origin[0] if origin else None)
 
         def is_apart(ids: Numbers) -> Numbers:
             found = [bulk.among(ids, each) for each in apart]
@@ -394,7 +399,10 @@ class Graph:
             return self.record(self._marked(value), path)
         if isinstance(value, rng.GENERATOR_TYPES) and not is_supplied(kind):
             return self.record(Generator(rng.family_of(value), rng.generator_state(value)), path)
-        if self._depth and (isinstance(value, self._scope.left_out) or is_supplied(kind)):
+        is_hook = callable(value) and parts.is_service(value)
+        if self._depth and (
+            isinstance(value, self._scope.left_out) or is_supplied(kind) or is_hook
+        ):
             return self.record(self._code_or_resource(value, path), path)
         is_object = parts.is_plain(kind) or kind is types.CellType
         if is_object and not self._is_only_items(value, is_root):

@@ -115,9 +115,8 @@ class Loader:
     def _target(self, live: Any, saved: Any, path: str) -> Any:
         if id(saved) in self._targets:
             return self._targets[id(saved)]
-        if origin := self._origins.get(path):
-            if self._take(found := self.find(origin), saved):
-                return found
+        if (origin := self._origins.get(path)) and self._take(found := self.find(origin), saved):
+            return found
         if self._is_by_place or _cannot_be_built(live, saved, self._is_state_dict):
             return live if self._take(live, saved) else None
         is_free = not self._is_state_dict and self._baseline.number_of(live) is None
@@ -353,9 +352,9 @@ class Loader:
                     self.on_misfit(f"{path}/{name}", misfit)
 
     def _write(self, result: Any, name: str, value: Any) -> None:
-        if (facet := parts.shape_of(type(result)).attributes) and facet.write:
-            if not (value is ABSENT and isinstance(result, types.GeneratorType)):
-                facet.write(result, name, value)
+        is_unbound = value is ABSENT and isinstance(result, types.GeneratorType)
+        if (facet := parts.shape_of(type(result)).attributes) and facet.write and not is_unbound:
+            facet.write(result, name, value)
 
     def put_items(self, result: Any, live: Any, saved: Any, path: str) -> None:
         facet = parts.shape_of(type(result)).items

@@ -178,6 +178,8 @@ def is_service(value: Any) -> bool:
     """A service's own function is one too, such as the hook that FSDP gives a module."""
     if type(value) is types.FunctionType:
         return services.is_listed(value.__globals__.get("__name__", ""))
+    if type(value) is torch.nn.modules.module._WrappedHook:
+        return is_service(value.hook)
     is_method = type(value) is types.MethodType
     return shape_of(type(value.__self__ if is_method else value)).role is Role.SERVICE
 

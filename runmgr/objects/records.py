@@ -52,7 +52,7 @@ class Delta:
     attributes: dict[str, Any]  # Those that were assigned,
     deleted: list[str]  # and those that are gone.
     items: Any  # All of a sequence's, or those of a mapping that were assigned. None if unchanged.
-    removed: list[Any]  # A mapping's keys that are gone,
+    removed: list[Any]  # A mapping's keys that are gone, each with the position that it had,
     order: list[Any] | None  # and all of its keys, if their order has changed.
     data: list[Any]  # Empty if unchanged.
 
@@ -204,7 +204,7 @@ def children(value: Any) -> Iterable[tuple[Any, Any]]:
         return ()
     if kind is dict:
         return value.items()
-    if kind is list or isinstance(value, tuple):
+    if kind in (list, Packed) or isinstance(value, tuple):
         return enumerate(value)
     if kind is Window:
         return [("base", value.base)]

@@ -41,9 +41,13 @@ class Unpacker:
         if id(packed) not in self._done:
             shared = self._shared.setdefault(id(packed.shared), {})
             self._done[id(packed)] = packed, (columns := [])
-            with bulk.no_collection():
-                reading = _Reading(packed, finish, blanks, shared)
-                columns += [reading.column(each, packed.length) for each in packed.columns]
+            try:
+                with bulk.no_collection():
+                    reading = _Reading(packed, finish, blanks, shared)
+                    columns += [reading.column(each, packed.length) for each in packed.columns]
+            except Misfit:
+                del self._done[id(packed)]
+                raise
         return self._done[id(packed)][1]
 
     def records(self, packed: Packed) -> list[list[Any]]:

@@ -30,6 +30,7 @@ class SetUp:
         self.settings: dict[str, int] = {}  # By class and attribute.
         self.sums: dict[str, int] = {}  # By root: of its tensors and arrays.
         self._has_settings: set[int] = set()
+        self._values: dict[str, set[str]] = {}  # Of each setting, in all objects of its class.
 
     @contextmanager
     def noting(self, roots: Mapping[str, Any]) -> Iterator[list[Numbers]]:
@@ -75,11 +76,11 @@ class SetUp:
             kinds = (*_NUMBERS, str) if isinstance(value, torch.nn.Module) else _NUMBERS
             for name, item in parts.own_attributes(value).items():
                 if is_setting(name, item, kinds):
-                    key, digest = (
-                        setting_name(value, name),
-                        xxhash.xxh3_64_intdigest(ascii(item).encode()),
-                    )
-                    self.settings[key] = (self.settings.get(key, 0) + digest) % 2**63
+                    self._values.setdefault(setting_name(value, name), set()).add(ascii(item))
+        self.settings = {
+            key: xxhash.xxh3_64_intdigest(ascii(sorted(each)).encode()) % 2**63
+            for key, each in self._values.items()
+        }
 
     def release(self) -> None:
         self.awaits_state, self.loaded = False, [] if self.is_over else self.loaded

@@ -30,7 +30,7 @@ SCHEDULES = {
 
 
 def rates(path, schedule, apart=False, **hparams):
-    """The optimizer's settings at each step that this attempt takes."""
+    """The optimizer's settings at each step."""
     with Run(path, {"lr": 0.1, "steps": 6, "decay": 0.0} | hparams, allow_changes=True) as run:
         hp, model = run.hparams, nn.Linear(1, 1)
         optimizer = torch.optim.SGD(model.parameters(), hp.lr, 0.9, weight_decay=hp.decay)
@@ -55,10 +55,10 @@ def test_a_changed_setting_goes_on_as_if_it_had_been_so_from_the_start(schedule,
     expected = rates("fresh", schedule, **change)
     done = len(rates("run", schedule, apart, **({} if "steps" in change else {"until": 3})))
     # In two attempts, as the change must be applied once and then stay.
-    resumed = rates("run", schedule, apart, until=done // 3 + 1, **change) + rates(
-        "run", schedule, apart, **change
+    rates("run", schedule, apart, until=done // 3 + 1, **change)
+    assert rates("run", schedule, apart, **change)[done:] == pytest.approx(
+        expected[done:], rel=1e-9
     )
-    assert resumed == pytest.approx(expected[done:], rel=1e-9)
 
 
 def test_a_new_rate_rescales_what_a_plateau_has_made_of_it():

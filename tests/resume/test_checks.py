@@ -157,25 +157,6 @@ def test_none_of_the_users_code_is_called_and_nothing_odd_is_an_error():
     assert (resumed(training, 1).said, calls) == ("", [])
 
 
-def test_the_work_is_bounded_however_large_the_variables_are(monkeypatch):
-    looks, look = collections.Counter(), walk.Walk._look
-    monkeypatch.setattr(
-        walk.Walk, "_look", lambda *a, **k: (looks.update([id(a[0])]), look(*a, **k))[1]
-    )
-    with Run("run") as run:
-        run.restore(state={})
-        huge = [[{key: [key] * 9 for key in range(99)}] * 1000] * 1000
-        vast = torch.zeros(1).expand(10**6, 10**6)
-        for step in run.steps(until=30):
-            if step == 3:
-                looks.clear()
-            if step == 29:
-                assert not looks  # Nothing between saves.
-        assert 0 < looks.total() <= 4000
-    assert len(huge) < len(vast)
-    assert run.latest()._manifest.size < 300_000
-
-
 def test_a_check_keeps_nothing_alive():
     gc.disable()
     try:

@@ -158,7 +158,13 @@ def script(*arguments):
 
 
 @pytest.mark.parametrize(
-    "code", [FLAT.replace("FIRST_BATCH", 'state["batch"]'), METERED], ids=["flat", "metered"]
+    "code",
+    [
+        FLAT.replace("FIRST_BATCH", 'state["batch"]'),
+        FLAT.replace("X, Y = FIRST_BATCH", "").replace('Y = state["batch"] =', "Y ="),
+        METERED,
+    ],
+    ids=["flat", "batch-in-a-variable", "metered"],
 )
 def test_it_is_exact_and_quiet_through_a_signal_and_a_kill(code):
     write("train.py", code)
@@ -168,9 +174,3 @@ def test_it_is_exact_and_quiet_through_a_signal_and_a_kill(code):
     assert "Warning" not in said
     assert outcome("run") == outcome("unbroken")
     assert [each.verdict for each in attempts()] == [None, "exact", "exact", "exact"]
-
-
-def test_a_batch_that_was_fetched_early_and_not_tracked_is_named_alone():
-    write("train.py", FLAT.replace("X, Y = FIRST_BATCH", "").replace('Y = state["batch"] =', "Y ="))
-    in_child(script, "run", 5, 15, code=75)
-    assert "runmgr.untracked: [X, Y]" in in_child(script, "run", 0, 0).err

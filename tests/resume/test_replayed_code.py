@@ -1,8 +1,5 @@
 """Code around the loop that changes an optimizer, and that a resume runs again or skips."""
 
-import os
-from pathlib import Path
-
 import pytest
 import torch
 from torch.optim.lr_scheduler import CosineAnnealingLR, StepLR
@@ -137,11 +134,12 @@ def test_a_new_rate_reaches_this_epochs_group_and_an_earlier_epochs_is_named():
     assert [group["lr"] for group in groups] == [0.02 / 16, 0.01 / 8, 0.02 / 4]
 
 
-def test_a_scheduler_replaced_in_an_earlier_epoch_is_refused_and_the_advice_works():
+@pytest.mark.parametrize("is_built_by_epoch", [False, True])
+def test_a_scheduler_replaced_in_an_earlier_epoch_comes_back(is_built_by_epoch):
     def training(run, tick, workers):
         optimizer = torch.optim.Adam((model := network()).parameters())
         run.restore(model=model)
-        if run.epoch > 1 and os.path.exists("advised"):
+        if run.epoch > 1 and is_built_by_epoch:
             scheduler = CosineAnnealingLR(optimizer, 3)
         else:
             scheduler = StepLR(optimizer, 1)
@@ -154,7 +152,5 @@ def test_a_scheduler_replaced_in_an_earlier_epoch_is_refused_and_the_advice_work
 
     in_child(train, "unbroken", training)
     in_child(train, "run", training, stop_at=5, code=75)
-    assert "replaced with a CosineAnnealingLR" in in_child(train, "run", training, code=1).err
-    Path("advised").touch()
     in_child(train, "run", training)
     assert outcome("run") == outcome("unbroken")

@@ -101,11 +101,8 @@ def test_a_model_that_was_built_otherwise_is_an_error_at_once():
         restorer_of_a_pruned_model(nn.Sequential(nn.Linear(2, 5)))
 
 
-def test_a_model_that_waits_for_its_change_is_an_error_until_that_is_made():
+def test_a_model_that_was_pruned_by_code_that_does_not_run_again_is_pruned():
     restorer, weights = restorer_of_a_pruned_model(model := network())
-    with pytest.raises(CheckpointError, match=r"not in the module: 0\.weight_orig"):
-        restorer.require_fit()
-    prunes(model, None)
     restorer.require_fit()
     assert same_weights(model.state_dict(), weights)
 

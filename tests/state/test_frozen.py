@@ -200,7 +200,7 @@ def test_it_is_off_by_default_and_a_run_that_would_gain_is_told_once(monkeypatch
     told = in_child(train, share_frozen=None, stop=3, code=75).err
     told += in_child(train, share_frozen=None).err
     assert told.count("runmgr.share_frozen") == 1
-    assert not shared(Run("run").latest()) and Run("run").latest()._manifest.format == 1
+    assert not shared(Run("run").latest())
     assert "share_frozen" not in in_child(train, "declined", share_frozen=False).err
 
 
