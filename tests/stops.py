@@ -38,14 +38,16 @@ def attempt(training, path="run", stop_at=None, how=signal.SIGTERM, hparams=None
                 raise Crash
             signal.raise_signal(how)
 
-    values = {**(hparams or {}), "runmgr": settings}
+    def train():  # A frame of its own, from which a resume cannot reach the caught warnings.
+        with Run(path, {**(hparams or {}), "runmgr": settings}, allow_changes=True) as run:
+            returned = training(run, tick)
+        return digest(returned), run.metrics()
+
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
             with contextlib.suppress(Crash, SystemExit):
-                with Run(path, values, allow_changes=True) as run:
-                    returned = training(run, tick)
-                result = digest(returned), run.metrics()
+                result = train()
         except Exception as error:
             result = repr(error)
             said += [str(error)] * isinstance(error, RunError)

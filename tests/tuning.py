@@ -92,15 +92,15 @@ class Interrupt(TrainerCallback):
     """Sends a signal in the middle of a step. Before a kill, it lets the last save finish."""
 
     def __init__(self, step, number, trainer):
-        self.step, self.number, self.trainer = step, number, trainer
+        self._step, self._number, self.trainer = step, number, trainer  # They are no settings.
 
     def on_pre_optimizer_step(self, args, state, control, **_):
-        if state.global_step + 1 == self.step:
-            if self.number == signal.SIGKILL:
+        if state.global_step + 1 == self._step:
+            if self._number == signal.SIGKILL:
                 self.trainer.run.checkpoints()
-                os.killpg(0, self.number)
+                os.killpg(0, self._number)
             if args.process_index == args.world_size - 1:
-                signal.raise_signal(self.number)
+                signal.raise_signal(self._number)
 
 
 def train(path, stop_at=None, how=signal.SIGTERM, resume=None, build=trainer, **options):

@@ -169,13 +169,17 @@ class Loader:
                 is_there = origin and _base_of(found := self.find(origin)) is base
                 return self._became(saved, found if is_there else saved.onto(base))
             case Composed():
-                return self._became(saved, self._composed(live, saved, path))
+                return self._became(
+                    saved, made := self._composed(live, saved, path), made is not live
+                )
             case Weight():
-                return self._became(saved, self._weight(live, saved))
+                return self._became(saved, made := self._weight(live, saved), made is not live)
             case tuple() if not isinstance(saved, torch.Size):
                 items = self._items(live, saved, path)
                 is_same = type(live) is type(saved) and [*map(id, live)] == [*map(id, items)]
-                return live if is_same else tuple.__new__(type(saved), items)
+                if not is_same:
+                    self.made.append(live := tuple.__new__(type(saved), items))
+                return live
             case frozenset():
                 return frozenset(self._items(None, saved, path))
         is_kept = id(live) in self._program.keeps and self._baseline.number_of(live) is None

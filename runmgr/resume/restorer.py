@@ -3,8 +3,8 @@
 import functools
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from typing import Any
 
 import torch
@@ -120,41 +120,42 @@ class Restorer:
             elif loops < (stored.replaced_in or 0) or live.waits_for_code(stored):
                 continue
             ready[name] = stored
-        self._load(ready, is_last=self._saved is None)
-        self._change_named(ready.keys() - self._misfits, self._is_before_loops, shared)
+        with closing(self._lookup(is_last=self._saved is None)) as lookup:
+            self._load(ready, lookup)
+            lookup.is_last_load = self._is_before_loops
+            self._change_named(ready.keys() - self._misfits, lookup, shared, decoded=names)
 
-    def _change_named(self, names: Iterable[str], is_last: bool, shared: Sharing) -> None:
+    def _change_named(
+        self, names: Iterable[str], lookup: Lookup, shared: Sharing, decoded: Container[str] = ()
+    ) -> None:
         """Before the first loop: put back what their own state leaves out, such as attributes."""
         set_up, objects = self._tracker.set_up, self._tracker.objects
         if not (self._saved and self._notes) or set_up.is_over:
             return
-        names = set(names)
-        roots = {root for root in set_up.baseline.roots if root in names}
-        touched = roots.intersection(self._notes["touched"])
-        if touched or (
-            not self._is_before_loops
-            and any(
-                not objects[name].stored_whole() and objects[name].kind == STATEFUL
-                for name in roots
-            )
-        ):
-            lookup = self._lookup(is_last)
-            state = self._unnamed_state({}) if touched else {"changes": []}
-            putting = PuttingBack(self._unnamed, self._notes, lookup, is_last)
+        roots = set(names).intersection(set_up.baseline.roots)
+        is_touched = not roots.isdisjoint(self._notes["touched"])
+        loads_itself = any(
+            objects[name].kind == STATEFUL and not objects[name].stored_whole() for name in roots
+        )
+        if is_touched or (loads_itself and not self._is_before_loops):
+            state = self._unnamed_state(shared, decoded) if is_touched else {"changes": []}
+            putting = PuttingBack(self._unnamed, self._notes, lookup, lookup.is_last_load)
             putting.has_trained = not self._is_before_loops
             putting.only(state, roots)
             set_up.loaded += lookup.loader().made
-            lookup.close()
-            self._unnamed.has_settled_modules |= is_last and bool(touched)
+            self._unnamed.has_settled_modules |= lookup.is_last_load and is_touched
 
-    def _unnamed_state(self, shared: Sharing) -> Any:
+    def _unnamed_state(self, shared: Sharing, decoded: Container[str] = ()) -> Any:
+        """It may refer to parts of named objects, of which `shared` has the `decoded` ones."""
         assert self._saved and self._notes
-        for name, kind in self._kinds.items() if self._notes["is_joined"] and not shared else ():
-            if KINDS[kind].turn == 0:
+        for name, kind in self._kinds.items() if self._notes["is_joined"] else ():
+            if KINDS[kind].turn == 0 and name not in decoded:
                 self._stored(name, shared)
         return self._saved.unnamed(self._place, shared)
 
-    def _put_back(self, lookup: Lookup, shared: Sharing, around: Any) -> PuttingBack | None:
+    def _put_back(
+        self, lookup: Lookup, shared: Sharing, decoded: Container[str], around: Any
+    ) -> PuttingBack | None:
         if not (self._saved and self._notes and self._tracker.set_up.is_over):
             return None
         lookup.has_structure = True
@@ -162,7 +163,7 @@ class Restorer:
         putting.takes_generators = self._ranks.rank < self._saved.manifest.ranks
         before = {name: each.value for name, each in self._tracker.objects.items()}
         self.outcome = putting.outcome
-        putting.everything(self._unnamed_state(shared), around)
+        putting.everything(self._unnamed_state(shared, decoded), around)
         self._loaded -= {
             n for n, e in self._tracker.objects.items() if before.get(n) is not e.value
         }
@@ -172,14 +173,14 @@ class Restorer:
     def put_back_early(self, around: Any = None) -> None:
         """Before code that runs again and may read it: the top of an epoch, or the data's own."""
         lookup, objects = self._lookup(is_last=False), self._tracker.objects
-        if self._put_back(lookup, {}, around):
+        if self._put_back(lookup, {}, (), around):
             due = [
                 n
                 for n, e in objects.items()
                 if e.is_found and n in self._kinds and n not in self._loaded
             ]
             ready = self._all_stored(due)
-            self._load({n: s for n, s in ready.items() if not objects[n].waits_for_code(s)}, False)
+            self._load_now({n: s for n, s in ready.items() if not objects[n].waits_for_code(s)})
         lookup.close()
 
     def _lookup(self, is_last: bool) -> Lookup:
@@ -224,9 +225,13 @@ class Restorer:
                 raise CheckpointError(str(error)) from None
             self._misfits.add(name)
 
-    def _load(self, ready: dict[str, Stored], is_last: bool, given: Lookup | None = None) -> None:
-        """Unless `is_last`, what does not fit but may yet is left for later."""
-        objects, lookup = self._tracker.objects, given or self._lookup(is_last)
+    def _load_now(self, ready: dict[str, Stored], is_last: bool = False) -> None:
+        with closing(self._lookup(is_last)) as lookup:
+            self._load(ready, lookup)
+
+    def _load(self, ready: dict[str, Stored], lookup: Lookup, may_wait: bool = False) -> None:
+        """Before the last load, what does not fit but may yet is left for later."""
+        objects, is_last = self._tracker.objects, lookup.is_last_load and not may_wait
         ready = {name: imported.fitted(objects[name], stored) for name, stored in ready.items()}
         self._misfits -= ready.keys()
         for name, stored in ready.items():
@@ -248,8 +253,6 @@ class Restorer:
             lookup.look_again()
         if not self._tracker.set_up.is_over:
             self._tracker.set_up.loaded += lookup.loader().made
-        if not given:
-            lookup.close()
         self._loaded |= ready.keys()
         self._tracker.forget_replaced_members(keep=self._kinds)
 
@@ -279,8 +282,9 @@ class Restorer:
             return
         unloaded = [n for n in self._tracker.of_kind(MODULE) if n not in self._loaded]
         waiting = (self._misfits | set(unloaded)) & self._kinds.keys()
-        self._change_named(waiting if only_waiting else self._tracker.objects, True, {})
-        self._load(self._all_stored(n for n in self._tracker.objects if n in waiting), is_last=True)
+        with closing(self._lookup(is_last=True)) as lookup:
+            self._change_named(waiting if only_waiting else self._tracker.objects, lookup, {})
+        self._load_now(self._all_stored(n for n in self._tracker.objects if n in waiting), True)
 
     def before_step(self, optimizer: Any) -> None:
         for each in self._optimizers():
@@ -307,7 +311,7 @@ class Restorer:
         data = [
             name for name, each in self._tracker.objects.items() if name in names and each.is_data
         ]
-        self._load(self._all_stored(data), is_last=False)
+        self._load_now(self._all_stored(data))
 
     def load_again(self, skip: Iterable[Any] = (), around: Any = None) -> None:
         """Undo whatever the code that ran again has done, and put back all that is missing."""
@@ -315,14 +319,15 @@ class Restorer:
         for optimizer in self._optimizers():
             optimizer.note(begins_loop=False)
         self._read_again_if_changed()
-        self._change_named(objects, True, {})
+        with closing(self._lookup(is_last=True)) as lookup:
+            self._change_named(objects, lookup, {})
         for _ in range(2):  # Moving an iterator runs the user's code, whose effects are undone too.
             lookup, shared = self._lookup(is_last=True), Sharing()
             middle = [n for n, kind in self._kinds.items() if KINDS[kind].turn == 0]
             first = {name: self._stored(name, shared) for name in middle}
             first = {n: stored for n, stored in first.items() if n in objects and n not in skipped}
-            self._load(first, is_last=False, given=lookup)
-            putting = self._put_back(lookup, shared, around)
+            self._load(first, lookup, may_wait=True)
+            putting = self._put_back(lookup, shared, middle, around)
             if not lookup.loader().has_run_code:
                 break
         due = [n for n in objects if n in self._kinds and n not in skipped and n not in first]
@@ -336,10 +341,10 @@ class Restorer:
             for name in list(ready)
             if name not in self._loaded and objects[name].turn > 0
         }
-        self._load(ready, is_last=True, given=lookup)
+        self._load(ready, lookup)
         for name, stored in waiting.items():
             self._catch_up(name, stored)
-        self._load(waiting, is_last=True, given=lookup)
+        self._load(waiting, lookup)
         if putting:
             putting.compare(has_same_setup=self._same_ranks and not self._changes)
         lookup.close()

@@ -29,7 +29,6 @@ class SetUp:
         self._held_outside: dict[str | None, Numbers] = {}
         self.settings: dict[str, int] = {}  # By class and attribute.
         self.sums: dict[str, int] = {}  # By root: of its tensors and arrays.
-        self._has_settings: set[int] = set()
         self._values: dict[str, set[str]] = {}  # Of each setting, in all objects of its class.
 
     @contextmanager
@@ -64,14 +63,11 @@ class SetUp:
         return self.is_over or any(np.isin(group.roots, roots).any() for group in foreign)
 
     def note_settings(self, values: Iterable[Any]) -> None:
-        """Of these, and of every module that is new. A setting is a public attribute's number."""
+        """Of these, and of every module. A setting is a public attribute's number."""
         if self.is_over:
             return
         modules = (module for _, module in self.baseline.of_kind(torch.nn.Module))
         for value in (*values, *modules):
-            if id(value) in self._has_settings:
-                continue
-            self._has_settings.add(id(value))
             # A callback's texts are mostly folders, which may be named after the time.
             kinds = (*_NUMBERS, str) if isinstance(value, torch.nn.Module) else _NUMBERS
             for name, item in parts.own_attributes(value).items():

@@ -72,18 +72,20 @@ class Unnamed:
         if self._at_restore is None:
             self._at_restore = {name: id(value) for name, value in self.read(False).items()}
 
-    def hold(
+    def hold(self, roots: Mapping[str, Any]) -> None:
+        """A framework's objects. Like variables, they join the baseline at the first loop."""
+        self.held |= {f"Trainer:{name}": value for name, value in roots.items()}
+        self.tracker.set_up.note_settings(roots.values())
+
+    def hold_at_once(
         self, roots: Mapping[str, Any], loads_itself: Callable[[Any], bool] = lambda value: False
     ) -> None:
-        """A framework's objects. One that loads a state of its own joins the baseline at once."""
+        """For callbacks: what their first hooks compute from loaded state must count as changed."""
         new = {f"Trainer:{name}": value for name, value in roots.items()}
-        self.held |= new
         self.self_loading |= {name for name, value in new.items() if loads_itself(value)}
-        with self.tracker.set_up.noting(
-            {k: v for k, v in new.items() if loads_itself(v)}
-        ) as stored:
+        with self.tracker.set_up.noting(new) as stored:
             stored.append(_ids(self.tracker.lookup().exempt.contents))
-        self.tracker.set_up.note_settings(new.values())
+        self.hold(roots)
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:

@@ -37,8 +37,11 @@ def plain_loop(loop):
 
 
 def attempt(loop, path=None, stop_at=None, **options):
-    """`loop(run)` yields its batches. Returns them, and the warnings about the data."""
-    seen, settings = [], {"runmgr": {"background_save": False}}
+    """`loop(run)` yields its batches. Returns all attempts' batches, and the warnings about the data."""
+    seen, settings = (
+        [],
+        {"runmgr": {"background_save": False, "on_inexact": "warn", "untracked": "caught"}},
+    )
     with warnings.catch_warnings(record=True) as caught, suppress(Stopped):
         warnings.simplefilter("always", RunWarning)
         with Run(path or tempfile.mkdtemp(dir=".") + "/run", settings) as run:
@@ -54,9 +57,8 @@ def attempt(loop, path=None, stop_at=None, **options):
 def resumed(loop, stop_at, **changes):
     """The batches of two attempts, and the second one's warnings."""
     path = tempfile.mkdtemp(dir=".") + "/run"
-    before, _ = attempt(loop, path, stop_at)
-    after, said = attempt(loop, path, **changes)
-    return before + after, said
+    attempt(loop, path, stop_at)
+    return attempt(loop, path, **changes)
 
 
 def assert_exact(loop, stops=None):

@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from runmgr import Run
 from runmgr.data.digests import digest, is_same
 from tests.data.attempts import assert_exact, assert_exact_or_reported, attempt, over, resumed
 from tests.support import files_in
@@ -43,15 +44,12 @@ class OwnGenerator(IterableDataset):
 
 
 @pytest.mark.parametrize("kind", [CountsPasses, ShufflesInPlace, OwnGenerator])
-def test_a_stream_with_state_that_nothing_stores_is_named(kind):
-    loop = over(lambda: DataLoader(kind(), 4))
-    assert assert_exact_or_reported(loop, f"the DataLoader over {kind.__name__}") == [2, 3, 4, 5]
+def test_a_stream_with_state_that_has_no_name_is_exact(kind):
+    assert_exact(over(lambda: DataLoader(kind(), 4)))
 
 
-def test_a_sampler_with_a_counter_that_nothing_stores_is_named():
-    loop = over(lambda: DataLoader(range(8), 4, sampler=CountsPasses()))
-    assert assert_exact_or_reported(loop, "the DataLoader over range") == [2, 3, 4, 5]
-    assert "CountsPasses.passes" in resumed(loop, 2)[1][0]
+def test_a_sampler_with_a_counter_that_has_no_name_is_exact():
+    assert_exact(over(lambda: DataLoader(range(8), 4, sampler=CountsPasses())))
 
 
 def test_the_same_across_two_outermost_loops():
@@ -60,7 +58,7 @@ def test_the_same_across_two_outermost_loops():
         for _ in range(3):
             yield from run.steps(loader)
 
-    assert assert_exact_or_reported(loop, "CountsPasses") == [2, 3, 4, 5]
+    assert_exact(loop)
 
 
 def endless(data):
@@ -185,7 +183,9 @@ def test_clock_readings_addresses_and_changes_by_the_step_are_no_difference():
 
 
 def test_a_checkpoint_holds_no_text_of_the_data():
-    attempt(over(lambda: [{"secret key": "secret value"}] * 3), "run", 1)
+    with Run("run") as run:
+        for _ in run.steps([{"secret key": "secret value"}] * 3):
+            run.save()
     assert not any(b"secret" in content for content in files_in("run").values())
 
 

@@ -243,9 +243,12 @@ def test_a_stop_at_any_step_changes_nothing(training):
 
 
 def take(until, tracked=None, **options):
-    with Run("run") as run:
+    with Run("run", {"runmgr": {"untracked": ["taken"], "on_inexact": "warn"}}) as run:
         run.restore(tracked or {"state": {}})
-        return [int(index) for index in run.steps(DataLoader(range(200), **options), until=until)]
+        taken = []
+        for index in run.steps(DataLoader(range(200), **options), until=until):
+            taken.append(int(index))
+    return taken
 
 
 @pytest.mark.parametrize(("before", "after"), [(0, 2), (2, 0)])

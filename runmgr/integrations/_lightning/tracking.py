@@ -66,7 +66,7 @@ class Tracking:
 
     def track_contents(self) -> None:
         """Callbacks and DataModules count on having their state before `on_fit_start`."""
-        self._attempt.unnamed.hold(self._ended(self._users_objects()), _has_own_state)
+        self._attempt.unnamed.hold_at_once(self._ended(self._users_objects()), _has_own_state)
         self._track({"lightning": self.contents})
 
     def _ended(self, named: dict[str, Any]) -> dict[str, Any]:
@@ -94,7 +94,10 @@ class Tracking:
         for optimizer, count in zip(trainer.optimizers, self._groups(), strict=False):
             del optimizer.param_groups[count:]
         self._track({"model": trainer.lightning_module, **self._learners})
-        loaders = {"loader": self._loaders.of("train"), "val_loader": self._loaders.of("val")}
+        loaders = {
+            "loader": self._loaders.of("train"),
+            "val_loader": self._loaders.of("validation"),
+        }
         found = {k: v for name, each in loaders.items() for k, v in _numbered(name, each).items()}
         self._roots = self._users_objects() | _numbered(
             "dataset", (getattr(e, "dataset", None) for e in loaders["loader"])

@@ -19,6 +19,7 @@ from runmgr.integrations import _format2
 from runmgr.integrations._transformers.arguments import best_metric_of
 from runmgr.integrations._transformers.state import (
     TrainerProgress,
+    callbacks,
     older_roots,
     trained_objects,
     users_objects,
@@ -124,6 +125,7 @@ class Training:
         epochs.watch([loader, *parts(loader)])
         trainer.state.compute_steps(trainer.args, trainer.state.max_steps)
         self.progress = progress = TrainerProgress(trainer, self._attempt, self._length)
+        self._attempt.unnamed.hold_at_once(callbacks(trainer))
         self._attempt.unnamed.hold(users_objects(trainer) | {"loader": loader})
         checkpoint = self._track()
         if self._foreign:
@@ -163,6 +165,7 @@ class Training:
         self._track()  # Again, for what the callbacks have made in `on_train_begin`.
         if self._foreign:
             transformers.Trainer._load_rng_state(trainer, self._foreign)
+        trainer._globalstep_last_logged = progress.first_step  # As the first attempt had it.
         first_step, limit = trainer.state.global_step, self._epochs
         if progress.was_resized and trainer.args.max_steps > 0:
             limit = trainer.args.max_steps  # The Trainer's count is for epochs of one length.

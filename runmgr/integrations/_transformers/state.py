@@ -42,7 +42,7 @@ def trained_objects(trainer: Any) -> dict[str, Any]:
     return found | ({"scaler": scaler} if (scaler := trainer.accelerator.scaler) else {})
 
 
-def _callbacks(trainer: Any) -> dict[str, Any]:
+def callbacks(trainer: Any) -> dict[str, Any]:
     """The callbacks by name, except Transformers' own reporters, which each attempt sets up."""
     found, counts = {}, Counter[str]()
     for callback in trainer.callback_handler.callbacks:
@@ -55,13 +55,13 @@ def _callbacks(trainer: Any) -> dict[str, Any]:
 
 
 def users_objects(trainer: Any) -> dict[str, Any]:
-    """The callbacks, and all of the Trainer and its state that `TrainerProgress` does not hold."""
+    """All of the Trainer and its state that `TrainerProgress` does not hold."""
     state = Selection(trainer.state, frozenset({*_COUNTS, "log_history", "stateful_callbacks"}))
-    return {**_callbacks(trainer), "trainer": Selection(trainer, _NOT_THE_USERS), "state": state}
+    return {"trainer": Selection(trainer, _NOT_THE_USERS), "state": state}
 
 
 def older_roots(trainer: Any) -> dict[str, Any]:
-    return {"trainer": trainer, **_callbacks(trainer)}
+    return {"trainer": trainer, **callbacks(trainer)}
 
 
 class TrainerProgress:
