@@ -13,7 +13,7 @@ from runmgr.objects import parts
 from runmgr.objects.baseline import Baseline, Group, Table, label
 from runmgr.objects.loader import Loader
 from runmgr.objects.parts import ABSENT
-from runmgr.objects.records import Delta, Kept, Whole
+from runmgr.objects.records import Composed, Delta, Kept, Whole
 from runmgr.objects.search import Changed, Search
 
 MayUndo = Callable[[Any, Any], bool]  # Of a key, and the value that it had in the baseline.
@@ -101,8 +101,10 @@ def _delta(baseline: Baseline, changed: Changed, is_left: Untracked) -> Delta | 
             else:
                 delta.items, delta.removed, delta.order = assigned, gone, order
     data = changed.group.shape.data
+    if changed.twin_of is not None:
+        delta.data = [Composed("detached", [changed.twin_of])]
     # A generator's variables mean something only at its place.
-    if data and data.read and (changed.has_new_data or isinstance(value, types.GeneratorType)):
+    elif data and data.read and (changed.has_new_data or isinstance(value, types.GeneratorType)):
         delta.data = [data.read(value)]
         changed.group.digests.pop(row, None)  # It stays changed, and needs no more hashing.
     return delta

@@ -21,6 +21,7 @@ import torch
 from runmgr.errors import CheckpointError
 from runmgr.objects import digests, names, packing, parts, rng
 from runmgr.objects.baseline import Path, label
+from runmgr.objects.memory import Owners
 from runmgr.objects.parts import ABSENT, Leaf, Role
 from runmgr.objects.records import (
     RECORDS,
@@ -105,6 +106,7 @@ class Graph:
         self._may_pack = scope.keeps_sharing and is_live
         self._open_packs = 0  # Whose loose values are being encoded.
         self._loose_classes: set[str] = set()
+        self._owners = Owners()
         self._holders: dict[int, Kept] = {}
         self.is_active = scope.keeps_sharing  # If not, it is used only for plain objects.
         self.origins: dict[str, Path] = {}  # By path in this state: the path in the baseline.
@@ -147,7 +149,7 @@ class Graph:
         search = scope.search if self._is_whole and scope.is_container else None
         if search and (number := search.peek(value)) is not None:
             self.origins[path] = search.baseline.path(number)
-        window = self._window(value)
+        window = self._window(value) or self._twin(value)
         # Tensors are tied by their names.
         is_data = isinstance(value, torch.Tensor) and not (window or self._is_marked(value))
         if not is_data and (same := self._same(key)):
@@ -377,6 +379,20 @@ class Graph:
         if base.dtype.kind not in "biufc" or not (base.flags.c_contiguous and value.size):
             return None
         return Window(base, offset // size, list(value.shape), [n // size for n in value.strides])
+
+    def _twin(self, value: Any) -> Window | None:
+        """The same for a new one that shares memory without being a view. Else it is noted."""
+        scope = self._scope
+        if not (scope.is_unnamed and scope.search and type(value) in (torch.Tensor, np.ndarray)):
+            return None
+        if type(value) is torch.Tensor and scope.owner_of(value):
+            return None
+        is_borrowed = type(value) is torch.Tensor or value.base is not None
+        while is_borrowed and scope.search.arrays:
+            self._owners.add(scope.search.arrays.pop())
+        if not (window := self._owners.window(value) if is_borrowed else None):
+            self._owners.add([value])
+        return window
 
     def _is_marked(self, tensor: torch.Tensor) -> bool:
         """Whether it needs a record beside its values."""

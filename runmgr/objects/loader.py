@@ -375,6 +375,10 @@ class Loader:
         facet, is_moving = parts.shape_of(type(result)).data, isinstance(result, parts.MOVING)
         if not (facet and facet.read and facet.write) or (is_moving and not self.may_run_code):
             raise Misfit(f"it is a {type(result).__name__}, whose content cannot be set")
+        if isinstance(result, torch.Tensor) and isinstance(saved[0], Composed):
+            if address_of(twin := self.build(None, saved[0], path)) != address_of(result):
+                result.data = twin
+            return
         if isinstance(data := saved[0], Leaf | np.ndarray):
             facet.write(result, data)
             return
@@ -513,6 +517,8 @@ _COMPOSERS: dict[str, Callable[..., Any]] = {
         function, *arguments, **options
     ),
     "detached": torch.Tensor.detach,
+    "tensor": torch.from_numpy,
+    "array": lambda tensor: tensor.detach().numpy(),
     "id": id,
     "item": item_of,
     "only": lambda value: objects_of([value]),

@@ -1,12 +1,15 @@
 """Whose memory a tensor or an array has. Writing into one also writes into all that share it."""
 
+import bisect
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 
 from runmgr.objects.baseline import Baseline
+from runmgr.objects.records import Composed, Window
 from runmgr.tensors import sharded
 
 
@@ -50,3 +53,58 @@ class Memory:
             return False
         self._claimed[start] = value
         return not ((self._spans[:, 0] < end) & (start < self._spans[:, 1])).any()
+
+
+def _start(value: Any) -> int:
+    return value.ctypes.data if type(value) is np.ndarray else value.data_ptr()
+
+
+def _type_name(value: Any) -> str:
+    return str(value.dtype).removeprefix("torch.")
+
+
+def _has_plain_memory(value: Any) -> bool:
+    if type(value) is np.ndarray:
+        return value.dtype.kind in "biuf" and value.size > 0 and min(value.strides, default=0) >= 0
+    return (
+        _span(value) != (0, 0) and value.numel() > 0 and not (value.is_complex() or value.is_neg())
+    )
+
+
+class Owners:
+    """Tensors and arrays by address, to find that another lies in the memory of one of them.
+
+    `detach`, `numpy`, `from_numpy` and `.data` make such twins, and leave no other trace.
+    """
+
+    def __init__(self) -> None:
+        self._starts: list[int] = []
+        self._owners: dict[int, Any] = {}
+
+    def add(self, values: Iterable[Any]) -> None:
+        for value in filter(_has_plain_memory, values):
+            is_dense = (
+                value.flags.c_contiguous if type(value) is np.ndarray else value.is_contiguous()
+            )
+            known = self._owners.get(start := _start(value))
+            if is_dense and (known is None or known.nbytes < value.nbytes):
+                self._starts += [start] * (known is None)
+                self._owners[start] = value
+        self._starts.sort()
+
+    def window(self, value: Any) -> Window | None:
+        """Onto the owner of its memory, if that is another."""
+        if not (self._starts and _has_plain_memory(value)) or getattr(
+            value, "requires_grad", False
+        ):
+            return None
+        start, size, is_array = _start(value), value.itemsize, type(value) is np.ndarray
+        owner = self._owners[first := self._starts[bisect.bisect(self._starts, start) - 1]]
+        strides = [each // size for each in value.strides] if is_array else list(value.stride())
+        last = start + size * sum((n - 1) * by for n, by in zip(value.shape, strides, strict=True))
+        is_inside = first <= start and last < first + owner.nbytes
+        if owner is value or not is_inside or _type_name(owner) != _type_name(value):
+            return None
+        is_alike = (type(owner) is np.ndarray) == is_array
+        base = owner if is_alike else Composed("array" if is_array else "tensor", [owner])
+        return Window(base, (start - first) // size, list(value.shape), strides)

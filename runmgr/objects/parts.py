@@ -62,6 +62,8 @@ _SEALED: tuple[type, ...] = (
     *(type({}.keys()), type({}.values()), type({}.items())),
 )
 _CACHED_FUNCTION = type(functools.cache(len))
+_FUNCTIONS = types.FunctionType, _CACHED_FUNCTION
+_TENSOR_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
 
 
 def _per_class(function: Callable[[Any], Answer]) -> Callable[[Any], Answer]:
@@ -327,7 +329,7 @@ def _namespace(code: Any) -> dict[str, Any]:
     found = {
         name: vars(item).get("__wrapped__", item) if _is_our_patch(item) else item
         for name, item in list(vars(code).items())
-        if not name.startswith(("__", "_abc_", "@")) or type(item) is types.FunctionType
+        if not name.startswith(("__", "_abc_", "@")) or type(item) in _FUNCTIONS
     }
     return found | ({"__bases__": code.__bases__} if isinstance(code, type) else {})
 
@@ -371,9 +373,22 @@ def _cell(cell: types.CellType) -> dict[str, Any]:
 
 
 def _tensor_attributes(tensor: torch.Tensor) -> dict[str, Any]:
-    is_ours = type(tensor) in (torch.Tensor, torch.nn.Parameter) and vars(tensor)
-    own = vars(tensor).items() if is_ours else ()
-    return {name: item for name, item in own if not name.startswith("_dynamo")}
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        return {}
+    own = vars(tensor)
+    found = {k: v for k, v in own.items() if not k.startswith("_dynamo")} if own else {}
+    if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+        found |= {name: hooks for name in _TENSOR_HOOKS if (hooks := getattr(tensor, name))}
+    return found
+
+
+def _set_tensor_attribute(tensor: torch.Tensor, name: str, item: Any) -> None:
+    if name not in _TENSOR_HOOKS:
+        set_attribute(tensor, name, item)
+    elif item is not ABSENT:
+        setattr(tensor, name, item)
+    elif hooks := getattr(tensor, name):
+        hooks.clear()
 
 
 # Items.
@@ -390,7 +405,7 @@ def _items_of(kind: type) -> Facet | None:
 def _item_facet(base: Any, is_builtin: bool) -> Facet:
     def read(value: Any) -> Any:
         if base is deque:
-            return deque(deque.__iter__(value), value.maxlen)
+            return deque(deque.__iter__(value), vars(deque)["maxlen"].__get__(value))
         if not issubclass(base, dict):
             return base(base.__iter__(value))
         content = base(value.default_factory) if base is defaultdict else base()
@@ -556,7 +571,7 @@ _SHAPES: list[tuple[Any, Shape]] = [
         torch.Tensor,
         Shape(
             Role.OBJECT,
-            Facet(_tensor_attributes, set_attribute, dict.values),
+            Facet(_tensor_attributes, _set_tensor_attribute, dict.values),
             data=Facet(leaf_of, set_leaf, digest=digests.of_tensor),
         ),
     ),

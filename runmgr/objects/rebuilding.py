@@ -1,5 +1,6 @@
 """Making what a checkpoint describes, with no import and none of the user's constructors."""
 
+import gc
 import itertools
 import random
 import sys
@@ -96,13 +97,17 @@ def closure_code(
 ) -> tuple[types.CodeType, dict[str, Any]]:
     """The code of a function that has no name of its own, and its globals.
 
-    It is that of the function in the same place, or one that the user's running code defines.
+    It is that of the function in the same place, or one that the user's code defines.
     """
     module, _, qualified = description.removeprefix("code ").partition(":")
     known = [(live.__code__, live.__globals__)] if type(live) is types.FunctionType else []
     outer = users_code(f"{module}:{qualified.partition('.<locals>')[0]}")
     homes = [(outer.__code__, outer.__globals__)] if type(outer) is types.FunctionType else []
     homes += [(frame.f_code, frame.f_globals) for frame in _users_frames()]
+    if not any(each.co_qualname == qualified for code, _ in homes for each in frames.nested(code)):
+        functions = (each for each in gc.get_objects() if type(each) is types.FunctionType)
+        own = (each for each in functions if each.__module__ == module and parts.is_users(each))
+        homes = [(each.__code__, each.__globals__) for each in own]
     known += [(each, space) for code, space in homes for each in frames.nested(code)]
     named = {code: space for code, space in reversed(known) if code.co_qualname == qualified}
     same = [code for code in reversed(named) if names.signature(code) == signature]

@@ -35,6 +35,7 @@ class Changed:
     row: int
     tables: list[Table] = field(default_factory=list)
     has_new_data: bool = False
+    twin_of: Any = None  # The named module's weight whose memory this tensor has.
 
 
 def note_data(groups: Iterable[Group], skipped: Numbers, keeps_copies: bool) -> None:
@@ -58,6 +59,7 @@ class Search:
         self.exempt = exempt
         self.changed: dict[int, Changed] = {}  # By number.
         self.unreadable: dict[int, Any] = {}
+        self.arrays: list[Objects] = []  # All the tensors and arrays that it has met.
         self._sees_data = sees_data
         self._is_seen = np.zeros(len(baseline.is_gone), bool)
         self._is_confirmed = self._is_seen.copy()
@@ -105,7 +107,7 @@ class Search:
         return self.baseline.numbers_at(addresses(objects))
 
     def reach(self, values: Iterable[Any], are_known: bool = False) -> None:
-        """`are_known`: each is still in the variable that held it in the baseline, if it is there."""
+        """`are_known`: each is still in the variable that held it in the baseline."""
         objects = values if isinstance(values, np.ndarray) else objects_of(values)
         with bulk.no_collection():
             while len(self._is_seen):
@@ -185,7 +187,12 @@ class Search:
 
     def _compare_data(self, group: Group, rows: Numbers, objects: Objects) -> None:
         is_own = ~bulk.search(self._contents, addresses(objects))[0]
+        self.arrays += [objects] if issubclass(group.kinds[0], ARRAYS) else []
+        is_tensor = issubclass(group.kinds[0], torch.Tensor)
         for row, value in zip(rows[is_own].tolist(), objects[is_own], strict=True):
+            if is_tensor and (weight := self.exempt.weight_behind(value)) is not None:
+                self._changed(group, row, value).twin_of = weight
+                continue
             # One without a digest was exempt at first, or is known to have changed.
             then = group.digests.get(row, parts.ABSENT)
             now = None if then is None else 0 if then is parts.ABSENT else parts.digest(value)
@@ -193,9 +200,7 @@ class Search:
                 self.unreadable[group.first + row] = value
             elif now != then and not (group.shape.data and group.shape.data.write):
                 self._stale.append(np.array([group.first + row]))
-            elif now != then and not (
-                isinstance(value, torch.Tensor) and self.exempt.weight_behind(value) is not None
-            ):
+            elif now != then:
                 self._changed(group, row, value).has_new_data = True
 
 

@@ -18,7 +18,7 @@ _SERVICES = """
     torch.utils.tensorboard torch.profiler torch.autograd.profiler torch.cuda.streams
     torch.cuda.graphs torch.Stream torch.Event torch.distributed.device_mesh
     torch.distributed.distributed_c10d torch.distributed.fsdp torch.distributed._composable
-    torch._C._distributed_c10d torch._dynamo torch.amp.autocast_mode torch.utils._contextlib
+    torch._C._distributed_c10d torch._dynamo torch.utils._contextlib
     accelerate.accelerator accelerate.state accelerate.tracking
     transformers.trainer.Trainer transformers.trainer_callback.CallbackHandler
     transformers.trainer_callback.ProgressCallback transformers.trainer_callback.TrainerState
@@ -29,7 +29,10 @@ _SERVICES = """
     lightning.pytorch.callbacks.timer lightning.pytorch.callbacks.model_checkpoint
     lightning.fabric.fabric lightning.fabric.loggers
 """
-_OURS_BUT_DATA = "runmgr.solver.Solver runmgr.checkpoint runmgr.store runmgr.objects.records"
+_DATA_AMONG_THEM = """
+    runmgr.solver.Solver runmgr.checkpoint runmgr.store runmgr.objects.records
+    torch.utils._contextlib
+"""
 # Their state lies in another process or in a file.
 _CLOSED = "h5py lmdb mmap multiprocessing.process multiprocessing.managers _ctypes"
 # Their attributes are mostly caches. What they give to pickle is their content.
@@ -69,7 +72,7 @@ def _is_among(names: Iterable[str], table: str) -> bool:
 
 
 def is_service(kind: type) -> bool:
-    names = [name for name in _names(kind) if not _is_among([name], _OURS_BUT_DATA)]
+    names = [name for name in _names(kind) if not _is_among([name], _DATA_AMONG_THEM)]
     return _is_among(names, _SERVICES)
 
 

@@ -49,7 +49,7 @@ class Lookup:
 
     @functools.cached_property
     def names(self) -> dict[int, str]:
-        """By id, the shortest name that the user has given. Ours may change, so none refers to one."""
+        """By id, the shortest name that the user has given. Ours may change between attempts."""
         given = [name for name, each in self._objects.items() if not each.is_found]
         longest_first = sorted(given, key=lambda name: (name.count("."), name), reverse=True)
         return {id(self._objects[name].value): name for name in longest_first}
@@ -112,7 +112,8 @@ class Lookup:
 
     def weight_of(self, tensor: torch.Tensor) -> Reference | None:
         """The named module's tensor that this one is, or shares all its memory with."""
-        if (weight := _behind(self._by_address, tensor)) is None:
+        weight = _behind(self._by_address, tensor)
+        if weight is None or (tensor.requires_grad and weight is not tensor):
             return None
         return Reference(self._by_address.keys[id(weight)], is_detached=weight is not tensor)
 
@@ -169,7 +170,7 @@ class _Addresses:
 def _behind(known: _Addresses, tensor: torch.Tensor) -> Any:
     if id(tensor) in known.keys:
         return tensor
-    if (weight := known.weights.get(address_of(tensor))) is None or tensor.requires_grad:
+    if (weight := known.weights.get(address_of(tensor))) is None or not tensor.is_leaf:
         return None
     views = [(each.shape, each.stride(), each.dtype) for each in (weight, tensor)]
     return weight if views[0] == views[1] else None

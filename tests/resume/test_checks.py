@@ -1,6 +1,5 @@
 """What the checks on a resume say, keep and cost."""
 
-import argparse
 import collections
 import gc
 import json
@@ -17,7 +16,7 @@ import torch
 from torch import nn
 
 from runmgr import Run
-from tests.stops import Crash, attempt, attempts, learn, parts, resumed
+from tests.stops import Crash, attempt, attempts, digest, learn, parts, resumed
 from tests.support import cli, files_in, on_ranks, write
 
 
@@ -26,42 +25,63 @@ class Buffer:
         self.pos = 0
 
 
-def forgets_two(run, tick):
-    run.restore(state=(state := {"sum": 0.0}))
-    rb, obs, gain = Buffer(), np.zeros(2), run.hparams.get("gain", 1)
+def counts(run, tick):
+    rb, obs, gain, total = Buffer(), np.zeros(2), run.hparams.get("gain", 1), 0.0
     for _ in run.steps(until=5):
         rb.pos, obs = rb.pos + 1, obs + 1
-        state["sum"] += gain * rb.pos * obs[0]
+        total += gain * rb.pos * obs[0]
         tick()
-    return state
+    return rb.pos, float(obs[0]), float(total)
 
 
-def test_the_warning_names_each_variable_its_place_and_both_remedies():
-    assert resumed(forgets_two, 3).said.splitlines() == [
-        "run resumed at step 3, but these variables are not as they were then:",
-        "  rb   (test_checks.py, forgets_two)  rb.pos was 3 and is 0",
-        "  obs  (test_checks.py, forgets_two)  other values",
-        "If training depends on them:  run.restore(..., rb=rb), or keep them in a tracked dict.",
-        "If it does not:               runmgr.untracked: [rb, obs]",
-    ]
+def loses_one(run, tick):
+    """No checkpoint can hold a table."""
+    tables = []
+    for step in run.steps(until=5):
+        tables.append(pytest.importorskip("pandas").Series([step]))
+        tick()
+    return len(tables)
+
+
+def test_a_loss_is_told_when_first_seen_and_the_resume_stops_and_changes_nothing():
+    assert "A resume will stop" in attempt(loses_one, stop_at=3).said
+    before = files_in("run/checkpoints")
+    refused = attempt(loses_one)
+    assert (refused.ticks, files_in("run/checkpoints")) == (0, before)
+    assert refused.said.startswith("run resumed at step 3, but this cannot be put back as it was:")
+    assert "runmgr.untracked: [tables]" in refused.said
+    assert "Nothing was saved. To go on regardless:  RUNMGR_ON_INEXACT=warn " in refused.said
+    assert (attempts()[-1].ending, attempts()[-1].verdict) == ("failed", "inexact")
+
+
+def test_the_printed_command_goes_on_and_its_checkpoint_is_not_pruned(monkeypatch):
+    attempt(loses_one, stop_at=3)
+    monkeypatch.setenv("RUNMGR_ON_INEXACT", "warn")
+    assert attempt(loses_one, keep_last=1, save_every=1).ticks == 2
+    assert [each.step for each in Run("run").checkpoints()] == [3, 5]
+
+
+def test_untracked_silences_the_warning_and_the_stop():
+    outcome = resumed(loses_one, 3, untracked="tables")
+    assert (outcome.said, outcome.ticks, attempts()[-1].verdict) == ("", 2, "exact")
 
 
 def test_the_verdict_is_recorded_and_shown():
-    resumed(forgets_two, 3, path="runs/bad")
-    resumed(forgets_two, 3, path="runs/good", untracked="all")
+    resumed(loses_one, 3, path="runs/bad", on_inexact="warn")
+    resumed(counts, 3, path="runs/good")
     assert [each.verdict for each in attempts("runs/bad")] == [None, "inexact"]
     assert [run["verdict"] for run in json.loads(cli("ls", "--json").out)] == ["inexact", "exact"]
     assert "inexact" in cli("ls").out
-    assert "rb.pos was 3 and is 0" in cli("show", "bad").out
+    assert "tables" in cli("show", "bad").out
 
 
 @pytest.mark.parametrize(
-    ("untracked", "named"),
-    [(["rb", "obs"], []), (["o*"], ["rb"]), ("rb.pos", ["obs"]), ("all", [])],
+    ("untracked", "ends"),
+    [([], (5, 5)), (["rb", "obs"], (2, 2)), (["o*"], (5, 2)), ("rb.pos", (2, 5)), ("all", (2, 2))],
 )
-def test_untracked_variables_may_differ(untracked, named):
-    said = resumed(forgets_two, 3, untracked=untracked).said
-    assert [name for name in ("rb", "obs") if f"  {name} " in said] == named
+def test_what_is_untracked_is_left_as_the_code_makes_it(untracked, ends):
+    outcome = resumed(counts, 3, untracked=untracked)
+    assert (outcome.result[0][:2], outcome.said) == (digest((ends[0], float(ends[1]))), "")
 
 
 def test_the_setting_can_be_pasted_as_the_warning_gives_it():
@@ -69,64 +89,57 @@ def test_the_setting_can_be_pasted_as_the_warning_gives_it():
     assert Run("run", path).hparams == {"runmgr": {"keep_last": 1, "untracked": ["rb", "obs"]}}
 
 
-def test_on_inexact_stop_ends_the_attempt_and_changes_nothing():
-    attempt(forgets_two, stop_at=3)
-    before = files_in("run/checkpoints")
-    refused = attempt(forgets_two, on_inexact="stop")
-    assert (refused.ticks, files_in("run/checkpoints")) == (0, before)
-    assert "rb.pos was 3" in refused.said
-    assert "Nothing was saved" in refused.said
-    assert (attempts()[-1].ending, attempts()[-1].verdict) == ("failed", "inexact")
-
-
-def test_a_difference_on_one_rank_is_reported_once_and_stops_all():
+def test_a_loss_on_one_rank_is_reported_once_and_stops_all():
     def train(stop_at):
-        with Run("run", {"runmgr": {"on_inexact": "stop"}}) as run:
-            run.restore(state=(state := {"sum": 0}))
-            count = 0
+        with Run("run") as run:
+            table = pytest.importorskip("pandas").Series([0])
             for step in run.steps(until=4):
-                count += run.rank
-                state["sum"] += count
+                table += run.rank
                 step == stop_at and signal.raise_signal(signal.SIGTERM)
 
     on_ranks(2, train, 2, code=75)
-    assert all("count was 2 and is 0" in result.err for result in on_ranks(2, train, None, code=1))
+    assert all("\n  table: " in result.err for result in on_ranks(2, train, None, code=1))
     (finding,) = attempts()[-1].findings
     assert finding.endswith("(on rank 1)")
 
 
-def test_after_a_change_of_hyperparameters_only_lost_state_is_named():
-    attempt(forgets_two, stop_at=3, hparams={"gain": 1})
-    said = attempt(forgets_two, hparams={"gain": 2}).said
-    assert ("rb.pos was 3" in said, "gain" in said) == (True, False)
+def test_after_a_change_of_hyperparameters_state_comes_back_and_a_setting_is_todays():
+    attempt(counts, stop_at=3, hparams={"gain": 1})
+    outcome = attempt(counts, hparams={"gain": 2})
+    assert (outcome.result[0], outcome.said) == (digest((5, 5.0, 14.0 + 2 * 41)), "")
+    assert attempts()[-1].verdict == "changed"
 
 
-def test_a_variable_that_is_only_printed_gets_a_notice(capsys):
+def test_text_that_training_has_not_changed_is_not_stored():
     def training(run, tick):
-        run.restore(state={})
-        total = 0
-        for step in run.steps(until=4):
-            total += step
-            print(total)
+        settings = {"KEY".join("ab"): "VALUE".join("ab"), "count": 0}
+        token = "VALUE".join("cd")
+        for _ in run.steps(until=4):
+            settings["count"] += len(token)
             tick()
+        return settings["count"]
 
-    assert resumed(training, 2).said == ""
-    assert "total: not restored, so what is printed may differ" in capsys.readouterr().err
-
-
-def test_no_text_of_the_users_is_stored_or_shown():
-    def training(run, tick):
-        run.restore(state={})
-        tokens = {}
-        for step in run.steps(until=4):
-            tokens.setdefault("KEY".join("ab"), ["VALUE".join("ab")]).append(step)
-            tokens["x"] = "VALUE".join("cd") * step
-            tick()
-        return tokens
-
-    assert "tokens" in resumed(training, 2).said
+    assert resumed(training, 2).result[0] == digest(28)
     stored = b"".join(files_in("run").values())
     assert not any(secret in stored for secret in (b"aKEYb", b"aVALUEb", b"cVALUEd"))
+
+
+def test_a_flag_that_the_scripts_own_signal_handler_sets_is_not_stored():
+    def training(run, tick):
+        flags, done = {"should_stop": False}, 0
+        signal.signal(signal.SIGALRM, lambda *_: flags.update(should_stop=True))
+        for step in run.steps(until=5):
+            done += not flags["should_stop"]
+            if step == 2:
+                signal.raise_signal(signal.SIGALRM)
+            tick()
+        return done
+
+    earlier = signal.getsignal(signal.SIGALRM)
+    try:
+        assert resumed(training, 2).result[0] == digest(5)
+    finally:
+        signal.signal(signal.SIGALRM, earlier)
 
 
 def test_none_of_the_users_code_is_called_and_nothing_odd_is_an_error():
@@ -178,7 +191,7 @@ def logging_from(hidden):
             began = time.perf_counter()
             run.log(loss=step + float(Path("hidden").read_text()))
             run.log(
-                pace=1 / (time.perf_counter() - began),
+                speed=1 / (time.perf_counter() - began),
                 samples_per_sec=random.SystemRandom().random(),
             )
             tick()
@@ -204,35 +217,6 @@ def test_other_surroundings_get_a_notice_and_no_warning(monkeypatch):
     assert attempts()[-1].notes == ["results may now round differently: threads 1 -> 64"]
 
 
-def rebinds(run, loader, model, optimizer):
-    center = torch.zeros(3)
-    run.restore(center=center)
-    for x, y in run.steps(loader):
-        center = center + x.mean(0)
-        learn(model, optimizer, (x - center, y))
-
-
-def has_a_second_optimizer(run, loader, model, optimizer):
-    args = argparse.Namespace(second=torch.optim.Adam(model.parameters()))
-    for batch in run.steps(loader):
-        learn(model, args.second, batch)
-
-
-def has_a_second_loader(run, loader, model, optimizer):
-    def forever():
-        while True:
-            yield from loader
-
-    others = forever()
-    for _ in run.steps(loader):
-        learn(model, optimizer, next(others))
-
-
-def zips(run, loader, model, optimizer):
-    for batch, _ in zip(run.steps(loader), loader, strict=False):
-        learn(model, optimizer, batch)
-
-
 def lists(run, loader, model, optimizer):
     for batch in list(run.steps(loader)):
         learn(model, optimizer, batch)
@@ -243,11 +227,6 @@ def swaps_weights(run, loader, model, optimizer):
         model[0].weight.data.neg_()
         run.save(score=1)
         model[0].weight.data.neg_()
-
-
-def grows_a_layer(run, loader, model, optimizer):
-    for _ in run.steps(loader):
-        run.step == 2 and model.append(nn.Linear(1, 1))
 
 
 def restores_again(run, loader, model, optimizer):
@@ -264,13 +243,8 @@ def rolls_back_to_the_latest(run, loader, model, optimizer):
 @pytest.mark.parametrize(
     ("mistake", "words"),
     [
-        (rebinds, "center (test_checks.py, rebinds) is no longer the object"),
-        (has_a_second_optimizer, "The optimizer args.second (test_checks.py, has_a_second_opt"),
-        (has_a_second_loader, "others (test_checks.py, has_a_second_loader) is an iterator"),
-        (zips, "run.steps(zip(a, b))"),
         (lists, "as a prefetcher or list() does"),
         (swaps_weights, "The weights of model changed between run.save(metrics)"),
-        (grows_a_layer, "A resume could not rebuild model ("),
         (restores_again, "run.latest().load_into(model)"),
         (rolls_back_to_the_latest, "depends on when the run was stopped"),
     ],

@@ -1,4 +1,4 @@
-"""State that no plain attribute shows, or that looks harmless. The resume names it all the same."""
+"""State that no plain attribute shows, or that looks harmless, comes back all the same."""
 
 import array
 import decimal
@@ -13,12 +13,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset, WeightedRandomSampler
 
-from tests.stops import assert_exact, learn, parts, resumed
-from tests.support import in_child
-
-
-def assert_named(training, stop_at, name):
-    assert f"\n  {name} " in resumed(training, stop_at).said
+from tests.stops import assert_exact, attempts, every_resume, learn, parts, resumed
 
 
 def table():
@@ -33,35 +28,55 @@ def grow(holder, key):
     holder[key] = holder[key] + 1
 
 
+def counted(holder, key=0):
+    grow(holder, key)
+    return str(holder[key])
+
+
+def fitted(held):
+    return held.partial_fit(np.random.rand(2, 2)).mean_.tolist()
+
+
 HELD = {
-    "namespace": (lambda: types.SimpleNamespace(n=0), lambda held: grow(vars(held), "n")),
-    "bytearray": (lambda: bytearray(1), lambda held: grow(held, 0)),
-    "array": (lambda: array.array("d", [0]), lambda held: grow(held, 0)),
-    "complex": (lambda: [1j], lambda held: grow(held, 0)),
-    "decimal": (lambda: [decimal.Decimal(0)], lambda held: grow(held, 0)),
-    "shared memory": (lambda: multiprocessing.Array("d", 1), lambda held: grow(held, 0)),
-    "table": (table, lambda held: grow(held, "weight")),
-    "queue": (queue.Queue, lambda held: held.put(1)),
-    "bytes": (lambda: io.BytesIO(bytes(99)), lambda held: held.read(3)),
+    "namespace": (lambda: types.SimpleNamespace(n=0), lambda held: counted(vars(held), "n")),
+    "bytearray": (lambda: bytearray(1), counted),
+    "array": (lambda: array.array("d", [0]), counted),
+    "complex": (lambda: [1j], counted),
+    "decimal": (lambda: [decimal.Decimal(0)], counted),
+    "queue": (queue.Queue, lambda held: (held.put(1), held.qsize())),
+    "bytes": (lambda: io.BytesIO(bytes(range(99))), lambda held: held.read(3)),
     "file": (lambda: open(__file__, "rb"), lambda held: held.read(3)),  # noqa: SIM115
-    "seeds": (lambda: np.random.SeedSequence(1), lambda held: held.spawn(1)),
-    "fitted": (scaler, lambda held: held.partial_fit(np.random.rand(2, 2))),
+    "seeds": (lambda: np.random.SeedSequence(1), lambda held: held.spawn(1)[0].spawn_key),
+    "fitted": (scaler, fitted),
 }
+
+
+def changing(make, change):
+    def training(run, tick):
+        held, seen = make(), []
+        for _ in run.steps(until=4):
+            seen.append(change(held))
+            tick()
+        return tuple(seen)
+
+    return training
 
 
 @pytest.mark.parametrize("kind", HELD)
 def test_a_value_that_the_steps_change(kind):
-    make, change = HELD[kind]
+    assert_exact(changing(*HELD[kind]), places=2)
 
-    def training(run, tick):
-        run.restore(nothing={})
-        held = make()
-        for _ in run.steps(until=4):
-            change(held)
-            tick()
 
-    # In a process without other threads, any of which could be using a queue.
-    in_child(assert_named, training, 2, "held")
+def test_a_table_that_the_steps_change_stops_the_resume():
+    outcome = resumed(changing(table, lambda held: counted(held, "weight")), 2)
+    assert "Training has made or changed held (a DataFrame)" in outcome.said
+    assert (outcome.ticks, attempts()[-1].verdict) == (0, "inexact")
+
+
+def test_shared_memory_cannot_be_looked_into():
+    outcome = resumed(changing(lambda: multiprocessing.Array("d", 1), counted), 2)
+    assert "cannot look into held" in outcome.said
+    assert attempts()[-1].verdict == "unchecked"
 
 
 CHANGES = {
@@ -92,8 +107,9 @@ def test_what_an_earlier_epoch_has_changed(name):
                 loss.backward()
                 optimizer.step()
                 tick()
+        return model
 
-    assert_named(training, 10, name.strip())
+    assert_exact(training)
 
 
 def test_state_whose_name_is_that_of_a_clock_or_a_cache():
@@ -106,9 +122,9 @@ def test_state_whose_name_is_that_of_a_clock_or_a_cache():
             time_step *= 0.9
             feature_cache = 0.9 * feature_cache + x
             tick()
+        return model
 
-    said = resumed(training, 2).said
-    assert "runmgr.untracked: [time_step, feature_cache]" in said
+    assert_exact(training)
 
 
 class Curriculum(Dataset):
@@ -125,7 +141,7 @@ class Curriculum(Dataset):
         return torch.full((3,), index * self.level * self.noise), torch.ones(1)
 
 
-def test_what_each_epoch_or_each_forward_pass_sets_anew_is_no_fault():
+def test_what_each_epoch_or_each_forward_pass_sets_anew():
     def training(run, tick):
         _, model, optimizer = parts()
         loader, features, last = DataLoader(Curriculum(), 3), {}, None
@@ -157,8 +173,10 @@ def test_data_that_is_made_from_the_model_above_the_steps():
             for batch in run.steps(DataLoader(TensorDataset(inputs, model(inputs).detach()), 3)):
                 learn(model, optimizer, batch, -1)
                 tick()
+        return model
 
-    assert_named(training, 2, "data")
+    outcomes = set(every_resume(training))
+    assert all(is_exact or "Nothing was saved" in said for is_exact, said in outcomes)
 
 
 def test_a_samplers_weights():
@@ -166,10 +184,11 @@ def test_a_samplers_weights():
         run.restore(nothing={})
         sampler = WeightedRandomSampler(torch.ones(8), 8)
         for indices in run.steps(DataLoader(range(8), 2, sampler=sampler), until=8):
-            sampler.weights[indices] *= 1.000001
+            sampler.weights[indices] *= 1.5
             tick()
+        return sampler.weights
 
-    assert_named(training, 2, "data")
+    assert_exact(training)
 
 
 class Slot:
@@ -197,8 +216,9 @@ def test_what_a_step_reads_before_it_sets_it():
             a.value = loss
             b.put(loss)
             tick()
+        return model
 
-    assert "runmgr.untracked: [a, b, earlier]" in resumed(training, 2).said
+    assert_exact(training)
 
 
 def test_a_mode_a_lambda_and_a_counter_beside_something_large():
@@ -213,4 +233,43 @@ def test_a_mode_a_lambda_and_a_counter_beside_something_large():
             shape = lambda x: 2 * x  # noqa: E731
             tick()
 
-    assert "runmgr.untracked: [deep, noise, shape]" in resumed(training, 2).said
+    assert_exact(training)
+
+
+TWINS = {
+    "detach": (lambda: torch.zeros(4), lambda owner: owner.detach()),
+    "data": (lambda: torch.zeros(4), lambda owner: owner.data[1:]),
+    "numpy": (lambda: torch.zeros(4), lambda owner: owner.numpy()[::2]),
+    "from_numpy": (lambda: np.zeros((2, 2)), lambda owner: torch.from_numpy(owner[1])),
+}
+
+
+@pytest.mark.parametrize("is_owner_new", [False, True])
+@pytest.mark.parametrize("kind", TWINS)
+def test_memory_that_training_has_come_to_share(kind, is_owner_new):
+    def training(run, tick):
+        owner, twin, total = TWINS[kind][0](), None, 0.0
+        for step in run.steps(until=4):
+            if twin is None:
+                owner = TWINS[kind][0]() if is_owner_new else owner
+                twin = TWINS[kind][1](owner)
+            owner += step
+            total += float(twin.sum())
+            tick()
+        return total
+
+    assert_exact(training, places=2)
+
+
+def test_a_weight_that_is_given_the_memory_of_its_copy():
+    def training(run, tick):
+        loader, model, optimizer = parts()
+        first = nn.Parameter(model[0].weight.detach().clone())
+        for batch in run.steps(loader, until=7):
+            learn(model, optimizer, batch)
+            if run.step % 3 == 2:
+                model[0].weight.data = first.data
+            tick()
+        return model
+
+    assert_exact(training)

@@ -89,7 +89,7 @@ def phases_that_count_from_where_they_begin(run, tick):
 
 
 @exact
-def totals_and_counts_that_are_only_printed(run, tick):
+def totals_counts_and_a_clock(run, tick):
     loader, model, optimizer = tracked(run)
     for epoch in run.epochs(2):
         total, began = 0.0, time.perf_counter()
@@ -231,7 +231,7 @@ def a_generator_for_each_epoch_from_its_number(run, tick):
     return model
 
 
-@says(r"temperature .*was 0\.\d+ and is 1")
+@exact
 def a_float_that_decays(run, tick):
     loader, model, optimizer = tracked(run)
     temperature = 1.0
@@ -250,7 +250,7 @@ def warm_up():
     return min(1, CALLS["warm_up"] / 9)
 
 
-@says("CALLS")
+@exact
 def a_global_that_only_a_helper_uses(run, tick):
     CALLS.clear()
     loader, model, optimizer = tracked(run)
@@ -270,7 +270,7 @@ def running_mean():
     return update
 
 
-@says(r"smooth\.mean")
+@exact
 def a_closure_with_a_memory(run, tick):
     loader, model, optimizer = tracked(run)
     smooth = running_mean()
@@ -280,7 +280,7 @@ def a_closure_with_a_memory(run, tick):
     return model
 
 
-@says(r"Noise\.level|noise\.level")
+@exact
 def a_class_attribute(run, tick):
     class Noise:
         level = 1.0
@@ -297,7 +297,7 @@ def a_class_attribute(run, tick):
     return model
 
 
-@says("schedule")
+@exact
 def a_schedule_that_is_a_generator(run, tick):
     loader, model, optimizer = tracked(run)
     schedule = (0.9**power for power in itertools.count())
@@ -307,7 +307,7 @@ def a_schedule_that_is_a_generator(run, tick):
     return model
 
 
-@says("scales")
+@exact
 def a_cycle_of_scales(run, tick):
     loader, model, optimizer = tracked(run)
     scales = itertools.cycle([1.0, 0.5, 0.25, 2.0, 3.0])
@@ -317,7 +317,7 @@ def a_cycle_of_scales(run, tick):
     return model
 
 
-@says("criterion")
+@exact
 def a_function_that_is_switched_in_an_earlier_epoch(run, tick):
     loader, model, optimizer = tracked(run)
     criterion = nn.functional.mse_loss
@@ -331,7 +331,7 @@ def a_function_that_is_switched_in_an_earlier_epoch(run, tick):
     return model
 
 
-@says("target")
+@exact
 def a_target_network_that_is_not_tracked(run, tick):
     loader, model, optimizer = tracked(run)
     target = copy.deepcopy(model).eval()
@@ -343,7 +343,7 @@ def a_target_network_that_is_not_tracked(run, tick):
     return model
 
 
-@says("base_rate")
+@exact
 def a_base_rate_that_is_read_after_restore(run, tick):
     loader, model, optimizer = tracked(run)
     base_rate = optimizer.param_groups[0]["lr"]
@@ -369,7 +369,7 @@ class Forgetful:
         self.steps = state["steps"]
 
 
-@says(r"control\.gain was(.|\n)*state_dict")
+@exact
 def a_state_dict_that_leaves_something_out(run, tick):
     loader, model, optimizer = tracked(run, control=(control := Forgetful()))
     for batch in run.steps(loader, until=7):
@@ -384,7 +384,7 @@ class Smoother:
         return self.previous
 
 
-@says(r"smoother\.previous")
+@exact
 def an_attribute_that_is_made_on_first_use(run, tick):
     loader, model, optimizer = tracked(run)
     smoother = Smoother()
@@ -394,7 +394,7 @@ def an_attribute_that_is_made_on_first_use(run, tick):
     return model
 
 
-@says("previous had a value")
+@exact
 def a_variable_that_only_an_earlier_step_defines(run, tick):
     loader, model, optimizer = tracked(run)
     for x, y in run.steps(loader, until=7):
@@ -404,7 +404,7 @@ def a_variable_that_only_an_earlier_step_defines(run, tick):
     return model
 
 
-@says("previous")
+@exact
 def a_variable_that_starts_as_none(run, tick):
     loader, model, optimizer = tracked(run)
     previous = None
@@ -415,7 +415,7 @@ def a_variable_that_starts_as_none(run, tick):
     return model
 
 
-@says("visits")
+@exact
 def a_large_table_that_changes_in_few_places(run, tick):
     loader, model, optimizer = tracked(run)
     visits = np.ones(30_000)
@@ -426,7 +426,7 @@ def a_large_table_that_changes_in_few_places(run, tick):
     return model
 
 
-@says(r"enumerate\(\) is outside run\.steps")
+@exact
 def accumulation_by_enumerate_through_a_progress_bar(run, tick):
     loader, model, optimizer = tracked(run)
     for _ in run.epochs(2):
@@ -439,7 +439,7 @@ def accumulation_by_enumerate_through_a_progress_bar(run, tick):
     return model
 
 
-@says(r"zip\(\) is outside run\.epochs")
+@exact
 def rates_that_are_zipped_with_the_epochs(run, tick):
     loader, model, optimizer = tracked(run)
     for _, scale in zip(run.epochs(3), [1.0, 0.5, 0.1, 0.0], strict=False):
@@ -528,12 +528,12 @@ class Trainer:
         return self.model
 
 
-@says(r"self\.patience was")
+@exact
 def a_trainer_class_with_a_counter(run, tick):
     return Trainer(run, tick).fit()
 
 
-@says("jitter")
+@exact
 def a_generator_inside_a_partial(run, tick):
     loader, model, optimizer = tracked(run)
     jitter = functools.partial(torch.randn, 3, generator=torch.Generator().manual_seed(1))
@@ -543,7 +543,7 @@ def a_generator_inside_a_partial(run, tick):
     return model
 
 
-@says("draw")
+@exact
 def a_generator_behind_a_built_in_method(run, tick):
     loader, model, optimizer = tracked(run)
     draw = random.Random(1).random
@@ -553,7 +553,7 @@ def a_generator_behind_a_built_in_method(run, tick):
     return model
 
 
-@says(r"model\.0.*hooks")
+@exact
 def a_hook_that_an_earlier_epoch_registers(run, tick):
     loader, model, optimizer = tracked(run)
     for epoch in run.epochs(3):
@@ -565,7 +565,7 @@ def a_hook_that_an_earlier_epoch_registers(run, tick):
     return model
 
 
-@says("blend")
+@exact
 def a_default_argument_that_fills_up(run, tick):
     def blend(x, history=[]):  # noqa: B006
         history.append(x)

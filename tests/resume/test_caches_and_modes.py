@@ -1,4 +1,4 @@
-"""Pairs that look alike: one is state that the resume must name, and the other is harmless."""
+"""Caches, timers, gradients and modes come back like any other state, whatever they look like."""
 
 import functools
 import random
@@ -11,13 +11,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from tests.stops import assert_exact, every_resume, learn, parts
-
-
-def assert_named(training, name):
-    differing = [said for is_exact, said in every_resume(training) if not is_exact]
-    assert differing
-    assert all(name in said for said in differing), differing
+from tests.stops import assert_exact, attempts, learn, parts, resumed
 
 
 def scaled_by(make):
@@ -126,18 +120,18 @@ class Timing:
         return 1.0
 
 
-@pytest.mark.parametrize(
-    "make", [drawn_once, DrawnOnAMiss, DrawnAfterAReturn, DrawnProperty, Counting]
-)
-def test_a_cache_of_random_draws_or_a_count_called_times_is_named(make):
-    assert_named(scaled_by(make), "\n  scale ")
+CACHES = drawn_once, DrawnOnAMiss, DrawnAfterAReturn, DrawnProperty, DrawnAfterTheLookup
 
 
-@pytest.mark.parametrize(
-    "make", [computed_once, seeded_once, DrawnAfterTheLookup, ComputedProperty, Timing]
-)
-def test_a_true_cache_or_timer_is_not(make):
+@pytest.mark.parametrize("make", [*CACHES, computed_once, ComputedProperty, Counting, Timing])
+def test_a_cache_a_count_or_a_timer(make):
     assert_exact(scaled_by(make))
+
+
+def test_a_cache_that_python_hides_is_named_and_the_verdict_says_so():
+    said = resumed(scaled_by(seeded_once), 4).said
+    assert said.startswith("runmgr cannot look into scale ")
+    assert attempts()[-1].verdict == "unchecked"
 
 
 def test_a_dataset_that_remembers_its_augmented_samples():
@@ -157,7 +151,7 @@ def test_a_dataset_that_remembers_its_augmented_samples():
             tick()
         return model
 
-    assert_named(training, "Noisy.__getitem__ has lost the random values")
+    assert_exact(training)
 
 
 @pytest.mark.parametrize("make", [nn.Parameter, torch.Tensor.requires_grad_])
@@ -174,7 +168,7 @@ def test_a_gradient_that_adds_up_over_an_epoch(make):
             gate.grad = None
         return model
 
-    assert_named(training, "gate.grad")
+    assert_exact(training)
 
 
 def test_gradients_that_each_step_clears_or_nothing_reads():
@@ -207,7 +201,7 @@ def test_a_count_that_reaches_the_value_of_an_argument_of_the_same_name():
             tick()
         return model
 
-    assert_named(training, "seen.count")
+    assert_exact(training)
 
 
 def test_a_gradient_of_a_tracked_tensor_that_adds_up():
@@ -238,7 +232,7 @@ def test_a_mode_that_one_step_switches():
             tick()
         return model
 
-    assert_named(training, "runmgr.untracked: [late, early]")
+    assert_exact(training)
 
 
 def test_a_mode_that_is_set_before_each_use():
