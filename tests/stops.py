@@ -83,7 +83,8 @@ def every_resume(training, places=3, **settings):
 
 
 def assert_exact(training, places=3, **settings):
-    assert set(every_resume(training, places, **settings)) == {(True, "")}
+    outcomes = set(every_resume(training, places, **settings))
+    assert outcomes == {(True, "")}, outcomes
 
 
 def attempts(path="run"):

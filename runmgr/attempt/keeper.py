@@ -88,9 +88,9 @@ class Keeper:
             self._has_loaded = True
             if is_unsure:
                 self._role.warn_once(
-                    "The code loads a checkpoint that run.save did not ask for, so its result depends "
-                    "on when the run was stopped or saved. Call run.save(metrics) and use run.best(), "
-                    "or keep a copy of the weights in a variable."
+                    "The code loads a checkpoint that run.save did not ask for, so its result "
+                    "depends on when the run was stopped or saved. Call run.save(metrics) and use "
+                    "run.best(), or keep a copy of the weights in a variable."
                 )
 
         # A stop may come between two of those that `save_every` counts out.

@@ -21,6 +21,7 @@ from runmgr.config.hparams import SETTINGS_KEY, Values, merge
 from runmgr.errors import CheckpointError, ConfigError, RunError, RunWarning
 from runmgr.objects.baseline import label
 from runmgr.objects.compare import fingerprint
+from runmgr.objects.graph import Scope
 from runmgr.objects.parts import digest
 from runmgr.objects.rng import GENERATOR_TYPES
 from runmgr.run import Host, Run, entered_runs, for_command
@@ -35,9 +36,9 @@ class _Enough(BaseException):
     pass
 
 
-def _fingerprint(state: Any, apart: dict[int, Any] | None = None) -> str | None:
+def _fingerprint(state: Any, scope: Scope | None = None) -> str | None:
     with suppress(CheckpointError):
-        return fingerprint(state, apart)
+        return fingerprint(state, scope)
     return None
 
 
@@ -59,9 +60,9 @@ class _Probe(Observer):
         """Record the state after the steps so far, and the batch of the next step."""
         attempt = self.attempt
         drawn_from = self._drawn_from()  # First, as it names the modules that have changed.
-        tracked, names = attempt.tracker.objects, attempt.tracker.lookup().names
+        tracked, lookup = attempt.tracker.objects, attempt.tracker.lookup()
         states = {
-            name: _fingerprint([each.state(), each.extras()], names)
+            name: _fingerprint([each.state(), each.extras()], each.scope(lookup))
             for name, each in tracked.items()
             if not isinstance(each.value, torch.utils.data.DataLoader)
         }

@@ -241,8 +241,8 @@ def _why_nondeterministic(a: _Trace, b: _Trace, step: int, culprit: str) -> str:
         )
     where = f" (as at {listed(a.unseeded)})" if a.unseeded else ""
     return (
-        f"the clock, an unseeded generator{where}, the order of a set or a folder, or a kernel that is "
-        "not deterministic (see torch.use_deterministic_algorithms)."
+        f"the clock, an unseeded generator{where}, the order of a set or a folder, or a kernel "
+        "that is not deterministic (see torch.use_deterministic_algorithms)."
     )
 
 

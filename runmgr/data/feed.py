@@ -176,12 +176,12 @@ class Feed:
         state = END if holder is None else holder.pending
         rank, unnamed = self._around.ranks.rank, self._around.unnamed
         stream = Stream(data, current, plan, self.seeding, rank, holder is not None)
+        stream.fetching = unnamed.fetching
         finder = Finder(
             stream,
             current,
             plan,
             lambda: unnamed.rewind_pass(current.opening),
-            unnamed.catch_up_pass,
             self._report,
         )
         sizes = hashed(*components.sizes(components.parts(data)))

@@ -38,19 +38,14 @@ class Finder:
         current: Pass,
         plan: Plan,
         reset: Callable[[], None],
-        catch_up: Callable[[], None],
         report: Callable[[str], None],
     ) -> None:
-        """`reset` puts the stream's state as it was when the pass began.
-
-        `catch_up` gives it what training has changed in it since.
-        """
+        """`reset` puts the stream's state as it was when the pass began."""
         self.fetched: list[Any] = []
         self._stream = stream
         self._plan = plan
         self._count = plan.place[0] if plan.place else current.batches
         self._reset = reset
-        self._catch_up = catch_up
         self._report = report
 
     def _open(self, count: int = 0, load: Callable[[], object] = lambda: None) -> None:
@@ -71,7 +66,6 @@ class Finder:
             pulse.beat()  # A long replay is no hang.
             if stream.next() is END:
                 return False
-        self._catch_up()
         return True
 
     def replay(self) -> None:

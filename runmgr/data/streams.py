@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -39,6 +39,7 @@ class Stream:
         # After a change of batch size it yields uncollated lists of samples, in the old size.
         size = batch_size_of(data)
         self.is_raw = bool(size and plan.batch_size and (size != plan.batch_size or plan.place))
+        self.fetching: Callable[[int], AbstractContextManager[Any]] = nullcontext
         self._pass = current
         self._plan = plan
         self._seeding = seeding
@@ -88,12 +89,12 @@ class Stream:
             self.has_drawn = True
 
     def next(self) -> Any:
-        with self.apart(self.count):
+        with self.apart(self.count), self.fetching(self.count):
             self.count += 1
             return next(self._batches, END)
 
     def next_with_digest(self) -> tuple[Any, Digest | None]:
-        with self.apart(self.count), self._noting_draws(True):
+        with self.apart(self.count), self.fetching(self.count), self._noting_draws(True):
             self.count += 1
             if (batch := next(self._batches, END)) is END:
                 return END, None

@@ -1,5 +1,6 @@
 """What training has changed in the baseline's objects: writing it down, and putting it back."""
 
+import os
 import re
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -81,6 +82,15 @@ def _differences(
     return assigned, removed, list(now) if is_reordered and not table.is_attributes else None
 
 
+def _process_ids(assigned: dict[str, Any]) -> dict[str, Composed]:
+    """An object may note which process has made its parts. If those come back, it is the next."""
+    found = [k for k, v in assigned.items() if k.endswith("pid") and type(v) is int]
+    roles = {parts.shape_of(type(each)).role for each in assigned.values()} if found else set()
+    if roles & {parts.Role.SERVICE, parts.Role.FOREIGN}:
+        return {}
+    return {name: Composed("process", []) for name in found if assigned[name] == os.getpid()}
+
+
 def _delta(baseline: Baseline, changed: Changed, is_left: Untracked) -> Delta | None:
     value, row = changed.value, changed.row
     path = baseline.path(changed.group.first + row)
@@ -97,7 +107,7 @@ def _delta(baseline: Baseline, changed: Changed, is_left: Untracked) -> Delta | 
             for key in [k for k in assigned if is_left(_label(table, where, k))] if is_left else ():
                 del assigned[key]
             if table.is_attributes:
-                delta.attributes, delta.deleted = assigned, gone
+                delta.attributes, delta.deleted = assigned | _process_ids(assigned), gone
             else:
                 delta.items, delta.removed, delta.order = assigned, gone, order
     data = changed.group.shape.data

@@ -314,7 +314,7 @@ class Graph:
         )
 
     def _kept(self, values: list[Any]) -> tuple[Numbers, list[Any], Numbers]:
-        """Those that are the baseline's. One that is no container's item is held by a list of one."""
+        """Those that are the baseline's. One that no container holds gets a list of its own."""
         search = self._scope.search
         assert search
         at = np.flatnonzero((numbers := search.numbers_of(values)) >= 0)

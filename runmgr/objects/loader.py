@@ -8,6 +8,7 @@ it may be a constant, or a slice of the dataset.
 
 import functools
 import itertools
+import os
 import types
 import weakref
 from collections import defaultdict, deque
@@ -443,9 +444,9 @@ class Loader:
         kind = names.find_class(name) if saved.path and not is_data else None
         is_data |= kind is not None and parts.shape_of(kind).role is not Role.SERVICE
         raise (Misfit if is_data else NoService)(
-            f"{path} is {name}, which no checkpoint can hold, and the program has not made the same "
-            "again by the time that training resumes. Make it before the loop, or give the object "
-            "that holds it state_dict() and load_state_dict()."
+            f"{path} is {name}, which no checkpoint can hold, and the program has not made the "
+            "same again by the time that training resumes. Make it before the loop, or give the "
+            "object that holds it state_dict() and load_state_dict()."
         )
 
     def _composed(self, live: Any, saved: Composed, path: str) -> Any:
@@ -520,6 +521,7 @@ _COMPOSERS: dict[str, Callable[..., Any]] = {
     "tensor": torch.from_numpy,
     "array": lambda tensor: tensor.detach().numpy(),
     "id": id,
+    "process": os.getpid,
     "item": item_of,
     "only": lambda value: objects_of([value]),
 }

@@ -87,7 +87,11 @@ class Owners:
                 value.flags.c_contiguous if type(value) is np.ndarray else value.is_contiguous()
             )
             known = self._owners.get(start := _start(value))
-            if is_dense and (known is None or known.nbytes < value.nbytes):
+            if (
+                is_dense
+                and getattr(value, "is_leaf", True)
+                and (known is None or known.nbytes < value.nbytes)
+            ):
                 self._starts += [start] * (known is None)
                 self._owners[start] = value
         self._starts.sort()

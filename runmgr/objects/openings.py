@@ -5,7 +5,8 @@ may have moved its generator on, shuffled its list or counted its batches.
 """
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,10 +70,24 @@ def rewind(noted: Iterable[Earlier]) -> None:
             (value.detach() if isinstance(value, torch.Tensor) else value)[:] = content
 
 
-def catch_up(noted: Iterable[Earlier], later: Iterable[Earlier]) -> None:
-    """The pass has been read again. What that has not changed was changed by training."""
-    at_checkpoint = {id(each.value): each.constants for each in later}
-    for value, constants, _ in noted:
-        now, latest = parts.attributes(value), at_checkpoint.get(id(value), {})
-        idle = {k: latest[k] for k, v in constants.items() if now.get(k) is v and k in latest}
-        rewind([Earlier(value, idle, None)])
+class Edits:
+    """What the steps have assigned to a stream between two of its batches, such as a weight."""
+
+    def __init__(self) -> None:
+        self.log: dict[int, list[tuple[Any, dict[str, Any]]]] = {}  # By the batch that came next.
+        self.last: list[dict[str, Any]] = []  # The attributes, as the latest fetch left them.
+
+    @contextmanager
+    def fetching(self, number: int, noted: list[Earlier]) -> Iterator[None]:
+        """Note the edits before this batch, or repeat them if it is read again."""
+        if number in self.log:
+            rewind(Earlier(value, edited, None) for value, edited in self.log[number])
+            self.last = []
+        for (value, _, _), last in zip(noted, self.last, strict=False):
+            changed = {
+                k: v for k, v in parts.own_dict(value).items() if last.get(k, ABSENT) is not v
+            }
+            if edited := {k: v for k, v in changed.items() if parts.is_constant(v)}:
+                self.log.setdefault(number, []).append((value, edited))
+        yield
+        self.last = [dict(parts.own_dict(each.value)) for each in noted]

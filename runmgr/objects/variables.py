@@ -101,7 +101,7 @@ class Variables:
         return self._entered_at.get(frame.f_code, -1)
 
     def turns(self) -> dict[str, Any]:
-        """What the `for` loops around this place have given their variables, if that is a number."""
+        """The numbers that the `for` loops around this place have given their variables."""
         found = {}
         for scope, frame in self.frames().items():
             values = frames.variables(frame)

@@ -187,7 +187,7 @@ class Checks:
             )
         elif missing := restorer.outcome.missing_services:
             self._role.warn_once(
-                f"Training had made {listed(missing)} before the checkpoint. A resume leaves files, "
-                "connections and other services as the code makes them, so make it before the "
-                "loop, or whenever it is None."
+                f"Training had made {listed(missing)} before the checkpoint. A resume leaves "
+                "files, connections and other services as the code makes them, so make it before "
+                "the loop, or whenever it is None."
             )

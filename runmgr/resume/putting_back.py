@@ -122,6 +122,8 @@ class PuttingBack:
         if not (self._is_last and unnamed.opening):
             opening = self._built(None, state["opening"], "unnamed/opening/the sampler")
             unnamed.opening = [] if opening is ABSENT else [openings.Earlier(*e) for e in opening]
+            edits = self._built(None, state["edits"][0], "unnamed/edits/the stream")
+            unnamed.edits.log = {} if edits is ABSENT else edits
         self._adopt({name: value for name, value in models.items() if value is not ABSENT})
         loader.on_misfit = None
 
@@ -210,7 +212,7 @@ class PuttingBack:
         return named.kind == STATEFUL if named else root in self._unnamed.self_loading
 
     def _rule(self, path: list[str], targets: set[int]) -> changes.MayUndo:
-        """What a `load_state_dict` has set stays, unless it is a setting, or we fill the old value."""
+        """What a `load_state_dict` has set stays, unless it is a setting or we fill the old one."""
         if not self._loads_itself(path[0]):
             return lambda key, first: True
         return lambda key, first: (

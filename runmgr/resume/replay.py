@@ -340,7 +340,7 @@ class Replay:
     # Passes and steps.
 
     def data_as_before(self, data: Any) -> Any:
-        """For the interrupted loop, the data that it had. The code above it has seen later state."""
+        """For the interrupted loop, the data that it had, as the code above saw later state."""
         position = self.position
         is_there = self.loops == position.loop and self.inner == position.inner
         if data is None or not (self.is_replaying and is_there and position.current):

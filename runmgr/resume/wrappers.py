@@ -218,7 +218,7 @@ class Wrappers:
             self._warn(text)
 
     def ended(self, call: str, is_outermost: bool) -> None:
-        """Drop the loop's doubts. But batches that were read ahead are untrained even at its end."""
+        """Drop the loop's doubts, but for batches that were read ahead and are yet untrained."""
         texts = self._running.get(call, ([], False))[0] if is_outermost else []
         self._running[call] = [text for text in texts if text.startswith(_READS_AHEAD[:20])], False
 

@@ -1,7 +1,7 @@
 """All that training changes and that has no name: finding it at each save, and storing it."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -44,8 +44,10 @@ class Unnamed:
         self.naming = Naming(tracker, self.untracked)
         self.held: dict[str, Any] = {}  # The user's objects in a framework, by the names of roots.
         self.self_loading: set[str] = set()  # Those of them that load a state of their own.
+        self.out_of_reach: set[str] = set()  # Names of what a service holds: never made anew.
         self.data: Any = None
         self.opening: list[openings.Earlier] = []
+        self.edits = openings.Edits()
         self.around: Callable[[], dict[str, Any]] = dict  # The iterators around our loops.
         self.carried: dict[str, Any] | None = None  # A checkpoint's, until it is put back.
         self.derived: set[str] = set()  # Numbers that the set-up computed from loaded weights.
@@ -55,7 +57,6 @@ class Unnamed:
         self.failure: str | None = None  # Why checkpoints lack the unnamed state.
         self._at_restore: dict[str, int] | None = None
         self._warn, self._say = warn, say
-        self._at_checkpoint: list[openings.Earlier] = []
         self._told: set[str] = set()
         self._roots: dict[str, Any] = {}
 
@@ -89,7 +90,7 @@ class Unnamed:
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
-        """An object that runmgr trips over must not end the training, or cost it its checkpoints."""
+        """An object that runmgr trips over must not end the training, or its checkpoints."""
         try:
             yield
         except Warning:
@@ -138,7 +139,7 @@ class Unnamed:
         self._note_late(variables)
 
     def _note_late(self, variables: Mapping[str, Any]) -> None:
-        """On a resume, code after `run.restore` sees the checkpoint's weights, and not the first."""
+        """On a resume, code after `run.restore` sees the checkpoint's weights."""
         if (earlier := self._at_restore) is None:
             return
         self.after_restore = {k for k, v in variables.items() if earlier.get(k) != id(v)}
@@ -157,11 +158,11 @@ class Unnamed:
         self.derived = self.variables.computed_from(leads_to_weights, numbers) if modules else set()
 
     def begin_pass(self, sources: Iterable[Any]) -> None:
-        self.opening, self._at_checkpoint = openings.note(sources), []
+        self.opening, self.edits = openings.note(sources), openings.Edits()
 
     def rewind_pass(self, named: Mapping[str, Any]) -> None:
         """Put the samplers and streams as they were when the pass began."""
-        self._at_checkpoint = self._at_checkpoint or openings.note(e.value for e in self.opening)
+        self.edits.last = []
         openings.rewind(self.opening)
         self.tracker.load_opening(named)
 
@@ -169,8 +170,8 @@ class Unnamed:
         self.rewind_pass(named)
         self.opening = openings.note(sources)  # With those that had not changed by the checkpoint.
 
-    def catch_up_pass(self) -> None:
-        openings.catch_up(self.opening, self._at_checkpoint)
+    def fetching(self, number: int) -> AbstractContextManager[None]:
+        return self.edits.fetching(number, self.opening)
 
     def name_new(self) -> None:
         with self._guarded():
@@ -180,7 +181,8 @@ class Unnamed:
         self.variables.at_break = self.variables.read(only_live=True)
 
     def close(self) -> None:
-        self.variables.at_break, self.held, self.data, self.opening = None, {}, None, []
+        self.variables.at_break, self.held, self.data = None, {}, None
+        self.begin_pass(())
 
     # A save.
 
@@ -229,6 +231,7 @@ class Unnamed:
         variables, self._roots = self._roots, {}
         baseline, named = lookup.baseline, self.tracker.objects
         is_new = {name: baseline.number_of(each.value) is None for name, each in named.items()}
+        is_new |= dict.fromkeys(self.out_of_reach, False)
         models = {
             n: e.value for n, e in named.items() if e.is_found or (e.kind in MODELS and is_new[n])
         }
@@ -260,6 +263,7 @@ class Unnamed:
             "variables": {k: v for k, v in variables.items() if not baseline.is_root(k, v)},
             "around": {call: Whole(places) for call, places in self.around().items()},
             "opening": openings.differing(self.opening),
+            "edits": [dict(self.edits.log)],
             "changes": Later(deltas()),
         }
         known = set(encoder.tensors)
@@ -342,13 +346,14 @@ class Unnamed:
                 f"Training has made or changed {where} (a {kinds[where]}), which no checkpoint can "
                 "hold. A resume will stop, unless the code that it runs again makes the same. Keep "
                 "the values in tensors, arrays, lists or dicts, or give the object that holds it "
-                f"state_dict() and load_state_dict() and pass that to run.restore.\n{_or_else(where)}"
+                "state_dict() and load_state_dict() and pass that to run.restore.\n"
+                + _or_else(where)
             )
 
     def _tell_unreadable(self, kinds: Mapping[str, str]) -> None:
         if new := [where for where, kind in kinds.items() if self._is_news(kind)]:
             self._warn(
-                f"runmgr cannot look into {listed(f'{where} (a {kinds[where]})' for where in new)}. "
+                f"runmgr cannot look into {listed(f'{each} (a {kinds[each]})' for each in new)}. "
                 "A resume leaves that as the code makes it, and has the verdict `unchecked`. If "
                 "training changes it, give the object that holds it state_dict() and "
                 f"load_state_dict(), and pass that to run.restore.\n{_or_else(new[0])}"
@@ -375,8 +380,9 @@ class Unnamed:
         if sum(sizes.values()) > named and self._is_news(""):
             where = max(sizes, key=sizes.__getitem__)
             self._say(
-                f"training has changed {where}, which adds {size(sizes[where])} to each checkpoint. "
-                f"If it is only a cache, leave it out with  runmgr.untracked: [{_pattern(where)}]"
+                f"training has changed {where}, which adds {size(sizes[where])} to each "
+                "checkpoint. If it is only a cache, leave it out with  "
+                f"runmgr.untracked: [{_pattern(where)}]"
             )
 
 
@@ -398,7 +404,7 @@ def _or_else(where: str) -> str:
 
 
 def _can_be_stored(data: Any) -> bool:
-    """An iterator is read again from the start of its pass, and a service is not ours to store."""
+    """An iterator is read again from the start of its pass, and a service is never stored."""
     return parts.shape_of(type(data)).role in (
         parts.Role.OBJECT,
         parts.Role.VALUE,

@@ -38,13 +38,10 @@ def plain_loop(loop):
 
 def attempt(loop, path=None, stop_at=None, **options):
     """`loop(run)` yields its batches. Returns all attempts' batches, and the warnings about the data."""
-    seen, settings = (
-        [],
-        {"runmgr": {"background_save": False, "on_inexact": "warn", "untracked": "caught"}},
-    )
+    seen, settings = [], {"background_save": False, "on_inexact": "warn", "untracked": "caught"}
     with warnings.catch_warnings(record=True) as caught, suppress(Stopped):
         warnings.simplefilter("always", RunWarning)
-        with Run(path or tempfile.mkdtemp(dir=".") + "/run", settings) as run:
+        with Run(path or tempfile.mkdtemp(dir=".") + "/run", {"runmgr": settings}) as run:
             run.restore(nothing={})
             for batch in loop(run, **options):
                 seen.append(plain(batch))

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
@@ -203,7 +204,7 @@ def test_a_prepared_loader_does_not_load_the_batches_that_it_skips():
     assert loaded == list(range(10))
 
 
-def test_an_accelerator_that_is_not_tracked_is_named():
+def test_an_accelerator_that_has_no_name_resumes_exactly():
     def train(run, tick):
         accelerator = new_accelerator()
         model, optimizer, scheduler, loader = build(accelerator, DataLoader(Points(), 2))
@@ -211,8 +212,9 @@ def test_an_accelerator_that_is_not_tracked_is_named():
         for batch in run.steps(loader):
             learn(accelerator, model, optimizer, scheduler, batch)
             tick()
+        return model
 
-    assert "accelerator.step was 4 and is 0" in stops.resumed(train, 4).said
+    stops.assert_exact(train)
 
 
 def test_what_is_prepared_is_stored_once():
@@ -230,10 +232,11 @@ def test_deepspeed_is_refused(monkeypatch):
 
 
 def in_process(path, stop_at=None, how=signal.SIGTERM, **options):
-    ticks = itertools.count(1)
+    own = threading.local()  # A resume would put a plain counter back.
+    own.ticks = itertools.count(1)
 
     def tick():
-        if next(ticks) == stop_at and not int(os.environ.get("RANK", 0)):
+        if next(own.ticks) == stop_at and not int(os.environ.get("RANK", 0)):
             os.kill(os.getpid(), how)
 
     with Run(path, {"runmgr": {"save_every": 2}}) as run:

@@ -14,7 +14,7 @@ from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader
 
-from runmgr import ConfigError, Run, RunWarning
+from runmgr import CheckpointError, ConfigError, Run, RunWarning
 from runmgr.errors import Stopped
 from runmgr.integrations.lightning import RunMixin, Trainer
 from tests.integrations import lit
@@ -237,17 +237,20 @@ class Augmented(Data):
 
 
 @pytest.mark.parametrize(
-    ("options", "text"),
-    [
-        (lambda: {"model": Forgetful}, "model.scales is an iterator"),
-        (lambda: {"callbacks": [Incomplete()]}, "Incomplete.lost was 3 and is 0"),
-        (lambda: {"data": Augmented}, "validation loader has persistent workers"),
-    ],
+    "options", [lambda: {"model": Forgetful}, lambda: {"callbacks": [Incomplete()]}]
 )
-def test_state_that_no_checkpoint_holds_is_named_on_the_resume(options, text):
-    attempt(fit, "run", stop_at=3, max_epochs=1, **options())
-    (said,) = attempt(fit, "run", max_epochs=1, **options()).said
-    assert text in said and attempts("run")[-1].verdict == "inexact"
+def test_an_iterator_and_what_a_state_dict_leaves_out_come_back(options):
+    def training(folder, tick):
+        return fit(folder, tick, max_epochs=1, **options())
+
+    lit.assert_exact(training, lambda ticks: [3])
+
+
+def test_validation_workers_whose_random_state_is_lost_stop_the_resume():
+    attempt(fit, "run", stop_at=3, max_epochs=1, data=Augmented)
+    with pytest.raises(CheckpointError, match="validation loader has persistent workers"):
+        attempt(fit, "run", max_epochs=1, data=Augmented)
+    assert attempts("run")[-1].verdict == "inexact"
 
 
 def test_an_optimizer_that_a_callback_replaces_is_followed():

@@ -12,7 +12,8 @@ from tests.support import REPOSITORY
 
 # By the path from a Trainer that has trained.
 OF_A_TRAINER = {
-    "": "_run _checkpoint_connector _logger_connector _signal_connector _default_root_dir",
+    "": "_run _checkpoint_connector _logger_connector _signal_connector _default_root_dir "
+    "_loggers _last_val_time",
     "_checkpoint_connector": "_restore_modules_and_callbacks _get_lightning_module_state_dict "
     "_loaded_checkpoint _ckpt_path _parse_ckpt_path resume_start dump_checkpoint "
     "restore_training_state restore_datamodule restore_callbacks restore_precision_plugin_state",

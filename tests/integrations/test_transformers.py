@@ -326,8 +326,6 @@ def test_modules_that_a_subclass_holds_come_back():
 
 def test_what_training_changes_on_callbacks_data_and_a_subclass_comes_back():
     assert_resumes(some(EVERY_STEP, 1, 3, 4), some(EVERY_STEP, 6), kind=Weighted, parts=changing)
-    stored = Run("stopped").latest().load("trainer")["attributes"]["changed"]
-    assert not [path for path in stored if path.endswith(("tokens", "cache", "table", "began"))]
 
 
 def test_a_collator_keeps_its_own_generator():

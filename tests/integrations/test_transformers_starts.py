@@ -11,7 +11,7 @@ import transformers
 from transformers import TrainerCallback
 
 from runmgr import ConfigError, Run, RunWarning
-from runmgr.integrations._transformers.state import _COUNTS, _LEFT_OUT
+from runmgr.integrations._transformers.state import _COUNTS, _NOT_THE_USERS
 from runmgr.integrations.transformers import RunMixin, Trainer
 from runmgr.interchange.importers.huggingface import TRAINER_HPARAMS
 from tests import tuning
@@ -59,8 +59,7 @@ def test_the_private_names_that_we_use_are_as_we_know_them():
     assert overridden - {"_enter_run"} == methods.keys() - {"_run_epoch"}
 
     source = inspect.getsource(transformers.Trainer) + inspect.getsource(RunMixin)
-    left_out = [path.split(".")[1] for path in _LEFT_OUT]
-    for name in ("_total_loss_scalar", *left_out):
+    for name in ("_total_loss_scalar", "_globalstep_last_logged", *_NOT_THE_USERS):
         assert f"self.{name} = " in source or f"self.{name}: " in source, name
     # The loop that ours stands in for.
     assert "for epoch in range(epochs_trained, num_train_epochs):" in source

@@ -11,7 +11,13 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, TensorDataset, WeightedRandomSampler
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    TensorDataset,
+    WeightedRandomSampler,
+)
 
 from tests.stops import assert_exact, attempts, every_resume, learn, parts, resumed
 
@@ -269,6 +275,28 @@ def test_a_weight_that_is_given_the_memory_of_its_copy():
             learn(model, optimizer, batch)
             if run.step % 3 == 2:
                 model[0].weight.data = first.data
+            tick()
+        return model
+
+    assert_exact(training)
+
+
+class Mix(IterableDataset):
+    share = 0.5
+
+    def __iter__(self):
+        while True:
+            yield torch.rand(3) * self.share, torch.rand(1 + (self.share > 0.7)).sum(0, True)
+
+
+@pytest.mark.parametrize("accumulate", [None, 2])
+def test_a_stream_that_the_steps_change(accumulate):
+    def training(run, tick):
+        _, model, optimizer = parts()
+        loader = DataLoader(mix := Mix(), 3)
+        for taken in run.steps(loader, until=7, accumulate=accumulate):
+            for batch in taken if accumulate else [taken]:
+                mix.share = learn(model, optimizer, batch) % 1
             tick()
         return model
 
