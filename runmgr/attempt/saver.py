@@ -25,6 +25,7 @@ from runmgr.store.commit import Files
 from runmgr.store.files import Digest
 from runmgr.store.manifest import Manifest, NotFinite, Occasion
 from runmgr.store.paths import TRAINER_STATE, state_file
+from runmgr.tensors import bulk
 from runmgr.tensors import snapshot as snapshots
 from runmgr.tensors.frozen import Plan, Sharing, Shelf, frozen_bytes
 from runmgr.tensors.snapshot import Buffers, Documents, Late, Snapshot
@@ -171,6 +172,7 @@ class Saver:
             self.error = None
             raise error
 
+    @bulk.no_collection()
     def save(
         self,
         capture: Callable[[], Capture],

@@ -483,7 +483,8 @@ class Loader:
         return _COMPOSERS[how](*built)
 
     def _closure(self, live: Any, path: str, description: str, signature: int, fields: Any) -> Any:
-        code, space = rebuilding.closure_code(description, signature, live)
+        others = (each for _, each in self._baseline.of_kind(types.FunctionType))
+        code, space = rebuilding.closure_code(description, signature, live, others)
         is_same = getattr(live, "__code__", None) is code
         likes = parts.attributes(live) if is_same else {}
         for name in set(code.co_freevars) - fields.keys():  # It is a service's decorator.

@@ -1,12 +1,12 @@
 """Making what a checkpoint describes, with no import and none of the user's constructors."""
 
-import gc
 import itertools
 import random
 import sys
 import traceback
 import types
 from collections import defaultdict, deque
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -93,21 +93,21 @@ def users_code(name: str) -> Any:
 
 
 def closure_code(
-    description: str, signature: int, live: Any
+    description: str, signature: int, live: Any, others: Iterable[Any]
 ) -> tuple[types.CodeType, dict[str, Any]]:
     """The code of a function that has no name of its own, and its globals.
 
-    It is that of the function in the same place, or one that the user's code defines.
+    It is that of the function in the same place, or one that is defined in the user's running
+    code or in one of the `others`.
     """
     module, _, qualified = description.removeprefix("code ").partition(":")
     known = [(live.__code__, live.__globals__)] if type(live) is types.FunctionType else []
     outer = users_code(f"{module}:{qualified.partition('.<locals>')[0]}")
     homes = [(outer.__code__, outer.__globals__)] if type(outer) is types.FunctionType else []
     homes += [(frame.f_code, frame.f_globals) for frame in _users_frames()]
-    if not any(each.co_qualname == qualified for code, _ in homes for each in frames.nested(code)):
-        functions = (each for each in gc.get_objects() if type(each) is types.FunctionType)
-        own = (each for each in functions if each.__module__ == module and parts.is_users(each))
-        homes = [(each.__code__, each.__globals__) for each in own]
+    homes += [
+        (e.__code__, e.__globals__) for e in others if e.__module__ == module and parts.is_users(e)
+    ]
     known += [(each, space) for code, space in homes for each in frames.nested(code)]
     named = {code: space for code, space in reversed(known) if code.co_qualname == qualified}
     same = [code for code in reversed(named) if names.signature(code) == signature]

@@ -11,7 +11,6 @@ from filelock import SoftFileLease  # noqa: F401  No way is timed on its imports
 
 import runmgr.attempt.lifetime  # noqa: F401
 from benchmarks import (
-    checks,
     frozen,
     kept,
     memory,
@@ -21,6 +20,7 @@ from benchmarks import (
     reading,
     saving,
     transitions,
+    untouched,
 )
 from benchmarks.harness import in_new_process
 from benchmarks.ways import WAYS
@@ -31,7 +31,7 @@ WITHOUT_OPTIONS = {
     "frozen": frozen,
     "transitions": transitions,
     "kept": kept,
-    "checks": checks,
+    "untouched": untouched,
     "reading": reading,
 }
 PARTS = ("saving", *WITHOUT_OPTIONS, "preempted", "overhead", "mirror")

@@ -3,14 +3,12 @@
 import json
 import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from runmgr import Run
-from runmgr.commands.annotate import note, pin, unpin
+from runmgr.commands.annotate import note, pin
 from runmgr.commands.fork import fork
 from runmgr.commands.pruning import prune_run
 from runmgr.commands.upkeep import prune
@@ -21,10 +19,9 @@ from runmgr.store.paths import RunFolder
 from runmgr.store.pruning import freed
 from runmgr.store.usage import size_of
 from tests.mirror.mirrors import count
-from tests.release.test_first_release import COMMIT
 from tests.state import test_frozen
 from tests.store.keeping import save_each_step, steps
-from tests.support import REPOSITORY, Child, cli, files_in, refused, wait_until
+from tests.support import Child, cli, files_in, refused, wait_until
 
 
 def scored_run(path, until=6, **settings):
@@ -151,27 +148,3 @@ def test_a_fork_takes_the_later_scores_up_to_its_step_but_no_pin_or_note():
     )
     assert not (found := read_annotations(RunFolder(forked.path))).pins and not found.notes
     assert json.loads((forked.path / "run.json").read_text())["format"] == 2
-
-
-def test_the_first_release_refuses_a_run_exactly_while_it_would_prune_too_much():
-    archive = shutil.which("git") and subprocess.run(
-        ["git", "-C", REPOSITORY, "archive", COMMIT, "runmgr"], capture_output=True
-    )
-    if not archive or archive.returncode:
-        pytest.skip(f"git cannot give commit {COMMIT}")
-    subprocess.run(["tar", "-x"], input=archive.stdout, check=True)
-
-    def old_prune():
-        command = [sys.executable, "-m", "runmgr", "prune", "run", "--dry-run"]
-        result = subprocess.run(command, capture_output=True, text=True)
-        return result.stdout + result.stderr
-
-    save_each_step(2, keep_last="all")
-    Path("run/hparams.yaml").write_text("runmgr: {keep_last: 1}")
-    pin("run@1"), note("run", "a remark")
-    assert "has format 2, which is newer" in old_prune()
-    unpin("run@1")
-    assert "Would remove 000001" in old_prune()
-    Run("run").latest().add_metrics(bleu=1)
-    save_each_step(3, keep_last="all")
-    assert "has format 2, which is newer" in old_prune()

@@ -134,7 +134,7 @@ def test_an_entry_in_a_package_and_the_commands_from_python():
     write("pack/__init__.py", "")
     write(
         "pack/train.py",
-        "def go(run):\n    run.restore(s={})\n    list(run.steps(until=run.hparams.n))",
+        "def go(run):\n    run.restore(s={})\n    for _ in run.steps(until=run.hparams.n): pass",
     )
     write("experiments/packed.yaml", "n: 2\nrunmgr: {entry: 'pack.train:go'}")
 

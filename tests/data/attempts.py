@@ -37,7 +37,7 @@ def plain_loop(loop):
 
 
 def attempt(loop, path=None, stop_at=None, **options):
-    """`loop(run)` yields its batches. Returns all attempts' batches, and the warnings about the data."""
+    """`loop(run)` yields its batches. Returns those of all attempts, and the data's warnings."""
     seen, settings = [], {"background_save": False, "on_inexact": "warn", "untracked": "caught"}
     with warnings.catch_warnings(record=True) as caught, suppress(Stopped):
         warnings.simplefilter("always", RunWarning)

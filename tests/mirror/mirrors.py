@@ -59,7 +59,7 @@ def last_attempt(path="run"):
 
 def count(path, until, at=lambda run: None, floats=4, change=0, **settings):
     """The least that trains: a save in every step, whose score is best at step 2."""
-    with Run(path, {"runmgr": settings}) as run:
+    with Run(path, {"runmgr": {"untracked": "at", **settings}}) as run:
         model = torch.nn.ParameterDict({"fixed": torch.rand(floats)})
         run.restore(model=model)
         for step in run.steps(until=until):

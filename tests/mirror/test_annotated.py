@@ -65,7 +65,6 @@ def test_what_is_added_after_the_end_arrives_without_an_attempt_and_comes_back_w
     assert set(contents(mirror)["leftovers"]) <= {piece.key for piece in pieces(mirror)}
     for root in ("copy", "fresh"):
         assert pull(mirror, root=root).latest().metrics["bleu"] == 19
-        assert '"format": 2' in Path(root, "run/run.json").read_text()
         assert len(prune("run", keep_last=1, dry_run=True, root=root)) == 1
     prune("run", keep_last=1)
     assert mirrored(mirror) == [1, 3]

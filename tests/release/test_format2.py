@@ -1,14 +1,11 @@
 """`format2/` was stored by the release that brought format 2, and is never regenerated.
 
-Its run was stopped at step 3. Its arithmetic is exact, so `unbroken.json` holds on any machine.
+Its runs were stopped midway. Their arithmetic is exact, so the results hold on any machine.
 """
 
-import collections
 import json
 import shutil
-from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -45,43 +42,10 @@ def test_it_resumes_to_the_end_of_the_unbroken_run(project):
     assert run.metrics() == expected["metrics"]
 
 
-@dataclass
-class Scores:
-    best: float = 0.0
-
-
-CHANGES = {
-    "nothing": (1, lambda model, optimizer, state: None),
-    "data": (1, lambda m, o, state: state.update(more=[{1}, collections.deque([Scores()])])),
-    "a replaced tensor": (1, lambda m, o, state: state.update(hidden=torch.ones(2))),
-    "a replaced buffer": (1, lambda model, o, s: setattr(model, "count", model.count + 1)),
-    "a plain object": (2, lambda m, o, state: state.update(more=SimpleNamespace())),
-    "a shared list": (2, lambda m, o, state: state.update(more=[[]] * 2)),
-    "an attribute": (2, lambda model, o, s: setattr(model[1], "p", 0.1)),
-    "a buffer's dtype": (2, lambda model, o, s: setattr(model, "count", model.count + 0.5)),
-    "state of another dtype": (
-        2,
-        lambda m, optimizer, s: optimizer.state[m[0].bias].update(sum=torch.ones(2).double()),
-    ),
-}
-
-
-@pytest.mark.parametrize("change", CHANGES)
-def test_a_checkpoint_is_format_2_only_if_the_first_release_would_misread_it(change):
-    expected, apply = CHANGES[change]
-    with Run("run") as run:
-        model = torch.nn.Sequential(
-            torch.nn.Linear(2, 2), torch.nn.Dropout(), torch.nn.BatchNorm1d(2)
-        )
-        model.register_buffer("count", torch.tensor(0))
-        optimizer = torch.optim.Adam(model.parameters())
-        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 9)
-        state = {"hidden": torch.zeros(2), "scores": Scores(), "head": torch.nn.Linear(1, 1)}
-        run.restore(model=model, optimizer=optimizer, scheduler=scheduler, state=state)
-        for _ in run.steps(until=1):
-            model(torch.randn(3, 2)).sum().backward()
-            optimizer.step()
-            scheduler.step()
-            apply(model, optimizer, state)
-    assert format_of(run.latest().path / "checkpoint.json") == expected
-    assert format_of("run/run.json") == 1
+def test_packed_containers_open_and_resume(project):
+    replay = Run("runs/packed").latest().load("replay")
+    assert (len(replay), replay[-1][0].tolist()) == (1500, [4, 3])
+    assert "Warning" not in in_child(run_main, "resume", "packed").err
+    run, expected = Run("runs/packed"), json.loads(Path("packed.json").read_text())
+    assert run.latest().load()["weight"].tolist() == expected["weight"]
+    assert run.metrics() == expected["metrics"]

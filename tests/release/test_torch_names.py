@@ -32,6 +32,11 @@ def scheduler():
     return lr_scheduler.StepLR(optimizer(), 1)
 
 
+def stepped():
+    (found := scheduler().optimizer).step()
+    return found
+
+
 def batches():
     return iter(torch.utils.data.DataLoader([0], num_workers=1))
 
@@ -127,6 +132,12 @@ OWNERS = {
     "_version": lambda: module().weight,
     "_wrapped_by_lr_sched": lambda: scheduler().optimizer.step,
     "_workers": batches,
+    "_num_workers": batches,
+    "_sampler_iter": batches,
+    "_shutdown": batches,
+    "_WrappedHook": lambda: nn.modules.module,
+    "_ops": lambda: torch._ops.OperatorBase and torch._ops.OpOverloadPacket and torch,
+    "_opt_called": stepped,
 }
 
 # Names that look private, but are not torch's.
@@ -148,7 +159,9 @@ OTHERS |= {"_popen", "_shuffle", "_starting_state_dict"}  # multiprocessing, web
 OTHERS |= {"__wrapped__", "__code__", "_SimpleCData", "_obj", "_monitor", "_mgr"}  # And pandas.
 OTHERS |= {"_non_blocking", "_models", "_optimizers", "_custom_objects"}  # Accelerate's.
 OTHERS |= {"_keys_to_ignore_on_load_unexpected", "_keys_to_ignore_on_save"}  # Transformers.
-OTHERS |= {"_hparams_name"}  # Lightning.
+OTHERS |= {"_hparams_name", "_current_fx_name", "_metric_attributes", "_dtype"}  # Lightning.
+OTHERS |= {"_collections", "_abc_", "_inst", "_rand"}  # Python and NumPy.
+OTHERS |= {"_optimizer_"}  # How the names of an optimizer's hooks begin.
 OTHERS |= {"_self_", "_base_", "_BASE_"}  # Keys in the YAML files of other tools.
 # The integrations' own tests pin the names of their frameworks.
 INTEGRATIONS = "runmgr/integrations/"

@@ -29,7 +29,8 @@ HARMS = {
 def count_to(until, path="run", **settings):
     with Run(path, {"runmgr": {"save_every": 1, **settings}}) as run:
         resumed = run.restore(model=nn.Linear(1, 1))
-        list(run.steps(until=until))
+        for _ in run.steps(until=until):
+            pass
     return resumed
 
 

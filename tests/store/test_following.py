@@ -1,4 +1,3 @@
-import json
 import os
 import re
 import signal
@@ -10,7 +9,6 @@ import pytest
 import torch
 
 from runmgr import Checkpoint, CheckpointError, ConfigError, Run, RunError, RunWarning
-from runmgr.commands.annotate import pin
 from runmgr.commands.reports import history
 from runmgr.commands.upkeep import prune
 from runmgr.store import lease
@@ -181,16 +179,6 @@ def test_a_follower_that_cannot_write_warns_and_follows_all_the_same():
     save_each_step(2)
     with pytest.warns(RunWarning, match="missed 1 of"):
         assert [each.step for each in following] == [2]
-
-
-def test_a_pin_warns_while_the_first_release_trains_the_run():
-    save_each_step(1)
-    record = json.loads(Path("run/run.json").read_text())
-    del record["attempts"][-1]["has_saved"]  # As that release writes it.
-    record["attempts"][-1]["ending"] = None
-    Path("run/run.json").write_text(json.dumps(record))
-    with lease.Lease(Path("run/.lease"), "run"), pytest.warns(RunWarning, match="older runmgr"):
-        pin("run")
 
 
 def test_the_process_that_trains_cannot_follow_its_own_run():

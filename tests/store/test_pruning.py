@@ -2,7 +2,6 @@
 
 import errno
 import itertools
-import json
 import os
 import shutil
 import signal
@@ -122,28 +121,11 @@ def test_a_pin_from_another_process_holds_from_the_next_save_until_it_is_taken_o
         if run.step == 2:
             in_child(pin, "run@1")
         if run.step == 5:
-            assert steps() == [1, 4] and json.loads(Path("run/run.json").read_text())["format"] == 2
+            assert steps() == [1, 4]
             in_child(unpin, "run@1")
 
     save_each_step(5, at)
-    assert steps() == [5] and json.loads(Path("run/run.json").read_text())["format"] == 1
-
-
-def test_a_pin_between_the_writers_look_and_its_write_of_the_record_still_raises_the_format(
-    monkeypatch,
-):
-    save_each_step(1)
-    replace = os.replace
-
-    def pin_first(source, target):
-        monkeypatch.setattr(os, "replace", replace)
-        pin("run")
-        replace(source, target)
-
-    with claimed(RunFolder("run")) as claim:
-        monkeypatch.setattr(os, "replace", pin_first)
-        claim.write()
-    assert json.loads(Path("run/run.json").read_text())["format"] == 2
+    assert steps() == [5]
 
 
 def test_while_an_annotation_is_damaged_nothing_is_pruned():

@@ -1,0 +1,90 @@
+"""Earlier releases, taken from git, train and stop runs. Today's code must reach its bits."""
+
+import inspect
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from runmgr import Run
+from runmgr.objects.compare import fingerprint
+from tests.release import shapes
+from tests.support import REPOSITORY, in_child, on_ranks
+
+COMMITS = {"format 1": "5ed73c6", "format 2": "c8805ab"}
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.xdist_group("earlier releases"),
+    pytest.mark.parametrize("shape", [each.__name__ for each in shapes.SHAPES]),
+]
+
+
+@pytest.fixture(scope="module", params=COMMITS)
+def left_by_the_release(request, tmp_path_factory):
+    commit = COMMITS[request.param]
+    code, runs = tmp_path_factory.mktemp("release"), tmp_path_factory.mktemp("runs")
+    if "check_available" not in inspect.signature(torch.accelerator.current_accelerator).parameters:
+        pytest.skip("the first release cannot run on this torch")
+    if not shutil.which("git"):
+        pytest.skip("git is not installed")
+    archive = subprocess.run(
+        ["git", "-C", REPOSITORY, "archive", commit, "runmgr"], capture_output=True
+    )
+    if archive.returncode:
+        pytest.skip(f"git cannot give commit {commit}: {archive.stderr.decode().strip()}")
+    subprocess.run(["tar", "-x", "-C", code], input=archive.stdout, check=True)
+    result = subprocess.run(
+        [sys.executable, "-P", shapes.__file__, runs],
+        env=os.environ | {"PYTHONPATH": str(code)},
+        cwd=runs,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.startswith(str(code)), "the installed runmgr stood in for the release"
+    return runs
+
+
+def finish_all(folder):
+    for shape in shapes.SHAPES:
+        for name in ("today", *(f"stopped{step}" for step in shapes.STOPS)):
+            shapes.train(folder / shape.__name__ / name, shape)
+
+
+@pytest.fixture(scope="module", params=[1, 2], ids=["one rank", "two ranks"])
+def runs(request, left_by_the_release):
+    folder = left_by_the_release / str(request.param)
+    for step in shapes.STOPS:
+        stopped = [Run(folder / shape.__name__ / f"stopped{step}") for shape in shapes.SHAPES]
+        assert {run.step for run in stopped} == {step}
+    if request.param == 1:
+        in_child(finish_all, folder)
+    else:
+        on_ranks(request.param, finish_all, folder)
+    return folder
+
+
+def ending(path):
+    run, ranks = Run(path), sorted(path.parent.glob(f"{path.name}.rank*.json"))
+    return {
+        "metrics": run.metrics(),
+        "ranks": [json.loads(file.read_text()) for file in ranks],
+        "saved": (run.step, run.epoch, fingerprint(run.latest().load())),
+    }
+
+
+def test_an_unbroken_run_gives_the_bits_of_the_release(runs, shape):
+    assert ending(runs / shape / "today") == ending(runs / shape / "release")
+
+
+@pytest.mark.parametrize("step", shapes.STOPS)
+def test_a_run_that_it_stopped_in_mid_epoch_ends_with_its_bits_and_no_warning(runs, shape, step):
+    resumed = ending(runs / shape / f"stopped{step}")
+    assert {len(rank["warnings"]) for rank in resumed["ranks"]} == {0}, resumed["ranks"]
+    assert resumed == ending(runs / shape / "release")
