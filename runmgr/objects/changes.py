@@ -107,7 +107,8 @@ def _delta(baseline: Baseline, changed: Changed, is_left: Untracked) -> Delta | 
             for key in [k for k in assigned if is_left(_label(table, where, k))] if is_left else ():
                 del assigned[key]
             if table.is_attributes:
-                delta.attributes, delta.deleted = assigned | _process_ids(assigned), gone
+                delta.attributes = assigned | _process_ids(assigned)
+                delta.deleted = [name for name, _ in gone]
             else:
                 delta.items, delta.removed, delta.order = assigned, gone, order
     data = changed.group.shape.data

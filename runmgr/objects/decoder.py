@@ -128,7 +128,9 @@ class Decoder:
             return self._tied[name]
         if kind := _RECORD_TYPES.get(tag):
             fields = (field.name for field in dataclasses.fields(kind) if field.name in node)
-            return kind(**{name: self._decode(node[name]) for name in fields})
+            record = self._share(node, object.__new__(kind))
+            record.__init__(**{name: self._decode(node[name]) for name in fields})
+            return record
         if tag == "packed":
             return self._packed(node)
         if "keys" in node:

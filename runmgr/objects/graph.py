@@ -143,7 +143,8 @@ class Graph:
             return self._content(value.value, path)
         if not is_root and (record := self._stand_in(value, path)) is not None:
             return self._encoder.by_type(record, path)
-        if self._is_whole and self._depth and scope.search and is_supplied(kind):
+        may_be_code = self._depth or (scope.is_container and kind is types.FunctionType)
+        if self._is_whole and may_be_code and scope.search and is_supplied(kind):
             with self._by_difference():
                 return self.encode(value, path)
         search = scope.search if self._is_whole and scope.is_container else None
@@ -154,10 +155,8 @@ class Graph:
         is_data = isinstance(value, torch.Tensor) and not (window or self._is_marked(value))
         if not is_data and (same := self._same(key)):
             return same
-        if kind not in _SHARED_RECORDS and parts.shape_of(kind).role not in (
-            Role.OBJECT,
-            Role.ITERATOR,
-        ):
+        has_identity = parts.shape_of(kind).role in (Role.OBJECT, Role.ITERATOR)
+        if not (has_identity or kind in (*_SHARED_RECORDS, types.FunctionType)):
             return self._first_time(value, path, is_root)
         self._shared.kept.append(value)
         self._nodes[key] = None
@@ -196,11 +195,11 @@ class Graph:
 
     @contextmanager
     def _by_difference(self) -> Iterator[None]:
-        self._is_whole = False
+        self._is_whole, self._depth = False, self._depth + 1
         try:
             yield
         finally:
-            self._is_whole = True
+            self._is_whole, self._depth = True, self._depth - 1
 
     def _stand_in(self, value: Any, path: str) -> Any:
         """What is stored in the place of a value that is stored elsewhere, or needs no storing."""

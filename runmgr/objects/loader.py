@@ -6,6 +6,7 @@ the object where we cannot see. Never is one of the baseline's objects filled fo
 it may be a constant, or a slice of the dataset.
 """
 
+import array
 import functools
 import itertools
 import os
@@ -170,9 +171,9 @@ class Loader:
                 is_there = origin and _base_of(found := self.find(origin)) is base
                 return self._became(saved, found if is_there else saved.onto(base))
             case Composed():
-                return self._became(
-                    saved, made := self._composed(live, saved, path), made is not live
-                )
+                made = self._composed(live, saved, path)
+                made = self._results.get(id(saved), (saved, made))[1]  # It may contain itself.
+                return self._became(saved, made, made is not live)
             case Weight():
                 return self._became(saved, made := self._weight(live, saved), made is not live)
             case tuple() if not isinstance(saved, torch.Size):
@@ -206,6 +207,9 @@ class Loader:
                 return self._became(saved, rebuilding.generator(target, saved), target is None)
             case np.ndarray():
                 return self._array(target, saved, path)
+            case bytearray() | array.array() if target is not None:
+                target[:] = saved
+                return self._became(saved, target)
             case Instance():
                 return self._instance(target, live, saved, path)
             case dict() | list() | deque() | set():
@@ -619,6 +623,8 @@ def _can_take(live: Any, saved: Any, is_root: bool = False) -> bool:
         case np.ndarray():
             is_array = isinstance(live, np.ndarray) and live.flags.writeable
             return is_array and (live.shape, live.dtype) == (saved.shape, saved.dtype)
+        case array.array():
+            return isinstance(live, array.array) and live.typecode == saved.typecode
         case Generator():
             return isinstance(live, rng.GENERATOR_TYPES) and rng.family_of(live) == saved.family
         case Instance():
@@ -633,7 +639,9 @@ def _can_take(live: Any, saved: Any, is_root: bool = False) -> bool:
             return isinstance(live, MutableMapping) and not records.is_supplied(type(live))
         case deque():
             return isinstance(live, deque) and (is_root or live.maxlen == saved.maxlen)
-    return any(isinstance(saved, kind) and isinstance(live, kind) for kind in (list, set))
+    return any(
+        isinstance(saved, kind) and isinstance(live, kind) for kind in (list, set, bytearray)
+    )
 
 
 def _last_word(class_name: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 # A service belongs to one process, and is left as the code makes it. By package, module or class.
 _SERVICES = """
     logging loguru warnings tqdm rich matplotlib pygame IPython ipykernel _pytest
-    cProfile _lsprof
+    cProfile _lsprof os._Environ
     tempfile _csv.writer csv.DictWriter _io.StringIO contextlib.ExitStack builtins.BaseException
     _thread threading concurrent asyncio subprocess multiprocessing.pool multiprocessing.queues
     multiprocessing.synchronize multiprocessing.connection multiprocessing.context

@@ -1,20 +1,23 @@
 """Each export is opened by the library that it is meant for."""
 
+import itertools
 import json
 import os
+import signal
 from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.optim.swa_utils import AveragedModel
 
 from runmgr import CheckpointError, ConfigError, Run, RunWarning
 from runmgr.commands.importing import import_run
 from runmgr.commands.weights import average, export
 from tests.pretrained import adapted, gpt2, logits, lora, mixtral, peft, transformers
-from tests.support import cli, in_child, refused, same_weights, write
+from tests.support import REPOSITORY, cli, in_child, refused, run_main, same_weights, write
 
 lightning = pytest.importorskip("lightning")
 pytestmark = pytest.mark.filterwarnings("error::runmgr.RunWarning")
@@ -244,3 +247,27 @@ def test_the_export_of_our_trainers_run_opens_as_lightnings_own_file_does(is_ave
     theirs = WithVocabulary.load_from_checkpoint(*Path("theirs").rglob("*.ckpt"))
     assert (ours.hparams, ours.vocabulary) == (theirs.hparams, theirs.vocabulary)
     assert same_weights(ours.state_dict(), theirs.state_dict())
+
+
+def test_the_cartpole_example_resumes_and_exports_its_network_without_run_restore():
+    experiment = REPOSITORY / "experiments/cartpole.yaml"
+    assert "run.restore(" not in experiment.with_suffix(".py").read_text()
+
+    def launch(name, stop_at=None):
+        updates = itertools.count(1)
+
+        def stop(*_):
+            if next(updates) == stop_at:
+                signal.raise_signal(signal.SIGTERM)
+
+        register_optimizer_step_post_hook(stop)
+        run_main("launch", str(experiment), "steps=120", "evaluate_every=1000", "--name", name)
+
+    in_child(launch, "unbroken")
+    in_child(launch, "stopped", 31, code=75)
+    assert "Warning" not in in_child(launch, "stopped").err
+    for name in ("unbroken", "stopped"):
+        cli("export", f"{name}@latest", "--module", "model", "-o", f"{name}.safetensors")
+    ours, theirs = map(safetensors.torch.load_file, ("stopped.safetensors", "unbroken.safetensors"))
+    assert len(ours["4.weight"]) == 2 and same_weights(ours, theirs)
+    assert Run("runs/stopped").metrics() == Run("runs/unbroken").metrics()

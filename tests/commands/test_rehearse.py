@@ -9,16 +9,18 @@ CODE = """
 import random
 import numpy as np
 import torch
+from torch.optim import lr_scheduler
 
 def main(run):
     model = torch.nn.Linear(2, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 4, 0.5)
+    phases = lr_scheduler.LinearLR(optimizer), lr_scheduler.MultiStepLR(optimizer, [4, 8])
+    scheduler = lr_scheduler.SequentialLR(optimizer, list(phases), [3])
     chooser = {chooser}
-    run.restore(model=model, optimizer=optimizer, {tracked})
+    unused = np.random.default_rng(None)
     for _ in run.epochs(10):
         for x in run.steps(torch.utils.data.DataLoader(torch.randn(40, 2), 4, shuffle=True)):
-            model(x * chooser.random()).square().mean().backward()
+            model(x * chooser.random() * {factor}).square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
             scheduler.step()
@@ -35,26 +37,26 @@ def test_each_example_resumes_exactly(name, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(
-    ("chooser", "tracked", "verdict", "cause"),
-    [
-        ("random.Random(0)", "chooser=chooser", "does not resume", "`scheduler` (StepLR)"),
-        ("random.Random(0)", "scheduler=scheduler", "does not resume", "`chooser` (Random)"),
-        (
-            "np.random.default_rng()",
-            "scheduler=scheduler",
-            "is not deterministic, even without interruptions",
-            "np.random.default_rng() is unseeded at broken.py:10",
-        ),
-    ],
-)
-def test_the_cause_is_named(chooser, tracked, verdict, cause):
+def rehearse(chooser="random.Random(0)", factor="1", code=0):
     write("experiments/broken.yaml", "")
-    write("experiments/broken.py", CODE.format(chooser=chooser, tracked=tracked))
-    text = rehearsal("broken", code=1).out
-    assert verdict in text
-    assert "First difference" in text
-    assert cause in text
+    write("experiments/broken.py", CODE.format(chooser=chooser, factor=factor))
+    return rehearsal("broken", "--steps=9", code=code).out
+
+
+def test_state_without_a_name_is_no_fault():
+    assert "resumes exactly" in rehearse()
+
+
+def test_state_in_a_librarys_globals_is_noticed():
+    text = rehearse(factor='vars(np).setdefault("first", float(x[0, 0]))', code=1)
+    assert "does not resume" in text
+    assert "First difference: model" in text
+
+
+def test_an_unseeded_generator_is_named_if_it_is_used():
+    text = rehearse("np.random.default_rng()", code=1)
+    assert "is not deterministic, even without interruptions" in text
+    assert "held in `chooser` (Generator)" in text
 
 
 AGENT = """
@@ -71,7 +73,6 @@ class Buffer:
 def main(run):
     args, model, rb = Args(**run.hparams), torch.nn.Linear(1, 1), Buffer()
     optimizer = torch.optim.Adam(model.parameters())
-    run.restore(model=model, optimizer=optimizer, {tracked})
     for step in run.steps(until=1000):
         rb.items.append(torch.randn(1))
         if step > args.learning_starts:
@@ -80,14 +81,9 @@ def main(run):
 """
 
 
-def test_a_buffer_that_no_step_has_used_yet_is_named_and_the_advice_works():
+def test_a_buffer_that_no_step_has_used_yet_comes_back_and_the_gap_is_told():
     write("experiments/agent.yaml", "learning_starts: 100")
-    write("experiments/agent.py", AGENT.format(tracked=""))
-    text = rehearsal("agent", "--steps=6", code=1).out
-    assert "`rb` (Buffer)" in text
-    assert "run.restore(..., rb=rb)" in text
-
-    write("experiments/agent.py", AGENT.format(tracked="rb=rb"))
+    write("experiments/agent.py", AGENT)
     text = rehearsal("agent", "--steps=6").out
     assert "step 3 (mid-epoch) and step 4 (mid-epoch)" in text
     assert "Not seen: no optimizer stepped in these 6 steps." in text
