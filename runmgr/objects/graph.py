@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 
+from runmgr.config.credentials import is_credential
 from runmgr.errors import CheckpointError
 from runmgr.objects import digests, names, packing, parts, rng
 from runmgr.objects.baseline import Path, label
@@ -53,6 +54,7 @@ _COMPOSED = {types.MethodType: "method", weakref.ref: "weakref", functools.parti
 _FEWEST_BESIDE_A_PACK = 64  # For the values that a pack has left loose, which may be many.
 _DEEPEST_PACK = 3
 _DEEPEST = 32  # Below this, an object is stored empty and filled later, so nothing recurses far.
+_CREDENTIAL = Supplied("a credential")
 _NO_ADDRESSES = np.zeros(0, np.int64)
 
 
@@ -245,6 +247,12 @@ class Graph:
             is_address = search and type(key) is int and key >= 1 << 20
             found = search.baseline.object_at(key) if search and is_address else ABSENT
             yield key if found is ABSENT else Composed("id", [found])
+
+    def items(self, mapping: Mapping[Any, Any]) -> Iterable[tuple[Any, Any]]:
+        """In unnamed state a credential is a service: the code gets its own in each attempt."""
+        if not self._scope.is_unnamed:
+            return mapping.items()
+        return [(k, _CREDENTIAL if is_credential(k, v) else v) for k, v in mapping.items()]
 
     # Containers with many items.
 

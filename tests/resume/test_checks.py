@@ -258,3 +258,20 @@ def test_what_can_be_known_early_is_said_once_in_an_unbroken_run(mistake, words)
 
     (line,) = attempt(training, save_every=3).said.splitlines()
     assert words in line
+
+
+def test_a_credential_that_training_renews_is_not_stored_and_a_models_token_is():
+    def training(run, tick):
+        client = argparse.Namespace(access_token=None, headers={})
+        api_key, token, lengths = "", "<|begin_of_the_text|>", []
+        for step in run.steps(until=4):
+            lengths.append((len(token), bool(api_key or client.headers) or step in (1, 3)))
+            client.access_token = api_key = f"dummy{step}" + "SECRET" * 3
+            client.headers["Authorization"] = f"Bearer {api_key}"
+            token = f"<|{'a' * 9 * step}|>"
+            tick()
+        return lengths
+
+    outcome = resumed(training, 2)
+    assert (outcome.result, outcome.said) == (attempt(training, "unbroken").result, "")
+    assert not any(b"SECRET" in content for content in files_in("run").values())
