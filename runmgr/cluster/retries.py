@@ -3,7 +3,6 @@
 import signal
 from collections.abc import Collection
 
-from runmgr.config.settings import Settings
 from runmgr.errors import EXIT_STOPPED, ConfigError, RunBusyError
 from runmgr.store import catalog
 from runmgr.store.paths import RunFolder
@@ -21,9 +20,7 @@ EXIT_INTERRUPTED = 128 + signal.SIGINT
 _FINAL_ERRORS = (f"{ConfigError.__name__}:", f"{RunBusyError.__name__}:")
 
 
-def is_worth_retrying(
-    attempt: AttemptRecord | None, statuses: Collection[int | None], settings: Settings
-) -> bool:
+def is_worth_retrying(attempt: AttemptRecord | None, statuses: Collection[int | None]) -> bool:
     """Whether a failed start was a crash, a kill or a hang.
 
     `attempt` is None if it failed before an attempt began. `statuses` are the exit statuses of its
@@ -33,8 +30,8 @@ def is_worth_retrying(
         return False
     if attempt is None:
         return True
-    if attempt.verdict == Verdict.INEXACT and settings.on_inexact == "stop":
-        return False
+    if attempt.verdict == Verdict.INEXACT and str(attempt.reason).startswith("CheckpointError:"):
+        return False  # The resume was refused, and would be again.
     if str(attempt.reason).startswith(_FINAL_ERRORS):
         return False
     return attempt.ending != "stopped" and attempt.cause in (None, Cause.ERROR, Cause.HANG)

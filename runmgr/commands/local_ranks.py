@@ -106,9 +106,7 @@ class _Supervisor:
             # Another launch has the run now.
             or lease.live_holder(folder.lease)
         )
-        # A script may have named its settings only as it ran.
-        settings = read_settings(read_snapshot(folder) or {})
-        return not is_unwanted and retries.is_worth_retrying(own, statuses, settings)
+        return not is_unwanted and retries.is_worth_retrying(own, statuses)
 
     def _pause(self, seconds: float) -> None:
         end = time.monotonic() + seconds

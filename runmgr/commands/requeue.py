@@ -120,7 +120,7 @@ class _Start:
         return is_unfinished and _settings(self._folder).retries > 0 and self._is_worth_retrying()
 
     def _is_worth_retrying(self) -> bool:
-        return retries.is_worth_retrying(self._attempt, [self._status], _settings(self._trained))
+        return retries.is_worth_retrying(self._attempt, [self._status])
 
     def was_asked_to_stop(self) -> bool:
         if not (self._trained and self._attempts and self._attempts[-1].job == self._job):

@@ -39,7 +39,7 @@ class Surroundings(NamedTuple):
     tracker: Tracker
     ranks: Ranks
     role: Role
-    report: Callable[[str], None]
+    report: Callable[[str, bool], None]
     seeds: RankSeeds
 
 
@@ -84,9 +84,10 @@ class Feed:
         found = components.parts(self.data) if components.is_iterator(self.data) else []
         return [x for x in found if components.is_persistent(x) or issubclass(type(x), DataLoader)]
 
-    def _report(self, text: str) -> None:
+    def _report(self, text: str, goes_on: bool = False) -> None:
         where = f" number {self._slot} of the epoch" if self._slot > 1 else ""
-        self._around.report(f"The data of run.steps{where}, {sources.describe(self.data)}, {text}")
+        subject = f"The data of run.steps{where}, {sources.describe(self.data)}"
+        self._around.report(f"{subject}, {text}", goes_on)
 
     # Beginning a pass.
 
@@ -221,7 +222,8 @@ class Feed:
                 f"has another number of workers: num_workers went from {current.workers} to "
                 f"{data.num_workers}. This pass is finished with {current.workers}. Later passes "
                 "match an uninterrupted run only if their order does not depend on the number of "
-                "workers."
+                "workers.",
+                goes_on=True,
             )
         length = sources.length(data)
         if None not in (length, plan.length) and length != plan.length:

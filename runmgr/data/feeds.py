@@ -25,7 +25,7 @@ class Feeds:
     """The feeds of the current outermost loop: one slot for each `run.steps` of an epoch."""
 
     def __init__(
-        self, unnamed: Unnamed, ranks: Ranks, role: Role, report: Callable[[str], None]
+        self, unnamed: Unnamed, ranks: Ranks, role: Role, report: Callable[[str, bool], None]
     ) -> None:
         """`report` is told, in a sentence or two, of any way in which a resume is not exact."""
         self._around = Surroundings(unnamed, unnamed.tracker, ranks, role, report, RankSeeds())
@@ -80,8 +80,8 @@ class Feeds:
 
     def _give_history(self, slot: int, feed: Feed, before: Feed | None) -> None:
         for part in feed.seeding.settable.values():
-            # A tracked one may have got its epoch from the checkpoint.
-            if not self._is_tracked(part):
+            # These may have got their epochs from the checkpoint.
+            if not (self._is_tracked(part) or id(part) in self._around.unnamed.written):
                 epochs.note_earlier_call(part)
         if before is not None:
             if before.kind == feed.kind:

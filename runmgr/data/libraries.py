@@ -56,8 +56,11 @@ class _GlobalRandom:
         return getattr(random, name)
 
 
-def _draw_seed() -> int:
-    return random.getrandbits(31)
+class _DrawnSeed:
+    """An object, as a checkpoint may have to make it again."""
+
+    def __call__(self) -> int:
+        return random.getrandbits(31)
 
 
 def replace_clock_seeds(found: Iterable[Any]) -> None:
@@ -68,4 +71,4 @@ def replace_clock_seeds(found: Iterable[Any]) -> None:
             if is_shuffle and stage.kw.get("rng") is None and stage.kw.get("seed") is None:
                 stage.kw["rng"] = _GlobalRandom()
         elif _is(stage, "webdataset.shardlists", "ResampledShards") and not stage.deterministic:
-            stage.deterministic, stage.worker_seed = True, _draw_seed
+            stage.deterministic, stage.worker_seed = True, _DrawnSeed()

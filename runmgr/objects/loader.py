@@ -226,6 +226,10 @@ class Loader:
             self.made.append(result)
         return result
 
+    def written(self) -> set[int]:
+        """The ids of what it has made or filled."""
+        return {*map(id, self.made), *map(id, self._taken.values())}
+
     def has_filled(self, value: Any) -> bool:
         return self._taken.get(id(value)) is value or self._taken.get(_identity(value)) is value
 

@@ -32,7 +32,7 @@ _SERVICES = """
 """
 _DATA_AMONG_THEM = """
     runmgr.solver.Solver runmgr.checkpoint runmgr.store runmgr.objects.records
-    torch.utils._contextlib
+    runmgr.data.libraries torch.utils._contextlib
 """
 # Their state lies in another process or in a file.
 _CLOSED = "h5py lmdb mmap multiprocessing.process multiprocessing.managers _ctypes"

@@ -79,7 +79,7 @@ class Checks:
                 f"its loop has started from the beginning: {listed(counts)} has the same value as "
                 "at the run's first save. Loop over run.epochs or run.steps, or keep the counter "
                 "in a dict that you pass to run.restore.",
-                is_too_late=True,
+                goes_on=True,
             )
         self._first_counts = self._first_counts or counts
 
@@ -171,7 +171,7 @@ class Checks:
             "code or the data has changed; `runmgr rehearse` can show which.\n"
             f"If {name} is meant to vary:  runmgr.untracked: "
             f"[{', '.join(each.name for each in found)}]",
-            is_too_late=True,
+            goes_on=True,
         )
 
     def explain(self, error: BaseException, is_replaying: bool) -> None:

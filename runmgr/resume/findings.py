@@ -28,13 +28,13 @@ class Findings:
         self._is_fatal = is_fatal and os.environ.get(_GO_ON) != "warn"
         self._found: list[str] = []
 
-    def report(self, text: str, is_too_late: bool = False) -> None:
+    def report(self, text: str, goes_on: bool = False) -> None:
         """Add a finding: whole sentences, or in lower case the rest of "resumed at step 9, but".
 
-        `is_too_late`: it shows only in steps that have been trained, so it stops nothing.
+        `goes_on`: it is only a doubt, or shows only in steps that have been trained already.
         """
         joint = "not exactly. " if text[0].isupper() else ""
-        self.pending.append((f"{self._opening}{joint}{text}", is_too_late))
+        self.pending.append((f"{self._opening}{joint}{text}", goes_on))
         if self._ranks.size == 1:
             self.share()
 
@@ -44,8 +44,8 @@ class Findings:
         new: dict[str, str] = {}
         is_fatal = False
         for rank, texts in enumerate(self._ranks.each(lambda: own)):
-            for text, is_too_late in texts:
-                is_fatal |= self._is_fatal and not is_too_late
+            for text, goes_on in texts:
+                is_fatal |= self._is_fatal and not goes_on
                 # Ranks find the same fault with different numbers, so show only the first rank's.
                 kind = text.partition("\n")[0] if rank else text
                 if not any(known.startswith(kind) for known in (*self._found, *new)):

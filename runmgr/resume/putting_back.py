@@ -124,6 +124,7 @@ class PuttingBack:
             unnamed.opening = [] if opening is ABSENT else [openings.Earlier(*e) for e in opening]
             edits = self._built(None, state["edits"][0], "unnamed/edits/the stream")
             unnamed.edits.log = {} if edits is ABSENT else edits
+        unnamed.written |= loader.written()
         self._adopt({name: value for name, value in models.items() if value is not ABSENT})
         loader.on_misfit = None
 
@@ -201,6 +202,7 @@ class PuttingBack:
                     untracked,
                     self._rule(delta.target.path, targets),
                 )
+                self._unnamed.written.add(id(target))
                 self._assigned |= {setting_name(target, name) for name in delta.attributes}
                 self._unnamed.moved |= {delta.target.path[0]} if delta.data else set()
 

@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
+from torch import nn
+from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from runmgr.messages import listed, size
@@ -15,7 +17,7 @@ from runmgr.objects.encoder import Encoder
 from runmgr.objects.graph import Graph, Scope
 from runmgr.objects.names import description
 from runmgr.objects.records import Composed, Delta, Later, Supplied, Whole
-from runmgr.objects.search import Search
+from runmgr.objects.search import Exempt, Search
 from runmgr.objects.variables import Variables
 from runmgr.tensors import bulk
 from runmgr.tracked.kinds.base import MODULE, OPTIMIZER, SCHEDULER
@@ -50,7 +52,8 @@ class Unnamed:
         self.edits = openings.Edits()
         self.around: Callable[[], dict[str, Any]] = dict  # The iterators around our loops.
         self.carried: dict[str, Any] | None = None  # A checkpoint's, until it is put back.
-        self.derived: set[str] = set()  # Numbers that the set-up computed from loaded weights.
+        self.written: set[int] = set()  # The ids of the objects that a resume has written into.
+        self.derived: set[str] = set()  # Numbers that the set-up computed from loaded state.
         self.after_restore: set[str] = set()  # The variables that were assigned after a restore.
         self.moved: set[str] = set()  # The roots in which training has changed an array.
         self.has_settled_modules = False
@@ -139,23 +142,23 @@ class Unnamed:
         self._note_late(variables)
 
     def _note_late(self, variables: Mapping[str, Any]) -> None:
-        """On a resume, code after `run.restore` sees the checkpoint's weights."""
+        """On a resume, code after `run.restore` sees the checkpoint's state."""
         if (earlier := self._at_restore) is None:
             return
         self.after_restore = {k for k, v in variables.items() if earlier.get(k) != id(v)}
         lookup = self.tracker.lookup()
-        modules = [
-            e.value for e in self.tracker.objects.values() if e.kind == MODULE and not e.is_found
-        ]
+        given = [each.value for each in self.tracker.objects.values() if not each.is_found]
+        loaded = [p for e in given for p in (e.modules() if isinstance(e, nn.Module) else [e])]
+        loaded += [group for e in given if isinstance(e, Optimizer) for group in e.param_groups]
 
-        def leads_to_weights(value: Any) -> bool:
-            (search := Search(lookup.baseline, lookup.exempt, sees_data=False)).reach([value])
-            return any(search.has_seen(part) for module in modules for part in module.modules())
+        def leads_to_loaded(value: Any) -> bool:
+            (search := Search(lookup.baseline, Exempt(), sees_data=False)).reach([value])
+            return any(map(search.has_seen, loaded))
 
         numbers = {
             k for k in self.after_restore if isinstance(variables[k], int | float | np.number)
         }
-        self.derived = self.variables.computed_from(leads_to_weights, numbers) if modules else set()
+        self.derived = self.variables.computed_from(leads_to_loaded, numbers)
 
     def begin_pass(self, sources: Iterable[Any]) -> None:
         self.opening, self.edits = openings.note(sources), openings.Edits()

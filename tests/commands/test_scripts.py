@@ -127,13 +127,13 @@ def test_a_rehearsal_passes_and_leaves_nothing_behind(kind):
     assert files_in(".") == before
 
 
-def test_a_rehearsal_names_what_a_script_has_forgotten_and_spares_its_real_run():
+def test_a_rehearsal_needs_no_names_and_spares_its_real_run():
     write_script("argparse")
     change("train.py", "Run(hparams=", "Run('mine', hparams=")
     change("train.py", ", optimizer=optimizer", "")
     python("train.py", code=75, env={"STOP_AT": "3"})
     before = files_in("mine")
-    assert "`optimizer` (Adam)" in rehearse(code=1).out
+    assert "resumes exactly" in rehearse().out
     assert files_in("mine") == before
 
 

@@ -38,7 +38,8 @@ def plain_loop(loop):
 
 def attempt(loop, path=None, stop_at=None, **options):
     """`loop(run)` yields its batches. Returns those of all attempts, and the data's warnings."""
-    seen, settings = [], {"background_save": False, "on_inexact": "warn", "untracked": "caught"}
+    seen, settings = [], {"background_save": False, "on_inexact": "warn"}
+    settings["untracked"] = ["caught", "loaded"]  # They tell what this attempt has done.
     with warnings.catch_warnings(record=True) as caught, suppress(Stopped):
         warnings.simplefilter("always", RunWarning)
         with Run(path or tempfile.mkdtemp(dir=".") + "/run", {"runmgr": settings}) as run:

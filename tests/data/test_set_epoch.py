@@ -184,3 +184,15 @@ def test_classes_are_as_they_were_after_the_run():
     before = vars(DistributedSampler)["set_epoch"], vars(DataLoader)["__init__"]
     attempt(with_another_value)
     assert (vars(DistributedSampler)["set_epoch"], vars(DataLoader)["__init__"]) == before
+
+
+@pytest.mark.parametrize("is_rebuilt", [False, True])
+def test_an_epoch_that_we_gave_and_a_resume_puts_back_is_not_taken_for_the_users(is_rebuilt):
+    def loop(run):
+        loader = distributed()
+        for epoch in run.epochs(4):
+            loader = distributed() if is_rebuilt and epoch == 1 else loader
+            yield from run.steps(loader)
+
+    batches = assert_exact(loop)
+    assert batches[4:6] != batches[2:4]

@@ -129,7 +129,7 @@ def test_a_state_that_falls_short_is_not_trusted(kind, options):
 def test_a_state_that_is_borne_out_spares_the_replay():
     attempt(over(lambda: DataLoader(Counting(size=100), 2), 1), "run", stop_at=30)
     dataset = Counting(size=100)
-    assert flat(attempt(over(lambda: DataLoader(dataset, 2), 1), "run")[0]) == [*range(60, 100)]
+    assert flat(attempt(over(lambda: DataLoader(dataset, 2), 1), "run")[0]) == [*range(100)]
     assert min(dataset.loaded) == 60
 
 
@@ -176,12 +176,12 @@ SIZED = {
 
 @pytest.mark.parametrize("kind", SIZED)
 def test_another_batch_size_carries_on_at_the_right_sample(kind):
-    loop, seen = over(SIZED[kind], 2), []
+    loop, done = over(SIZED[kind], 2), 0
     for size, stop_at in (3, 2), (4, 3), (4, 4), (3, 5), (5, None):
         batches, said = attempt(loop, "run", stop_at, size=size)
         assert not said
-        assert kind == "own batches" or len(batches[0]) == size
-        seen += flat(batches)
+        assert kind == "own batches" or len(batches[done]) == size
+        done, seen = len(batches), flat(batches)
     assert seen[:23] == flat(attempt(loop, size=3)[0])[:23]
     assert sorted(seen[23:]) == [*range(23)]
 

@@ -1,5 +1,6 @@
 """What the checks on a resume say, keep and cost."""
 
+import argparse
 import collections
 import gc
 import json

@@ -331,8 +331,8 @@ def a_function_that_is_switched_in_an_earlier_epoch(run, tick):
     return model
 
 
-@exact
-def a_target_network_that_is_not_tracked(run, tick):
+@says("target: .* make it before run.restore")
+def a_target_network_that_is_copied_after_restore(run, tick):
     loader, model, optimizer = tracked(run)
     target = copy.deepcopy(model).eval()
     for x, y in run.steps(loader, until=8):
