@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -35,9 +36,25 @@ class Frozen(NamedTuple):
         return copy if copy.exists() else None
 
 
+def _is_private(path: Path, root: Path) -> bool:
+    """Hidden, or closed to a group that may read what is around it. Code is always needed."""
+    inner = [root / each for each in (path.relative_to(root), *path.relative_to(root).parents[:-1])]
+    is_closed = (
+        each.parent.stat().st_mode & ~each.lstat().st_mode & stat.S_IRGRP for each in inner
+    )
+    return path.suffix != ".py" and (any(each.name[0] == "." for each in inner) or any(is_closed))
+
+
 def _tracked(root: Path) -> Iterator[Path]:
-    names = provenance.git(root, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
-    for path in (root / name for name in dict.fromkeys((names or "").split("\0")) if name):
+    known, others = (
+        [
+            root / name
+            for name in (provenance.git(root, "ls-files", "-z", *which) or "").split("\0")
+            if name
+        ]
+        for which in (["--cached"], ["--others", "--exclude-standard"])
+    )
+    for path in dict.fromkeys([*known, *(each for each in others if not _is_private(each, root))]):
         if not path.is_dir() or path.is_symlink():
             yield path
         elif (path / ".git").exists():  # A submodule.
@@ -78,7 +95,7 @@ def gather(entry: str, runs: Path) -> Source:
 
 def freeze(folder: RunFolder, source: Source) -> None:
     with files.replacing(folder.code) as copy:
-        copy.mkdir()
+        copy.mkdir(stat.S_IRWXU)  # Until its folders have their own permissions.
         for path in source.files:
             target = copy / path.relative_to(source.root)
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -86,6 +103,10 @@ def freeze(folder: RunFolder, source: Source) -> None:
                 target.symlink_to(path.resolve())
             else:
                 shutil.copy(path, target)
+        for inner in {
+            each for path in source.files for each in path.relative_to(source.root).parents
+        }:
+            (copy / inner).chmod((source.root / inner).stat().st_mode | stat.S_IRWXU)
         note = Frozen(str(source.root), *provenance.code_version(source.root))
         files.replace_json(copy / FROZEN_NOTE, note._asdict())
         files.discard(folder.code)
