@@ -30,7 +30,7 @@ class Experiment(NamedTuple):
 
 
 def available() -> dict[str, Path]:
-    paths = sorted(path for path in FOLDER.rglob("[!.]*") if path.suffix in SUFFIXES)
+    paths = sorted(path for path in FOLDER.rglob("[!.]*") if path.suffix.lower() in SUFFIXES)
     return {str(path.relative_to(FOLDER).with_suffix("")): path for path in paths}
 
 
@@ -42,7 +42,7 @@ def is_script(name: str | os.PathLike[str]) -> bool:
 def find(name: str | os.PathLike[str]) -> Path:
     for stem in (FOLDER / name, Path(name)):
         for path in (Path(f"{stem}{suffix}") for suffix in ("", *SUFFIXES)):
-            if path.suffix in SUFFIXES and os.path.isfile(path):
+            if path.suffix.lower() in SUFFIXES and os.path.isfile(path):
                 return path
     if names := available():
         advice = suggestion(name, names) or f" There are: {listed(names, 20)}."

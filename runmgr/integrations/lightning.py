@@ -30,6 +30,19 @@ class _CtrlC(BaseException):
     """Carries a KeyboardInterrupt past Lightning, which would turn it into exit status 1."""
 
 
+def _other_package(cause: str) -> ConfigError:
+    return ConfigError(
+        f"{cause}. If you import the package pytorch_lightning, write this instead:  "
+        "import lightning.pytorch as pl"
+    )
+
+
+def _refuse_other_package(*values: Any) -> None:
+    for kind in map(type, values):
+        if any(base.__module__.startswith("pytorch_lightning.") for base in kind.__mro__):
+            raise _other_package(f"{kind.__name__} is not built on lightning.pytorch")
+
+
 class RunMixin(_Base):
     """Makes a subclass of `lightning.Trainer` work in a run. It goes first among the bases."""
 
@@ -46,10 +59,9 @@ class RunMixin(_Base):
                 ``default_root_dir``.
         """
         if not isinstance(self, _lightning.Trainer):
-            raise ConfigError(
-                f"{type(self).__name__} is not a lightning.Trainer. If you import the package "
-                "pytorch_lightning, write this instead:  import lightning.pytorch as pl"
-            )
+            raise _other_package(f"{type(self).__name__} is not a lightning.Trainer")
+        callbacks = options.get("callbacks")
+        _refuse_other_package(*callbacks if isinstance(callbacks, list) else [callbacks])
         super().__init__(*arguments, **options)
         self.run = run
         self._place = _Place(run, options.get("default_root_dir"))
@@ -62,6 +74,7 @@ class RunMixin(_Base):
 
     def fit(self, *arguments: Any, **options: Any) -> None:
         """Runs the full optimization routine, from the run's newest checkpoint if it has one."""
+        _refuse_other_package(*arguments, *options.values())
         if _starting.is_training(self):
             _starting.refuse_unsupported(self, self._place)
         try:

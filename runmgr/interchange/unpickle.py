@@ -298,7 +298,12 @@ def _load_zip(file: IO[bytes], size: int, path: str) -> Any:
     with zipfile.ZipFile(file) as archive:
         names = archive.namelist()
         top = names[0].partition("/")[0]
-        if f"{top}/data.pkl" not in names or f"{top}/constants.pkl" in names:
+        if f"{top}/constants.pkl" in names:
+            raise CheckpointError(
+                f"{path} is TorchScript, which holds code. If you trust it, save its weights with "
+                "torch.save(torch.jit.load(PATH).state_dict(), 'weights.pt'), and use that file."
+            )
+        if f"{top}/data.pkl" not in names:
             raise CheckpointError(f"{path} is a zip archive, but not one that torch.save wrote.")
         check_archive(archive, size, path)
         loaded: dict[str, torch.Tensor] = {}

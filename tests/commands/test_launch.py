@@ -151,3 +151,10 @@ def test_without_a_name_the_experiments_are_listed_and_init_writes_one_that_trai
     cli("launch", "first", "epochs=4")
     assert Run("runs/first_epochs=4_seed0").best().metrics["val_loss"] < 0.3
     assert "already exists" in refused("init")
+
+
+def test_an_experiments_extension_may_be_in_capitals():
+    write("loud.YAML", "seed: 0")
+    write("loud.py", "def main(run):\n    run.log(answer=42)")
+    cli("launch", "loud.YAML")
+    assert Run("runs/loud_seed0").metrics()[0]["answer"] == 42

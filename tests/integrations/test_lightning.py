@@ -412,3 +412,11 @@ def test_a_script_is_rehearsed_and_leaves_no_file():
     env = {"PYTHONPATH": str(REPOSITORY)}
     expect(Child(run_main, "rehearse", "train.py", "--steps=6", env=env).wait(600))
     assert not Path("lightning_logs").exists()
+
+
+def test_objects_of_the_package_pytorch_lightning_get_advice():
+    other = pytest.importorskip("pytorch_lightning")
+    with pytest.raises(ConfigError, match="pytorch_lightning, write"):
+        Trainer(callbacks=[other.callbacks.ModelCheckpoint()])
+    with pytest.raises(ConfigError, match="pytorch_lightning, write"):
+        Trainer(logger=False).fit(other.LightningModule())

@@ -45,7 +45,8 @@ def is_from_training(folder: Path) -> bool:
 
 def recognises(folder: Path) -> bool:
     signs = CONFIG, ADAPTER_CONFIG, "optimizer.pt", "optimizer.bin", "training_args.bin"
-    if _has(folder, *signs) and model_folder.weights_in(folder):
+    second_models = "model_1.safetensors", "pytorch_model_1.bin"  # As Accelerate names them.
+    if _has(folder, *signs, *second_models) and model_folder.weights_in(folder):
         return True
     return is_from_training(folder) or (_has(folder, _PIPELINE) and bool(_models(folder)))
 
