@@ -8,6 +8,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from runmgr.config.direction import direction
 from runmgr.config.hparams import Hparams
 from runmgr.config.settings import read_settings
 from runmgr.errors import CheckpointError, ConfigError
@@ -278,7 +279,10 @@ def rank_checkpoints(
             f"{folder} has no runmgr.best_metric, so name a metric. "
             f"Its latest checkpoint has: {listed(checkpoints[-1].metrics)}."
         )
-    mode = mode or (settings.best_mode if settings.best_metric in (None, metric) else "min")
+    is_set = settings.best_metric == metric or (
+        not settings.best_metric and settings.best_mode == "max"
+    )
+    mode = mode or (settings.best_mode if is_set else direction(metric) or "min")
     order = retention.ranked(checkpoints, settings._replace(best_metric=metric, best_mode=mode))
     return [checkpoints[index] for index in order]
 

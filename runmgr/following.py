@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import cast
 
 from runmgr.checkpoint import Checkpoint
-from runmgr.config.settings import read_settings
 from runmgr.errors import RunBusyError, RunError
 from runmgr.messages import failing_to, notice, warn
 from runmgr.mirror import joining
@@ -17,9 +16,8 @@ from runmgr.store.claim import claimed
 from runmgr.store.holds import Hold
 from runmgr.store.nearest import nearest_folder
 from runmgr.store.paths import RunFolder
+from runmgr.store.pruner import stored_rules
 from runmgr.store.record import read_record, status
-from runmgr.store.retention import Rules
-from runmgr.store.snapshot import read_snapshot
 
 _LONGEST_PAUSE = 1.0
 
@@ -114,7 +112,7 @@ class _Follower:
 
 def _prune_what_was_held(folder: RunFolder) -> None:
     """The run has finished, so there is no further save that would do it."""
-    rules = Rules(read_settings(read_snapshot(folder) or {}))
+    rules = stored_rules(folder)
     if not pruner.preview(folder, rules).doomed:
         return
     while lease.live_holder(folder.lease):  # The last attempt may still be sending to its mirror.
@@ -122,7 +120,7 @@ def _prune_what_was_held(folder: RunFolder) -> None:
             return
         time.sleep(lease.HEARTBEAT / 10)
     with suppress(RunBusyError), claimed(folder, is_brief=True) as claim:
-        rules = Rules(read_settings(read_snapshot(folder) or {}))
+        rules = stored_rules(folder)
         with failing_to(f"prune {folder}"):
             for place in pruner.take_out(claim, rules, pruner.plan(claim, rules)).values():
                 pruning.delete(place)

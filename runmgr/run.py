@@ -130,7 +130,7 @@ class Run:
         return self._folder
 
     def best(self, metric: str | None = None, mode: str | None = None) -> Checkpoint | None:
-        """By `metric` (default: the setting `best_metric`), lowest unless `mode` is "max"."""
+        """By `metric` (default: the setting `best_metric`), and `mode` (default: by its name)."""
         return next(iter(rank_checkpoints(self._folder, self.checkpoints(), metric, mode)), None)
 
     def metrics(self) -> list[dict[str, Any]]:

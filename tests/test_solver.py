@@ -57,7 +57,8 @@ def test_each_kind_of_value_and_the_timings_are_logged():
 
 def test_test_mode_takes_the_best_or_a_named_checkpoint_and_changes_nothing():
     write(
-        "experiments/counting.yaml", "runmgr: {entry: 'counting.py:Counting', best_metric: score}"
+        "experiments/counting.yaml",
+        "runmgr: {entry: 'counting.py:Counting', best_metric: score, best_mode: min}",
     )
     write(
         "experiments/counting.py",

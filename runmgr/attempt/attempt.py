@@ -176,6 +176,7 @@ class Attempt:
         self.unnamed.variables.note_caller()
         self.is_saving = True
         try:
+            self.saver.choose_best_metric(metrics)
             self.loops.save(metrics, wait)
         finally:
             self.is_saving = False

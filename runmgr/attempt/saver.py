@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, datetime
 from itertools import chain
 from typing import Any
@@ -13,6 +13,7 @@ from runmgr import forks
 from runmgr.attempt.safeguards import Safeguards
 from runmgr.checkpoint import Checkpoint
 from runmgr.config import yaml_io
+from runmgr.config.direction import direction
 from runmgr.config.hparams import SETTINGS_KEY, Values
 from runmgr.config.settings import read_settings
 from runmgr.logs.logbook import CheckpointEntry, Logbook
@@ -101,6 +102,14 @@ class Saver:
         """A framework's own choices, which hold where the run's settings are silent."""
         unnamed = {name: value for name, value in settings.items() if self._named.get(name) is None}
         self._settings = self._settings._replace(**unnamed)
+
+    def choose_best_metric(self, names: Iterable[str]) -> None:
+        """Unless the run has one: the first whose name says whether less or more is better."""
+        known = (name for name in names if isinstance(name, str) and direction(name))
+        if not self._settings.best_metric and (metric := next(known, None)):
+            mode = self._named.get("best_mode") or direction(metric)
+            self._settings = self._settings._replace(best_metric=metric, best_mode=str(mode))
+            self._role.remember(best_metric=metric)
 
     @property
     def is_busy(self) -> bool:

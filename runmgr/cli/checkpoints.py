@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from runmgr.commands.pruning import Pruned
 
 PANEL = "Checkpoints"
+AllowNan = Annotated[bool, typer.Option("--allow-nan", help="Even if weights are NaN or infinite.")]
 
 
 @app.command(rich_help_panel=PANEL)
@@ -153,12 +154,13 @@ def average(
     last: Annotated[int | None, typer.Option(metavar="N", help="The run's last N.")] = None,
     best: Annotated[int | None, typer.Option(metavar="N", help="The run's best N.")] = None,
     module: Module = None,
+    allow_nan: AllowNan = False,
     root: Root = None,
 ) -> None:
     """Write the mean weights of several checkpoints."""
     from runmgr.commands.weights import average
 
-    average(sources, output, last=last, best=best, module=module, root=root)
+    average(sources, output, last=last, best=best, module=module, allow_nan=allow_nan, root=root)
     print(printable(f"Wrote {output}."))
 
 
@@ -170,12 +172,13 @@ def export(
     trainable: Annotated[
         bool, typer.Option("--trainable", help="Leave out the frozen parameters.")
     ] = False,
+    allow_nan: AllowNan = False,
     root: Root = None,
 ) -> None:
     """Write a checkpoint's weights as a file, or as a folder for from_pretrained or peft."""
     from runmgr.commands.weights import export
 
-    export(checkpoint, output, module=module, trainable=trainable, root=root)
+    export(checkpoint, output, module=module, trainable=trainable, allow_nan=allow_nan, root=root)
     print(printable(f"Wrote {output}."))
 
 

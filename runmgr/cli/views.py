@@ -49,10 +49,7 @@ def _cell(value: Any) -> str:
 
 
 def hparam_cell(value: Any) -> str:
-    if value is ABSENT:
-        return ""
-    text = spelled(value)
-    return text if len(text) <= 24 else f"{text[:23]}…"
+    return "" if value is ABSENT else spelled(value)
 
 
 def trouble(run: Report) -> str:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from runmgr.checkpoint import Checkpoint
 from runmgr.commands.selection import select
 from runmgr.config import urls
-from runmgr.config.settings import read_settings
 from runmgr.errors import ConfigError, DamagedCheckpointError, RunBusyError, RunError
 from runmgr.messages import failing_to, listed, suggestion
 from runmgr.mirror import joining
@@ -19,7 +18,6 @@ from runmgr.store.claim import claimed
 from runmgr.store.paths import PathLike, RunFolder, existing_run, find_run
 from runmgr.store.record import read_record, status
 from runmgr.store.retention import Rules
-from runmgr.store.snapshot import read_snapshot
 from runmgr.store.verifier import Verifier
 
 
@@ -51,9 +49,9 @@ def _runs_meant_by(run: PathLike, root: PathLike | None) -> list[RunFolder]:
 def _rules(
     folder: RunFolder, entries: list[Entry], keep_last: int | None, keep_best: int | None
 ) -> Rules:
-    settings = read_settings(read_snapshot(folder) or {})
+    settings, _, ends = rules = pruner.stored_rules(folder)
     if keep_last is None and keep_best is None:
-        return Rules(settings)
+        return rules
     for name, value, least in (("keep_last", keep_last, 1), ("keep_best", keep_best, 0)):
         if value is not None and (type(value) is not int or value < least):
             raise ConfigError(f"{name} must be a whole number, {least} or more; found {value!r}.")
@@ -70,12 +68,11 @@ def _rules(
             f"They have the metrics: {listed(known)}. Nothing was pruned."
         )
     settings = settings._replace(
-        keep_last=keep_last or 1,
+        keep_last=keep_last or settings.keep_last,
         keep_best=settings.keep_best if keep_best is None else keep_best,
-        keep_every=None,
     )
     # A Trainer that resumes may load the checkpoints that it has asked to keep.
-    return Rules(settings, heeds_needs=status(folder, read_record(folder)) != "finished")
+    return Rules(settings, heeds_needs=status(folder, read_record(folder)) != "finished", ends=ends)
 
 
 def _spared(

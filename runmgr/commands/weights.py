@@ -32,6 +32,7 @@ def export(
     *,
     module: str | None = None,
     trainable: bool = False,
+    allow_nan: bool = False,
     root: PathLike | None = None,
 ) -> None:
     """Write a module's weights, or a dict of tensors, in the form that `output` is named for.
@@ -46,6 +47,7 @@ def export(
             "adapter's folder, leave out --trainable."
         )
     source = find_checkpoint(checkpoint, root)
+    _require_finite(source, allow_nan)
     name, prefix = _place(source, module)
     weights = source._weights(name)
     if trainable:
@@ -54,6 +56,14 @@ def export(
         # A callback may have put an average in their place, as in Lightning's own files.
         weights |= _lightnings_state(source, name).get("state_dict", {})
     _write(Path(output), weights, source, name, prefix)
+
+
+def _require_finite(source: Checkpoint, allow_nan: bool) -> None:
+    if (found := source._manifest.not_finite) and not allow_nan:
+        raise CheckpointError(
+            f"The weights in {shown(source.path)} are not finite ({found.tensor}). Name a "
+            f"checkpoint from before step {found.since}, or pass --allow-nan."
+        )
 
 
 def _without_frozen(weights: dict[str, Any], source: Checkpoint, name: str) -> dict[str, Any]:
@@ -124,6 +134,7 @@ def average(
     last: int | None = None,
     best: int | None = None,
     module: str | None = None,
+    allow_nan: bool = False,
     root: PathLike | None = None,
 ) -> dict[str, Any]:
     """The mean weights of a run's `last` or `best` N checkpoints, or of the checkpoints named.
@@ -137,6 +148,7 @@ def average(
     notice(f"averaging steps {listed((each.step for each in chosen), 20)}")
     total = Average()
     for checkpoint in chosen:
+        _require_finite(checkpoint, allow_nan)
         name = checkpoint._module_name(module)
         total.add(checkpoint.load(name), shown(checkpoint.path))
     weights = total.result()

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from runmgr.config import urls, yaml_io
+from runmgr.config.direction import direction
 from runmgr.config.hparams import SETTINGS_KEY, Values, dotted, merge
 from runmgr.config.yaml_io import Key, Places
 from runmgr.errors import ConfigError
@@ -150,11 +151,16 @@ def _sbatch_value(value: Any) -> str | None:
 
 def with_nested_settings(values: Values) -> Values:
     """Messages name a setting as `runmgr.untracked`, and so it may be written like that too."""
-    keys = {f"{SETTINGS_KEY}.{name}": name for name in _READERS}
-    flat = {keys[key]: value for key, value in values.items() if key in keys}
-    rest = {key: value for key, value in values.items() if key not in keys}
-    is_mapping = isinstance(rest.get(SETTINGS_KEY), dict | None)  # Else reading it says so.
-    return merge(rest, {SETTINGS_KEY: flat}) if flat and is_mapping else values
+    flat = [key for key in values if str(key).startswith(f"{SETTINGS_KEY}.")]
+    if not isinstance(values.get(SETTINGS_KEY), dict | None):  # Reading it says so.
+        return values
+    nested = {key: value for key, value in values.items() if key not in flat}
+    for key in flat:
+        value = values[key]
+        for name in reversed(key.split(".", 2)):
+            value = {name: value}
+        nested = merge(nested, value)
+    return nested
 
 
 def read_settings(values: Values, places: Places | None = None) -> Settings:
@@ -197,4 +203,17 @@ def read_settings(values: Values, places: Places | None = None) -> Settings:
         else:
             hint = suggestion(name, [*_READERS, "slurm"])
             raise refusal(key, f"{dotted(key)} is not a setting.{hint}")
+    if mode := direction(found.get("best_metric", "")):
+        found.setdefault("best_mode", mode)
     return Settings(**found)
+
+
+def require_best_mode(values: Values) -> None:
+    """A wrong guess would keep the worst checkpoint and delete the best."""
+    settings = values.get(SETTINGS_KEY) or {}
+    metric = read_settings(values).best_metric
+    if metric and not (settings.get("best_mode") or direction(metric)):
+        raise ConfigError(
+            f"runmgr.best_metric is {metric}, whose name does not say whether less or more is "
+            "better. Set runmgr.best_mode to min or max."
+        )

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from runmgr.config.settings import read_settings
 from runmgr.errors import DamagedCheckpointError
 from runmgr.messages import failing_to, listed, notice, size, warn
 from runmgr.mirror import layout, shared, sides
@@ -15,8 +14,7 @@ from runmgr.mirror.view import View
 from runmgr.store import catalog, files, logs, retention
 from runmgr.store.catalog import Entry
 from runmgr.store.claim import Claim
-from runmgr.store.retention import Rules
-from runmgr.store.snapshot import read_snapshot
+from runmgr.store.pruner import stored_rules
 from runmgr.store.verifier import Verifier
 
 
@@ -91,7 +89,7 @@ class Fetcher:
         both = sorted([*local.entries, *extra], key=lambda each: catalog.sequence(each.path.name))
         known, rules = (
             self._claim.annotations,
-            Rules(read_settings(read_snapshot(self._folder) or {})),
+            stored_rules(self._folder),
         )
         scored = [Entry(entry.path, known.scored(entry.manifest)) for entry in both]
         expired = {entry.path for entry in retention.expired(scored, rules, known.pins)}

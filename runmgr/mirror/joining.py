@@ -6,7 +6,6 @@ from contextlib import closing, contextmanager, suppress
 
 from runmgr.config import yaml_io
 from runmgr.config.hparams import SETTINGS_KEY, Values, diff, without_settings
-from runmgr.config.settings import read_settings
 from runmgr.errors import ConfigError, DamagedCheckpointError, RunError
 from runmgr.messages import failing_to, notice, warn
 from runmgr.mirror import address as addresses
@@ -22,13 +21,16 @@ from runmgr.store import catalog, provenance, snapshot
 from runmgr.store.annotations import read_annotations
 from runmgr.store.claim import Claim, Origin, claimed
 from runmgr.store.paths import PathLike, RunFolder, existing_run, named_run
+from runmgr.store.pruner import stored_rules
 from runmgr.store.record import read_record
 from runmgr.store.retention import Rules
 from runmgr.store.snapshot import read_snapshot
 
 
 def _address(folder: RunFolder, given: Values | None) -> Address | None:
-    return addresses.of_run(folder, read_snapshot(folder) if given is None else given)
+    stored = read_snapshot(folder)
+    values = stored if given is None else snapshot.with_lasting_settings(stored or {}, given)
+    return addresses.of_run(folder, values)
 
 
 def _values_for(
@@ -151,7 +153,7 @@ def update(claim: Claim, rules: Rules | None = None) -> None:
     except StoreError as error:
         warn(f"The upload to {remote} failed: {error}. The same command tries again.")
         return
-    rules = rules or Rules(read_settings(read_snapshot(folder) or {}))
+    rules = rules or stored_rules(folder)
     with closing(Sender(claim, writer)) as sender:
         if failure := sender.finish(offer_of(claim, rules)):
             warn(failure)

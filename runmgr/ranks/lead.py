@@ -8,14 +8,14 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from runmgr.config.hparams import Values
+from runmgr.config.hparams import SETTINGS_KEY, Values, merge
 from runmgr.config.settings import Settings, read_settings
 from runmgr.errors import CheckpointError
 from runmgr.messages import failing_to, listed, notice, warn
 from runmgr.mirror.joining import mirroring
 from runmgr.mirror.offer import Offer, offer_of
 from runmgr.mirror.sender import Sender
-from runmgr.store import annotating, commit, files, logs, pruner, pruning
+from runmgr.store import annotating, commit, files, logs, pruner, pruning, snapshot
 from runmgr.store.annotations import read_annotations
 from runmgr.store.claim import Claim, Origin, claimed
 from runmgr.store.log_writer import LogWriter
@@ -67,6 +67,9 @@ class Role:
 
     def keep(self, manifest: Manifest) -> None:
         """Pin the checkpoint that this attempt goes on from, as the way back."""
+
+    def remember(self, **settings: Any) -> None:
+        """Add these to the run's settings on the disk."""
 
     def previous_attempt(self) -> AttemptRecord | None:
         return None
@@ -137,7 +140,7 @@ class Lead(Role):
 
     def _offer(self) -> Offer:
         with failing_to(f"read {self.folder}"):
-            return offer_of(self._claim, Rules(self._settings))
+            return offer_of(self._claim, Rules(self._settings, ends=self._claim.record.ends()))
 
     def is_asked_to_stop(self) -> bool:
         # A request is for one lease, so one that is left behind cannot stop a later attempt.
@@ -150,11 +153,16 @@ class Lead(Role):
 
     def keep(self, manifest: Manifest) -> None:
         annotations = read_annotations(self.folder)
-        with suppress(
-            CheckpointError
-        ):  # It may be gone by the time that a step shows a difference.
+        # It may be gone by the time that a step shows a difference.
+        with suppress(CheckpointError):
             if manifest.name not in annotations.pins:
                 annotating.pin(annotations, manifest)
+
+    def remember(self, **settings: Any) -> None:
+        values = merge(snapshot.read_snapshot(self.folder) or {}, {SETTINGS_KEY: settings})
+        self._settings = read_settings(values)
+        with failing_to(f"write to {self.folder}"):
+            snapshot.write_snapshot(self.folder, values, self._claim.lease.check)
 
     def previous_attempt(self) -> AttemptRecord | None:
         return next(reversed(self._claim.record.attempts[:-1]), None)
@@ -179,7 +187,7 @@ class Lead(Role):
         manifest = manifest._replace(run=claim.id, attempt=len(claim.record.attempts))
         claim.entries.append(commit.commit(self.folder, staging, manifest, fence))
         claim.update_attempt(has_saved=True)
-        rules, mirror = Rules(settings), self._mirror
+        rules, mirror = Rules(settings, ends=claim.record.ends()), self._mirror
         decision = pruner.plan(claim, rules)
         with mirror.paused() if mirror else nullcontext():
             moved = pruner.take_out(claim, rules, decision)

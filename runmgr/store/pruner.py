@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from runmgr.config.settings import read_settings
 from runmgr.errors import DamagedCheckpointError
 from runmgr.store import catalog, files, holds, pruning, retention
 from runmgr.store.annotations import Annotations
@@ -14,7 +15,9 @@ from runmgr.store.claim import Claim
 from runmgr.store.holds import Held
 from runmgr.store.manifest import read_manifest
 from runmgr.store.paths import RunFolder
+from runmgr.store.record import read_record
 from runmgr.store.retention import Rules
+from runmgr.store.snapshot import read_snapshot
 
 
 class Decision(NamedTuple):
@@ -23,6 +26,10 @@ class Decision(NamedTuple):
     doomed: list[Entry]
     held: list[Entry]  # A follower has yet to read these.
     holds: list[Held]
+
+
+def stored_rules(folder: RunFolder) -> Rules:
+    return Rules(read_settings(read_snapshot(folder) or {}), ends=read_record(folder).ends())
 
 
 def decide(

@@ -97,6 +97,10 @@ class RunRecord:
     pending_changes: list[dict[str, Any]] = field(default_factory=list)  # Made between attempts.
     attempts: list[AttemptRecord] = field(default_factory=list)
 
+    def ends(self) -> set[int]:
+        """The steps at which it has finished. There are several if it has been extended."""
+        return {each.last_step or 0 for each in self.attempts if each.ending == "finished"}
+
     def set_entry(self, entry: str | None, folder: RunFolder) -> None:
         self.entry, self.relative_entry = entry, None
         if not is_script_entry(entry):

@@ -25,6 +25,7 @@ class Rules(NamedTuple):
 
     settings: Settings
     heeds_needs: bool = True  # Whether those stay that a Trainer has asked to keep.
+    ends: Collection[int] = ()  # The steps at which the run had finished before it was extended.
 
 
 def ranked(checkpoints: Sequence[Scored], settings: Settings) -> list[int]:
@@ -46,7 +47,10 @@ def best(checkpoints: Sequence[T], settings: Settings) -> T | None:
 
 
 def survivors(
-    manifests: Sequence[Manifest], settings: Settings, heeds_needs: bool = True
+    manifests: Sequence[Manifest],
+    settings: Settings,
+    heeds_needs: bool = True,
+    ends: Collection[int] = (),
 ) -> set[int]:
     everything = range(len(manifests))
     if settings.keep_last is None:
@@ -56,9 +60,9 @@ def survivors(
     kept.update(_last_finite(manifests))
     if settings.keep_every:
         kept.update(_milestones(manifests, settings.keep_every))
-    if heeds_needs and manifests and (needs := manifests[-1].needs):
-        newest_at = {manifest.step: index for index, manifest in enumerate(manifests)}
-        kept.update(newest_at[step] for step in needs if step in newest_at)
+    needs = manifests[-1].needs if heeds_needs and manifests else ()
+    newest_at = {manifest.step: index for index, manifest in enumerate(manifests)}
+    kept.update(newest_at[step] for step in (*needs, *ends) if step in newest_at)
     return kept
 
 

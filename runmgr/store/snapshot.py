@@ -5,13 +5,15 @@ import shlex
 
 from runmgr.config import yaml_io
 from runmgr.config.hparams import ABSENT, SETTINGS_KEY, Change, Values, diff, plain
-from runmgr.config.settings import read_settings
+from runmgr.config.settings import read_settings, require_best_mode
 from runmgr.errors import ConfigError
 from runmgr.messages import warn
 from runmgr.store import catalog, files, provenance
 from runmgr.store.manifest import Manifest
 from runmgr.store.paths import RunFolder
 from runmgr.store.record import RunRecord
+
+_LASTING = "keep_", "best_", "mirror"
 
 
 def read_snapshot(folder: RunFolder) -> Values | None:
@@ -38,10 +40,14 @@ def settle(
     snapshot = read_snapshot(folder)
     if snapshot is None and (entries := catalog.scan(folder, record.id).entries):
         snapshot = checkpoint_hparams(entries[-1].manifest)
+    if given is not None and _best_of(given) != _best_of(snapshot or {}):
+        require_best_mode(with_lasting_settings(snapshot or {}, given))
     if snapshot is None or given is None:
         return snapshot or given or {}, []
     if record.script and not (record.attempts or record.lineage):
-        return _with_retention_of(snapshot, given), []  # Planned, so only the settings were known.
+        return with_lasting_settings(
+            snapshot, given
+        ), []  # Planned, so only the settings were known.
     changes = diff(snapshot, given)
     # A script goes by its own values, whichever the run keeps.
     if provenance.is_restart() and not allow_changes and not record.script:
@@ -52,13 +58,21 @@ def settle(
         return snapshot, []
     if changes and not allow_changes and not is_unstarted(folder, record):
         raise ConfigError(_refusal(folder, record, changes))
-    return _with_retention_of(snapshot, given), changes
+    return with_lasting_settings(snapshot, given), changes
 
 
-def _with_retention_of(snapshot: Values, values: Values) -> Values:
+def _best_of(values: Values) -> str | None:
+    return read_settings(values).best_metric
+
+
+def with_lasting_settings(snapshot: Values, values: Values) -> Values:
     """These stay until they are changed: merely leaving out `keep_last: all` must not prune."""
     before = snapshot.get(SETTINGS_KEY) or {}
-    settings = {key: value for key, value in before.items() if key.startswith(("keep_", "best_"))}
+    settings = {key: value for key, value in before.items() if key.startswith(_LASTING)}
+    if read_settings(snapshot).mirror == "off":
+        del settings["mirror"]
+    if _best_of(snapshot) and _best_of(values) not in (None, _best_of(snapshot)):
+        settings.pop("best_mode", None)  # It was the other metric's.
     settings |= values.get(SETTINGS_KEY) or {}
     return values | {SETTINGS_KEY: settings} if settings else values
 

@@ -98,7 +98,7 @@ def test_nan_on_one_rank_stops_all():
 
 
 def test_a_best_metric_that_is_never_logged_is_named_before_anything_is_pruned():
-    said = attempt(diverging(1.0), stop_at=4, best_metric="val_los").said
+    said = attempt(diverging(1.0), stop_at=4, best_metric="val_los", best_mode="min").said
     assert "Did you mean val_loss?" in said
     assert "the checkpoint of step 1 is now pruned" in said
 
@@ -112,5 +112,8 @@ def test_a_best_metric_that_comes_late_is_no_fault():
             run.save(val_loss=1.0)
 
     assert attempt(train, "a", save_every=1, best_metric="val_loss").said == ""
-    assert "has not been logged" in attempt(train, "b", save_every=1, best_metric="top1").said
+    assert (
+        "has not been logged"
+        in attempt(train, "b", save_every=1, best_metric="top1", best_mode="min").said
+    )
     assert "Pass it to run.save" not in attempt(train, "c", best_metric="loss").said

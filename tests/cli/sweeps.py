@@ -13,7 +13,11 @@ def val(lr, seed, step):
 
 
 def train(name, lr=0.1, seed=0, steps=6, fail_at=None, log=None, settings=None, **more):
-    settings = {"best_metric": "val"} if settings is None and not log else settings or {}
+    settings = (
+        {"best_metric": "val", "best_mode": "min"}
+        if settings is None and not log
+        else settings or {}
+    )
     run = Run(f"runs/{name}", {"lr": lr, "seed": seed, **more, "runmgr": settings})
     with contextlib.suppress(ZeroDivisionError), run:
         run.restore(state={})

@@ -12,7 +12,7 @@ from tests.support import Child, cli, in_child, on_terminal, refused, run_main, 
 
 @pytest.fixture(autouse=True)
 def experiment(in_an_empty_folder):
-    trainings.experiment(settings="{save_every: 2, best_metric: val}")
+    trainings.experiment(settings="{save_every: 2, best_metric: val, best_mode: min}")
 
 
 def listing(*arguments):

@@ -10,7 +10,9 @@ from tests.support import cli, curve, files_in, flip_bit, outcome, refused
 
 @pytest.fixture(autouse=True)
 def parent(in_an_empty_folder):
-    trainings.experiment(settings="{save_every: 3, keep_last: all, best_metric: val}")
+    trainings.experiment(
+        settings="{save_every: 3, keep_last: all, best_metric: val, best_mode: min}"
+    )
     cli("launch", "tiny", "--name=parent")
 
 

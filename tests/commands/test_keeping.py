@@ -1,6 +1,5 @@
 """`pin`, `unpin`, `note` and `prune`, as they are typed."""
 
-import json
 import os
 import shutil
 from pathlib import Path
@@ -26,20 +25,23 @@ from tests.support import Child, cli, files_in, refused, wait_until
 
 def scored_run(path, until=6, **settings):
     """Its best checkpoints are at steps 2, 1 and 3."""
-    count(path, until, **{"keep_last": "all", "best_metric": "score"} | settings)
+    count(
+        path, until, **{"keep_last": "all", "best_metric": "score", "best_mode": "min"} | settings
+    )
 
 
 @pytest.mark.parametrize(
     ("options", "left"),
     [
-        ({}, [1, 2, 3, 4, 5, 6]),
+        ({}, [2, 6]),
         ({"keep_last": 2}, [2, 5, 6]),
         ({"keep_best": 2}, [1, 2, 6]),
         ({"keep_last": 2, "keep_best": 0}, [5, 6]),
     ],
 )
 def test_the_options_of_prune_replace_the_settings_for_once(options, left):
-    scored_run("run", keep_last=1, keep_every=1)
+    scored_run("run")
+    Path("run/hparams.yaml").write_text("runmgr: {keep_last: 1, best_metric: score}")
     settings, planned = Path("run/hparams.yaml").read_text(), prune("run", dry_run=True, **options)
     assert len(steps()) == 6
     assert prune("run", **options) == planned and steps() == left
@@ -76,7 +78,7 @@ def test_a_wrong_name_prunes_nothing_and_a_run_that_cannot_be_pruned_spares_only
     assert "Did you mean good?" in refused("prune", "good", "god", "--keep-best=1")
     assert "matches no run" in refused("prune", "good", "x*", "--keep-best=1")
     assert steps("runs/good") == [1, 2, 3]
-    said = refused("prune", "unscored", "good", "--keep-best=1", code=1)
+    said = refused("prune", "unscored", "good", "--keep-best=1", "--keep-last=1", code=1)
     assert "no runmgr.best_metric" in said and "not pruned: runs/unscored" in said
     assert (steps("runs/good"), steps("runs/unscored")) == ([2, 3], [1, 2, 3])
 
@@ -147,4 +149,3 @@ def test_a_fork_takes_the_later_scores_up_to_its_step_but_no_pin_or_note():
         forked.latest().metrics == {"bleu": 2} and not read_manifest(forked.latest().path).metrics
     )
     assert not (found := read_annotations(RunFolder(forked.path))).pins and not found.notes
-    assert json.loads((forked.path / "run.json").read_text())["format"] == 2

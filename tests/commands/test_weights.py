@@ -23,7 +23,9 @@ class Tied(nn.Module):
 
 
 def make_run(model, scores, path="runs/run"):
-    with Run(path, {"runmgr": {"keep_last": "all", "best_metric": "score"}}) as run:
+    with Run(
+        path, {"runmgr": {"keep_last": "all", "best_metric": "score", "best_mode": "min"}}
+    ) as run:
         run.restore(model=model)
         for step in run.steps(until=len(scores)):
             for parameter in model.parameters():

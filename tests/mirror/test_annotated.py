@@ -46,12 +46,12 @@ def test_what_is_added_during_training_decides_what_the_mirror_keeps_and_survive
             in_child(Run("run").latest().add_metrics, score=-1)
             in_child(note, "run", "promising")
 
-    count("run", 6, at, keep_last=1, best_metric="score")
+    count("run", 6, at, keep_last=1, best_metric="score", best_mode="min")
     assert mirrored(mirror) == steps() == [1, 3, 6]
     assert [row["step"] for row in history(mirror) if row["best"]] == [3]
     wipe()
-    count("run", 8, keep_last=1, best_metric="score")
-    assert mirrored(mirror) == steps() == [1, 3, 8] and notes("run") == ["promising"]
+    count("run", 8, keep_last=1, best_metric="score", best_mode="min")
+    assert mirrored(mirror) == steps() == [1, 3, 6, 8] and notes("run") == ["promising"]
     assert set(contents(mirror)["leftovers"]) <= {piece.key for piece in pieces(mirror)}
 
 
@@ -83,7 +83,7 @@ def test_a_pin_on_a_pulled_copy_reaches_the_run_that_trains_elsewhere(mirror):
     count("run", 4, at, keep_last=1)
     assert mirrored(mirror) == [1, 4] and read_annotations(RunFolder("run")).pins
     count("run", 5, keep_last=1)
-    assert steps() == [1, 5]
+    assert steps() == [1, 4, 5]
 
 
 def test_a_pin_that_arrives_just_before_the_owners_swap_is_not_pruned_by_it(mirror, monkeypatch):

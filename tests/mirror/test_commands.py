@@ -58,7 +58,7 @@ def test_launch_sends_a_finished_run_that_the_mirror_lacks(mirror):
 
 def test_a_mirror_reads_as_the_disk_does(mirror):
     for name in ("a", "a/inner", "paper/b"):
-        count(f"runs/{name}", 4, best_metric="score")
+        count(f"runs/{name}", 4, best_metric="score", best_mode="min")
     before = files_in("mirror")
 
     def without_paths(rows):
@@ -100,7 +100,7 @@ def test_pull_starts_again_if_the_writer_prunes_under_it(mirror, monkeypatch):
 
 @pytest.mark.parametrize(("which", "step"), [("", 4), ("@best", 2), ("@3", 3)])
 def test_warm_start_from_a_mirror(mirror, which, step, capfd):
-    count("run", 4, change=1, best_metric="score")
+    count("run", 4, change=1, best_metric="score", best_mode="min")
     with Run("new", {"runmgr": {"warm_start": mirror + which}}) as run:
         model = torch.nn.ParameterDict({"fixed": torch.zeros(4)})
         run.restore(model=model)

@@ -76,7 +76,7 @@ def test_a_stuck_store_stalls_nothing_and_uploads_skip_to_the_newest_and_the_bes
             line.open.set()
             wait_until(lambda: line.steps()[-1] == [2, 4, 7, 8])
 
-    count("run", 9, at, keep_last=2, keep_every=4, best_metric="score")
+    count("run", 9, at, keep_last=2, keep_every=4, best_metric="score", best_mode="min")
     with_checkpoints = [each for each in line.steps() if each]
     assert with_checkpoints[:4] == [[1], [2, 8], [2, 7, 8], [2, 4, 7, 8]]
     assert contents(mirror)["steps"] == steps()
@@ -224,7 +224,7 @@ def test_a_store_that_cannot_delete_gets_everything_and_says_so_once(mirror, mon
     capfd.readouterr()
     count("run", 5, keep_last=1)
     assert capfd.readouterr().err.count("cannot delete what has been pruned") == 1
-    assert contents(mirror)["steps"] == [5] and not last_attempt()["notes"]
+    assert contents(mirror)["steps"] == [2, 5] and not last_attempt()["notes"]
 
 
 def test_a_second_ctrl_c_does_not_wait_for_the_upload(line, mirror):

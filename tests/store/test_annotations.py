@@ -21,7 +21,7 @@ def add(folder, kind, **fields):
 
 
 def test_later_scores_count_for_the_best_checkpoint(folder):
-    with Run("run", {"runmgr": {"best_metric": "val"}}) as run:
+    with Run("run", {"runmgr": {"best_metric": "val", "best_mode": "min"}}) as run:
         run.restore(state={})
         for step in run.steps(until=3):
             run.save(val=step)

@@ -173,7 +173,7 @@ def test_stray_things_harm_nothing_and_are_never_deleted():
 
     with pytest.warns(RunWarning, match="Ignoring"):
         assert count_to(4, keep_last=1).path == own
-    assert (steps(), Run("run").metrics()) == ([4], [])
+    assert (steps(), Run("run").metrics()) == ([2, 4], [])
     assert strays.items() <= files_in("run").items()
 
 

@@ -194,12 +194,14 @@ def test_added_metrics_count_everywhere_and_change_no_checkpoint():
     Path("link").symlink_to(second.path)
     Checkpoint("link").add_metrics({"val/bleu": np.float32(0.25)})
     assert first.metrics == Checkpoint(first.path).metrics == {"val/bleu": 0.5, "count": 3}
-    assert Run("run").best("val/bleu") == second
+    assert Run("run").best("val/bleu", "min") == second
     first.add_metrics({"val/bleu": 0.125})
     assert [row["metrics"].get("val/bleu") for row in history("run")] == [0.125, 0.25, None]
     assert files_in("run/checkpoints") == before
 
-    Path("run/hparams.yaml").write_text("runmgr: {keep_last: 1, best_metric: val/bleu}")
+    Path("run/hparams.yaml").write_text(
+        "runmgr: {keep_last: 1, best_metric: val/bleu, best_mode: min}"
+    )
     assert prune("run") == [second.path]
     assert [row["step"] for row in Run("run").metrics() if "val/bleu" in row] == [1, 2]
 

@@ -66,7 +66,7 @@ def test_pruning_after_each_save_equals_pruning_once_and_keeps_the_latest(scores
 
 
 def worsening(path, epochs=8, kill_at=None):
-    with Run(path, {"runmgr": {"best_metric": "val", "keep_last": 2}}) as run:
+    with Run(path, {"runmgr": {"best_metric": "val", "best_mode": "min", "keep_last": 2}}) as run:
         run.restore(state={})
         for epoch in run.epochs(epochs):
             list(run.steps("a"))
