@@ -1,4 +1,4 @@
-"""Changing a library for a while. Every patch of ours goes through here."""
+"""Changing a library for a while."""
 
 import functools
 from collections.abc import Callable, Iterator

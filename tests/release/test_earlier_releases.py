@@ -3,7 +3,6 @@
 import inspect
 import json
 import os
-import shutil
 import subprocess
 import sys
 
@@ -13,9 +12,8 @@ import torch
 from runmgr import Run
 from runmgr.objects.compare import fingerprint
 from tests.release import shapes
-from tests.support import REPOSITORY, in_child, on_ranks
-
-COMMITS = {"format 1": "5ed73c6", "format 2": "c8805ab"}
+from tests.release.releases import COMMITS, unpack
+from tests.support import in_child, on_ranks
 
 pytestmark = [
     pytest.mark.slow,
@@ -26,18 +24,10 @@ pytestmark = [
 
 @pytest.fixture(scope="module", params=COMMITS)
 def left_by_the_release(request, tmp_path_factory):
-    commit = COMMITS[request.param]
     code, runs = tmp_path_factory.mktemp("release"), tmp_path_factory.mktemp("runs")
     if "check_available" not in inspect.signature(torch.accelerator.current_accelerator).parameters:
         pytest.skip("the first release cannot run on this torch")
-    if not shutil.which("git"):
-        pytest.skip("git is not installed")
-    archive = subprocess.run(
-        ["git", "-C", REPOSITORY, "archive", commit, "runmgr"], capture_output=True
-    )
-    if archive.returncode:
-        pytest.skip(f"git cannot give commit {commit}: {archive.stderr.decode().strip()}")
-    subprocess.run(["tar", "-x", "-C", code], input=archive.stdout, check=True)
+    unpack(request.param, code)
     result = subprocess.run(
         [sys.executable, "-P", shapes.__file__, runs],
         env=os.environ | {"PYTHONPATH": str(code)},

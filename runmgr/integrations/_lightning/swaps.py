@@ -1,8 +1,10 @@
 """Temporarily replacing a method of one of Lightning's objects."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
+
+from runmgr.patching import replaced
 
 
 class _StandIn:
@@ -18,14 +20,5 @@ class _StandIn:
         return type(None), ()
 
 
-@contextmanager
-def swapped(owner: Any, name: str, function: Callable[..., Any]) -> Iterator[None]:
-    getattr(owner, name)  # If Lightning has renamed it, fail rather than do nothing.
-    own = vars(owner)
-    before = {name: own[name]} if name in own else {}
-    own[name] = _StandIn(function)
-    try:
-        yield
-    finally:
-        del own[name]
-        own.update(before)
+def swapped(owner: Any, name: str, function: Callable[..., Any]) -> AbstractContextManager[None]:
+    return replaced(owner, name, _StandIn(function))
