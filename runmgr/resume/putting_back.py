@@ -269,6 +269,7 @@ class PuttingBack:
     def compare(self, has_same_setup: bool) -> None:
         """At the very end: what training had not changed must be as it was."""
         unnamed, notes, outcome = self._unnamed, self._notes, self.outcome
+        self._lookup.tie(notes["twins"])
         variables = {k: v for k, v in unnamed.read(only_live=False).items() if k in notes["live"]}
         for number, changed in unnamed.search(variables).search.changed.items():
             path = self._baseline.path(number)

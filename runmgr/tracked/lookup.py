@@ -13,6 +13,7 @@ from runmgr.objects.loader import Loader, Program
 from runmgr.objects.memory import address_of
 from runmgr.objects.records import Reference
 from runmgr.objects.search import Exempt, Search
+from runmgr.tensors import sharded
 from runmgr.tensors.bulk import Numbers
 from runmgr.tracked.modules import View
 
@@ -110,6 +111,21 @@ class Lookup:
     def _by_address(self) -> "_Addresses":
         return _Addresses(self._weights)
 
+    def twins(self) -> dict[str, str]:
+        """For each weight that has all of another's memory, as by `.data`: the other."""
+        known = self._by_address
+        if len(known.weights) == len(known.keys):
+            return {}
+        pairs = ((key, each, _in_place_of(known, each)) for key, each in self._weights.items())
+        found = ((k, b) for k, a, b in pairs if b is not None and b is not a)
+        return {key: known.keys[id(b)] for key, b in found if not sharded.is_sharded(b)}
+
+    def tie(self, twins: Mapping[str, str]) -> None:
+        """Both have been loaded with the same values."""
+        for a, b in (map(self._weights.get, pair) for pair in twins.items()):
+            if a is not None and b is not None and address_of(a) != address_of(b):
+                a.data = b.data
+
     def weight_of(self, tensor: torch.Tensor) -> Reference | None:
         """The named module's tensor that this one is, or shares all its memory with."""
         weight = _behind(self._by_address, tensor)
@@ -168,8 +184,10 @@ class _Addresses:
 
 
 def _behind(known: _Addresses, tensor: torch.Tensor) -> Any:
-    if id(tensor) in known.keys:
-        return tensor
+    return tensor if id(tensor) in known.keys else _in_place_of(known, tensor)
+
+
+def _in_place_of(known: _Addresses, tensor: torch.Tensor) -> Any:
     if (weight := known.weights.get(address_of(tensor))) is None or not tensor.is_leaf:
         return None
     views = [(each.shape, each.stride(), each.dtype) for each in (weight, tensor)]

@@ -291,6 +291,7 @@ class Unnamed:
             "roots": baseline.roots,
             "live": list(variables),
             "touched": sorted(touched),
+            "twins": lookup.twins(),
             "is_joined": graph.has_joined,
             "unreadable": list(unreadable),
             "settings": self.tracker.set_up.settings,

@@ -301,3 +301,17 @@ def test_a_stream_that_the_steps_change(accumulate):
         return model
 
     assert_exact(training)
+
+
+def test_a_teacher_that_is_given_the_memory_of_its_student():
+    def training(run, tick):
+        loader, model, optimizer = parts()
+        teacher = nn.Sequential(nn.Linear(3, 5), nn.BatchNorm1d(5))
+        for x, y in run.steps(loader, until=7):
+            learn(model, optimizer, (x, y + teacher(x).detach()[:, :1]))
+            if run.step % 4 == 1:
+                teacher[0].weight.data = model[0].weight.data
+            tick()
+        return model
+
+    assert_exact(training)
