@@ -19,7 +19,7 @@ import runmgr
 from benchmarks.harness import in_new_process, peak_memory, print_table, reset_peak_memory
 
 _SAVES = 3
-_SETTINGS = {"runmgr": {"keep_last": 1}}
+_SETTINGS = {"runmgr": {"untracked": ["blocked", "asked", "empty", "full"], "keep_last": 1}}
 
 
 class Step(NamedTuple):
