@@ -50,7 +50,7 @@ def main(run: runmgr.Run) -> None:
     model = network(**hp.model).to(run.device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=hp.lr)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=hp.epochs)
-    best = {"loss": float("inf"), "epoch": 0}  # In a dict, so that it is restored too.
+    best = {"loss": float("inf"), "epoch": 0}
 
     run.restore(model=model, optimizer=optimizer, scheduler=scheduler, best=best)
     for epoch in run.epochs(hp.epochs):

@@ -93,7 +93,7 @@ def rehearse(experiment: PathLike, overrides: Sequence[str] = (), *, steps: int 
     if difference := _first_difference(unbroken, resumed):
         step, culprit = difference
         verdict = _failure("inexact", headline, step, culprit, _why_inexact(resumed, culprit))
-    elif resumed.findings:  # A forgotten schedule may take more steps than these to show.
+    elif resumed.findings:  # A lost value may take more steps than these to show.
         culprit = listed(resumed.suspects) if resumed.suspects else "state that is not restored"
         cause = _why_inexact(resumed, culprit)
         verdict = _failure("inexact", headline, min(stops), culprit, cause)

@@ -229,7 +229,7 @@ class Feed:
         if None not in (length, plan.length) and length != plan.length:
             self._report(
                 f"has {length:,} batches, and had {plan.length:,} in this pass before the stop. "
-                "Either it has changed, or it depends on state that run.restore was not given."
+                "Either it has changed, or it depends on something outside the program."
             )
             plan.length, self.history.steady = length, -1
 
@@ -286,8 +286,8 @@ class Feed:
             if is_unchecked and not stream.is_raw and history.is_odd(length, has_changed):
                 self._report(
                     f"had {length:,} batches in this pass, and {history.length:,} in each pass "
-                    "before the stop. Either it has changed, or it depends on state that "
-                    "run.restore was not given."
+                    "before the stop. Either it has changed, or it depends on something "
+                    "outside the program."
                 )
             history.end(length)
 

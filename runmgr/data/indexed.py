@@ -118,8 +118,8 @@ class Indexed(Reader):
         if not order.skip(self._next if must_load else None):
             report(
                 "has another order than before the stop, so this pass repeats some samples and "
-                "misses others. Either the dataset has changed, or the sampler depends on state "
-                "that run.restore was not given."
+                "misses others. Either the dataset has changed, or the sampler depends on "
+                "something outside the program."
             )
 
     def _must_load_skipped(self) -> bool:

@@ -24,7 +24,7 @@ _SAVES = 40
 
 
 def _hparams(**settings: Any) -> dict[str, Any]:
-    return {"runmgr": {"save_every": "1h", "best_metric": "loss"} | settings}
+    return {"runmgr": {"save_every": "1h", "best_metric": "loss", "untracked": "times"} | settings}
 
 
 def _prepare(path: Path, kept: int, settings: dict[str, Any]) -> None:

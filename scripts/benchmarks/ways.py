@@ -66,7 +66,8 @@ class Runmgr(Way):
         commit.commit = timed_commit
         # The peers delete nothing either.
         settings = {"keep_last": "all", "background_save": self.in_background}
-        settings["untracked"] = "optimizer"  # It has the hooks that time it only while it saves.
+        # The stopwatch of the process that saves, which is not the one that restores.
+        settings["untracked"] = ["optimizer", "found", "index", "began", "quiet"]
         self.run = self.stack.enter_context(runmgr.Run(folder / "run", {"runmgr": settings}))
         self.run.restore(model=work.model, optimizer=work.optimizer)
 

@@ -24,7 +24,7 @@ def main(run: runmgr.Run) -> None:
     model = nn.Sequential(*layers).to(run.device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=hp.lr)
 
-    run.restore(model=model, optimizer=optimizer)  # Name everything that training changes.
+    run.restore(model=model, optimizer=optimizer)  # Optional: names that survive edits.
     for _ in run.epochs(hp.epochs):
         for x, y in run.steps(loader):
             loss = cross_entropy(model(x.to(run.device)), y.to(run.device))
