@@ -257,7 +257,9 @@ def set_attribute(value: Any, name: str, item: Any) -> None:
     if name == "__class__":
         object.__setattr__(value, name, item)
     elif slot := _slots(type(value)).get(name):
-        slot.__delete__(value) if item is ABSENT else slot.__set__(value, item)
+        slot.__set__(value, item)  # Also before a deletion, which fails if it is empty.
+        if item is ABSENT:
+            slot.__delete__(value)
     elif item is ABSENT:
         own_dict(value).pop(name, None)
     else:

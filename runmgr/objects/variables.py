@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from runmgr.config.credentials import is_credential
 from runmgr.objects import frames, parts
 from runmgr.usercode import is_our_file, is_users_file
 
@@ -158,7 +159,9 @@ class Variables:
                     found[name] = value[:]
                 elif type(value) is torch.Tensor and not value.ndim and was != id(value):
                     found[name] = value.detach()
-                elif parts.is_constant(value) and was is not value:
+                elif (
+                    parts.is_constant(value) and was is not value and not is_credential(name, value)
+                ):
                     found[name] = value
 
         return note

@@ -149,7 +149,7 @@ def requeues_after(status, restart=0, state="RUNNING None", **ending):
 
 @pytest.fixture
 def with_retries():
-    write("runs/tiny_seed0/hparams.yaml", "runmgr: {retries: 6, on_inexact: stop}")
+    write("runs/tiny_seed0/hparams.yaml", "runmgr: {retries: 6}")
 
 
 @pytest.mark.usefixtures("with_retries")
@@ -163,7 +163,8 @@ def with_retries():
         (2, {"ending": "failed", "cause": "error"}, False),
         (1, {"ending": "failed", "cause": "nan"}, False),
         (1, {"ending": "failed", "cause": "nan", "state": "COMPLETING TimeLimit"}, False),
-        (1, {"ending": "failed", "cause": "error", "verdict": "inexact"}, False),
+        (1, {"ending": "failed", "cause": "error", "verdict": "inexact"}, True),
+        (1, {"ending": "failed", "verdict": "inexact", "reason": "CheckpointError: no"}, False),
         (1, {"ending": "failed", "cause": "error", "state": "COMPLETING None"}, False),
         (75, {"ending": "stopped", "cause": "request"}, False),
         (1, {"ending": "failed", "cause": "error", "reason": "ConfigError: no"}, False),

@@ -274,5 +274,5 @@ def test_a_credential_that_training_renews_is_not_stored_and_a_models_token_is()
         return lengths
 
     outcome = resumed(training, 2)
-    assert (outcome.result, outcome.said) == (attempt(training, "unbroken").result, "")
+    assert outcome == (attempt(training, "unbroken").result, "", 2)
     assert not any(b"SECRET" in content for content in files_in("run").values())

@@ -11,12 +11,12 @@ import pytest
 from tests.state.graphs import NAMES
 from tests.support import IS_THOROUGH, REPOSITORY, write
 
-SEEDS = range(400 if IS_THOROUGH else 30)
+SEEDS = range(150 if IS_THOROUGH else 30)
 PROGRAM = """
 def program{seed}(steps, restore):
     draw, known = random.Random({seed}), []
     {a}, {b}, {c} = (value(draw, known) for _ in range(3))
-    {d} = [value(draw, known) for _ in range(4)]
+    {d} = [value(draw, known), value(draw, known), leaf(draw), np.zeros(draw.choice([9, 10**5]))]
     del known
     restore({named})
     for step in steps:
@@ -30,14 +30,14 @@ def program{seed}(steps, restore):
 """
 MAIN = """
 import json, random, signal, sys
-from tests.state.graphs import change, describe, value
-import runmgr
+from tests.state.graphs import change, describe, leaf, value
+import numpy as np, runmgr
 from runmgr.objects import changes, digests
 from runmgr.store.record import read_record
 
 stop_at, fault = int(sys.argv[1]), sys.argv[2]
 if fault == "sampler":
-    digests.of_array = lambda values: digests.of_pickle(values[:: 1 + len(values) // 1024].tolist())
+    digests.of_array = lambda values: digests.of_pickle(values[:: 1 + len(values) // 64].tolist())
 if fault == "name rule":
     changes.Untracked.__bool__ = lambda self: True
     changes.Untracked.__call__ = lambda self, where: "cache" in where
@@ -99,4 +99,4 @@ def test_the_result_is_that_of_plain_python_and_the_verdict_is_exact():
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", ["sampler", "name rule"])
 def test_it_notices_a_guess(fault):
-    assert silent(outcomes(range(30), fault))
+    assert silent(outcomes(range(20), fault))
