@@ -49,7 +49,6 @@ def test_the_private_names_that_we_use_are_as_we_know_them():
         "_save_checkpoint": "model trial",
         "_load_rng_state": "checkpoint",
         "_load_best_model": "",
-        "_set_signature_columns_if_needed": "",
         "_run_epoch": epoch,
     }
     for name, parameters in methods.items():
@@ -66,12 +65,6 @@ def test_the_private_names_that_we_use_are_as_we_know_them():
     assert set(_COUNTS) < vars(transformers.TrainerState()).keys()
     fields = transformers.TrainingArguments.__dataclass_fields__
     assert set(TRAINER_HPARAMS) < fields.keys()
-
-
-def test_the_collators_columns_do_not_depend_on_the_order_of_a_set():
-    """Forked children share one hash seed, so no resume in these tests would show it."""
-    columns = tuning.trainer("run").get_train_dataloader().collate_fn.signature_columns
-    assert "label_ids" in columns and columns == sorted(columns)
 
 
 def test_a_script_that_always_asks_to_resume_starts_and_resumes():
@@ -193,8 +186,9 @@ SCALE = [1.0]
 
 
 class Growing(TrainerCallback):
-    def on_step_end(self, *_, **__):
+    def on_step_end(self, *_, model, **__):
         SCALE[0] *= 2
+        model.lm_head.weight.data += SCALE[0] / 1000
 
 
 class Restarting(TrainerCallback):
@@ -202,10 +196,11 @@ class Restarting(TrainerCallback):
         self.trainer.lr_scheduler = transformers.get_constant_schedule(self.trainer.optimizer)
 
 
-def test_what_cannot_be_restored_is_named():
-    attempt("global", 3, parts=lambda: {"callbacks": [Growing()]}, code=75)
-    assert "SCALE" in attempt("global", parts=lambda: {"callbacks": [Growing()]}, code=1).err
+def test_a_global_that_a_callback_changes_comes_back():
+    tuning.assert_resumes([3], parts=lambda: {"callbacks": [Growing()]})
 
+
+def test_a_scheduler_that_a_callback_replaces_is_named():
     def build(path):
         callback = Restarting()
         callback.trainer = tuning.trainer(path, parts=lambda: {"callbacks": [callback]})

@@ -62,7 +62,8 @@ class Tracking:
         known = self._attempt.tracker.names_of
         new = {f"{name}{self._ending}": v for name, v in named.items() if not known([v])}
         if new:
-            self._attempt.unnamed.out_of_reach |= new.keys()
+            learners = (name for name, each in new.items() if each in self._learners.values())
+            self._attempt.unnamed.out_of_reach.update(learners)
             self._attempt.restore(new, {f"{name}{self._ending}" for name in per_rank})
 
     def track_contents(self) -> None:
