@@ -37,12 +37,11 @@ class Frozen(NamedTuple):
 
 
 def _is_private(path: Path, root: Path) -> bool:
-    """Hidden, or closed to a group that may read what is around it. Code is always needed."""
+    """Hidden, or closed to the group while something else on its path is open. Code never is."""
     inner = [root / each for each in (path.relative_to(root), *path.relative_to(root).parents[:-1])]
-    is_closed = (
-        each.parent.stat().st_mode & ~each.lstat().st_mode & stat.S_IRGRP for each in inner
-    )
-    return path.suffix != ".py" and (any(each.name[0] == "." for each in inner) or any(is_closed))
+    are_open = [each.lstat().st_mode & stat.S_IRGRP for each in (*inner, root)]
+    is_closed = any(are_open) and not all(are_open[:-1])
+    return path.suffix != ".py" and (is_closed or any(each.name[0] == "." for each in inner))
 
 
 def _tracked(root: Path) -> Iterator[Path]:
