@@ -44,15 +44,14 @@ def _is_private(path: Path, root: Path) -> bool:
     return path.suffix != ".py" and (is_closed or any(each.name[0] == "." for each in inner))
 
 
+def _listed_by_git(root: Path, *options: str) -> list[Path]:
+    names = provenance.git(root, "ls-files", "-z", *options) or ""
+    return [root / name for name in names.split("\0") if name]
+
+
 def _tracked(root: Path) -> Iterator[Path]:
-    known, others = (
-        [
-            root / name
-            for name in (provenance.git(root, "ls-files", "-z", *which) or "").split("\0")
-            if name
-        ]
-        for which in (["--cached"], ["--others", "--exclude-standard"])
-    )
+    known = _listed_by_git(root, "--cached")
+    others = _listed_by_git(root, "--others", "--exclude-standard")
     for path in dict.fromkeys([*known, *(each for each in others if not _is_private(each, root))]):
         if not path.is_dir() or path.is_symlink():
             yield path

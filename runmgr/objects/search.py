@@ -25,6 +25,9 @@ class Exempt(NamedTuple):
     contents: Collection[int] = ()  # Only their attributes count, and what their items lead to.
     weight_behind: Callable[[Any], Any] = lambda tensor: None  # The one whose memory a tensor has.
 
+    def content_addresses(self) -> Numbers:
+        return bulk.numbers(self.contents, len(self.contents))
+
 
 @dataclass(eq=False)
 class Changed:
@@ -63,7 +66,7 @@ class Search:
         self._sees_data = sees_data
         self._is_seen = np.zeros(len(baseline.is_gone), bool)
         self._is_confirmed = self._is_seen.copy()
-        self._contents = np.sort(bulk.numbers(exempt.contents, len(exempt.contents)))
+        self._contents = np.sort(exempt.content_addresses())
         self._stale: list[Numbers] = []
         numbers = baseline.numbers_at(bulk.numbers(exempt.whole, len(exempt.whole)))
         self._is_seen[numbers[numbers >= 0]] = True

@@ -45,9 +45,8 @@ def settle(
     if snapshot is None or given is None:
         return snapshot or given or {}, []
     if record.script and not (record.attempts or record.lineage):
-        return with_lasting_settings(
-            snapshot, given
-        ), []  # Planned, so only the settings were known.
+        # Planned, so only the settings were known.
+        return with_lasting_settings(snapshot, given), []
     changes = diff(snapshot, given)
     # A script goes by its own values, whichever the run keeps.
     if provenance.is_restart() and not allow_changes and not record.script:

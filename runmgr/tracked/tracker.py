@@ -14,7 +14,7 @@ from runmgr.objects.graph import Graph, Scope
 from runmgr.objects.records import everything_in
 from runmgr.objects.search import Search
 from runmgr.store.paths import TRAINER_STATE, state_file
-from runmgr.tensors import bulk, sharded
+from runmgr.tensors import sharded
 from runmgr.tensors.snapshot import Documents, Late
 from runmgr.tracked import members
 from runmgr.tracked.kinds import table
@@ -123,7 +123,7 @@ class Tracker:
                 tracked.begin(state)
                 if isinstance(tracked, TrackedStateful):
                     tracked.has_foreign_parts = self.set_up.has_foreign_parts(name)
-            stored_whole.append(bulk.numbers(lookup.exempt.contents, len(lookup.exempt.contents)))
+            stored_whole.append(lookup.exempt.content_addresses())
         self.set_up.note_settings(e.value for e in new.values() if not e.stored_whole())
         for tracked in new.values():
             self._put(tracked)

@@ -88,7 +88,7 @@ class Unnamed:
         new = {f"Trainer:{name}": value for name, value in roots.items()}
         self.self_loading |= {name for name, value in new.items() if loads_itself(value)}
         with self.tracker.set_up.noting(new) as stored:
-            stored.append(_ids(self.tracker.lookup().exempt.contents))
+            stored.append(self.tracker.lookup().exempt.content_addresses())
         self.hold(roots)
 
     @contextmanager
@@ -136,7 +136,7 @@ class Unnamed:
         held = {name: value for name, value in self.held.items() if name not in earlier}
         with set_up.noting(again | held | variables | {DATA: self.data}) as stored:
             self.naming.name_all(variables, earlier)
-            stored.append(_ids(tracker.lookup().exempt.contents))
+            stored.append(tracker.lookup().exempt.content_addresses())
         set_up.note_settings(())
         set_up.is_over, set_up.loaded = True, []
         self._note_late(variables)
@@ -414,7 +414,3 @@ def _can_be_stored(data: Any) -> bool:
         parts.Role.VALUE,
         parts.Role.CONSTANT,
     ) and not hasattr(type(data), "__next__")
-
-
-def _ids(ids: Any) -> bulk.Numbers:
-    return bulk.numbers(ids, len(ids))
