@@ -110,6 +110,9 @@ def test_the_warning_signal_the_time_limit_and_a_save_that_outlasts_it():
     wait_until(
         lambda: all(attempts(f"runs/{name}")[0].ending for name in ("warned", "timed_out")), 120
     )
+    # A requeued job keeps its limit. So near the lead time, each attempt would be warned within 30
+    # seconds, which on a busy machine is before its first step.
+    ask("scontrol", "update", f"jobid={jobs['warned']}", "timelimit=10")
     Path("go").touch()
     for name in jobs:
         ends_like_an_unbroken_run(f"runs/{name}")
