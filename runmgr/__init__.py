@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from runmgr import python_random as _python_random  # noqa: F401  It must see the state early.
 from runmgr.checkpoint import Checkpoint
 from runmgr.errors import (
     CheckpointError,

@@ -58,6 +58,7 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    support.unseed()
     yield
     support.end_children()
 

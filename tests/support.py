@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import pty
+import random
 import re
 import signal
 import subprocess
@@ -15,11 +16,12 @@ import warnings
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
 
 import runmgr.attempt.lifetime
-from runmgr import Run
+from runmgr import Run, python_random
 from runmgr.cli.main import main
 from runmgr.objects.compare import fingerprint
 from tests.old_torch import let_fsdp_run_on_the_cpu
@@ -241,3 +243,11 @@ def curve(path, tag):
 
 def short_lease(seconds=1.0):
     runmgr.store.lease.DURATION, runmgr.store.lease.HEARTBEAT = seconds, seconds / 10
+
+
+def unseed():
+    """As in a new process, whatever an earlier test has seeded."""
+    torch.seed()
+    np.random.set_bit_generator(np.random.MT19937())
+    random.seed()
+    python_random.note_unseeded()

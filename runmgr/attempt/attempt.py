@@ -1,11 +1,12 @@
 """One process's turn at a run: its parts, and the calls that `Run` passes on to them."""
 
 import functools
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from runmgr import compat, pulse
+from runmgr import pulse
+from runmgr.attempt import seeding
 from runmgr.attempt.boundary import Boundary
 from runmgr.attempt.foreign_trainers import ForeignTrainers
 from runmgr.attempt.handlers import Handlers
@@ -21,21 +22,54 @@ from runmgr.data.workers import Shield
 from runmgr.logs.logbook import Logbook
 from runmgr.logs.output import Output
 from runmgr.logs.progress import Progress
-from runmgr.objects import rng
+from runmgr.messages import batches
+from runmgr.objects.loaders import taps
 from runmgr.ranks.group import Ranks, is_choice_of_gpus_ignored, local_device
 from runmgr.ranks.lead import Role
 from runmgr.resume.bookmarks import Generators
 from runmgr.resume.checks import Checks
 from runmgr.resume.findings import Findings
 from runmgr.resume.position import Position
-from runmgr.resume.replay import Replay
+from runmgr.resume.replay import Phase, Replay
 from runmgr.resume.start import Start
+from runmgr.store.record import Verdict
 from runmgr.tensors import cuda_graphs
 from runmgr.tracked.tracker import Tracker
 from runmgr.tracked.unnamed import Unnamed
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
+
+
+class _DataListener(taps.Listener):
+    """Turns what the loaders find on a resume into its verdict."""
+
+    findings: Findings
+    replay: Replay
+    resumes = False
+
+    def __init__(self, role: Role) -> None:
+        self._role = role
+        self._said: set[str] = set()
+
+    def is_replaying(self) -> bool:
+        return self.resumes and self.replay.phase is not Phase.LIVE
+
+    def on_loss(self, text: str) -> None:
+        self.findings.report(text)
+
+    def on_change(self, text: str) -> None:
+        self.findings.lower(Verdict.CHANGED)
+        if text not in self._said:
+            self._said.add(text)
+            self._role.note(text)
+
+    def on_doubt(self) -> None:
+        self.findings.lower(Verdict.UNCHECKED)
+
+    def on_loading(self, count: int) -> None:
+        if count:
+            self._role.say(f"replaying {batches(count)}, as this data cannot skip ahead")
 
 
 class Attempt:
@@ -64,9 +98,8 @@ class Attempt:
         cleanup.callback(unnamed.close)
         handlers = Handlers(lambda: unnamed.held)
         cleanup.enter_context(handlers.watched())
-        self._shield = cleanup.enter_context(Shield())
+        self._shield = cleanup.enter_context(Shield(listener := _DataListener(role)))
         self.generators = generators = Generators(tracker, device, ranks.size == 1)
-        cleanup.callback(self._put_back_random_state, generators.global_state())
         cleanup.enter_context(cuda_graphs.watched(saver.release_optimizers))
 
         self.start = start = Start(values, ranks, role, device, unnamed, logbook)
@@ -113,11 +146,13 @@ class Attempt:
             is_signalled=lambda: bool(signals.received or signals.interrupted),
         )
         cleanup.callback(logbook.trackers.close)
-        rng.seed_all(settings.seed)
-
-    def _put_back_random_state(self, state: dict[str, Any]) -> None:
-        with suppress(compat.device_error()):  # It would hide the error that broke the device.
-            self.generators.set_global_state(state)
+        listener.findings, listener.replay = findings, replay
+        listener.resumes = start.checkpoint is not None
+        cleanup.enter_context(seeding.for_a_run(values, ranks, role, generators))
+        generators.set_global_state(entry := start.records.get("entry"))
+        self.records: dict[str, Callable[[], Any]] = {"entry": lambda: entered}
+        entered = entry or generators.global_state()
+        keeper.more_records = lambda: {key: make() for key, make in self.records.items()}
 
     @property
     def position(self) -> Position:

@@ -36,6 +36,7 @@ class Due(enum.IntFlag):
     REQUEST = enum.auto()
     FINISH = enum.auto()
     EXHAUSTED = enum.auto()  # A rank's data has run out.
+    AHEAD = enum.auto()  # A rank has fetched a batch that no checkpoint can go back before.
     FAILED = enum.auto()  # A rank's background thread has an error to raise.
     FINDING = enum.auto()  # A rank has found that the resume is not exact.
     SAVE = ASKED | COUNTED | TIMED

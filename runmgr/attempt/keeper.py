@@ -1,7 +1,7 @@
 """The user's objects in one attempt: tracked and loaded, then captured for each checkpoint."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,6 +12,7 @@ from runmgr.attempt.saver import Saver
 from runmgr.checkpoint import Checkpoint
 from runmgr.logs.logbook import Logbook
 from runmgr.messages import listed
+from runmgr.objects.loaders import memories
 from runmgr.ranks import ddp
 from runmgr.ranks.group import Ranks
 from runmgr.ranks.lead import Role
@@ -61,6 +62,7 @@ class Keeper:
         self._is_torn = False
         self._has_loaded = False  # Whether the code has loaded a checkpoint since then.
         self._left: bool | None = None
+        self.more_records: Callable[[], dict[str, Any]] = dict  # For the `loop` section.
 
     def restore(self, named: Mapping[str, Any], per_rank: set[str], is_in_loop: bool) -> None:
         before = self._generators.global_state()
@@ -164,7 +166,11 @@ class Keeper:
             records |= {key: self._start.records.get(key) for key in ("checks", "left")}
         else:
             records["checks"] = self._checks.to_record(self._is_torn)
-        with self._handlers.undone():
+        records |= self.more_records()
+        with self._handlers.undone(), memories.attached() as workers:
+            records["workers"] = (
+                self._start.records.get("workers", []) if self._replay.is_replaying else workers
+            )
             capture = self._tracker.capture(records, self._unnamed)
         self._generators.set_global_state(random_state)
         return capture

@@ -14,7 +14,9 @@ from runmgr.attempt.iteration import Exit, Loop, SizedLoop, how_it_is_left
 from runmgr.attempt.keeper import Keeper
 from runmgr.data import sources
 from runmgr.data.feeds import Feed
+from runmgr.data.opening import Opening
 from runmgr.data.passes import Pass
+from runmgr.data.readers import Reader
 from runmgr.errors import ConfigError, RunError
 from runmgr.ranks.lead import Role
 from runmgr.resume.checks import Checks
@@ -194,6 +196,7 @@ class Loops:
         self, call: _Call, data: Any, until: int | None, accumulate: int | None
     ) -> Generator[Any, None, None]:
         replay, position = self._replay, self._replay.position
+        opened, data = (data, data.data) if type(data) is Opening else (None, data)
         self._boundary.raise_if_stopped()
         self._close_paused()
         if self._steps:
@@ -210,9 +213,10 @@ class Loops:
         self.until = None if call.slot else until
         with self._running(call):
             while not position.is_finished and (until is None or position.step < until):
-                current = replay.open_pass(data)
+                current, opening = replay.open_pass(data, opened)
+                opened = None
                 self._estimate_total(data, current, until, accumulate)
-                if not (yield from self._run_pass(call, feed, current, until, accumulate)):
+                if not (yield from self._run_pass(call, feed, current, opening, until, accumulate)):
                     break
                 if until is not None and not current.batches:
                     raise RunError(
@@ -241,11 +245,37 @@ class Loops:
             self.total_steps = position.step + passes * per_pass - done
 
     def _run_pass(
-        self, call: _Call, feed: Feed, current: Pass, until: int | None, accumulate: int | None
+        self,
+        call: _Call,
+        feed: Feed,
+        current: Pass,
+        opening: Opening | None,
+        until: int | None,
+        accumulate: int | None,
     ) -> Generator[Any, None, bool]:
         """Returns whether the data ran out."""
+        reader, has_run_out = feed.read(current, opening), False
+        if opening:
+            opening.iterator = None
+        try:
+            has_run_out = yield from self._run_batches(
+                call, feed, reader, current, until, accumulate
+            )
+            return has_run_out
+        finally:
+            feed.forget() if has_run_out else feed.leave(reader)
+
+    def _run_batches(
+        self,
+        call: _Call,
+        feed: Feed,
+        reader: Reader,
+        current: Pass,
+        until: int | None,
+        accumulate: int | None,
+    ) -> Generator[Any, None, bool]:
         replay, boundary, position = self._replay, self._boundary, self._replay.position
-        reader, size = feed.read(current), accumulate or 1
+        size = accumulate or 1
         most = math.inf if feed.data is None else self._observer.longest_pass * size
         while until is None or position.step < until:
             # To see whether a step follows, we must fetch a batch, which moves a stream's own state
@@ -253,10 +283,10 @@ class Loops:
             can_save = feed.holder is None or boundary.vote(Place.BEFORE_FETCH)
             if feed.holder is not None and can_save:
                 feed.remember()
-            has_step = current.batches < most and reader.has_step(size)
-            due = boundary.vote(Place.BEFORE_STEP, NOTHING if has_step else Due.EXHAUSTED)
+            has_step = current.batches < most and not reader.is_over and reader.has_step(size)
+            own = Due.EXHAUSTED if not has_step else Due.AHEAD if reader.is_ahead else NOTHING
+            due = boundary.vote(Place.BEFORE_STEP, own)
             if due and due & Due.EXHAUSTED:
-                feed.end_pass()
                 if has_step:
                     self._role.warn_once(
                         "Another rank ran out of data first, so the pass ends here on every rank."
@@ -265,13 +295,15 @@ class Loops:
             if position.is_finished:
                 return False
             replay.reach_step()
-            if due and can_save:
+            if due and can_save and not due & Due.AHEAD:
                 boundary.answer(due)
             self._keeper.before_step()
             feed.forget()
 
-            batches = reader.take(size)
-            replay.seed_ranks()
+            if not (batches := reader.take(size)):
+                return True
+            if not position.step:
+                feed.check_ranks(reader)
             batch = (
                 position.step + 1 if feed.data is None else batches if accumulate else batches[0]
             )

@@ -16,7 +16,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from runmgr.data.components import attributes, parts
+from runmgr.objects.loaders.components import attributes, parts
 
 
 @dataclass
@@ -27,7 +27,6 @@ class Calls:
     first: int | None = None  # The user's values, where they are whole numbers.
     latest: int | None = None
     given: int | None = None  # The last value from anyone.
-    is_fresh: bool = False  # Whether the user has called it since its last pass began.
     is_running: bool = False
     is_live: bool = False  # Whether it was made or called by code that is not being replayed.
 
@@ -85,7 +84,6 @@ def _is_allowed(owner: Any, arguments: list[Any]) -> bool:
     elif not _is_from_the_data():
         calls.first = value if calls.first is None else calls.first
         calls.is_users, calls.latest, calls.is_live = True, value, _watch.is_live()
-        calls.is_fresh = True
     calls.given = value
     return True
 
@@ -194,11 +192,11 @@ def note_earlier_call(value: Any) -> None:
         calls.first = calls.latest = calls.given = attributes(value)["epoch"]
 
 
-def make_up_for(value: Any, first: int | None, latest: int | None, is_fresh: bool) -> None:
+def make_up_for(value: Any, first: int | None, latest: int | None) -> None:
     """Take over the user's calls from before the checkpoint, which a replay may not repeat."""
     calls = calls_of(value)
     if not calls.is_live and (not calls.is_users or calls.latest == first):
-        calls.is_users, calls.latest, calls.is_fresh = True, latest, is_fresh
+        calls.is_users, calls.latest = True, latest
     calls.first = first
 
 

@@ -1,35 +1,31 @@
 """The data of one `run.steps`: beginning its passes, and checking those that follow a resume."""
 
-import copy
 import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
-from runmgr.data import components, epochs, indexed, libraries, sources
-from runmgr.data.digests import Digest, hashed, is_same
+from runmgr.data import epochs, prepared, sources
 from runmgr.data.finder import Finder
 from runmgr.data.history import History, carried_state
 from runmgr.data.holders import Holder
-from runmgr.data.indexed import Indexed
 from runmgr.data.iterated import Iterated, Rebatched
-from runmgr.data.order import Order
+from runmgr.data.older import Seeds
+from runmgr.data.opening import Opening
+from runmgr.data.pass_epochs import PassEpochs
 from runmgr.data.passes import Pass, Plan
-from runmgr.data.prepared import Prepared
 from runmgr.data.readers import Reader
-from runmgr.data.seeding import RankSeeds, Seeding
+from runmgr.data.skipping import Skipping
 from runmgr.data.sources import END
 from runmgr.data.streams import Stream
-from runmgr.data.workers import carries_random_state
+from runmgr.objects.loaders import components, orders, taps
+from runmgr.objects.loaders.batches import Digest, hashed, is_same
 from runmgr.ranks.group import Ranks
 from runmgr.ranks.lead import Role
-from runmgr.tracked.kinds.stateful import has_state
 from runmgr.tracked.tracker import Tracker
 from runmgr.tracked.unnamed import Unnamed
-
-_BEGINNING_OF_A_PASS = 7  # A tag for `Ranks.agree` that differs from all of the boundary's.
 
 
 class Surroundings(NamedTuple):
@@ -40,33 +36,31 @@ class Surroundings(NamedTuple):
     ranks: Ranks
     role: Role
     report: Callable[[str, bool], None]
-    seeds: RankSeeds
 
 
 class Feed:
     """The data of one call of `run.steps`."""
 
-    def __init__(self, given: Any, slot: int, around: Surroundings) -> None:
+    def __init__(self, given: Any, slot: int, around: Surroundings, sets_epochs: bool) -> None:
         self._slot = slot
         self._around = around
         self.data = data = sources.unwrapped(given)
-        self._given, loader = given, sources.without_bar(given)
-        self.bar = None if given is loader else given
-        is_prepared = libraries.is_prepared(loader)
-        self.prepared = Prepared(loader, loader is not data) if is_prepared else None
+        self._given, self._source = given, sources.without_bar(given)
+        self.bar = None if given is self._source else given
+        self.prepared = sources.prepared_in(given)
+        self.is_skippable = sources.is_skippable(given)
         self.follows_format_1 = False  # Whether the checkpoint has format 1.
         self.holder: Holder | None = None
         self.workers = sources.workers_of(data)
         self.is_rebuilt = False  # Whether each epoch gives this loop another object.
-        self.seeding = Seeding(data, around.ranks, loader if is_prepared else None)
-        self.kind = hashed(sources.describe(data), sources.length(data), *self.seeding.settable)
+        self.epochs = PassEpochs(given, sets_epochs)
+        self._loaders = sources.loaders_of(given)
+        self.kind = hashed(sources.describe(data), sources.length(data), *self.epochs.settable)
         self.history = History(self.kind)
         self.is_unchecked = False  # Whether it has had no pass since the checkpoint.
         self.interrupted: Plan | None = None  # The pass that the checkpoint lies in.
         self.plan: Plan | None = None
         self.iterators = self._iterators()
-        # Found now, as an exhausted wrapper drops them.
-        self._loaders = self._persistent_iterators()
         self.reused: list[Any] = []  # The iterators that an earlier loop has also read from.
         # A weak reference, or it would keep the workers alive.
         self._reader: Callable[[], Reader | None] = lambda: None
@@ -80,10 +74,6 @@ class Feed:
         found = components.iterators(data, *(() if components.is_iterator(data) else held))
         return [each for each in found if not self._around.tracker.names_of([each])]
 
-    def _persistent_iterators(self) -> list[Any]:
-        found = components.parts(self.data) if components.is_iterator(self.data) else []
-        return [x for x in found if components.is_persistent(x) or issubclass(type(x), DataLoader)]
-
     def _report(self, text: str, goes_on: bool = False) -> None:
         where = f" number {self._slot} of the epoch" if self._slot > 1 else ""
         subject = f"The data of run.steps{where}, {sources.describe(self.data)}"
@@ -91,18 +81,18 @@ class Feed:
 
     # Beginning a pass.
 
-    def read(self, current: Pass) -> Reader:
-        """Begin a pass, or continue the interrupted one. All ranks call this."""
+    def read(self, current: Pass, opening: Opening | None) -> Reader:
+        """Begin a pass, or with no `opening` continue the interrupted one. All ranks call this."""
         plan, self.interrupted = self.interrupted, None
-        is_new, self.workers = plan is None, current.workers
+        self.workers = current.workers
         self.plan = plan = plan or self._new_plan(current)
         # Format 1 has the place in wrapped data as a stream's, so its pass is finished as one.
-        if plan.is_old and self._given is not self.data:
-            if self.prepared:
-                self.prepared.loader.iteration = current.number
-            reader = self._read_stream(self._given, current, plan, is_new)
+        if plan.number < 0 and self._given is not self.data:
+            if self.prepared is not None:
+                self.prepared.iteration = current.number
+            reader = self._read_stream(self._given, current, plan, opening)
         else:
-            reader = self._read(current, plan, is_new)
+            reader = self._read(current, plan, opening)
             reader.prepared = self.prepared
             if (bar := self.bar) is not None:
                 reader.bar, bar.n, bar.last_print_n = bar, current.batches, current.batches
@@ -112,71 +102,75 @@ class Feed:
 
     def _new_plan(self, current: Pass) -> Plan:
         plan = Plan(current.number, batch_size=sources.batch_size_of(self.data))
-        if self.prepared and self.follows_format_1:  # That format lacks the count.
-            self.prepared.take_count(current.number)
-        self.seeding.plan(plan)
-        ranks, seeds, is_first = self._around.ranks, self._around.seeds, not current.number
-        has_sampler = isinstance(self.data, DataLoader)
-        if ranks.size > 1 and ranks.agree(_BEGINNING_OF_A_PASS, is_first or has_sampler):
-            plan.groups = seeds.groups(ranks.each(lambda: seeds.own(self.data, is_first)), is_first)
+        if self.prepared is not None and self.follows_format_1:  # That format lacks the count.
+            prepared.take_count(self.prepared, current.number)
+        self.epochs.plan(plan)
         return plan
 
-    def _read(self, current: Pass, plan: Plan, is_new: bool) -> Reader:
-        order = self._draw_order(current, plan, is_new)
-        if order is not None:
-            return Indexed(self.data, current, plan, order, self._around.ranks.rank, self._report)
+    def _read(self, current: Pass, plan: Plan, opening: Opening | None) -> Reader:
         if self.data is None:
             return Reader(current)
-        return self._read_stream(self.data, current, plan, is_new)
+        if plan.is_old and (loader := self._as_older_releases_skipped()):
+            return self._finish_old(loader, current, plan)
+        if plan.is_old or not self.is_skippable:
+            return self._read_stream(self._source, current, plan, opening)
+        reader = Skipping(self._source, current, plan, self._report)
 
-    def _draw_order(self, current: Pass, plan: Plan, is_new: bool) -> Order | None:
-        """The order of the pass, or None if the data has no indices.
+        def rewind() -> None:
+            self._around.unnamed.rewind_pass(current.opening)
+            self.epochs.give(current, plan)
 
-        All ranks first get the same seeds, as some samplers each take a slice of one permutation.
-        If ranks that the user seeded differently then get the same indices, they are seeded apart.
-        """
-        ranks, is_indexed = self._around.ranks, sources.is_indexed(self.data)
+        if opening is None:
+            self.epochs.give(current, plan)
+            return reader.resume(rewind, None)
+        self._begin(0)
+        if self.epochs.give(current, plan) and reader.has_drawn():
+            reader.note(waits=False)  # The loader was opened before it had its epoch.
+            return reader.begin_again(rewind)
+        return reader.begin(opening)
 
-        def draw() -> Order | None:
-            return Order(self.data, current, plan, self.seeding, ranks.rank) if is_indexed else None
+    def _as_older_releases_skipped(self) -> Any:
+        """The map-style loader to finish an old pass with, or None for a stream."""
+        data = self.data
+        if sources.is_indexed(data):
+            return self._source
+        if not isinstance(data, DataLoader) or isinstance(data.dataset, IterableDataset):
+            return None
+        if self.holder is None or self.holder.pending is not END:
+            return None
+        plain = object.__new__(DataLoader)  # torchdata's loader had its state left out.
+        vars(plain).update(vars(getattr(data, "base_dataloader", data)), _iterator=None)
+        return plain
 
-        def beginnings() -> list[int | None]:
-            first = order and order.beginning()
-            return ranks.each(lambda: hashed(first, sources.length(self.data)) if first else None)
+    def _finish_old(self, data: Any, current: Pass, plan: Plan) -> Reader:
+        loader = sources.unwrapped(data)
+        seeds = Seeds(loader, current, plan, self._around.ranks)
+        plan.places = [each or {} for each in plan.places[:1]] or [{}]
+        plan.places[0] = (
+            taps.place_by_count(current.batches, current.samples, loader) | plan.places[0]
+        )
+        sampler = loader._index_sampler
 
-        if not is_new:
-            return draw()
-        if is_indexed:
-            self._begin(0)
-        is_shared = ranks.size > 1 and ranks.agree(_BEGINNING_OF_A_PASS, is_indexed)
-        groups, plan.groups = plan.groups, {} if is_indexed else plan.groups
-        samplers = sources.samplers(self.data) if is_indexed and groups else []
-        before = [copy.copy(components.attributes(sampler)) for sampler in samplers]
-        order = draw()
-        if is_shared:
-            firsts = beginnings()
-            equals = [firsts.index(first) if first else rank for rank, first in enumerate(firsts)]
-            if any(g[a] != g[b] for g in _of_size(groups, ranks) for a, b in enumerate(equals)):
-                for sampler, held in zip(samplers, before, strict=True):
-                    components.attributes(sampler).update(held)
-                self._around.unnamed.rewind_pass(current.opening)
-                plan.groups, order = groups, None
-                order = draw()
-                firsts = beginnings()
-            if len(set(firsts)) == 1 and firsts[0] is not None:
-                self._around.role.warn_once(
-                    "Every rank draws the same indices from this DataLoader. Unless each rank has "
-                    "a dataset of its own, give the loader a DistributedSampler."
-                )
-        if order is not None:
-            self.history.note_first(order.beginning())
-        return order
+        def rewind() -> None:
+            self._around.unnamed.rewind_pass(current.opening)
+            self.epochs.give(current, plan)
+            seeds.seed_samplers(self.epochs.settable)
 
-    def _read_stream(self, data: Any, current: Pass, plan: Plan, is_new: bool) -> Reader:
-        holder = self.holder if data is self.data else None
-        state = END if holder is None else holder.pending
-        rank, unnamed = self._around.ranks.rank, self._around.unnamed
-        stream = Stream(data, current, plan, self.seeding, rank, holder is not None)
+        self.epochs.give(current, plan)
+        return Skipping(data, current, plan, self._report).resume(rewind, seeds.of(sampler))
+
+    def _read_stream(self, data: Any, current: Pass, plan: Plan, opening: Opening | None) -> Reader:
+        holder = (
+            self.holder
+            if (sources.unwrapped(data) is self.data and plan.number >= 0) or data is self.data
+            else None
+        )
+        state, is_new = END if holder is None else holder.pending, opening is not None
+        unnamed = self._around.unnamed
+        if opening:
+            plan.random, plan.memories = opening.random, opening.memories
+        seeds = Seeds(data, current, plan, self._around.ranks) if plan.is_old else None
+        stream = Stream(data, current, plan, self.epochs, seeds)
         stream.fetching = unnamed.fetching
         finder = Finder(
             stream,
@@ -196,12 +190,14 @@ class Feed:
         if holder is not None and state is not END:
             if is_new:
                 finder.begin_after(
-                    holder, state, lambda: self.seeding.set_users_epochs(plan, again=True)
+                    holder, state, lambda: self.epochs.give(current, plan, again=True)
                 )
             else:
                 finder.restore(holder, state)
         elif not is_new:
             finder.replay()
+        elif opening and opening.iterator is not None:
+            stream.take_over(opening.iterator)
         elif holder is not None:
             finder.begin(holder)
         else:
@@ -218,12 +214,9 @@ class Feed:
 
     def _check_settings(self, data: Any, current: Pass, plan: Plan) -> None:
         if issubclass(type(data), DataLoader) and data.num_workers != current.workers:
-            self._report(
-                f"has another number of workers: num_workers went from {current.workers} to "
-                f"{data.num_workers}. This pass is finished with {current.workers}. Later passes "
-                "match an uninterrupted run only if their order does not depend on the number of "
-                "workers.",
-                goes_on=True,
+            taps.watch.listeners[-1].on_change(
+                f"num_workers went from {current.workers} to {data.num_workers}. This pass is "
+                f"finished with {current.workers}; later passes may have another order"
             )
         length = sources.length(data)
         if None not in (length, plan.length) and length != plan.length:
@@ -237,12 +230,13 @@ class Feed:
         data = self.data
         if self.holder is not None:
             return {}
-        if sources.is_indexed(data):
-            found = components.parts(*sources.samplers(data), without=[data.dataset])
+        if self.is_skippable:
+            samplers = (each for loader in self._loaders for each in orders.samplers(loader))
+            found = components.parts(*samplers, without=[each.dataset for each in self._loaders])
         else:
             found = components.parts(data)
         tracked = [each.value for each in self._around.tracker.objects.values()]
-        return carried_state(found, [*tracked, *sources.reseeded_generators(data)])
+        return carried_state(found, tracked)
 
     def _begin(self, sizes: int) -> None:
         """Note a new pass.
@@ -258,11 +252,8 @@ class Feed:
             )
         elif self.is_unchecked and history.iterator == "place":
             self._report_iterator()
-        elif self.is_unchecked and history.has_random_workers:
-            self._report(
-                "has persistent workers that draw random numbers, and their random state cannot be "
-                "restored. Set persistent_workers=False."
-            )
+        if self.is_unchecked and history.workers not in (None, self.workers):
+            taps.watch.listeners[-1].on_change(taps.other_workers(history.workers, self.workers))
         history.begin(sizes, carried)
 
     def _report_iterator(self) -> None:
@@ -279,7 +270,7 @@ class Feed:
         def on_first(first: Digest) -> None:
             if may_start_over and is_same(first, history.first):
                 self._report_iterator()
-            history.is_random |= stream.has_drawn
+            history.is_random |= stream.draws.has_drawn
             history.note_first(first)
 
         def on_end(length: int) -> None:
@@ -298,17 +289,26 @@ class Feed:
     def take_over(self, history: History) -> None:
         """Restore the epochs in a checkpoint's history, as the replayed code may not set them."""
         for name, calls in history.calls.items():
-            if name in self.seeding.settable:
-                epochs.make_up_for(self.seeding.settable[name], *calls)
-        self.seeding.set_stage_epochs(history.stages)
-        if self.prepared and history.iteration is not None:
-            self.prepared.take_count(history.iteration)
+            if name in self.epochs.settable:
+                epochs.make_up_for(self.epochs.settable[name], *calls[:2])
+        self.epochs.set_stage_epochs(history.stages)
+        if self.prepared is not None and history.iteration is not None:
+            prepared.take_count(self.prepared, history.iteration)
 
-    def end_pass(self) -> None:
-        """The data has run out."""
-        self.forget()
-        if self.prepared and self.plan and self.plan.iteration is not None:
-            self.prepared.end_pass(self.plan.iteration)
+    def leave(self, reader: Reader) -> None:
+        """A pass is left before its end, and its workers are about to go."""
+        if self.plan is not None:
+            reader.note(waits=False)
+            self.plan.upcoming = None
+
+    def check_ranks(self, reader: Reader) -> None:
+        """After the first batch of a run's first pass. All ranks call this."""
+        orders = self._around.ranks.each(reader.first_order)
+        if len(orders) > 1 and len(set(orders)) == 1 and orders[0] is not None:
+            self._around.role.warn_once(
+                "Every rank draws the same indices from this DataLoader. Unless each rank has a "
+                "dataset of its own, give the loader a DistributedSampler."
+            )
 
     def settle(self) -> None:
         """The loop is over."""
@@ -325,6 +325,16 @@ class Feed:
         """Whether the data has another step. Called during a step."""
         self.remember()
         return bool((reader := self._reader()) and reader.has_step(size))
+
+    def take_more(self) -> list[Any]:
+        """Another batch for the step that is running, if there is one."""
+        self.forget()
+        return reader.take(1) if (reader := self._reader()) else []
+
+    def end_here(self) -> None:
+        """The pass ends after this step, and the data is not asked again."""
+        if reader := self._reader():
+            reader.is_over = True
 
     def forget(self) -> None:
         if self.holder is not None:
@@ -344,22 +354,17 @@ class Feed:
     def note(self, is_between_passes: bool) -> None:
         """Bring the history and the plan up to this moment."""
         history = self.history
-        calls = self.seeding.users_calls().items()
-        history.calls = {name: (each.first, each.latest, each.is_fresh) for name, each in calls}
-        history.stages = self.seeding.stage_epochs()
-        history.iteration = self.prepared.loader.iteration if self.prepared else None
+        calls = self.epochs.users_calls().items()
+        history.calls = {name: (each.first, each.latest) for name, each in calls}
+        history.stages = self.epochs.stage_epochs()
+        history.iteration = None if self.prepared is None else self.prepared.iteration
         if self.plan is None:
             return
-        reader = self._reader()
-        self.plan.upcoming = reader.upcoming() if reader else None
+        if reader := self._reader():
+            reader.note(waits=True)
+        history.workers = self.workers
         history.carried = self._carried()
         history.iterator = self.lasting_iterator(is_between_passes and bool(self._slot))
-        if sources.is_indexed(self.data):
-            loaders = [indexed.persistent.get(self.data)]
-        else:  # A loader without state has new workers in each pass.
-            is_plain = self.holder is None and isinstance(self.data, DataLoader)
-            loaders = [] if is_plain else [*self._loaders, *components.parts(self.data)]
-        history.has_random_workers = any(map(carries_random_state, loaders))
 
     @property
     def is_reading(self) -> bool:
@@ -369,10 +374,4 @@ class Feed:
         """The objects whose place in the pass this restores, so that nothing else may."""
         found = [*self.iterators, *self.reused, *(self.holder.owners() if self.holder else ())]
         found += [self.data] if components.is_iterator(self.data) else []
-        return found + [each for each in sources.place_keepers(self.data) if has_state(each)]
-
-
-def _of_size(groups: dict[str, list[int]], ranks: Ranks) -> list[list[int]]:
-    return [
-        each if len(each) == ranks.size else list(range(ranks.size)) for each in groups.values()
-    ]
+        return found

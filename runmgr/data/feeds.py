@@ -9,7 +9,6 @@ from runmgr.data.feed import Feed, Surroundings
 from runmgr.data.history import History
 from runmgr.data.holders import Holder
 from runmgr.data.passes import Plan, from_record
-from runmgr.data.seeding import RankSeeds
 from runmgr.data.sources import END
 from runmgr.ranks.group import Ranks
 from runmgr.ranks.lead import Role
@@ -28,7 +27,8 @@ class Feeds:
         self, unnamed: Unnamed, ranks: Ranks, role: Role, report: Callable[[str, bool], None]
     ) -> None:
         """`report` is told, in a sentence or two, of any way in which a resume is not exact."""
-        self._around = Surroundings(unnamed, unnamed.tracker, ranks, role, report, RankSeeds())
+        self._around = Surroundings(unnamed, unnamed.tracker, ranks, role, report)
+        self.sets_epochs = True  # Whether a loader gets `set_epoch` where the user gives none.
         self._feeds: dict[int, Feed] = {}
         self._latest: Feed | None = None
         self._holders: list[Holder] = []
@@ -61,12 +61,9 @@ class Feeds:
 
     def open(self, slot: int, data: Any, is_mid_pass: bool) -> Feed:
         """All ranks call this. `is_mid_pass`: the checkpoint lies inside a pass of this loop."""
-        feed, before = Feed(data, slot, self._around), self._feeds.get(slot)
+        feed, before = Feed(data, slot, self._around, self.sets_epochs), self._feeds.get(slot)
         self._feeds[slot] = feed
         feed.follows_format_1 = self._is_from_format_1 and before is None
-        tracker = self._around.tracker
-        for name in tracker.names_of(sources.place_keepers(feed.data)):
-            tracker.forget(name)
         self._give_history(slot, feed, before)
         if is_mid_pass:
             feed.interrupted = self._plan or Plan(is_old=True)
@@ -79,7 +76,7 @@ class Feeds:
         return bool(self._around.tracker.names_of([value]))
 
     def _give_history(self, slot: int, feed: Feed, before: Feed | None) -> None:
-        for part in feed.seeding.settable.values():
+        for part in feed.epochs.settable.values():
             # These may have got their epochs from the checkpoint.
             if not (self._is_tracked(part) or id(part) in self._around.unnamed.written):
                 epochs.note_earlier_call(part)
@@ -127,9 +124,11 @@ class Feeds:
                 "iterator's position. Pass the DataLoader itself, or a new iterator for each loop."
             )
 
-    def look_ahead(self, size: int) -> bool:
-        """Whether the pass has another step of `size` batches. Called during a step."""
-        return bool(self._latest and self._latest.look_ahead(size))
+    @property
+    def current(self) -> Feed:
+        """That of the step which is running."""
+        assert self._latest
+        return self._latest
 
     def holders(self) -> list[Any]:
         """The objects whose state the feeds restore, so that nothing else may."""
@@ -173,17 +172,16 @@ class Feeds:
             "plan": plan and dict(vars(plan)),
             "histories": {slot: dict(vars(each)) for slot, each in self._kept_histories().items()},
             "earlier": [dict(vars(each)) for each in self._earlier.values()],
-            "rank_groups": self._around.seeds.of_globals,
         }
 
     def load(
         self,
         states: dict[int, Any],
         notes: dict[str, Any],
-        has_same_ranks: bool,
+        ranks: int,
         is_live: Callable[[], bool],
     ) -> None:
-        """`is_live`: whether the code's replay is over."""
+        """`ranks`: how many saved the checkpoint. `is_live`: whether the code's replay is over."""
         epochs.expect_replay(is_live)
         self._states, self._is_from_format_1 = states, not notes
         self._plan = from_record(Plan, notes["plan"]) if notes.get("plan") else None
@@ -192,11 +190,12 @@ class Feeds:
         earlier = [from_record(History, each) for each in notes.get("earlier", ())]
         self._earlier = {each.kind: each for each in earlier}
         self._unmet = set(self._earlier)
-        self._around.seeds.of_globals = notes.get("rank_groups", {})
-        if not has_same_ranks:
-            self._keep_only_the_order()
+        if self._plan and "places" not in notes["plan"]:
+            self._plan.is_old = True
+        if ranks != self._around.ranks.size:
+            self._keep_only_the_order(ranks)
 
-    def _keep_only_the_order(self) -> None:
+    def _keep_only_the_order(self, ranks: int) -> None:
         """After a change in the number of ranks, batches can be neither restored nor compared."""
         self._states, self._earlier = {}, {}
         for slot, old in self._histories.items():
@@ -204,4 +203,11 @@ class Feeds:
                 old.kind, calls=old.calls, stages=old.stages, iteration=old.iteration
             )
         if plan := self._plan:
-            self._plan = replace(plan, length=None, first=None, upcoming=None, states=[])
+            unknown = dict.fromkeys(("order", "upcoming", "memory", "last")) | {"states": []}
+            size = self._around.ranks.size
+            places = [
+                p and p | unknown | {"samples": p["samples"] * ranks // size} for p in plan.places
+            ]
+            self._plan = replace(
+                plan, length=None, first=None, upcoming=None, held=None, states=[], places=places
+            )

@@ -10,12 +10,13 @@ from contextlib import suppress
 from typing import Any
 
 from runmgr import pulse
-from runmgr.data.digests import Digest, is_same
 from runmgr.data.holders import Holder
 from runmgr.data.passes import Pass, Plan
 from runmgr.data.sources import END
 from runmgr.data.streams import Stream
 from runmgr.messages import batches, notice
+from runmgr.objects.loaders import draws, taps
+from runmgr.objects.loaders.batches import Digest, is_same
 
 _TRIAL = 8  # How many batches must repeat after a state is saved and loaded, to trust it.
 _ADVICE = (
@@ -70,12 +71,17 @@ class Finder:
 
     def replay(self) -> None:
         self._open()
-        if self._count:
+        if self._count and not self._stream.is_inert:
             notice(f"replaying {batches(self._count)}, as this data cannot skip ahead")
         if not self._skip():
             self._report(f"ended before the {self._count:,} batches already trained on. {_ADVICE}")
         elif not self._is_next_right():
             self._report_other_batch()
+        self._doubt_unless_whole()
+
+    def _doubt_unless_whole(self) -> None:
+        if not self._stream.draws.is_whole:
+            taps.watch.listeners[-1].on_doubt()
 
     def _report_other_batch(self) -> None:
         self._report(
@@ -118,7 +124,9 @@ class Finder:
 
     def _look_for_stickiness(self, holder: Holder, state: Any, batch: Digest) -> None:
         """Some data starts every later pass from the state that it was given, too."""
-        if self._stream.has_drawn:  # Random data must be tested now, under this pass's seeds.
+        if self._stream.draws.has_drawn or (
+            self._plan.draws and self._plan.draws["log"]
+        ):  # Random data must be tested now, with this pass's numbers.
             self._open(self._count)
             holder.is_sticky = is_same(batch, self._stream.next_with_digest()[1])
             self._open(self._count, lambda: holder.load(state))
@@ -128,9 +136,11 @@ class Finder:
 
     def _survives_a_round_trip(self, holder: Holder) -> bool | None:
         count, state = self._stream.count, holder.state()
+        numbers = draws.snapshot(own := self._stream.draws.own)
         if not (ahead := self._stream.digests(_TRIAL)):
             return None
         self._open(count, lambda: holder.load(state))
+        draws.put(numbers, own)
         return _are_same(ahead, self._stream.digests(_TRIAL))
 
     def _replay_instead(self, holder: Holder) -> bool:
@@ -145,6 +155,7 @@ class Finder:
                 continue
             notice(f"replaying {batches(self._count)}, as this data's state_dict is incomplete")
             if self._skip() and self._is_next_right():
+                self._doubt_unless_whole()
                 return True
         return False
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from runmgr.data.components import attributes, carried_attributes, named
-from runmgr.data.digests import Digest, digest, hashed, is_same
 from runmgr.objects import rng
 from runmgr.objects.compare import fingerprint
+from runmgr.objects.loaders.batches import Digest, digest, hashed, is_same
+from runmgr.objects.loaders.components import attributes, carried_attributes, named
 
 # After this many passes of equal length, a different length is reported.
 _ENOUGH_PASSES = 2
@@ -37,8 +37,8 @@ class History:
     carried: dict[str, int] = field(default_factory=dict)
     # An iterator kept across passes: "place" if it has a position, else "unknown".
     iterator: str | None = None
-    has_random_workers: bool = False
-    calls: dict[str, tuple[int | None, int | None, bool]] = field(default_factory=dict)
+    workers: int | None = None
+    calls: dict[str, tuple[int | None, ...]] = field(default_factory=dict)
     stages: dict[str, int] = field(default_factory=dict)
     iteration: int | None = None  # A prepared loader's own count of its passes.
 

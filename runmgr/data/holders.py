@@ -8,8 +8,8 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from runmgr.data import libraries
-from runmgr.data.components import parts
 from runmgr.data.sources import END
+from runmgr.objects.loaders.components import parts
 from runmgr.tracked.kinds.stateful import has_state
 
 

@@ -4,11 +4,12 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from runmgr.data.digests import Digest, digest
 from runmgr.data.passes import Pass, Plan
 from runmgr.data.readers import Reader
 from runmgr.data.sources import END
 from runmgr.data.streams import Stream
+from runmgr.objects.loaders.batches import Digest, digest
+from runmgr.objects.loaders.draws import States
 
 
 class Iterated(Reader):
@@ -24,6 +25,7 @@ class Iterated(Reader):
         self._early = fetched
         self._fetched: list[Any] = []
         self._has_ended = False
+        self._before: States = plan.before_upcoming  # The generators, before those were fetched.
 
     def _from_stream(self) -> Any:
         if self._early:
@@ -43,16 +45,24 @@ class Iterated(Reader):
 
     def has_step(self, size: int) -> bool:
         """Fetches the step's batches, as a stream cannot tell otherwise whether it has any."""
-        while len(self._fetched) < size and (batch := self._next()) is not END:
-            self._fetched.append(batch)
+        while len(self._fetched) < size and not self._has_ended:
+            if self._fetched and self.prepared is not None and self.prepared.end_of_dataloader:
+                break  # Asked once more, it would end the pass before its last step.
+            if (batch := self._next()) is not END:
+                self._before = (
+                    self._before if self._fetched else self._stream.draws.before or self._before
+                )
+                self._fetched.append(batch)
         return bool(self._fetched)
 
     def _batches_of_step(self, size: int) -> list[Any]:
-        batches, self._fetched = self._fetched, []
+        self.has_step(size)
+        batches, self._fetched = self._fetched[:size], self._fetched[size:]
         return batches
 
-    def upcoming(self) -> Digest | None:
-        return digest(self._fetched[0]) if self._fetched else None
+    def note(self, waits: bool) -> None:
+        self._plan.draws, self._plan.before_upcoming = self._stream.draws.to_record(), self._before
+        self._plan.upcoming = digest(self._fetched[0]) if self._fetched else None
 
 
 class Rebatched(Iterated):
@@ -77,12 +87,12 @@ class Rebatched(Iterated):
             return END
         taken = [self._samples.popleft() for _ in range(min(size, len(self._samples)))]
         self._place = taken[-1][1]
-        with self._stream.apart("collate", *self._place):
-            return loader.collate_fn([sample for sample, _ in taken])
+        return loader.collate_fn([sample for sample, _ in taken])
 
     def _batches_of_step(self, size: int) -> list[Any]:
         self._plan.place = self._place
         return super()._batches_of_step(size)
 
-    def upcoming(self) -> Digest | None:
-        return None
+    def note(self, waits: bool) -> None:
+        super().note(waits)
+        self._plan.upcoming = None

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from runmgr.data.components import attributes
+from runmgr.objects.loaders.components import attributes
 
 
 def _is(value: Any, module: str, name: str) -> bool:

@@ -15,9 +15,7 @@ class Pass:
     seed: int
     workers: int
     batches: int = 0
-    samples: int = 0
-    index_sum: int | None = None  # The sum of those samples' indices, to notice a changed order.
-    pieces: int = 0  # How many chunks of batches have been drawn from the sampler.
+    samples: int = 0  # Only in formats 1 and 2.
     # The state of the tracked objects that decide the order, as the pass began, by name.
     opening: dict[str, Any] = field(default_factory=dict)
 
@@ -27,20 +25,32 @@ class Plan:
     """How a pass was begun, so that a resume begins it alike and can check that it has."""
 
     number: int = -1
-    is_old: bool = False  # From a checkpoint of format 1, whose order holds until its end.
+    is_old: bool = False  # From a checkpoint of format 1 or 2, whose order holds until its end.
     epochs: dict[str, int | None] = field(default_factory=dict)  # The user's epoch for each part.
-    seeded: list[str] = field(default_factory=list)  # Parts that the user's call has just seeded.
     stages: dict[str, int] = field(default_factory=dict)  # The epochs of a webdataset's stages.
-    # By generator: for each rank, the lowest rank that is to draw the same numbers from it.
-    groups: dict[str, list[int]] = field(default_factory=dict)
     iteration: int | None = None  # A prepared loader's own count of its passes.
     batch_size: int | None = None
     length: int | None = None
+
+    # Of data that can skip ahead: the place of each loader, and the digest of a batch held ahead.
+    places: list[Any] = field(default_factory=list)
+    held: list[int | None] | None = None
+
+    # Of a stream.
+    random: dict[str, Any] = field(default_factory=dict)  # The generators as it was opened.
+    memories: list[Any] = field(default_factory=list)  # Its persistent workers at that moment.
+    draws: dict[str, Any] | None = None
+    before_upcoming: dict[str, Any] = field(default_factory=dict)  # The generators.
     first: list[int | None] | None = None  # The digest of the first batch.
     upcoming: list[int | None] | None = None  # The digest of the batch after the checkpoint.
     # After a change of batch size: how many batches of the old size, plus samples, have been used.
     place: tuple[int, int] | None = None
     states: list[Any] = field(default_factory=list)  # The data's own state at the start, if known.
+
+    # Of an old pass: the parts that the user's `set_epoch` had seeded; and by generator, for each
+    # rank, the lowest rank that drew the same numbers from it.
+    seeded: list[str] = field(default_factory=list)
+    groups: dict[str, list[int]] = field(default_factory=dict)
 
 
 def from_record(kind: type[T], record: Mapping[str, Any]) -> T:

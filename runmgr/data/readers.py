@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from runmgr.data.digests import Digest
 from runmgr.data.passes import Pass
-from runmgr.data.prepared import Prepared
+from runmgr.data.prepared import hand_over
 
 
 class Reader:
@@ -15,25 +14,28 @@ class Reader:
 
     def __init__(self, current: Pass) -> None:
         self.bar: Any = None  # A progress bar to advance.
-        self.prepared: Prepared | None = None
+        self.prepared: Any = None  # Accelerate's loader, if the batches come from one.
+        self.is_ahead = False  # Whether it has fetched a batch that a resume could not fetch alike.
+        self.is_over = False  # Whether its consumer has all that it wants.
         self._pass = current
 
     def has_step(self, size: int) -> bool:
         return True
 
     def take(self, size: int) -> list[Any]:
-        """Up to `size` batches, which count as used from now on."""
+        """Up to `size` batches, which count as used from now on. There may be none after all."""
         batches = self._batches_of_step(size)
         self._pass.batches += len(batches)
         if self.bar is not None:
             self.bar.update(len(batches))
-        if self.prepared is not None:
-            return self.prepared.hand_over(batches, lambda: self.has_step(size))
-        return batches
+        return batches if self.prepared is None else hand_over(self.prepared, batches)
 
     def _batches_of_step(self, size: int) -> list[Any]:
         return [None]
 
-    def upcoming(self) -> Digest | None:
-        """The digest of the next batch, if it has been fetched but not yet used."""
+    def note(self, waits: bool) -> None:
+        """Write its place into the plan. With `waits`, it may wait for the next batch."""
+
+    def first_order(self) -> int | None:
+        """A hash of the indices that have been drawn, if it has any."""
         return None

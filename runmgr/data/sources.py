@@ -1,18 +1,29 @@
 """What kind of data `run.steps` was given, and so how a resume finds its place in it."""
 
 import inspect
+import itertools
+import math
+import operator
+import sys
 from contextlib import suppress
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from runmgr.data import components
-from runmgr.data.libraries import is_bar, only_passes_on
-from runmgr.objects import iterators, rng
+from runmgr.data.libraries import is_bar, is_prepared, only_passes_on
+from runmgr.objects import iterators
+from runmgr.objects.loaders import components, draws, orders, taps
 from runmgr.tracked.kinds.stateful import has_state
 
 END: Any = object()
+_PASSING = enumerate, zip, itertools.islice
+_SEQUENCES = range(0), [], ()
+_INERT = (
+    *map(type, _SEQUENCES),
+    *(type(iter(each)) for each in _SEQUENCES),
+    itertools.count,
+    itertools.repeat,
+)
 
 
 def without_bar(data: Any) -> Any:
@@ -26,82 +37,125 @@ def unwrapped(data: Any) -> Any:
     return data.base_dataloader if is_wrapped else data
 
 
-def samplers(loader: Any) -> list[Any]:
-    found: list[Any] = []
-    pending = [loader.batch_sampler, loader.sampler]
-    while pending:
-        if (sampler := pending.pop()) is not None and not any(sampler is s for s in found):
-            found.append(sampler)
-            pending += [getattr(sampler, name, None) for name in ("sampler", "batch_sampler")]
-    return found
-
-
-def _is_torchs(sampler: Any) -> bool:
-    return type(sampler).__module__.startswith(("torch.", "torchdata."))
-
-
-def _has_only_a_place(sampler: Any) -> bool:
-    return _is_torchs(sampler) or type(sampler).__module__.startswith("accelerate.")
-
-
 def is_indexed(data: Any) -> bool:
-    """Whether lists of indices fully determine its batches."""
-    if not isinstance(data, DataLoader) or isinstance(data.dataset, IterableDataset):
+    """Whether it is torch's own loader, and lists of indices decide its batches."""
+    if not issubclass(type(data), DataLoader) or isinstance(data.dataset, IterableDataset):
         return False
-    if type(data).__iter__ is DataLoader.__iter__:
-        return not has_state(data)
-    # If a StatefulDataLoader's state is only its position, skipping indices is better: that state
-    # lacks the workers' random numbers, and fits only the same number of workers.
-    return (
-        type(data).__iter__.__module__.startswith("torchdata.")
-        and not has_state(data.dataset)
-        and all(map(_has_only_a_place, samplers(data)))
-    )
+    is_watched = data._iterator is None or taps.tap_of(data._iterator) is not None
+    is_torchs = type(data).__iter__ is DataLoader.__iter__ and taps.is_plain(data)
+    return is_torchs and is_watched and not has_state(data)
 
 
-def place_keepers(data: Any) -> list[Any]:
-    """The objects whose state is only a position in the pass. Skipping indices replaces it."""
-    return [data, *filter(_is_torchs, samplers(data))] if is_indexed(data) else []
+def is_inert(data: Any) -> bool:
+    """Whether iterating over it runs none of the user's code."""
+    return type(data) in _INERT
+
+
+def _leaves(data: Any) -> list[Any]:
+    """What is read, beneath the wrappers that only pass batches on."""
+    data = without_bar(data)
+    if type(data) in _PASSING and (recipe := iterators.recipe(data)):
+        return [
+            leaf for each in recipe[1] if components.is_iterator(each) for leaf in _leaves(each)
+        ]
+    if inspect.isgenerator(data) and inspect.getgeneratorstate(data) == inspect.GEN_CREATED:
+        owner = inspect.getgeneratorlocals(data).get("self")
+        if data.__name__ == "__iter__" and (is_bar(owner) or is_prepared(owner)):
+            return _leaves(owner)
+    return [data]
+
+
+def members(data: Any) -> list[Any]:
+    """The loaders, and iterators over loaders, if all that is read can skip ahead."""
+    found = [unwrapped(each) for each in _leaves(data) if not is_inert(each)]
+    can_skip = (is_indexed(m) or bool((tap := taps.tap_of(m)) and tap.is_indexed) for m in found)
+    has_one_pace = len(found) == 1 or prepared_in(data) is None
+    return found if has_one_pace and all(can_skip) else []
+
+
+def is_skippable(data: Any) -> bool:
+    return bool(members(data))
+
+
+def prepared_in(data: Any) -> Any:
+    return next(filter(is_prepared, _leaves(data)), None)
+
+
+def loaders_of(data: Any) -> list[Any]:
+    """The loaders whose batches it passes on."""
+    found = (tap.loader if (tap := taps.tap_of(e)) else unwrapped(e) for e in _leaves(data))
+    return [each for each in found if isinstance(each, DataLoader)]
+
+
+def to_store(data: Any) -> Any:
+    """What a checkpoint holds of it. An iterator is opened anew, so its loaders stand for it."""
+    data = without_bar(data)
+    return loaders_of(data) if components.is_iterator(data) and is_skippable(data) else data
+
+
+def with_stored(data: Any, stored: Any) -> Any:
+    """The data, made to read what a resume has put back in place of `to_store(data)`."""
+    bare = without_bar(data)
+    if components.is_iterator(bare):
+        for member, loader in zip(
+            members(bare), stored if type(stored) is list else (), strict=False
+        ):
+            if tap := taps.tap_of(member):
+                tap.bind(loader)
+    elif bare is not data:
+        data.iterable = stored
+    return stored if bare is data and not components.is_iterator(bare) else data
+
+
+def loaders_in(data: Any) -> list[Any]:
+    """All that it holds."""
+    return [each for each in components.parts(data) if issubclass(type(each), DataLoader)]
+
+
+def most_batches(data: Any) -> float:
+    """How many more a wrapper will give at most, if its loaders last."""
+    data = without_bar(data)
+    if is_inert(data):
+        return operator.length_hint(data, sys.maxsize)
+    if type(data) not in _PASSING or not (recipe := iterators.recipe(data)):
+        return math.inf
+    inner = [each for each in recipe[1] if components.is_iterator(each)]
+    limits = list(map(most_batches, inner))
+    if len(inner) > 1:
+        with suppress(TypeError):
+            limits += [len(each) - each._num_yielded for each in inner if taps.tap_of(each)]
+    if type(data) is itertools.islice and len(recipe[1]) == 4 and recipe[1][2] is not None:
+        limits.append(len(range(*recipe[1][1:])))
+    return min(limits, default=0)
 
 
 def order_sources(data: Any) -> list[Any]:
-    """The samplers and what they hold. Not the dataset, whose state may be of any size."""
-    data = unwrapped(data)
-    found = samplers(data) if is_indexed(data) else []
-    found += [value for sampler in found for value in getattr(sampler, "__dict__", {}).values()]
-    return [value for value in found if value is not data.dataset]
+    """The samplers and what they hold."""
+    loaders = loaders_of(data) if is_skippable(data) else []
+    return [each for loader in loaders for each in orders.order_sources(loader)]
 
 
 def readers(data: Any) -> list[Any]:
     """The objects that reading a pass may change, and that decide what it gives."""
+    if is_skippable(data):
+        return [each for loader in loaders_of(data) for each in orders.opening_sources(loader)]
     data = unwrapped(data)
-    if is_indexed(data):
-        return order_sources(data)
-    is_replayed = state_holder(data) is None and type(data) not in (list, tuple)
-    found = components.parts(data) if is_replayed else []
-    return found + [each for part in found for each in iterators.generators_of(part)]
+    if state_holder(data) is not None or is_inert(data):
+        return [each for loader in loaders_of(data) for each in orders.order_sources(loader)]
+    found = components.parts(data)
+    opened = [tap.loader for tap in map(taps.tap_of, found) if tap and tap.loader is not None]
+    return found + [g for each in opened for g in orders.held_generators(each).values()]
 
 
-def held_generators(loader: Any) -> dict[tuple[int, str], Any]:
-    """The generators that the samplers hold, by sampler number and attribute name."""
-    return {
-        (index, name): value
-        for index, sampler in enumerate(samplers(loader))
-        for name, value in getattr(sampler, "__dict__", {}).items()
-        if isinstance(value, rng.GENERATOR_TYPES) and value is not torch.default_generator
-    }
-
-
-def reseeded_generators(data: Any) -> list[Any]:
-    """The generators of a loader and its samplers, which every pass seeds anew."""
-    if not isinstance(data, DataLoader):
-        return []
-    return [each for each in (data.generator, *held_generators(data).values()) if each is not None]
+def own_generators(data: Any) -> dict[str, Any]:
+    """Those of its loaders, from which they draw the seeds of their workers."""
+    found = {f"loader {index}": each.generator for index, each in enumerate(loaders_in(data))}
+    return {name: each for name, each in found.items() if draws.has_state(each)}
 
 
 def state_holder(data: Any) -> Any:
     """The object whose `state_dict` holds the position in the data, or None."""
-    if is_indexed(data):
+    if is_skippable(data):
         return None
     # Accelerate's loader has the methods even where it keeps no state.
     if has_state(data) and getattr(data, "use_stateful_dataloader", True):
@@ -111,24 +165,23 @@ def state_holder(data: Any) -> Any:
 
 
 def workers_of(data: Any) -> int:
-    data = unwrapped(data)
-    return data.num_workers if isinstance(data, DataLoader) else 0
+    return sum(each.num_workers for each in loaders_of(data))
 
 
 def batch_size_of(data: Any) -> int | None:
     """The batch size, or None unless torch's code makes the batches, so that we can rebatch."""
-    if issubclass(type(data), DataLoader) and data.batch_sampler is not None:
-        is_torchs = type(data).__iter__.__module__.startswith(("torch.", "torchdata."))
-        if is_torchs and _is_torchs(data.batch_sampler):
-            return getattr(data.batch_sampler, "batch_size", None)
-    return None
+    is_loader = issubclass(type(data), DataLoader)
+    is_torchs = is_loader and type(data).__iter__.__module__.startswith(("torch.", "torchdata."))
+    return orders.batch_size_of(data) if is_torchs else None
 
 
 def length(data: Any) -> int | None:
     """The length in batches, or None if it is not known."""
     inner = unwrapped(data)
+    if type(inner) is enumerate and len(found := members(inner)) == 1 == len(_leaves(inner)):
+        inner = found[0] if most_batches(inner) == math.inf else inner
     # len() of a loader over an IterableDataset makes torch check it, and warn.
-    if is_indexed(inner) or not isinstance(inner, DataLoader):
+    if not (isinstance(inner, DataLoader) and isinstance(inner.dataset, IterableDataset)):
         with suppress(TypeError):
             return len(inner)
     return data.total if is_bar(data) and type(data.total) is int else None

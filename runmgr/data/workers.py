@@ -4,13 +4,9 @@ Slurm and terminals signal every process. A worker that dies makes torch raise i
 thread, in the middle of the last save. That goes for a validation loader too, so for the length of
 an attempt every DataLoader's workers catch the stop signals and do nothing. They neither block nor
 ignore them, which the dataset's own child processes would inherit.
-
-Persistent workers start once in each process, so more often in a resumed run than in an unbroken
-one. Their start must therefore draw nothing from training's generators.
 """
 
 import functools
-import itertools
 import multiprocessing
 import multiprocessing.resource_tracker
 import os
@@ -21,17 +17,13 @@ from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
 from typing import Any, Self
 
-import torch
-import xxhash
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import DataLoader
 
 from runmgr import patching
 from runmgr.data import epochs
-from runmgr.data.components import attributes, parts
-from runmgr.objects import iterators, rng
+from runmgr.objects.loaders import taps
 
 _SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP}
-_START = "runmgr_start"  # An attribute of an iterator with persistent workers.
 
 
 def _do_nothing(number: int, frame: object) -> None:
@@ -80,14 +72,12 @@ def _dismiss(dismissal: Connection) -> None:
 
 
 class _Start:
-    """A worker's `worker_init_fn`. Its `collate` detects if a persistent worker draws numbers."""
+    """A worker's `worker_init_fn`."""
 
     def __init__(self, loader: Any, dismissal: Connection) -> None:
-        self.has_drawn: Any = multiprocessing.RawValue("b") if loader.persistent_workers else None
         self._parent = os.getpid()
         self._dismissal = dismissal
-        self._init, self._collate = loader.worker_init_fn, loader.collate_fn
-        self._states: list[Any] | None = None
+        self._init = loader.worker_init_fn
 
     def __call__(self, worker: int) -> None:
         arguments = self._parent, self._dismissal
@@ -95,38 +85,12 @@ class _Start:
         _catch_signals()
         if self._init:
             self._init(worker)
-        if self.has_drawn is not None:
-            self._states = _random_states()
-
-    def collate(self, samples: Any) -> Any:
-        batch = self._collate(samples)
-        if self._states is not None:  # Check only the first batch: random data draws for every one.
-            if not all(map(rng.is_same, self._states, _random_states())):
-                self.has_drawn.value = 1
-            self._states = None
-        return batch
-
-
-def _random_states() -> list[Any]:
-    info: Any = get_worker_info()
-    own = [each for each in parts(info.dataset) if issubclass(type(each), rng.GENERATOR_TYPES)]
-    states = [rng.capture(torch.device("cpu"), alone=False)]
-    with suppress(NotImplementedError):  # The system's generator has no state.
-        states += map(rng.generator_state, own)
-    return states
-
-
-def carries_random_state(value: Any) -> bool:
-    """Whether this loader or iterator has persistent workers whose generators have moved on."""
-    held = attributes(value)
-    start = held.get(_START) or attributes(held.get("_iterator")).get(_START)
-    return bool(start and start.has_drawn.value)
 
 
 def _shielded(start: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    starts = itertools.count()
+    if hasattr(start, "is_shielded"):  # By a run that this one lies in.
+        return start
 
-    @functools.wraps(start)
     def shielded_start(loader: Any) -> Any:
         if not loader.num_workers:
             return start(loader)
@@ -135,45 +99,42 @@ def _shielded(start: Callable[[Any], Any]) -> Callable[[Any], Any]:
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
             multiprocessing.resource_tracker.ensure_running()
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        users = loader.worker_init_fn, loader.generator, loader.collate_fn
         listening, dismissal = multiprocessing.Pipe(duplex=False)
-        loader.worker_init_fn = first = _Start(loader, listening)
-        if loader.persistent_workers:
-            state = (loader.generator or torch.default_generator).get_state()
-            seed = rng.derive(xxhash.xxh3_64_intdigest(state.numpy().data), next(starts))
-            loader.generator, loader.collate_fn = torch.Generator().manual_seed(seed), first.collate
         # Workers inherit the mask, which covers them until they have their handlers.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
         try:
-            iterator = start(loader)
+            with taps.changed(loader, {"worker_init_fn": _Start(loader, listening)}):
+                iterator = start(loader)
         except BaseException:
             _dismiss(dismissal)
             raise
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            loader.worker_init_fn, loader.generator, loader.collate_fn = users
         # torch, and Python at its exit, end a worker with SIGTERM and wait for it. Ours survive
         # that signal, so they are told through the pipe.
         for worker in getattr(iterator, "_workers", ()):
             worker._popen.terminate = functools.partial(_dismiss, dismissal)
-        if first.has_drawn is not None:
-            setattr(iterator, _START, first)
         return iterator
 
-    return shielded_start
+    @functools.wraps(start)
+    def watched_start(loader: Any) -> Any:
+        return taps.with_pool(shielded_start, loader)
+
+    vars(watched_start)["is_shielded"] = True
+    return watched_start
 
 
 class Shield:
     """The changes to torch's data classes that last for one attempt."""
 
-    def __init__(self) -> None:
+    def __init__(self, listener: taps.Listener) -> None:
+        self._listener = listener
         self._covered: set[type] = set()
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
         self._cleanup.enter_context(epochs.watching())
-        noted = iterators.noting_openings(DataLoader.__iter__)
-        self._cleanup.enter_context(patching.replaced(DataLoader, "__iter__", noted))
+        self._cleanup.enter_context(taps.watching(self._listener))
         self.extend()
         return self
 

@@ -25,8 +25,6 @@ except ModuleNotFoundError as error:
 from runmgr.integrations._transformers.arguments import hparams_of, refuse_unsupported
 from runmgr.integrations._transformers.loop import Training
 from runmgr.integrations._transformers.state import repeatable
-from runmgr.objects import rng
-from runmgr.ranks.group import local_device
 
 __all__ = ["RunMixin", "Trainer"]
 
@@ -89,14 +87,11 @@ class RunMixin(_Base):
             return run
         is_own = run is not self._given_run
         run._allow_changes |= is_own and is_asked_to_resume
-        # The Trainer has seeded them, and entering a run would seed them again.
-        random_state = rng.capture(local_device(), alone=False)
         try:
             stack.enter_context(run)
         except ConfigError as error:
             ways = "Run(path, hparams, allow_changes=True)", "train(resume_from_checkpoint=True)"
             raise ConfigError(str(error).replace(*ways)) if is_own else error from None
-        rng.apply(random_state, local_device(), alone=False)
         return run
 
     def log(self, logs: dict[str, float], *arguments: Any, **options: Any) -> None:

@@ -1,27 +1,18 @@
-"""The place of an iterator: one that is written in C, a generator, or a DataLoader's."""
+"""The place of an iterator: one that is written in C, or a generator."""
 
-import copy
 import ctypes
 import functools
 import gc
 import itertools
 import operator
 import warnings
-import weakref
-from collections.abc import Callable, Iterator
 from types import GeneratorType
 from typing import Any
 
-import torch
-import xxhash
-from torch.utils.data import IterableDataset
-
-from runmgr import pulse
 from runmgr.errors import Misfit
-from runmgr.objects import frames, rng
+from runmgr.objects import frames
 
 _MOST_TURNS = 10_000  # Of a generator, on the way to the `yield` at which it stood.
-_CPU = torch.device("cpu")
 
 # Iterators that are written in C.
 
@@ -151,126 +142,3 @@ def advance(generator: GeneratorType, offset: int | str) -> None:
         next(generator, None)
     if offset_of(generator) != offset:
         raise Misfit("it is a generator that does not come to the same `yield` again")
-
-
-# An iterator over a DataLoader.
-
-_OPENING = "runmgr_opening"
-
-
-class _Opening:
-    """How a pass over a DataLoader began. It stands between the iterator and its sampler."""
-
-    def __init__(self, iterator: Any, loader: Any, before: Any) -> None:
-        self._loader = loader
-        if loader is not None and loader.persistent_workers:  # The loader holds its iterator.
-            self._loader = weakref.ref(loader)
-        self.before = before  # The random state as the pass was opened,
-        self.first: Any = None  # and as it first asked its sampler, which may draw only then.
-        self.order = xxhash.xxh3_64()
-        self._indices = iterator._sampler_iter
-        iterator._sampler_iter = vars(iterator)[_OPENING] = self
-
-    @property
-    def loader(self) -> Any:
-        return self._loader() if isinstance(self._loader, weakref.ref) else self._loader
-
-    def __next__(self) -> Any:
-        self.first = self.first or _random_state(self.loader)
-        indices = next(self._indices)
-        self.order.update(repr(indices).encode())
-        return indices
-
-
-def _generators(loader: Any) -> list[Any]:
-    owners = loader, getattr(loader, "sampler", None)
-    return [each for owner in owners if (each := getattr(owner, "generator", None)) is not None]
-
-
-def generators_of(iterator: Any) -> list[Any]:
-    """Those of the DataLoader that it reads, if it is such an iterator."""
-    opening = getattr(iterator, "__dict__", {}).get(_OPENING)
-    return _generators(opening.loader) if opening else []
-
-
-def _random_state(loader: Any) -> list[Any]:
-    return [rng.capture(_CPU, alone=False), *map(rng.generator_state, _generators(loader))]
-
-
-def _set_random_state(loader: Any, state: list[Any]) -> None:
-    rng.apply(state[0], _CPU, alone=False)
-    for generator, own in zip(_generators(loader), state[1:], strict=False):
-        rng.set_generator_state(generator, own)
-
-
-def noting_openings(open_pass: Callable[[Any], Any]) -> Callable[[Any], Iterator[Any]]:
-    """Wraps `DataLoader.__iter__`, so that a resume can open the same pass again."""
-
-    @functools.wraps(open_pass)
-    def noted(loader: Any) -> Iterator[Any]:
-        before = _random_state(loader)
-        if hasattr(iterator := open_pass(loader), "_sampler_iter"):
-            _Opening(iterator, loader, before)
-        return iterator
-
-    return noted
-
-
-def _opening(iterator: Any) -> _Opening:
-    """One that was opened before the run was entered is watched from now on."""
-    return vars(iterator).get(_OPENING) or _Opening(iterator, None, None)
-
-
-def loader_of(iterator: Any) -> list[Any]:
-    return [_opening(iterator).loader] if vars(iterator) else []
-
-
-def place_in_pass(iterator: Any) -> dict[str, Any]:
-    opening, start = _opening(iterator), vars(iterator).get("runmgr_start")
-    return {
-        "taken": iterator._num_yielded,
-        "workers": iterator._num_workers,
-        "order": opening.order.intdigest(),
-        "random": copy.deepcopy([opening.before, opening.first]),
-        "has_random_workers": bool(start and start.has_drawn.value),
-    }
-
-
-def wind(iterator: Any, loader: Any, place: dict[str, Any]) -> None:
-    """Bring it to that place. It may be blank, or in another pass."""
-    (before, first), taken = place["random"], place["taken"]
-    if place["has_random_workers"]:
-        raise Misfit("its persistent workers draw random numbers; set persistent_workers=False")
-    is_on_the_way = (
-        vars(iterator)
-        and _opening(iterator).loader is loader
-        and rng.is_same(_opening(iterator).before, before)
-        and rng.is_same(_opening(iterator).first or first, first)
-        and iterator._num_yielded <= taken
-    )
-    if not is_on_the_way:
-        _reopen(iterator, loader, before)
-    if first and not _opening(iterator).first:
-        _set_random_state(loader, first)
-    must_load = iterator._num_workers or isinstance(iterator._dataset, IterableDataset)
-    while iterator._num_yielded < taken:
-        pulse.beat()
-        if next(iterator if must_load else iterator._sampler_iter, iterator) is iterator:
-            break
-        iterator._num_yielded += not must_load
-    now = place_in_pass(iterator)
-    if any(now[key] != place[key] for key in ("taken", "workers", "order")):
-        raise Misfit("its DataLoader gives other batches, or has other workers, than before")
-
-
-def _reopen(iterator: Any, loader: Any, before: Any) -> None:
-    if loader is None:
-        raise Misfit("it was opened before the run was entered")
-    _set_random_state(loader, before)
-    if (fresh := iter(loader)) is iterator:
-        return
-    if type(fresh) is not type(iterator):
-        raise Misfit("its DataLoader has other workers than before")
-    iterator.__dict__, fresh.__dict__ = vars(fresh), vars(iterator) or {"_shutdown": True}
-    if loader._iterator is fresh:
-        loader._iterator = iterator

@@ -561,8 +561,10 @@ def _set_state(value: Any, state: Any) -> None:
     value.__setstate__(state)
 
 
-def _wind(iterator: Any, data: tuple[Any, dict[str, Any]]) -> None:
-    iterators.wind(iterator, *data)
+def _held() -> Any:
+    from runmgr.objects.loaders import held  # It needs this module.
+
+    return held
 
 
 _MODE = Facet(operator.attrgetter("training"), lambda m, mode: set_attribute(m, "training", mode))
@@ -629,11 +631,11 @@ _SHAPES: list[tuple[Any, Shape]] = [
         _BaseDataLoaderIter,
         Shape(
             Role.OBJECT,
-            items=Facet(iterators.loader_of, lambda iterator, loader: None),
+            items=Facet(lambda it: _held().loader_of(it), lambda iterator, loader: None),
             data=Facet(
-                lambda it: (*iterators.loader_of(it), iterators.place_in_pass(it)),
-                _wind,
-                digest=lambda it: digests.of_pickle(iterators.place_in_pass(it)),
+                lambda it: (*_held().loader_of(it), _held().place_of(it)),
+                lambda it, data: _held().wind(it, *data),
+                digest=lambda it: digests.of_pickle(_held().mark_of(it)),
             ),
         ),
     ),

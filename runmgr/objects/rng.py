@@ -10,14 +10,9 @@ import xxhash
 
 GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
-# NumPy's stubs lack these. Swapping the generator is a hundred times faster than its get_state.
-_get_bit_generator = vars(np.random)["get_bit_generator"]
-_set_bit_generator = vars(np.random)["set_bit_generator"]
-_SPARE_BIT_GENERATOR = np.random.MT19937(0)
-
 
 def derive(*parts: int | str) -> int:
-    """A 63-bit seed. Changing how would change the data order of every stored run."""
+    """A 63-bit seed. Changing how would change the interrupted pass of an older run."""
     return xxhash.xxh3_64_intdigest("/".join(map(str, parts)).encode()) >> 1
 
 
@@ -50,35 +45,6 @@ def is_same(a: Any, b: Any) -> bool:
     if isinstance(a, list | tuple):
         return len(a) == len(b) and all(map(is_same, a, b))
     return torch.equal(a, b) if isinstance(a, torch.Tensor) else bool(np.array_equal(a, b))
-
-
-class Apart:
-    """A block whose CPU generators start from `seed`, and leave training's untouched."""
-
-    def __init__(self, seed: int) -> None:
-        self._seed = seed
-
-    def __enter__(self) -> None:
-        self._saved = random.getstate(), torch.default_generator.get_state(), _get_bit_generator()
-        random.seed(self._seed)
-        # Not torch.manual_seed, which is slow and reseeds the accelerator too.
-        torch.default_generator.manual_seed(self._seed)
-        _set_bit_generator(_SPARE_BIT_GENERATOR)
-        # The high bits, as torch uses the low ones. With one seed, both would draw the same.
-        np.random.seed(self._seed >> 31)
-
-    def __exit__(self, *exception: object) -> None:
-        random.setstate(self._saved[0])
-        torch.default_generator.set_state(self._saved[1])
-        _set_bit_generator(self._saved[2])
-
-
-def drop_spare_normal() -> None:
-    """Have the same side effect on NumPy's generator as an `Apart` block has.
-
-    NumPy draws normal numbers in pairs, and forgets the second when its generator is swapped.
-    """
-    _set_bit_generator(_get_bit_generator())
 
 
 def drop_rnn_dropout_state() -> None:

@@ -55,7 +55,7 @@ _WRAPPERS = """
     torch.nn.parallel torch._dynamo.eval_frame.OptimizedModule torch.jit
     accelerate.data_loader.DataLoaderAdapter accelerate.optimizer accelerate.scheduler
 """
-WRAPPED = frozenset({"_modules", "base_dataloader", "optimizer", "scheduler"})
+WRAPPED = frozenset({"_modules", "base_dataloader", "iteration", "optimizer", "scheduler"})
 # A DataLoader that is made again keeps these as today's code gives them.
 LOADER_OPTIONS = frozenset(
     "num_workers prefetch_factor persistent_workers pin_memory timeout "  # noqa: SIM905

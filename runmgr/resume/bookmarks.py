@@ -5,22 +5,18 @@ the state of the generators at the start of a stretch. There may be any number o
 
 - The newest bookmarks are kept whole.
 - Of an older one, only the generators that its stretch drew from are kept.
-- Once `_MOST_KEPT` states of one generator are kept, each further stretch starts that generator
-  from a seed. A replay can compute the seed again, so nothing more is stored.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from runmgr.objects import rng
-from runmgr.objects.compare import fingerprint
 from runmgr.tracked.kinds.base import GENERATOR
 from runmgr.tracked.tracker import Tracker
 
 _MOST_WHOLE = 16
-_MOST_KEPT = 48
 
 Name = tuple[str, str]  # ("rng", library) for a global generator; ("generators", name) if tracked.
 States = dict[Name, Any]
@@ -52,12 +48,6 @@ class Generators:
             if name in nested["generators"]:
                 rng.set_generator_state(generator, nested["generators"][name])
 
-    def seed(self, name: Name, seed: int) -> None:
-        if name[0] == "rng":
-            rng.seed_global(name[1], seed)
-        elif (generator := self._tracker.of_kind(GENERATOR).get(name[1])) is not None:
-            rng.reseed(generator, seed)
-
 
 def _flat(nested: Mapping[str, Mapping[str, Any]]) -> States:
     return {(group, name): state for group in nested for name, state in nested[group].items()}
@@ -78,10 +68,9 @@ class Bookmarks:
         self._whole: dict[int, States] = {}
         self._idle: dict[int, list[Name]] = {}  # Generators that a replay need not set.
         self._kept: dict[Name, dict[int, Any]] = {}
-        self._seeds: dict[Name, tuple[int, int]] = {}  # From which stretch on, and their basis.
 
     def clear(self) -> None:
-        self._whole, self._idle, self._kept, self._seeds = {}, {}, {}, {}
+        self._whole, self._idle, self._kept = {}, {}, {}
 
     def pencil(self, number: int) -> None:
         """The stretch begins here, unless the loop before it is taken up again."""
@@ -96,31 +85,17 @@ class Bookmarks:
         if number not in self._whole:
             self.pencil(number)
         while len(self._whole) > _MOST_WHOLE:
-            self._thin_out(next(iter(self._whole)), number)
-        if self._seeds:
-            seeded = [name for name in self._unchanged(number) if name in self._seeds]
-            self._seed(seeded, number)
-            now = self._generators.states()
-            self._whole[number] |= {name: now[name] for name in seeded}
-            self._idle[number] = seeded
+            self._thin_out(next(iter(self._whole)))
 
-    def _thin_out(self, number: int, newest: int) -> None:
+    def _thin_out(self, number: int) -> None:
         idle = self._idle.pop(number, [])
         for name, state in self._whole.pop(number).items():
             if name not in idle:
-                kept = self._kept.setdefault(name, {})
-                kept[number] = state
-                if len(kept) == _MOST_KEPT:
-                    # From its state, so that ranks share these seeds only if they drew alike.
-                    self._seeds[name] = newest, rng.derive(fingerprint(state))
+                self._kept.setdefault(name, {})[number] = state
 
     def _unchanged(self, number: int) -> list[Name]:
         then, now = self._whole[number], self._generators.states()
         return [name for name in then if name in now and rng.is_same(then[name], now[name])]
-
-    def _seed(self, names: Iterable[Name], number: int) -> None:
-        for name in names:
-            self._generators.seed(name, rng.derive(self._seeds[name][1], number))
 
     def end_stretch(self, number: int) -> None:
         if number in self._whole:
@@ -128,12 +103,11 @@ class Bookmarks:
 
     def rewind(self, number: int) -> None:
         """Put the generators as they were when this stretch began."""
-        self._seed([name for name, (first, _) in self._seeds.items() if number >= first], number)
         kept = {name: states[number] for name, states in self._kept.items() if number in states}
         self._generators.set_states(self._whole.get(number, kept))
 
     def forget_tracked(self) -> None:
-        for states in (*self._whole.values(), self._kept, self._seeds):
+        for states in (*self._whole.values(), self._kept):
             for name in [name for name in states if name[0] != "rng"]:
                 del states[name]
 
@@ -143,13 +117,13 @@ class Bookmarks:
     def to_records(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The whole bookmarks, and the rest."""
         whole = {self._key(number): _nested(states) for number, states in self._whole.items()}
-        return whole, {"idle": self._idle, "kept": self._kept, "seeds": self._seeds}
+        return whole, {"idle": self._idle, "kept": self._kept}
 
     def load(self, whole: Mapping[str, Any], rest: Mapping[str, Any], count: int) -> None:
         """`count`: how many loops of this series had begun."""
         numbers = range(self._label == "loop", count + 1)
         self._whole = {n: _flat(whole[self._key(n)]) for n in numbers if self._key(n) in whole}
-        self._idle, self._kept, self._seeds = (rest.get(k, {}) for k in ("idle", "kept", "seeds"))
+        self._idle, self._kept = rest.get("idle", {}), rest.get("kept", {})
 
 
 class FirstStates:
@@ -167,8 +141,7 @@ class FirstStates:
     def end_stretch(self) -> None:
         states = self._generators.tracked_states() if self._pending else {}
         for key, then in self._pending.items():
-            has_room = key in self.kept or len(self.kept) < _MOST_KEPT
-            if has_room and not rng.is_same(then, states.get(key[1], then)):
+            if not rng.is_same(then, states.get(key[1], then)):
                 self.kept[key] = then
         self._pending = {}
 

@@ -126,7 +126,11 @@ class Checks:
             self._role.note(
                 f"{listed(outcome.differences)}: not as before, and now as today's code makes it"
             )
-        is_same_setup &= not (outcome.differences or restorer.has_new_settings)
+        # Formats 1 and 2 gave the data other random numbers than plain Python does.
+        is_older = "data" in start.records or "marks" in start.records["position"]
+        is_older &= "entry" not in start.records
+        is_same_setup &= not (outcome.differences or restorer.has_new_settings or is_older)
+        is_same_setup &= not findings.is_changed
         if is_same_setup and is_in_loops:
             self._repeats = Repeats(start.rows_to_cut(MOST_ROWS), self._may_vary)
         is_known = restorer.knows_unnamed and not outcome.unreadable

@@ -9,6 +9,7 @@ from runmgr.ranks.lead import Role
 from runmgr.store.record import Verdict
 
 _GO_ON = "RUNMGR_ON_INEXACT"  # For one attempt, however the run is started.
+_WORST_FIRST = Verdict.CHANGED, Verdict.UNCHECKED, Verdict.EXACT
 
 
 class Findings:
@@ -27,6 +28,8 @@ class Findings:
         self._checkpoint = checkpoint
         self._is_fatal = is_fatal and os.environ.get(_GO_ON) != "warn"
         self._found: list[str] = []
+        self._verdict: Verdict | None = None  # Once it is concluded.
+        self._best = Verdict.EXACT  # That this rank can give.
 
     def report(self, text: str, goes_on: bool = False) -> None:
         """Add a finding: whole sentences, or in lower case the rest of "resumed at step 9, but".
@@ -65,9 +68,22 @@ class Findings:
         for text in new:
             self._role.warn_once(text)
 
+    @property
+    def is_changed(self) -> bool:
+        return self._best is Verdict.CHANGED
+
+    def lower(self, verdict: Verdict) -> None:
+        """The verdict can be no better than this."""
+        self._best = min(verdict, self._best, key=_WORST_FIRST.index)
+        if self._verdict:
+            self._record(self._verdict)
+
     def conclude(self, own: Verdict) -> None:
         """All ranks call this. A finding, even a later one, overrides the verdict."""
-        order = Verdict.CHANGED, Verdict.UNCHECKED, Verdict.EXACT
-        verdict = min(self._ranks.each(lambda: own.value), key=order.index)
+        own = min(own, self._best, key=_WORST_FIRST.index)
+        self._record(Verdict(min(self._ranks.each(lambda: own.value), key=_WORST_FIRST.index)))
+
+    def _record(self, verdict: Verdict) -> None:
+        self._verdict = min(verdict, self._best, key=_WORST_FIRST.index)
         if not self._found:
-            self._role.record(verdict=verdict)
+            self._role.record(verdict=self._verdict)

@@ -20,7 +20,7 @@ _KEYS = {
     "inner": "inner",
     "seeded_for": "seeded_for",
 }
-_PASS_KEYS = ("number", "seed", "workers", "batches", "samples", "index_sum", "pieces", "opening")
+_PASS_KEYS = ("number", "seed", "workers", "batches", "samples", "opening")
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Position:
     inner: int = 0  # `steps` loops begun in this epoch.
     current: Pass | None = None
 
-    # The seed and number of ranks that the global generators were last seeded for.
+    # The seed and number of ranks that training has had.
     seeded_for: tuple[int, int] | None = None
 
     def to_record(self) -> dict[str, Any]:

@@ -11,11 +11,12 @@ from typing import Any, Literal
 
 from runmgr.data import sources
 from runmgr.data.feeds import Feed, Feeds
+from runmgr.data.opening import Opening
 from runmgr.data.passes import Pass
 from runmgr.errors import CheckpointError
 from runmgr.messages import listed
 from runmgr.objects import rng
-from runmgr.ranks import tensor_parallel
+from runmgr.objects.loaders import memories
 from runmgr.ranks.group import Ranks
 from runmgr.ranks.lead import Role
 from runmgr.resume.bookmarks import Bookmarks, FirstStates, Generators
@@ -24,7 +25,7 @@ from runmgr.resume.limits import Limits
 from runmgr.resume.position import Position
 from runmgr.resume.restorer import Restorer
 from runmgr.resume.start import Start
-from runmgr.tracked.kinds.base import GENERATOR, MODULE
+from runmgr.tracked.kinds.base import GENERATOR
 from runmgr.tracked.unnamed import Unnamed
 
 Unit = Literal["step", "epoch"]
@@ -68,7 +69,6 @@ class Replay:
         self._between_loops = Bookmarks(generators, "loop")
         self._within_epoch = Bookmarks(generators, "inner")
         self._first_states = FirstStates(generators, start.records.get("first_states", {}))
-        self._draws: tensor_parallel.Draws | None = None
         if start.checkpoint:
             self._load(start.records)
 
@@ -83,12 +83,11 @@ class Replay:
         self._within_epoch.load(record.get("marks", {}), rest[1], position.inner)
         states, notes = record.get("streams", {}), records.get("data", {})
         is_same = self._start.has_same_ranks
-        self._feeds.load(states, notes, is_same, lambda: self.phase is Phase.LIVE)
+        self._feeds.load(states, notes, self._start.ranks, lambda: self.phase is Phase.LIVE)
         if is_same:
             return
         if current := position.current:
             current.samples = current.samples * self._start.ranks // self._ranks.size
-            current.index_sum = None
         if self._ranks.rank:  # The stored generators may be rank 0's, which no other must repeat.
             self._between_loops.forget_tracked()
             self._within_epoch.forget_tracked()
@@ -154,7 +153,9 @@ class Replay:
         if self.is_replaying:
             self._restorer.load_again(self._feeds.holders(), self._checks.wrappers.live())
             self._start.release()
+            memories.take_effect(self._start.records.get("workers", []))
             self._generators.set_global_state(self._start.records["rng"])
+            self._seed_if_changed()
             self._checks.on_resume(is_in_loops=True)
             self.phase = Phase.LIVE
             self._start.drop_replayed_logs()
@@ -203,7 +204,7 @@ class Replay:
         self._start.require_checkpoints()
         self.begin()
         self._checks.wrappers.clear()
-        self._unnamed.data = sources.without_bar(data)
+        self._unnamed.data = sources.to_store(data)
         self._unnamed.begin_loop()
         self._start.warm_up()
         position = self.position
@@ -318,7 +319,7 @@ class Replay:
     def enter_inner(self, data: Any) -> bool:
         """Returns whether the loop is to run."""
         self.inner += 1
-        self._unnamed.data = sources.without_bar(data)
+        self._unnamed.data = sources.to_store(data)
         self._unnamed.name_new()
         if not self.is_replaying:
             self._within_epoch.end_stretch(self.inner - 1)
@@ -346,9 +347,7 @@ class Replay:
         if data is None or not (self.is_replaying and is_there and position.current):
             return data
         self._restorer.put_back_early()
-        if (bare := sources.without_bar(data)) is not data and bare is not self._unnamed.data:
-            data.iterable = self._unnamed.data
-        return self._unnamed.data if bare is data else data
+        return sources.with_stored(data, self._unnamed.data)
 
     def open_feed(self, slot: int, data: Any) -> Feed | None:
         """None for the data of an earlier outermost loop, which is never read again."""
@@ -357,22 +356,24 @@ class Replay:
         is_mid_pass = self.position.current is not None and slot == self.position.inner
         return self._feeds.open(slot, data, is_mid_pass)
 
-    def open_pass(self, data: Any) -> Pass:
-        """A new pass, or the interrupted one, with the state that its data met the first time."""
+    def open_pass(self, data: Any, opened: Opening | None) -> tuple[Pass, Opening | None]:
+        """A new pass and its opening, or the interrupted one with the state that it first met."""
         position = self.position
         if position.current is None:
             self._go_live()
             if self.inner:
                 self._tracker.note_shapes(begins_loop=False)
             opening = self._tracker.opening(sources.order_sources(data))
-            self._unnamed.begin_pass(sources.readers(data))
+            opened = opened or Opening(data)
+            self._unnamed.begin_pass(opened.noted)
             workers = sources.workers_of(data)
             position.current = Pass(position.passes, self._seed, workers, opening=opening)
             position.passes += 1
-        elif self.is_replaying:
+            return position.current, opened
+        if self.is_replaying:
             self._restorer.load_for_data(skip=self._feeds.holders())
             self._unnamed.take_up_pass(sources.readers(data), position.current.opening)
-        return position.current
+        return position.current, None
 
     def end_pass(self, is_epoch: bool) -> None:
         self.position.current = None
@@ -382,22 +383,17 @@ class Replay:
         """The data has another batch, and this is the place before its step."""
         self._go_live()
 
-    def seed_ranks(self) -> None:
-        """Before a step: give each rank its own random numbers, once, and after a new seed."""
-        position, basis = self.position, (self._seed, self._ranks.size)
-        if self._draws and self._draws.were_made_from_that_seed():
-            self._role.warn_once(tensor_parallel.WARNING)
-        self._draws = None
-        if position.seeded_for != basis:
-            if position.seeded_for or self._ranks.size > 1:
-                rng.seed_all(rng.derive(self._seed, "rank", self._ranks.rank, position.step))
-                if device := tensor_parallel.device_of(self._tracker.of_kind(MODULE).values()):
-                    self._draws = tensor_parallel.Draws(device)
-            position.seeded_for = basis
+    def _seed_if_changed(self) -> None:
+        """Another `seed` gives other numbers from here on, and a new rank gets its own."""
+        position, rank = self.position, self._ranks.rank
+        seed, ranks = position.seeded_for or (self._seed, self._ranks.size)
+        if seed != self._seed or rank >= ranks:
+            rng.seed_all(rng.derive(self._seed, "rank", rank, position.step))
 
     def begin_step(self) -> None:
         rng.drop_rnn_dropout_state()
         self.position.step += 1
+        self.position.seeded_for = self._seed, self._ranks.size
         self.position.epoch_of_step = self.position.epoch
 
     def finish(self) -> None:

@@ -21,7 +21,19 @@ from runmgr.store.snapshot import checkpoint_hparams
 from runmgr.tracked.kinds.base import MODULE
 from runmgr.tracked.unnamed import Unnamed
 
-_RECORDS = ("position", "rng", "bookmarks", "first_states", "data", "checks", "limits", "left")
+_RECORDS = (
+    "position",
+    "rng",
+    "bookmarks",
+    "first_states",
+    "data",
+    "checks",
+    "limits",
+    "left",
+    "workers",
+    "entry",
+    "script",
+)
 
 
 class Start:

@@ -160,8 +160,8 @@ class Unnamed:
         }
         self.derived = self.variables.computed_from(leads_to_loaded, numbers)
 
-    def begin_pass(self, sources: Iterable[Any]) -> None:
-        self.opening, self.edits = openings.note(sources), openings.Edits()
+    def begin_pass(self, noted: list[openings.Earlier]) -> None:
+        self.opening, self.edits = noted, openings.Edits()
 
     def rewind_pass(self, named: Mapping[str, Any]) -> None:
         """Put the samplers and streams as they were when the pass began."""
@@ -185,7 +185,7 @@ class Unnamed:
 
     def close(self) -> None:
         self.variables.at_break, self.held, self.data = None, {}, None
-        self.begin_pass(())
+        self.begin_pass([])
 
     # A save.
 

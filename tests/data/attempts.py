@@ -7,6 +7,8 @@ import warnings
 from contextlib import suppress
 
 from runmgr import Run, RunWarning, Stopped
+from runmgr.objects import rng
+from tests.support import unseed
 
 _ABOUT_DATA = re.compile("(The data of run.steps|run.steps was given the same|Every rank draws).*")
 
@@ -33,7 +35,11 @@ class WithoutRunmgr:
 
 
 def plain_loop(loop):
-    return [plain(batch) for batch in loop(WithoutRunmgr())]
+    rng.seed_all(0)
+    try:
+        return [plain(batch) for batch in loop(WithoutRunmgr())]
+    finally:
+        unseed()
 
 
 def attempt(loop, path=None, stop_at=None, **options):

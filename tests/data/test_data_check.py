@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from runmgr import Run
-from runmgr.data.digests import digest, is_same
+from runmgr.objects.loaders.batches import digest, is_same
 from tests.data.attempts import assert_exact, assert_exact_or_reported, attempt, over, resumed
 from tests.support import files_in
 

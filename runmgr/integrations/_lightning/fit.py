@@ -36,9 +36,10 @@ class Fit:
         self._stays_open = stays_open
         self._loop = loop = trainer.fit_loop
         self._files = Files(trainer, attempt.role.folder.path)
-        self._loaders = Loaders(trainer, read_settings(attempt.values).seed, stack)
+        self._loaders = Loaders(trainer, stack)
+        stack.enter_context(swapped(attempt.feeds, "sets_epochs", False))  # Lightning does that.
         self._tracking = Tracking(trainer, attempt, self._files, self._loaders)
-        self._takes_requests = self._has_noted = False
+        self._takes_requests = self._has_noted = self._is_first_after_their_file = False
         self._metric_names: Any = None
 
         connector, validation = trainer._checkpoint_connector, loop.epoch_loop.val_loop
@@ -132,13 +133,7 @@ class Fit:
         tracking.track_the_rest()
         if tracking.resumes and not tracking.progress.is_loaded:
             self._take_counts_from_run()
-        self._loaders.rebuild()
-        if self._loaders.has_random_workers and self._attempt.replay.is_replaying:
-            self._attempt.checks.findings.report(
-                "The validation loader has persistent workers that draw random numbers. Their "
-                "random state cannot be restored, so its scores may differ. Set "
-                "persistent_workers=False."
-            )
+        self._loaders.rebuild(read_settings(self._attempt.values).seed)
         is_idle = not tracking.resumes and loop.skip
         if not is_idle:
             with self._in_lightning():
@@ -164,6 +159,7 @@ class Fit:
             self._attempt.role.say(f"{trainer.ckpt_path} is from mid-epoch; that epoch starts over")
         self._set_epochs_done(epochs.processed + (is_inside and batches.is_last_batch))
         clear_restart(self._loop)
+        self._is_first_after_their_file = True
         if not self._attempt.position.loop:
             self._attempt.replay.start_at(trainer.global_step, trainer.current_epoch)
 
@@ -244,26 +240,27 @@ class Fit:
         # Weight averaging adds an epoch with no optimizer step. Read that one batch at a time.
         size = 1 if self._loop._skip_backward else trainer.accumulate_grad_batches
         length = min(sized_len(fetcher.combined_loader) or math.inf, self._loop.max_batches)
-        whole = sized_len(data := fetcher.data())
-        is_over = False
-        for batches in attempt.steps(data, None, size):
-            if is_over:  # The data has more batches than its length says.
-                break
+        is_opened_anew = trainer.current_epoch > 0 and not self._is_first_after_their_file
+        self._is_first_after_their_file = False
+        for batch in attempt.steps(fetcher.data(is_opened_anew), None, None):
             self.has_trained = True
             attempt.loops.total_steps = trainer.max_steps if trainer.max_steps > 0 else None
-            is_end = length == math.inf and not attempt.feeds.look_ahead(size)
-            while batches and not is_over:
+            # Each batch is fetched when Lightning would fetch it, as that may draw random numbers.
+            feed, batches, is_over, is_last = attempt.feeds.current, [batch], False, False
+            del batch
+            for left in reversed(range(size)):
                 is_last = inner.batch_progress.current.ready + 1 >= length
-                fetcher.put(batches.pop(0), is_last or (is_end and not batches))
+                is_last |= length == math.inf and not feed.look_ahead(1)
+                fetcher.put(batches.pop(), is_last)
                 is_over = not self._train_on_batch(fetcher)
+                if is_over or not (left and (batches := feed.take_more())):
+                    break
             self._tracking.track_learners()
             if is_over and self._is_over() and not inner._num_ready_batches_reached():
                 attempt.boundary.answer(attempt.boundary.vote(Place.BEFORE_STEP, Due.ASKED))
                 return True
-            has_run_out = is_end or inner.batch_progress.current.ready == whole
-            # Data that has run out is asked once more, so that it knows that its pass is whole.
-            if is_over and not (has_run_out and not attempt.feeds.look_ahead(size)):
-                break
+            if is_over:
+                feed.end_here()
         if attempt.position.is_finished:
             trainer.should_stop = True
         return False

@@ -9,17 +9,20 @@ from lightning.pytorch.loops import fit_loop
 from lightning.pytorch.loops.fetchers import _DataFetcher
 from lightning.pytorch.utilities import combined_loader
 from torch.utils._pytree import tree_unflatten
+from torch.utils.data import DataLoader
 
-from runmgr.data import sources
-from runmgr.data.workers import carries_random_state
+from runmgr.data import older
+from runmgr.data.opening import Opening
 from runmgr.integrations._lightning.swaps import swapped
 from runmgr.objects import rng
+from runmgr.objects.loaders import draws, orders
 
 
 class Handover(_DataFetcher):
     """Replaces Lightning's fetcher for training. It only hands over the batch given to `put`."""
 
     _batch: Any = None
+    _opened: Opening | None = None
 
     def __iter__(self) -> "Handover":
         # Lightning asks this iterator for the epoch's length. It is never started.
@@ -27,19 +30,22 @@ class Handover(_DataFetcher):
         kind = combined_loader._SUPPORTED_MODES[loader._mode]["iterator"]
         loader._iterator = kind(loader.flattened, loader.limits)
         self.reset()
+        self._opened = Opening(self._data()).open()  # Now, as that may draw random numbers.
         return self
 
     def __next__(self) -> tuple[Any, int, int]:
         batch, self._batch = self._batch, None
         return batch, 0, 0
 
-    def data(self) -> Any:
-        """The data for `run.steps`.
-
-        A single loader is unwrapped, so that a resume can skip ahead.
-        """
+    def _data(self) -> Any:
+        """A single loader is unwrapped, so that a resume can skip ahead."""
         loaders = self.combined_loader.flattened
-        return loaders[0] if len(loaders) == 1 else combined(loaders, self.combined_loader._mode)
+        return loaders[0] if len(loaders) == 1 else Combined(loaders, self.combined_loader._mode)
+
+    def data(self, is_opened_anew: bool) -> Any:
+        """For `run.steps`. Lightning's first epoch reads the pass that its set-up has opened."""
+        opened, self._opened = self._opened, None
+        return self._data() if is_opened_anew or opened is None else opened
 
     def put(self, batch: Any, is_last: bool) -> None:
         loader = self.combined_loader
@@ -47,9 +53,16 @@ class Handover(_DataFetcher):
         self.done = is_last
 
 
-def combined(loaders: list[Any], mode: Any) -> Iterator[Any]:
-    for batches, _, _ in combined_loader.CombinedLoader(loaders, mode):
-        yield batches
+class Combined:
+    """Several loaders, read side by side."""
+
+    def __init__(self, loaders: list[Any], mode: Any) -> None:
+        self._loaders = loaders
+        self._mode = mode
+
+    def __iter__(self) -> Iterator[Any]:
+        opened = iter(combined_loader.CombinedLoader(self._loaders, self._mode))
+        return (batches for batches, _, _ in iter(opened.__next__, None))
 
 
 def numbers_of(holder: Any) -> dict[str, Any]:
@@ -64,11 +77,9 @@ class Loaders:
     Those that are built before training begins need none of this: a resume runs that code again.
     """
 
-    def __init__(self, trainer: Any, seed: int, stack: ExitStack) -> None:
+    def __init__(self, trainer: Any, stack: ExitStack) -> None:
         self.has_training_begun = False
-        self.has_random_workers = False  # For validation, as the checkpoint has it.
         self._trainer = trainer
-        self._seed = seed
         self._built: dict[str, dict[str, Any]] = {}
         train, validation = trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop
         self._loops = {"train": train, "validation": validation}
@@ -94,10 +105,9 @@ class Loaders:
             set_up()
         elif is_stale or self._loops[name]._combined_loader is None:
             epoch = self._trainer.current_epoch
-            self._built[name] = {"epoch": epoch, "datamodule": self._datamodule_state()}
-            # The same seed on all ranks, which must divide the same samples among them.
-            with rng.Apart(rng.derive(self._seed, "loader", name, epoch)):
-                set_up()
+            state, numbers = self._datamodule_state(), draws.snapshot({})
+            self._built[name] = {"epoch": epoch, "datamodule": state, "random": numbers}
+            set_up()
 
     def _datamodule_state(self) -> Any:
         data = self._trainer.datamodule
@@ -109,20 +119,25 @@ class Loaders:
             if state[0]:
                 data.load_state_dict(copy.deepcopy(state[0]))
 
-    def rebuild(self) -> None:
+    def rebuild(self, seed: int) -> None:
         """Build each loader as it was last built. Called once the checkpoint is loaded."""
         trainer, self.has_training_begun = self._trainer, True
         if not self._built:
             return
         count, now = trainer.fit_loop.epoch_progress.current, self._datamodule_state()
-        epoch = count.completed
+        epoch, numbers = count.completed, draws.snapshot({})
         for name, then in sorted(self._built.items(), key=lambda item: item[1]["epoch"]):
             count.completed = then["epoch"]
             self._load_datamodule(then["datamodule"])
             trainer.validating = name == "validation"
             self._loops[name]._combined_loader = None
+            if "random" in then:
+                draws.put(then["random"], {})
+            else:  # Format 2.
+                older.seed_cpu(rng.derive(seed, "loader", name, then["epoch"]))
             self._loops[name].setup_data()
             trainer.training = True
+        draws.put(numbers, {})
         count.completed = epoch
         self._load_datamodule(now)
 
@@ -130,24 +145,18 @@ class Loaders:
         loader = self._loops[name]._combined_loader
         return [] if loader is None else loader.flattened
 
+    def _generators(self) -> list[list[Any]]:
+        """Of each validation loader. One that was built during training is in no variable."""
+        loaders = [each for each in self.of("validation") if isinstance(each, DataLoader)]
+        held = (orders.held_generators(each) for each in loaders)
+        return [[each[k] for k in sorted(each, key=lambda k: k != "loader")] for each in held]
+
     def state_dict(self) -> dict[str, Any]:
-        validation = [
-            {
-                "generators": list(map(rng.generator_state, sources.reseeded_generators(loader))),
-                "has_workers": getattr(loader, "_iterator", None) is not None,
-            }
-            for loader in self.of("validation")
-        ]
-        is_random = any(map(carries_random_state, self.of("validation")))
-        return {"built": self._built, "validation": validation, "has_random_workers": is_random}
+        states = [{"generators": list(map(rng.generator_state, e))} for e in self._generators()]
+        return {"built": self._built, "validation": states}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._built, self.has_random_workers = state["built"], state["has_random_workers"]
-        for loader, then in zip(self.of("validation"), state["validation"], strict=False):
-            # Starting persistent workers draws a seed, which the unbroken run does only once.
-            if then["has_workers"] and getattr(loader, "_iterator", True) is None:
-                with rng.Apart(self._seed):
-                    iter(loader)
-            pairs = zip(sources.reseeded_generators(loader), then["generators"], strict=False)
-            for generator, saved in pairs:
+        self._built = state["built"]
+        for generators, then in zip(self._generators(), state["validation"], strict=False):
+            for generator, saved in zip(generators, then["generators"], strict=False):
                 rng.set_generator_state(generator, saved)

@@ -104,7 +104,7 @@ def best_settings(trainer: Any, run: Run | None = None) -> dict[str, Any]:
 
 
 def _seed(trainer: Any, place: Place) -> int | None:
-    """The user's seed, if any. Entering a run seeds the generators, and must use the same one."""
+    """The user's seed, if any, so that it shows among the hyperparameters."""
     if "PL_GLOBAL_SEED" in os.environ:
         return int(os.environ["PL_GLOBAL_SEED"])
     # We can only guess whether the user set torch's seed, so a resume keeps the stored one.

@@ -12,12 +12,12 @@ from lightning.pytorch.core.optimizer import _MockOptimizer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from runmgr.attempt.attempt import Attempt
-from runmgr.data import components
 from runmgr.integrations import _format2
 from runmgr.integrations._lightning import averaging
 from runmgr.integrations._lightning.files import Files
 from runmgr.integrations._lightning.loaders import Loaders, numbers_of
 from runmgr.integrations._lightning.state import Contents, Progress
+from runmgr.objects.loaders import components
 from runmgr.objects.parts import Selection
 from runmgr.objects.services import is_service
 from runmgr.tracked.kinds.base import MODULE, STATEFUL

@@ -13,7 +13,6 @@ from runmgr.attempt.attempt import Attempt
 from runmgr.checkpoint import Checkpoint
 from runmgr.config.hparams import SETTINGS_KEY
 from runmgr.data import epochs
-from runmgr.data.components import parts
 from runmgr.errors import ConfigError, RunError
 from runmgr.integrations import _format2
 from runmgr.integrations._transformers.arguments import best_metric_of
@@ -24,6 +23,7 @@ from runmgr.integrations._transformers.state import (
     trained_objects,
     users_objects,
 )
+from runmgr.objects.loaders.components import parts
 from runmgr.run import Run
 from runmgr.store.paths import MANIFEST, shown
 
@@ -84,6 +84,7 @@ class Training:
         settings = self._attempt.values.get(SETTINGS_KEY) or {}
         self._has_own_retention = "keep_last" in settings
         self._attempt.boundary.on_tick = lambda: None  # The Trainer shows its own progress.
+        self._attempt.feeds.sets_epochs = False  # The Trainer does that.
         self._attempt.saver.default_to(keep_last=1)  # Besides those that `save` names.
         self._attempt.saver.default_to(share_frozen=True)
         if settings.get("best_metric") == best_metric_of(trainer.args):

@@ -15,8 +15,7 @@ import numpy as np
 import torch
 import xxhash
 
-from runmgr.data.components import attributes
-from runmgr.data.sampling import taken
+from runmgr.objects.loaders.components import attributes
 
 # A hash for each leaf of the batch; None for one that may differ, such as a clock reading.
 Digest = list[int | None]
@@ -106,9 +105,18 @@ def _of_numbers(value: Any, is_time: bool) -> int | None:
     return hashed(shape, xxhash.xxh3_64_intdigest(sample.tobytes()))
 
 
+def _taken(tensor: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    """`tensor.take`, which itself refuses float8, fp4 and the wider unsigned types."""
+    indices = indices.to(tensor.device)
+    if tensor.is_complex():
+        return tensor.take(indices)
+    as_integers = tensor.detach().resolve_neg().view(getattr(torch, f"int{8 * tensor.itemsize}"))
+    return as_integers.take(indices).view(tensor.dtype)
+
+
 def _sample(tensor: torch.Tensor) -> np.ndarray:
     if tensor.numel() > _MOST_VALUES:
-        tensor = taken(tensor, torch.tensor(_spread(tensor.numel(), _MOST_VALUES)))
+        tensor = _taken(tensor, torch.tensor(_spread(tensor.numel(), _MOST_VALUES)))
     if tensor.is_floating_point() and tensor.itemsize < 4:  # NumPy lacks most of these.
         tensor = tensor.float()
     return tensor.numpy(force=True).reshape(-1)

@@ -1,0 +1,1 @@
+"""Scripts that know nothing of runmgr: finding their loops, Trainers, arguments and metrics."""

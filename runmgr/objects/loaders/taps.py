@@ -1,0 +1,505 @@
+"""Watching every iterator over a DataLoader, so that a resume can bring another to its place.
+
+The iterator is torch's own, and gives the batches that it always gives. A `Tap` stands between it
+and its sampler, and a `Pool` notes the state of its workers.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from runmgr import patching, pulse
+from runmgr.objects.loaders import batches, components, draws, orders
+from runmgr.objects.loaders.orders import Order
+from runmgr.objects.loaders.pools import LOST, Pool, Worker
+
+Place = dict[str, Any]
+Memory = dict[str, Any]  # What persistent workers carry from one pass to the next.
+
+MEMORY = "runmgr_workers"  # An attribute of a loader: what its next workers are to start from.
+_POOL = "runmgr_pool"  # An attribute of an iterator.
+_PLAIN_ITER = DataLoader.__iter__
+_FOR_ONE_PASS = {"persistent_workers": False}
+
+_OTHER_ORDER = (
+    "has another order than before the stop, so this pass repeats some samples and misses others. "
+    "Either the dataset has changed, or the sampler depends on something outside the program."
+)
+OTHER_BATCH = (
+    "gives another batch here than before the stop. Either the data has changed, or it depends on "
+    "something that a resume does not restore, such as a file or the clock."
+)
+
+
+class Listener:
+    """Whoever resumes. This one does not."""
+
+    def is_replaying(self) -> bool:
+        return False
+
+    def on_loss(self, text: str) -> None:
+        """The resume is not exact."""
+
+    def on_change(self, text: str) -> None:
+        """The user has changed a setting that decides the batches."""
+
+    def on_doubt(self) -> None:
+        """Whether the resume is exact cannot be told."""
+
+    def on_loading(self, count: int) -> None:
+        """That many batches have to be loaded again."""
+
+
+class _Watch:
+    def __init__(self) -> None:
+        self.listeners = [Listener()]
+        self.is_in_stream = False  # Whether a caller notes the draws of the loaders that it opens.
+        self.awaited: dict[int, list[Callable[[Any], Any]]] = {}  # How a loader is to be opened.
+        self.first: list[Worker] | None = None  # For the pool that is being started.
+        self.persistent = weakref.WeakSet[Any]()
+        self.placed = weakref.WeakSet[Any]()  # The loaders whose workers a resume has put in place.
+
+
+watch = _Watch()
+
+
+def is_plain(loader: Any) -> bool:
+    """Whether its iterators are torch's own."""
+    return getattr(type(loader), "_get_iterator", None) is DataLoader._get_iterator
+
+
+def is_persistent(loader: Any) -> bool:
+    return bool(loader.persistent_workers and loader.num_workers)
+
+
+class Tap:
+    """The sampler, as one iterator sees it. Persistent workers keep both for all passes."""
+
+    def __init__(self, loader: Any) -> None:
+        self.sampler = loader._index_sampler
+        self.bind(loader)
+        self.is_indexed = not isinstance(loader.dataset, IterableDataset)
+        self.workers: int = loader.num_workers
+        self.order: Order | None = None  # None while workers start with no pass to work on.
+        self.memory: Memory | None = None  # As this pass began.
+        self.seed: bytes | None = None  # The state from which the workers' seed was drawn.
+        self.sent = [0] * self.workers  # Batches, in all passes.
+        self.passes = 0
+        self.on_request: Callable[[], object] | None = None  # If set, no index is given out.
+        self.last: tuple[dict[str, Any], draws.States] | None = None  # See `note_each_load`.
+
+    def bind(self, loader: Any) -> None:
+        # A loader holds its persistent iterator.
+        self._loader = weakref.ref(loader) if is_persistent(loader) else lambda: loader
+
+    @property
+    def loader(self) -> Any:
+        return self._loader()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("sampler"), name)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def __iter__(self) -> "Tap":
+        if self.order:
+            self.order.open(self.sampler)
+        if self.seed is None:  # torch draws it next.
+            self.seed = draws.frozen(self.loader.generator or torch.default_generator)
+        return self
+
+    def __next__(self) -> Any:
+        if self.on_request or not self.order:
+            self.on_request and self.on_request()
+            raise StopIteration
+        indices = next(self.order)
+        if self.workers:
+            self.sent[(self.order.count - 1) % self.workers] += 1
+        elif self.last:
+            self.last = self.last[0], draws.snapshot(self.last[0])
+        return indices
+
+    def note_each_load(self) -> None:
+        """For a reader that loads a batch ahead, which a resume must then load again."""
+        found = components.parts(self.loader.dataset, self.loader.collate_fn)
+        self.last = components.named(filter(draws.has_state, found)), {}
+
+
+def tap_of(iterator: Any) -> Tap | None:
+    found = components.attributes(iterator).get("_index_sampler")
+    return found if type(found) is Tap else None
+
+
+@contextmanager
+def changed(loader: Any, settings: dict[str, Any]) -> Iterator[None]:
+    """A loader refuses to have most of its settings assigned."""
+    held = vars(loader) if settings else {}
+    before = {name: held.get(name) for name in settings}
+    held.update(settings)
+    try:
+        yield
+    finally:
+        held.update(before)
+
+
+def _through(loader: Any, tap: Any) -> dict[str, Any]:
+    # Any order is one that `in_order=False` might give, but only this one can be resumed.
+    return {"sampler" if loader.batch_sampler is None else "batch_sampler": tap, "in_order": True}
+
+
+# Workers.
+
+
+def _workers(iterator: Any, taken: int, goes_on: bool) -> list[Worker]:
+    """Each one's state after that many batches. Unless the pass `goes_on`, what a worker was sent
+    since is still to be loaded, and thrown away."""
+    tap, pool, found = iterator._index_sampler, vars(iterator)[_POOL], []
+    for worker in range(pool.size):
+        numbers = range(taken, tap.order.count if tap.order else 0)
+        since = [tap.order.after(n + 1).indices for n in numbers if n % pool.size == worker]
+        done = tap.sent[worker] - len(since)
+        state, to_load = (pool.read(worker, done, tap.loader), []) if done else pool.first[worker]
+        found.append((state, to_load if goes_on else to_load + since))
+    return found
+
+
+def memory_of(loader: Any) -> Memory | None:
+    """What its next pass starts from. None if it has had no persistent workers yet."""
+    if (iterator := loader._iterator) is None or not is_persistent(loader):
+        return vars(loader).get(MEMORY)
+    tap, pool = tap_of(iterator), vars(iterator).get(_POOL)
+    if pool is None:  # They were started before the run was entered.
+        return {"seed": None, "workers": [(LOST, [])] * loader.num_workers}
+    if pool.counts_batches:
+        workers = _workers(iterator, iterator._num_yielded, goes_on=False)
+    else:
+        ends = (tap and pool.read(each, tap.passes, loader) for each in range(pool.size))
+        workers = [
+            (end or (LOST if varies else first), [])
+            for end, varies, (first, _) in zip(ends, pool.varies, pool.first, strict=True)
+        ]
+    return {"seed": tap and tap.seed, "workers": workers}
+
+
+def start_from(loader: Any, memory: Memory | None) -> None:
+    """Have its next pass start new workers, as persistent ones with this memory would go on."""
+    if is_persistent(loader):
+        loader._iterator = None
+        vars(loader).update({MEMORY: memory}) if memory else vars(loader).pop(MEMORY, None)
+
+
+def _remembered(loader: Any, memory: Memory) -> list[Worker] | None:
+    listener, workers = watch.listeners[-1], memory["workers"]
+    if len(workers) != loader.num_workers:
+        listener.on_change(other_workers(len(workers), loader.num_workers))
+        return None
+    if any(state == LOST for state, _ in workers) and not listener.is_replaying():
+        listener.on_loss(
+            f"The DataLoader over {type(loader.dataset).__name__} has persistent workers whose "
+            "state cannot be restored: they were started before the run was entered, or left "
+            "their stream in mid-pass, or keep an iterator. Set persistent_workers=False."
+        )
+    return [(state, list(to_load)) for state, to_load in workers]
+
+
+def other_workers(then: int, now: int) -> str:
+    return f"num_workers went from {then} to {now}, so random augmentation differs from here on"
+
+
+def _start_idle(loader: Any, memory: Memory, first: list[Worker] | None) -> None:
+    """Persistent workers get their seed in the first pass, and a later one draws none."""
+    generator = torch.Generator()
+    if memory["seed"]:
+        draws.thaw(generator, memory["seed"])
+    (tap := Tap(loader)).seed = draws.frozen(generator)
+    remembered = _remembered(loader, memory)
+    watch.first = first or remembered
+    with changed(loader, _through(loader, tap) | {"generator": generator}):
+        loader._iterator = loader._get_iterator()
+
+
+def with_pool(start: Callable[[Any], Any], loader: Any) -> Any:
+    """In place of `_get_iterator`, of torch's loader or another kind."""
+    first, watch.first = watch.first, None
+    is_tapped = type(loader._index_sampler) is Tap
+    counts_batches = is_tapped and not isinstance(loader.dataset, IterableDataset)
+    pool = None
+    with ExitStack() as stack:
+        memory = None if is_tapped else vars(loader).get(MEMORY)
+        # torchdata makes one iterator only to give it a state, and then the one that it uses.
+        if memory or (vars(loader).get("next_iter_state") or {}).get("_iterator_finished"):
+            own = orders.held_generators(loader)
+            own = {name: each for name, each in own.items() if each is loader.generator}
+            stack.callback(draws.put, draws.snapshot(own), own)
+            first = memory and _remembered(loader, memory)  # type: ignore[assignment]
+        if loader.num_workers and (counts_batches or loader.persistent_workers):
+            is_idle = is_tapped and loader._index_sampler.order is None
+            pool = Pool(loader, first, counts_batches, is_idle)
+            stack.enter_context(changed(loader, {"worker_init_fn": pool}))
+        iterator = start(loader)
+    vars(iterator)[_POOL] = pool
+    if is_persistent(loader):
+        watch.persistent.add(loader)
+    return iterator
+
+
+# Opening a pass.
+
+
+def _instead_of_loading(iterator: Any, times: int, action: Callable[[Any], Any]) -> None:
+    reference = weakref.ref(iterator)  # A cycle would keep its workers alive.
+
+    def next_data() -> Any:
+        nonlocal times
+        if not (times := times - 1):
+            del vars(reference())["_next_data"]
+        return action(reference())
+
+    if times:
+        iterator._next_data = next_data
+
+
+def _send(iterator: Any) -> None:
+    """Give the workers their first indices, if that has been put off."""
+    tap = iterator._index_sampler
+    if tap.on_request:
+        tap.on_request = None
+        vars(iterator).pop("_next_data", None)
+        for _ in range(tap.order.count % tap.workers):  # Batch i goes to worker i % n.
+            next(iterator._worker_queue_idx_cycle)
+        for _ in range(iterator._prefetch_factor * tap.workers):
+            iterator._try_put_index()
+
+
+def _send_and_load(iterator: Any) -> Any:
+    _send(iterator)
+    return iterator._next_data()
+
+
+def _open(loader: Any, order: Order, is_held: bool, first: list[Worker] | None = None) -> Any:
+    """With `is_held`, workers get no index until a batch is asked for."""
+    memory = memory_of(loader)
+    if memory and loader._iterator is None and is_persistent(loader):
+        _start_idle(loader, vars(loader).pop(MEMORY), first)
+    kept = loader._iterator if is_persistent(loader) else None
+    if (tap := Tap(loader) if kept is None else tap_of(kept)) is None:
+        return _PLAIN_ITER(loader)
+    tap.passes += 1
+    tap.order, tap.memory, watch.first = order, memory, first if kept is None else None
+    tap.on_request = order.draw_early if is_held and tap.workers and tap.is_indexed else None
+    components.attributes(kept).pop("_next_data", None)
+    with changed(loader, _through(loader, tap)):
+        iterator = _PLAIN_ITER(loader)
+    if tap.on_request:
+        _instead_of_loading(iterator, 1, _send_and_load)
+    if not (tap.is_indexed or tap.workers or watch.is_in_stream):
+        fetcher = iterator._dataset_fetcher
+        fetcher.fetch = functools.partial(
+            _load_from_stream, type(fetcher).fetch, weakref.ref(fetcher), order
+        )
+    return iterator
+
+
+def _load_from_stream(fetch: Any, fetcher: Any, order: Order, indices: Any) -> Any:
+    return order.draws.call(order.count + 1, lambda: fetch(fetcher(), indices))
+
+
+@functools.wraps(_PLAIN_ITER)
+def _opened(loader: Any) -> Any:
+    if awaited := watch.awaited.get(id(loader)):
+        return awaited.pop(0)(loader)
+    return open_anew(loader)
+
+
+def open_anew(loader: Any) -> Any:
+    if not is_plain(loader):
+        return _PLAIN_ITER(loader)
+    # A resume may open a pass only to skip most of it.
+    return _open(loader, Order(loader), is_held=watch.listeners[-1].is_replaying())
+
+
+@contextmanager
+def watching(listener: Listener) -> Iterator[None]:
+    watch.listeners.append(listener)
+    try:
+        with patching.replaced(DataLoader, "__iter__", _opened):
+            yield
+    finally:
+        watch.listeners.remove(listener)
+
+
+@contextmanager
+def inside_a_stream() -> Iterator[None]:
+    """The caller notes what the loaders that are opened in this block draw."""
+    before, watch.is_in_stream = watch.is_in_stream, True
+    try:
+        yield
+    finally:
+        watch.is_in_stream = before
+
+
+# The place of an iterator.
+
+
+def has_more(iterator: Any) -> bool:
+    """Of a map-style loader. Without workers, this draws the next batch's indices."""
+    tap = iterator._index_sampler
+    if not tap.workers:
+        return bool(tap.order.has_more())
+    _send(iterator)
+    return bool(tap.order.count > iterator._num_yielded)
+
+
+def _upcoming(iterator: Any) -> tuple[int, batches.Digest] | None:
+    """The size and digest of the next batch from the workers. It stays where torch will find it."""
+    tap = iterator._index_sampler
+    _send(iterator)
+    if iterator._shutdown or (waiting := iterator._task_info).get(iterator._rcvd_idx) is None:
+        return None
+    while len(waiting[iterator._rcvd_idx]) < 2:
+        number, batch = iterator._get_data()
+        iterator._tasks_outstanding -= 1
+        waiting[number] += (batch,)
+    taken = tap.order.count - (iterator._send_idx - iterator._rcvd_idx)
+    size = tap.order.after(taken + 1).samples - tap.order.after(taken).samples
+    batch = waiting[iterator._rcvd_idx][1]
+    return size, [] if isinstance(batch, torch._utils.ExceptionWrapper) else batches.digest(batch)
+
+
+def place_of(iterator: Any, held: int = 0, waits: bool = True) -> Place:
+    """`held`: how many of the batches that it has given are yet unused. With `waits`, it waits for
+    the workers' next batch, by which a resume can check itself."""
+    tap, taken = iterator._index_sampler, iterator._num_yielded - held
+    order, has_pool = tap.order, tap.is_indexed and tap.workers
+    drawn = order.after(taken) if tap.is_indexed else orders.Drawn(None, 0, 0)
+    return {
+        "taken": taken,
+        "samples": drawn.samples,
+        "order": drawn.order,
+        "opening": order.opening,
+        "draws": order.draws.to_record(),
+        "memory": tap.memory,
+        "workers": tap.workers,
+        "states": _workers(iterator, taken, goes_on=True) if has_pool else [],
+        "upcoming": _upcoming(iterator) if has_pool and waits and not held else None,
+        "last": tap.last[1] if held and tap.last else None,
+    }
+
+
+def place_by_count(taken: int, samples: int, loader: Any) -> Place:
+    """A place of which only the counts are known, so that nothing can be compared."""
+    unknown = dict.fromkeys(("order", "draws", "memory", "upcoming", "last"))
+    known = {"taken": taken, "in_pass": taken, "samples": samples, "workers": loader.num_workers}
+    return unknown | known | {"opening": {}, "states": []}
+
+
+def open_at(
+    loader: Any,
+    place: Place,
+    rewind: Callable[[], None],
+    report: Callable[[str], None],
+    sampler: Iterable[Any] | None = None,
+) -> Any:
+    """An iterator that stands at the place, for which no earlier batch is loaded if that works.
+
+    `rewind` puts the samplers as they were when the pass began. `sampler` stands in for the
+    loader's own in this pass.
+    """
+    listener, has_same_workers = watch.listeners[-1], place["workers"] == loader.num_workers
+    if not has_same_workers:
+        listener.on_change(other_workers(place["workers"], loader.num_workers))
+
+    def begin(first: list[Worker] | None) -> Any:
+        rewind()
+        start_from(loader, place["memory"] if has_same_workers else None)
+        draws.put(place["opening"], orders.held_generators(loader))
+        order = Order(loader, place["draws"])
+        settings = {} if sampler is None else _through(loader, sampler) | _FOR_ONE_PASS
+        with changed(loader, settings):
+            return _open(loader, order, True, first)
+
+    def is_right(iterator: Any) -> bool:
+        if not (place["upcoming"] and has_same_workers) or not (found := _upcoming(iterator)):
+            return True
+        return found[0] != place["upcoming"][0] or batches.is_same(found[1], place["upcoming"][1])
+
+    must_load = isinstance(loader.dataset, IterableDataset)
+    must_load |= has_same_workers and any(state == LOST for state, _ in place["states"])
+    if not must_load:
+        iterator = begin(place["states"] if has_same_workers else None)
+        found = iterator._index_sampler.order.skip(place["samples"], place["taken"])
+        if place["order"] not in (None, found):
+            report(_OTHER_ORDER)
+        else:
+            must_load = not is_right(iterator)
+    if must_load:  # The dataset changes in its workers, in a way that they have not noted.
+        iterator = None
+        iterator = begin(None)
+        listener.on_loading(place["taken"])
+        if not load(iterator, place["taken"]) or not is_right(iterator):
+            report(OTHER_BATCH)
+    tap = iterator._index_sampler
+    if tap.workers and tap.is_indexed:
+        _send(iterator)
+    elif tap.is_indexed:
+        _draw_as_far(tap, place)
+    if not tap.order.draws.is_whole:
+        listener.on_doubt()
+    watch.placed.add(loader)
+    iterator._num_yielded = place["taken"]
+    return iterator
+
+
+def give_blanks(iterator: Any, count: int) -> None:
+    """Have it give None that many times, by which whatever wraps it comes to its own place."""
+    iterator._num_yielded -= count
+    _instead_of_loading(iterator, count, lambda iterator: None)
+
+
+def _draw_as_far(tap: Tap, place: Place) -> None:
+    """The batch that was loaded ahead is loaded with the same random numbers."""
+    if place["last"] and tap.order:
+        tap.order.has_more()
+        tap.note_each_load()
+        draws.put(place["last"], tap.last[0] if tap.last else {})
+
+
+def load(iterator: Any, taken: int) -> bool:
+    while iterator._num_yielded < taken:
+        pulse.beat()
+        if next(iterator, iterator) is iterator:
+            return False
+    return True
+
+
+def become(iterator: Any, other: Any) -> None:
+    """Give an iterator that the program holds all that the other one is."""
+    if other is iterator:
+        return
+    if type(other) is not type(iterator):
+        iterator.__class__, other.__class__ = type(other), type(iterator)
+    iterator.__dict__, other.__dict__ = vars(other), vars(iterator) or {"_shutdown": True}
+    loader = iterator._index_sampler.loader
+    if loader._iterator is other:
+        loader._iterator = iterator
+    _register_workers(iterator, other)
+
+
+def _register_workers(*iterators: Any) -> None:
+    """torch knows an iterator's workers by its address."""
+    signals = torch.utils.data._utils.signal_handling
+    for each in iterators:
+        with suppress(ValueError):
+            signals._remove_worker_pids(id(each))
+    for each in iterators:
+        if vars(each).get("_worker_pids_set"):
+            signals._set_worker_pids(id(each), tuple(worker.pid for worker in each._workers))
