@@ -62,6 +62,7 @@ class Run:
         # With hyperparameters or without a path, it is about to be trained, and so may be new.
         self._should_exist = path is not None and hparams is None
         self._origin = Origin()
+        self._seeds = True  # Whether entering it may seed the global generators.
         self._observer: Observer | None = None
         self._attempt: Attempt | Evaluation | None = None
         self._exit = ExitStack()
@@ -170,7 +171,7 @@ class Run:
 
             stack.enter_context(_host.around(self))
             stack.callback(setattr, self, "_attempt", None)
-            arguments = self._folder, *self._terms(), signals, self._observer
+            arguments = self._folder, *self._terms(), signals, self._observer, self._seeds
             # Hydra may have gone to a folder of its own, which is no place for a mirror.
             with launcher.where_started(self._launch.script) if self._launch else nullcontext():
                 self._attempt = stack.enter_context(attempt(*arguments))
@@ -292,11 +293,12 @@ _host = Host()
 
 
 @contextmanager
-def hosting(host: Host) -> Iterator[None]:
+def hosting(host: Host) -> Iterator[Host]:
+    """Yields the host that it replaces."""
     global _host
     before, _host = _host, host
     try:
-        yield
+        yield before
     finally:
         _host = before
 

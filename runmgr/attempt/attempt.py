@@ -148,11 +148,17 @@ class Attempt:
         cleanup.callback(logbook.trackers.close)
         listener.findings, listener.replay = findings, replay
         listener.resumes = start.checkpoint is not None
-        cleanup.enter_context(seeding.for_a_run(values, ranks, role, generators))
-        generators.set_global_state(entry := start.records.get("entry"))
-        self.records: dict[str, Callable[[], Any]] = {"entry": lambda: entered}
-        entered = entry or generators.global_state()
+        self.records: dict[str, Callable[[], Any]] = {}  # More for a checkpoint's `loop` section.
         keeper.more_records = lambda: {key: make() for key, make in self.records.items()}
+
+    def take_random_state(self, cleanup: ExitStack, may_seed: bool) -> None:
+        """Every attempt enters the run with the random state with which the first did."""
+        generators = self.generators
+        if may_seed:
+            cleanup.enter_context(seeding.for_a_run(self.values, self.ranks, self.role, generators))
+        entry = self.start.records.get("entry") or generators.global_state()
+        generators.set_global_state(entry)
+        self.records["entry"] = lambda: entry
 
     @property
     def position(self) -> Position:

@@ -12,7 +12,7 @@ from runmgr.ranks.lead import Role
 _TRAINERS = {
     "transformers.trainer": ("transformers", "transformers"),
     "lightning.pytorch.trainer.trainer": ("lightning", "lightning"),
-    "pytorch_lightning.trainer.trainer": ("pytorch_lightning", "lightning"),
+    "pytorch_lightning.trainer.trainer": ("pytorch_lightning", "pytorch_lightning"),
 }
 
 

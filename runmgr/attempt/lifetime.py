@@ -42,6 +42,7 @@ def attempt(
     origin: Origin,
     signals: Signals,
     observer: Observer | None,
+    may_seed: bool,
 ) -> Iterator[Attempt]:
     ranks, role = Ranks.join(folder), Role(folder)
     current: Attempt | None = None
@@ -66,6 +67,7 @@ def attempt(
             stack.enter_context(watchdog)
             prelude.carry_out(values)
             current = Attempt(values, ranks, role, signals, output, observer or Observer(), stack)
+            current.take_random_state(stack, may_seed)
             watchdog.step = current.step_in_loop
             try:
                 yield current
@@ -160,7 +162,7 @@ def _save_at_exit(current: Attempt, was_left: bool, is_cut_short: bool) -> None:
     """After a `break`, metrics go with the checkpoint only if the weights have not changed."""
     has_metrics = not was_left or current.keeper.rescored() == []
     is_over = current.position.is_finished or current.position.step == current.loops.until
-    if was_left and not (is_over or is_cut_short):
+    if was_left and not (is_over or is_cut_short or current.loops.is_adopted):
         current.role.say(
             f"The loop was left at step {current.position.step}, which is saved now"
             f"{'' if has_metrics else ', without metrics'}. To end early for good, call "

@@ -26,6 +26,8 @@ from runmgr.resume.wrappers import is_plain_for
 if TYPE_CHECKING:
     from runmgr.attempt.attempt import Attempt
 
+ENDLESS = 2**40  # A limit for a loop that has none.
+
 
 class Observer:
     """Whoever watches the steps, as a rehearsal does. This one does nothing."""
@@ -63,6 +65,7 @@ class Loops:
         self.exit: Exit | None = None  # Of the last outermost loop that ran.
         self.until: int | None = None  # Its limit, if it was one of steps.
         self.total_steps: int | None = None
+        self.is_adopted = False  # Whether they are those of a script that knows nothing of us.
         self._role = role
         self._replay = replay
         self._boundary = boundary
@@ -94,7 +97,7 @@ class Loops:
         self, call: _Call, items: Generator[Any, None, None], length: int | None
     ) -> Loop[Any]:
         def on_iter() -> None:
-            call.is_plain = is_plain_for()
+            call.is_plain = is_plain_for(self.is_adopted)
 
         def pause() -> None:
             if call is self._steps or call is self._epochs:
@@ -237,12 +240,14 @@ class Loops:
     def _estimate_total(
         self, data: Any, current: Pass, until: int | None, accumulate: int | None
     ) -> None:
-        self.total_steps = until
+        self.total_steps = until if (until or 0) < ENDLESS else None
         if until is None and (per_pass := _steps_per_pass(data, accumulate)):
             position = self._replay.position
             passes = self._last_epoch - position.epoch if self._epochs else 1
             done = current.batches // (accumulate or 1)
-            self.total_steps = position.step + passes * per_pass - done
+            self.total_steps = (
+                position.step + passes * per_pass - done if self._last_epoch < ENDLESS else None
+            )
 
     def _run_pass(
         self,

@@ -15,7 +15,6 @@ from runmgr.ranks.lead import Role
 from runmgr.resume.bookmarks import Generators
 
 _LARGEST_SEED = 2**40  # Left alone, torch takes 64 bits from the system.
-is_off = False  # For a script that knows nothing of runmgr, whose `seed` means what it makes of it.
 
 
 def _own_seed() -> int | None:
@@ -35,10 +34,10 @@ def _unseeded() -> list[str]:
 
 @contextmanager
 def for_a_run(values: Values, ranks: Ranks, role: Role, generators: Generators) -> Iterator[None]:
-    seed, names = read_settings(values).seed, [] if is_off else _unseeded()
+    seed, names = read_settings(values).seed, _unseeded()
     # Rank 0 decides, as the others may add their rank to the seed.
     used = ranks.first(_own_seed)
-    if not is_off and values.get("seed") is not None and used not in (None, seed):
+    if values.get("seed") is not None and used not in (None, seed):
         role.note(
             f"the script has seeded torch with {used}, but the hyperparameter seed={seed} wins"
         )

@@ -1,5 +1,6 @@
 """One process of a rehearsal: it runs the experiment and writes down its state at every step."""
 
+import builtins
 import json
 import signal
 import sys
@@ -12,7 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils._pytree import tree_leaves
 
+from runmgr.adopting.rewriting import HOOKS
 from runmgr.attempt.loops import Observer
 from runmgr.commands.entry import call_entry
 from runmgr.commands.scripts import call_script, no_run_opened
@@ -51,6 +54,7 @@ class _Probe(Observer):
         self._steps = steps
         self._stop_at = stop_at
         self._updates = 0
+        self.gradients_left: int | None = None  # For a script that runs without runmgr.
 
     def note(self, **facts: Any) -> None:
         with open(self._trace, "a", encoding="utf-8") as file:
@@ -99,7 +103,7 @@ class _Probe(Observer):
             signal.raise_signal(signal.SIGTERM)
 
     def watch(self) -> None:
-        """Start recording optimizer steps, warnings, and calls of `default_rng` with no seed."""
+        """Start recording losses, updates, warnings, and calls of `default_rng` with no seed."""
         default_rng, show = np.random.default_rng, warnings.showwarning
 
         def on_update(*arguments: Any) -> None:
@@ -116,6 +120,17 @@ class _Probe(Observer):
                 self.note(unseeded=f"{Path(caller.f_code.co_filename).name}:{caller.f_lineno}")
             return default_rng(seed)
 
+        def on_backward(tensors: Any, *arguments: Any, **options: Any) -> None:
+            if hasattr(builtins, HOOKS) or self.gradients_left is not None:
+                losses = [each.detach() for each in tree_leaves(tensors)]
+                self.note(gradient=_fingerprint([losses, torch.get_rng_state()]))
+            backward(tensors, *arguments, **options)
+            if self.gradients_left is not None:
+                self.gradients_left -= 1
+                if self.gradients_left <= 0:
+                    raise _Enough
+
+        backward, torch.autograd.backward = torch.autograd.backward, on_backward  # type: ignore[assignment]
         register_optimizer_step_post_hook(on_update)
         warnings.showwarning, np.random.default_rng = on_warning, on_generator
 
@@ -179,8 +194,9 @@ def _rehearse(job: dict[str, Any], probe: _Probe) -> None:
     if "script" in job:
         script, stage = ScriptRecord(**job["script"]), _Stage(probe, RunFolder(job["folder"]))
         launch = Launch(job["folder"], "rehearsal", job["entry"], script, is_rehearsal=True)
-        call_script(launch, stage)
-        if not stage.scratch:
+        probe.gradients_left = job.get("gradients")
+        call_script(launch, stage, is_driven="gradients" not in job)
+        if not (stage.scratch or "gradients" in job):
             raise no_run_opened(job["entry"])
     else:
         values = _for_rehearsal(yaml_io.parse(job["hparams"], "hparams")[0])

@@ -52,6 +52,7 @@ class _Trace(NamedTuple):
     own_path: str | None  # The path that a script chose for its run, if it chose one.
     hparams: Values
     is_script: bool
+    gradients: list[str]  # Of an adopted script: a digest of each loss that it has differentiated.
 
 
 def rehearse(experiment: PathLike, overrides: Sequence[str] = (), *, steps: int = 18) -> Verdict:
@@ -84,6 +85,12 @@ def rehearse(experiment: PathLike, overrides: Sequence[str] = (), *, steps: int 
             cause = _why_nondeterministic(unbroken, again, step, culprit)
             headline = f"{experiment} is not deterministic, even without interruptions."
             return _failure("nondeterministic", headline, step, culprit, cause)
+        if unbroken.gradients and (number := _first_unlike_python(job, Path(scratch))):
+            text = (
+                f"{experiment} trains otherwise under runmgr than under plain python, from its "
+                f"call number {number} of backward on."
+            )
+            return Verdict("inexact", text, None, "the loss")
         *most, last = (f"step {step} ({place})" for step, place in stops.items())
         plan = f"{', '.join(most)} and {last}" if most else last
         notice(f"running with stops after {plan}")
@@ -100,8 +107,18 @@ def rehearse(experiment: PathLike, overrides: Sequence[str] = (), *, steps: int 
     else:
         done = f"{max(unbroken.records)} steps, stopped after {plan}"
         lines = [f"{experiment} resumes exactly: {done}.", *_unseen(unbroken)]
+        lines[0] += " Its losses are the same as under plain python." * bool(unbroken.gradients)
         verdict = Verdict("exact", "\n  Not seen: ".join(lines))
     return verdict._replace(text=verdict.text + _what_was_said(unbroken, resumed))
+
+
+def _first_unlike_python(job: dict[str, Any], scratch: Path) -> int | None:
+    """Both runs read whole passes, as plain Python cannot be made to cut one short."""
+    notice("running beside plain python")
+    ours = _perform(job | {"longest_pass": job["steps"] + 1}, scratch / "whole", []).gradients
+    theirs = _perform(job | {"gradients": len(ours)}, scratch / "plain", []).gradients
+    pairs = enumerate(itertools.zip_longest(ours, theirs), 1)
+    return next((number for number, (a, b) in pairs if a != b), None)
 
 
 def _perform(job: dict[str, Any], folder: Path, stops: list[int]) -> _Trace:
@@ -144,6 +161,7 @@ def _perform(job: dict[str, Any], folder: Path, stops: list[int]) -> _Trace:
         own_path=next(iter(noted("own_path")), None),
         hparams=read_snapshot(RunFolder(folder)) or {},
         is_script="script" in job,
+        gradients=noted("gradient"),
     )
 
 

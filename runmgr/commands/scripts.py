@@ -4,13 +4,13 @@ import contextlib
 import importlib.util
 import os
 import re
-import runpy
 import sys
 import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from runmgr.adopting.script import run_as_main
 from runmgr.cluster import retries
 from runmgr.commands.entry import search_path
 from runmgr.commands.plans import Plan
@@ -52,7 +52,7 @@ def _environment(variables: dict[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
-def call_script(launch: Launch, host: Host) -> None:
+def call_script(launch: Launch, host: Host, is_driven: bool = True) -> None:
     """Run the script in this process, so that signals and exit statuses need no forwarding."""
     assert launch.entry
     with contextlib.ExitStack() as stack:
@@ -72,10 +72,7 @@ def call_script(launch: Launch, host: Host) -> None:
         if file and _IMPORTS_HYDRA.search(file.read_bytes()) and importlib.util.find_spec("hydra"):
             hydra.default_output_to(launch.folder.path / "hydra")
         try:
-            if file:
-                runpy.run_path(target, run_name="__main__")
-            else:
-                runpy.run_module(target, run_name="__main__", alter_sys=True)
+            run_as_main(target, not file, launch, is_driven)
         except SystemExit as error:
             if error.code:
                 raise
@@ -118,7 +115,7 @@ def _note_return(folder: RunFolder) -> None:
 
 def no_run_opened(entry: str) -> ConfigError:
     file = entry_file(entry) or Path(entry.rpartition(":")[0])
-    advice = "Put its training inside `with runmgr.Run(hparams=args) as run:`."
+    advice = "It came to no loop that trains, no Trainer and no `with runmgr.Run()`."
     if os.path.isfile(yaml := file.with_suffix(".yaml")):
         advice += f" If it is an experiment's code, name the experiment instead: {shown(yaml)}."
     return ConfigError(f"{shown(file)} ended without opening a run. {advice}")

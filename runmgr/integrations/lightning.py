@@ -7,7 +7,7 @@ from runmgr.errors import ConfigError, Stopped
 from runmgr.run import Run
 
 try:
-    import lightning.pytorch as _lightning
+    from lightning import pytorch as _lightning
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         f'{error}. In your clone of runmgr, run:  pip install ".[lightning]"', name=error.name
@@ -30,17 +30,21 @@ class _CtrlC(BaseException):
     """Carries a KeyboardInterrupt past Lightning, which would turn it into exit status 1."""
 
 
+_PACKAGE = _lightning.__name__
+_OTHER = "lightning.pytorch" if _PACKAGE == "pytorch_lightning" else "pytorch_lightning"
+
+
 def _other_package(cause: str) -> ConfigError:
     return ConfigError(
-        f"{cause}. If you import the package pytorch_lightning, write this instead:  "
-        "import lightning.pytorch as pl"
+        f"{cause}. For the package {_OTHER}, write:  "
+        f"from runmgr.integrations.{_OTHER.partition('.')[0]} import Trainer"
     )
 
 
 def _refuse_other_package(*values: Any) -> None:
     for kind in map(type, values):
-        if any(base.__module__.startswith("pytorch_lightning.") for base in kind.__mro__):
-            raise _other_package(f"{kind.__name__} is not built on lightning.pytorch")
+        if any(base.__module__.startswith(f"{_OTHER}.") for base in kind.__mro__):
+            raise _other_package(f"{kind.__name__} is not built on {_PACKAGE}")
 
 
 class RunMixin(_Base):
@@ -59,12 +63,15 @@ class RunMixin(_Base):
                 ``default_root_dir``.
         """
         if not isinstance(self, _lightning.Trainer):
-            raise _other_package(f"{type(self).__name__} is not a lightning.Trainer")
+            raise _other_package(f"{type(self).__name__} is not a Trainer of {_PACKAGE}")
         callbacks = options.get("callbacks")
         _refuse_other_package(*callbacks if isinstance(callbacks, list) else [callbacks])
         super().__init__(*arguments, **options)
+        self._join_run(run, options.get("default_root_dir"))
+
+    def _join_run(self, run: Run | None, folder: Any) -> None:
         self.run = run
-        self._place = _Place(run, options.get("default_root_dir"))
+        self._place = _Place(run, folder)
         self._fit: _Fit | None = None
         self._checkpoint_connector = _evaluation.Connector(self)
 

@@ -51,9 +51,12 @@ class RunMixin(_Base):
             raise ConfigError(f"RunMixin must come first among the bases of {cls.__name__}.")
 
     def __init__(self, *arguments: Any, run: Run | None = None, **options: Any) -> None:
+        self._join_run(run, None)
+        super().__init__(*arguments, **options)
+
+    def _join_run(self, run: Run | None, folder: None) -> None:
         self.run = self._given_run = run
         self._training: Training | None = None
-        super().__init__(*arguments, **options)
 
     def train(
         self,

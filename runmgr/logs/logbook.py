@@ -48,17 +48,22 @@ def arrived(number: Any) -> Any:
     return number.arrive() if isinstance(number, _InFlight) else number
 
 
+def is_number(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.numel() == 1 and not value.is_complex()
+    if isinstance(value, np.generic | np.ndarray):
+        return value.size == 1 and value.dtype.kind in "biuf"
+    return isinstance(value, float) or (isinstance(value, int) and abs(value) < 1e300)
+
+
 def to_number(name: str, value: Any) -> Any:
     """The value as a number, so that later changes do not affect it and no graph is kept."""
-    if isinstance(value, torch.Tensor):
-        if value.numel() == 1 and not value.is_complex():
-            return (
-                _InFlight(value) if value.is_cuda and type(value) is torch.Tensor else value.item()
-            )
-    elif isinstance(value, np.generic | np.ndarray):
-        if value.size == 1 and value.dtype.kind in "biuf":
+    if is_number(value):
+        if isinstance(value, torch.Tensor):
+            is_plain = value.is_cuda and type(value) is torch.Tensor
+            return _InFlight(value) if is_plain else value.item()
+        if isinstance(value, np.generic | np.ndarray):
             return float(value.item()) if value.dtype.kind == "f" else value.item()
-    elif isinstance(value, float) or (isinstance(value, int) and abs(value) < 1e300):
         return value
     shape = f" of shape {list(value.shape)}" if hasattr(value, "shape") else ""
     raise ConfigError(

@@ -61,10 +61,16 @@ LOADER_OPTIONS = frozenset(
     "num_workers prefetch_factor persistent_workers pin_memory timeout "  # noqa: SIM905
     "_DataLoader__multiprocessing_context".split()
 )
+_ALIASES = {"pytorch_lightning": "lightning.pytorch", "lightning_fabric": "lightning.fabric"}
 
 
 def _names(kind: type) -> list[str]:
-    return [f"{base.__module__}.{base.__name__}" for base in kind.__mro__]
+    return [_in_one_spelling(f"{base.__module__}.{base.__name__}") for base in kind.__mro__]
+
+
+def _in_one_spelling(name: str) -> str:
+    package, dot, rest = name.partition(".")
+    return _ALIASES.get(package, package) + dot + rest
 
 
 def _is_among(names: Iterable[str], table: str) -> bool:
@@ -79,7 +85,7 @@ def is_service(kind: type) -> bool:
 
 @functools.lru_cache(1024)
 def is_listed(module: str) -> bool:
-    return _is_among([module], _SERVICES)
+    return _is_among([_in_one_spelling(module)], _SERVICES)
 
 
 def is_closed(kind: type) -> bool:

@@ -15,7 +15,7 @@ from runmgr.objects import frames, parts
 from runmgr.usercode import is_our_file, is_users_file
 
 _PASSING_ON = tuple(
-    f"runmgr.{name}." for name in ("attempt", "resume", "tracked", "objects", "run")
+    f"runmgr.{name}." for name in ("adopting", "attempt", "resume", "tracked", "objects", "run")
 )
 
 
@@ -47,6 +47,10 @@ class Variables:
         self.at_break: dict[str, Any] | None = None  # Their frames may be gone by the next save.
         # By a loop's place in the code: the numbers that it left in variables, when it last ran.
         self.after_loops: dict[str, dict[str, Any]] = {}
+
+    def begin_above(self, depth: int) -> None:
+        """As if the run had been entered with only that many frames on the stack."""
+        self._outer, self._entered_at = self._outer[:depth], {}
 
     def note_caller(self) -> None:
         """What calls restore, save or a loop is training code, wherever it is installed."""

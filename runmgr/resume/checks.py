@@ -1,7 +1,7 @@
 """The verdict on a resume: what a checkpoint notes for it, and when each check runs."""
 
 import dis
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -39,6 +39,7 @@ class Checks:
         self, role: Role, device: torch.device, unnamed: Unnamed, start: Start, findings: Findings
     ) -> None:
         self.findings = findings
+        self.is_compared: Callable[[str], bool] = lambda metric: True
         self._role = role
         self._device = device
         self._unnamed = unnamed
@@ -155,7 +156,12 @@ class Checks:
 
     def _may_vary(self, metric: str) -> bool:
         untracked = self._unnamed.untracked
-        return is_measurement(metric) or untracked.is_all or untracked(metric)
+        return (
+            not self.is_compared(metric)
+            or is_measurement(metric)
+            or untracked.is_all
+            or untracked(metric)
+        )
 
     def has_findings(self) -> bool:
         """Whether this rank has something for `findings.share`. Asked before every save."""

@@ -57,6 +57,7 @@ class Replay:
         self.inner = 0  # `steps` loops in its current epoch,
         self._saves = 0  # and calls of `run.save` since the last loop.
         self.limits = Limits(start, role)
+        self.on_live: Callable[[], None] = lambda: None
         self._checks = checks
         self._start = start
         self._seed = seed
@@ -158,6 +159,7 @@ class Replay:
             self._seed_if_changed()
             self._checks.on_resume(is_in_loops=True)
             self.phase = Phase.LIVE
+            self.on_live()
             self._start.drop_replayed_logs()
             self._start.open_logs()
 
@@ -395,6 +397,12 @@ class Replay:
         self.position.step += 1
         self.position.seeded_for = self._seed, self._ranks.size
         self.position.epoch_of_step = self.position.epoch
+
+    def take_back_step(self) -> None:
+        """The step that has begun has done nothing."""
+        self.position.step -= 1
+        if self.position.current:
+            self.position.current.batches -= 1
 
     def finish(self) -> None:
         self.position.is_finished = True

@@ -42,11 +42,13 @@ _GATHERS = (
 )
 
 
-def is_plain_for() -> bool:
+def is_plain_for(is_adopted: bool) -> bool:
     """Whether the caller of `iter` is a `for` of the user's, with nothing in between."""
     frame = next(stack())
     code = frame.f_code
-    return code.co_code[frame.f_lasti] == _GET_ITER and not code.co_flags & inspect.CO_GENERATOR
+    return (
+        is_adopted or code.co_code[frame.f_lasti] == _GET_ITER
+    ) and not code.co_flags & inspect.CO_GENERATOR
 
 
 def _consumers() -> list[FrameType]:

@@ -71,6 +71,10 @@ class RunFolder:
         return self.path / "metrics.jsonl"
 
     @property
+    def outputs(self) -> Path:
+        return self.path / "outputs.jsonl"
+
+    @property
     def tensorboard(self) -> Path:
         return self.path / "tensorboard"
 

@@ -93,6 +93,8 @@ class RunRecord:
     command: list[str] | None = None  # The experiment and overrides that it was launched with,
     launched: str | None = None  # and the hyperparameters that they gave, as YAML.
     script: ScriptRecord | None = None
+    # What an adopted script's set-up has made from the clock, by the code that made it.
+    texts: dict[str, Any] = field(default_factory=dict)
     lineage: list[dict[str, Any]] = field(default_factory=list)
     pending_changes: list[dict[str, Any]] = field(default_factory=list)  # Made between attempts.
     attempts: list[AttemptRecord] = field(default_factory=list)

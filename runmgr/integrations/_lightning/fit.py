@@ -11,6 +11,7 @@ from lightning.fabric.utilities.data import sized_len
 
 from runmgr.attempt.attempt import Attempt
 from runmgr.attempt.boundary import Due, Place
+from runmgr.attempt.loops import ENDLESS
 from runmgr.config.settings import read_settings
 from runmgr.errors import ConfigError
 from runmgr.integrations._lightning import averaging
@@ -20,8 +21,6 @@ from runmgr.integrations._lightning.state import clear_restart
 from runmgr.integrations._lightning.swaps import swapped
 from runmgr.integrations._lightning.tracking import Tracking
 from runmgr.store.record import read_record
-
-_ENDLESS = 2**40  # Epochs.
 
 
 class Fit:
@@ -175,7 +174,7 @@ class Fit:
         """The limit for `run.epochs`, which counts from the start of the run's first fit."""
         trainer = self._trainer
         if trainer.max_epochs == -1:  # Add `max_steps`, so that raising it raises the limit.
-            return _ENDLESS + trainer.max_steps
+            return ENDLESS + trainer.max_steps
         position = self._attempt.position
         # If an earlier fit ended in mid-epoch, that epoch is counted once this fit begins.
         is_pending = bool(position.inner) and self._attempt.replay.loops >= position.loop
@@ -219,7 +218,7 @@ class Fit:
             # These hooks gave their warnings in an earlier attempt.
             if self._attempt.replay.is_replaying:
                 stack.enter_context(warnings.catch_warnings())
-                warnings.filterwarnings("ignore", module=r"lightning\.")
+                warnings.filterwarnings("ignore", module=r"(pytorch_)?lightning\.")
             else:
                 self._tracking.progress.groups = [len(o.param_groups) for o in trainer.optimizers]
             loop.on_advance_start()

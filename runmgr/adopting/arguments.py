@@ -1,0 +1,67 @@
+"""A script's parsed arguments, as its hyperparameters."""
+
+import argparse
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from runmgr import patching
+from runmgr.adopting.importing import Imports
+from runmgr.config import hydra
+from runmgr.config.hparams import Values, plain
+from runmgr.config.settings import read_settings
+from runmgr.errors import ConfigError
+
+_OF_A_LAUNCHER = "local_rank", "local-rank"
+
+
+class Arguments:
+    """They are noted as they are parsed, before the script adds what it has computed."""
+
+    def __init__(self, imports: Imports, stack: ExitStack, values: Values) -> None:
+        self.values = values
+
+        def watch(owner: Any, name: str, around: Callable[..., Any]) -> None:
+            stack.enter_context(patching.wrapped(owner, name, around))
+
+        watch(argparse.ArgumentParser, "parse_known_args", self._from_argparse)
+        imports.after("tyro", lambda tyro: watch(tyro, "cli", self._from_tyro))
+        imports.after(
+            "hydra._internal.hydra", lambda module: watch(module, "run_job", self._from_hydra)
+        )
+
+    def _from_argparse(
+        self, parse: Callable[..., Any], parser: Any, *given: Any, **options: Any
+    ) -> Any:
+        parsed, rest = parse(parser, *given, **options)
+        # Hydra's and tyro's own options are none of the script's. LightningCLI tells its Trainer.
+        is_librarys = type(parser).__module__.startswith(
+            ("tyro", "jsonargparse", "lightning", "pytorch_lightning")
+        )
+        if not (is_librarys or hasattr(parsed, "hydra_help")):
+            self._note(vars(parsed))
+        return parsed, rest
+
+    def _from_tyro(self, parse: Callable[..., Any], *given: Any, **options: Any) -> Any:
+        parsed = parse(*given, **options)
+        self._note(getattr(parsed, "__dict__", {}))
+        return parsed
+
+    def _from_hydra(
+        self, run_job: Callable[..., Any], *, task_function: Any, **options: Any
+    ) -> Any:
+        def task(config: Any) -> Any:
+            self._note(hydra.values_of(config, "runmgr"))
+            return task_function(config)
+
+        return run_job(task_function=task, **options)
+
+    def _note(self, parsed: dict[str, Any]) -> None:
+        for name, value in parsed.items():
+            with suppress(ConfigError):  # The command line still tells the runs apart.
+                if name not in _OF_A_LAUNCHER:
+                    self.values[name] = plain(value)
+        try:
+            read_settings({"seed": self.values.get("seed", 0)})
+        except ConfigError:  # Such as -1, for "choose one".
+            self.values["own_seed"] = self.values.pop("seed")
