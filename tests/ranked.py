@@ -56,7 +56,7 @@ def loop(run, tick, kind="ddp", workers=0, epochs=2):
             (loss := (model(x) - y).square().mean()).backward()
             tick()
             optimizer.step()
-            own["draws"].append(torch.rand(()).item())
+            own["draws"].append(torch.rand(()).item() + run.rank)
             run.log(loss=loss)
             with open(f"{run.path}.seen", "a") as file:
                 file.write(json.dumps([epoch, indices]) + "\n")

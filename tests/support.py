@@ -33,6 +33,18 @@ _children = []
 let_fsdp_run_on_the_cpu()
 
 
+# torchrun's own store would listen on every interface. It shares one that is already there.
+TORCHRUN = """if True:
+    import socket, sys, torch.distributed.run
+    from runmgr.compat import listening_on
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    options = dict(multi_tenant=True, wait_for_workers=False, **listening_on(listener.detach()))
+    store = torch.distributed.TCPStore("127.0.0.1", port, is_master=True, **options)
+    torch.distributed.run.main(["--master-addr=127.0.0.1", f"--master-port={port}", *sys.argv[1:]])
+"""
+
+
 def costly(*values, id=None):
     """A case of a parametrized test that only the full sweeps run, so that CI keeps its time."""
     return pytest.param(*values, id=id, marks=thorough)

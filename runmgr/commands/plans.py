@@ -51,7 +51,9 @@ class Plan(NamedTuple):
         """Whether the run is finished, with nothing changed and its last checkpoint intact."""
         if script := self.origin.script:
             last = read_record(self.folder).script
-            if not (last and last.has_returned) or arguments_of(last) != arguments_of(script):
+            if not (last and last.has_returned):
+                return False
+            if arguments.essence(arguments_of(last)) != arguments.essence(arguments_of(script)):
                 return False
         return not self.settled()[1] and _is_finished(trained_in(self.folder))
 

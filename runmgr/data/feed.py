@@ -374,4 +374,4 @@ class Feed:
         """The objects whose place in the pass this restores, so that nothing else may."""
         found = [*self.iterators, *self.reused, *(self.holder.owners() if self.holder else ())]
         found += [self.data] if components.is_iterator(self.data) else []
-        return found
+        return found + sources.place_keepers(self._source)

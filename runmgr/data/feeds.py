@@ -64,6 +64,9 @@ class Feeds:
         feed, before = Feed(data, slot, self._around, self.sets_epochs), self._feeds.get(slot)
         self._feeds[slot] = feed
         feed.follows_format_1 = self._is_from_format_1 and before is None
+        tracker = self._around.tracker
+        for name in tracker.names_of(sources.place_keepers(data)):
+            tracker.forget(name)
         self._give_history(slot, feed, before)
         if is_mid_pass:
             feed.interrupted = self._plan or Plan(is_old=True)
@@ -203,7 +206,10 @@ class Feeds:
                 old.kind, calls=old.calls, stages=old.stages, iteration=old.iteration
             )
         if plan := self._plan:
-            unknown = dict.fromkeys(("order", "upcoming", "memory", "last")) | {"states": []}
+            unknown = dict.fromkeys(("order", "upcoming", "memory", "last")) | {
+                "states": [],
+                "drawn": 0,
+            }
             size = self._around.ranks.size
             places = [
                 p and p | unknown | {"samples": p["samples"] * ranks // size} for p in plan.places

@@ -124,9 +124,7 @@ class Finder:
 
     def _look_for_stickiness(self, holder: Holder, state: Any, batch: Digest) -> None:
         """Some data starts every later pass from the state that it was given, too."""
-        if self._stream.draws.has_drawn or (
-            self._plan.draws and self._plan.draws["log"]
-        ):  # Random data must be tested now, with this pass's numbers.
+        if self._stream.draws.has_drawn:  # Then it must be tested now, with these numbers.
             self._open(self._count)
             holder.is_sticky = is_same(batch, self._stream.next_with_digest()[1])
             self._open(self._count, lambda: holder.load(state))

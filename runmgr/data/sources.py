@@ -129,6 +129,11 @@ def most_batches(data: Any) -> float:
     return min(limits, default=0)
 
 
+def place_keepers(data: Any) -> list[Any]:
+    """torchdata's samplers, whose state is only a place in the pass. Skipping replaces it."""
+    return [each for each in order_sources(data) if orders.is_torchs(each) and has_state(each)]
+
+
 def order_sources(data: Any) -> list[Any]:
     """The samplers and what they hold."""
     loaders = loaders_of(data) if is_skippable(data) else []

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from runmgr import Run
 from runmgr.store.record import read_record
-from tests.support import write
+from tests.support import TORCHRUN, write
 
 COMMON = """
-import hashlib, os, random, signal, time
+import hashlib, os, random, signal, socket, time
 import numpy as np
 import torch
 from torch import nn
@@ -34,6 +34,15 @@ class Noisy(torch.utils.data.Dataset):
 def network():
     return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 1))
 
+def serve_on_loopback(stores=[]):
+    # torch's own store would listen on every interface. It shares one that is already there.
+    if os.environ.get("LOCAL_RANK", "0") == "0" and "TORCHELASTIC_RUN_ID" not in os.environ:
+        listener = socket.create_server(("127.0.0.1", int(os.environ.get("MASTER_PORT", 0))))
+        os.environ["MASTER_PORT"] = str(port := listener.getsockname()[1])
+        options = dict(multi_tenant=True, master_listen_fd=listener.detach())
+        options["wait_for_workers"] = False
+        stores.append(torch.distributed.TCPStore("127.0.0.1", port, is_master=True, **options))
+
 def tick(process=0):
     if os.environ.get("STOP") and os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0":
         name, left = os.environ["STOP"].split()
@@ -49,6 +58,7 @@ def finish(*values):
         with open("result", "w") as file:
             file.write(repr([values, torch.rand(1).item(), random.random(), np.random.rand()]))
 """
+ON_TWO_RANKS = "-c", TORCHRUN, "--nproc-per-node=2"
 STOPS = {"SIGTERM": (75,), "SIGKILL": (-9,)}
 
 

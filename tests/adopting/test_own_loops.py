@@ -6,7 +6,15 @@ import pytest
 from safetensors.torch import load_file
 
 from runmgr import Run
-from tests.adopting.beside_python import assert_same_bits, lay_out, plain, record, runmgr, start
+from tests.adopting.beside_python import (
+    ON_TWO_RANKS,
+    assert_same_bits,
+    lay_out,
+    plain,
+    record,
+    runmgr,
+    start,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -56,7 +64,7 @@ if __name__ == "__main__":
 def test_epochs_and_batches(options):
     lay_out(CLASSIC)
     said = assert_same_bits(*options.split())
-    assert "epochs at train.py:31, steps at train.py:8; keeping model, optimizer" in said
+    assert "epochs at train.py:29, steps at train.py:8; keeping model, optimizer" in said
 
 
 def test_the_commands_work_on_such_a_run():
@@ -334,24 +342,18 @@ def work(rank, workers, spawned):
 
 if __name__ == "__main__":
     if "RANK" in os.environ:
+        serve_on_loopback()
         work(int(os.environ["RANK"]), int(sys.argv[1]), None)
     else:
         meeting = f"file://{os.getcwd()}/meeting{os.getpid()}"
         torch.multiprocessing.spawn(work, (int(sys.argv[1]), meeting), 2)
 """
-TORCHRUN = (
-    "-m",
-    "torch.distributed.run",
-    "--standalone",
-    "--local-addr=127.0.0.1",
-    "--nproc-per-node=2",
-)
 
 
 @pytest.mark.parametrize("workers", ["0", "2"])
 def test_ddp_that_the_script_sets_up(workers):
     lay_out(RANKS)
-    assert_same_bits(workers, options=["--nproc=2"], launcher=TORCHRUN)
+    assert_same_bits(workers, options=["--nproc=2"], launcher=ON_TWO_RANKS)
 
 
 def test_ranks_that_it_spawns_are_stopped_by_a_signal_to_their_parent_alone():

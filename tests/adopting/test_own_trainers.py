@@ -3,18 +3,11 @@
 import pytest
 
 from runmgr import Run
-from tests.adopting.beside_python import assert_same_bits, lay_out
+from tests.adopting.beside_python import ON_TWO_RANKS, assert_same_bits, lay_out
 
 pytestmark = pytest.mark.slow
 pytest.importorskip("lightning")
 
-TORCHRUN = (
-    "-m",
-    "torch.distributed.run",
-    "--standalone",
-    "--local-addr=127.0.0.1",
-    "--nproc-per-node=2",
-)
 OPTIONS = """
 import argparse
 parser = argparse.ArgumentParser()
@@ -22,6 +15,8 @@ parser.add_argument("--workers", type=int, default=0)
 parser.add_argument("--persistent", action="store_true")
 parser.add_argument("--devices", type=int, default=1)
 args = parser.parse_args()
+if args.devices > 1:
+    serve_on_loopback()
 options = dict(num_workers=args.workers, persistent_workers=args.persistent)
 """
 LIGHTNING = """
@@ -139,5 +134,5 @@ accelerator.end_training()
 @pytest.mark.parametrize("script", [TRANSFORMERS, ACCELERATE], ids=["transformers", "accelerate"])
 def test_hugging_faces(script, options):
     lay_out(OPTIONS + script)
-    ranks = {"options": ["--nproc=2"], "launcher": TORCHRUN} if "devices" in options else {}
+    ranks = {"options": ["--nproc=2"], "launcher": ON_TWO_RANKS} if "devices" in options else {}
     assert_same_bits(*options.split(), **ranks)

@@ -168,40 +168,19 @@ def test_memory_is_pinned_from_another_thread_and_never_unpinned_during_a_captur
     in_child(pin)
 
 
-@pytest.mark.parametrize(
-    ("kind", "names", "dropout", "seeds", "is_warned"),
-    [
-        ("tensor parallel", None, 0.5, False, True),
-        ("tensor parallel", ("tp",), 0.5, False, True),
-        ("tensor parallel", ("tp",), 0.5, True, False),
-        ("tensor parallel", ("tp",), 0.0, False, False),
-        ("fsdp", None, 0.5, False, False),
-    ],
-)
-def test_tensor_parallel_ranks_that_draw_apart_are_told_what_to_do(
-    kind, names, dropout, seeds, is_warned
-):
-    from torch.distributed.fsdp import fully_shard
+def test_tensor_parallel_ranks_draw_the_same_dropout():
     from torch.distributed.tensor import init_device_mesh, parallel
 
     def rank():
         with Run("run") as run:
-            mesh = init_device_mesh("cpu", (2,), mesh_dim_names=names)
-            model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Dropout(dropout))
-            if kind == "fsdp":
-                fully_shard(model, mesh=mesh)
-            else:
-                plan = {"0": parallel.ColwiseParallel(), "1": parallel.RowwiseParallel()}
-                parallel.parallelize_module(model, mesh, plan)
+            model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Dropout(0.5))
+            plan = {"0": parallel.ColwiseParallel(), "1": parallel.RowwiseParallel()}
+            parallel.parallelize_module(model, init_device_mesh("cpu", (2,)), plan)
             run.restore(model=model)
             for _ in run.steps(until=2):
-                if seeds:
-                    torch.manual_seed(hash((0, 0, run.step)))
                 (output := model(torch.ones(8, 4))).sum().backward()
                 model.zero_grad()
                 print(output.tolist())
 
     first, second = on_ranks(2, rank)
-    assert ("give them the same seed" in first.err) == is_warned
-    if kind != "fsdp":
-        assert (first.out != second.out) == is_warned
+    assert first.out == second.out != ""

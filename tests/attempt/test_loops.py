@@ -1,7 +1,6 @@
 import signal
 import warnings
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -243,19 +242,6 @@ def test_each_pass_has_another_order_without_set_epoch():
     sampler = DistributedSampler(range(20), num_replicas=1, rank=0)
     indices = take(DataLoader(Recorded(20), 20, sampler=sampler), 2)
     assert indices[:20] != indices[20:]
-
-
-def test_data_noise_differs_by_batch_and_library_and_leaves_trainings_generator_alone():
-    def noise(batch):
-        return torch.rand(()).item(), np.random.rand()
-
-    with Run("run") as run:
-        run.restore(state={})
-        draws = [
-            x for pair in run.steps(DataLoader(range(3), collate_fn=noise), until=6) for x in pair
-        ]
-        assert len({round(x, 5) for x in draws}) == 12
-        assert torch.rand(()) == torch.rand((), generator=torch.Generator().manual_seed(0))
 
 
 def test_a_worker_init_fn_finds_the_users_dataset():

@@ -8,7 +8,9 @@ import torch
 from torch import nn
 
 from runmgr import Run
+from runmgr.objects.loaders import draws
 from tests.stops import attempt, digest
+from tests.support import unseed
 
 
 class Plain:
@@ -63,21 +65,60 @@ def in_phases(loops):
     return training
 
 
-@pytest.mark.parametrize("loops", [0, 40])
+@pytest.mark.parametrize("loops", [0, 80])
 def test_weights_optimizer_and_random_numbers_are_the_plain_loops(loops):
     random.seed(0), np.random.seed(0), torch.manual_seed(0)
     expected = digest(in_phases(loops)(Plain(), lambda: None))
+    unseed()
     assert attempt(in_phases(loops), save_every=2).result[0] == expected
 
 
 @pytest.mark.parametrize("fails", [False, True])
-def test_the_global_generators_are_put_back_on_exit(fails):
-    random.seed(7), np.random.seed(7), torch.manual_seed(7)
-    expected = [draw(), draw()]
-    random.seed(7), np.random.seed(7), torch.manual_seed(7)
-    first = draw()
+def test_a_run_that_has_seeded_puts_the_generators_back_on_exit(fails):
+    before = draws.snapshot({})
     attempt(lambda run, tick: (draw(), 1 / (not fails)))
-    assert [first, draw()] == expected
+    assert draws.snapshot({}) == before
+
+
+SEEDINGS = {"python": random.seed, "numpy": np.random.seed, "torch": torch.manual_seed}
+
+
+@pytest.mark.parametrize("names", [["python"], ["numpy"], ["torch"], SEEDINGS])
+def test_what_the_script_has_seeded_is_neither_seeded_again_nor_put_back(names):
+    def numbers():
+        found = {"python": random.random(), "numpy": np.random.rand(), "torch": torch.rand(())}
+        return [found[name] for name in names]
+
+    def seed():
+        unseed()
+        for name in names:
+            SEEDINGS[name](7)
+
+    seed()
+    expected = [numbers() for _ in range(3)]
+    seed()
+    found = [numbers()]
+    with Run("run"):
+        found.append(numbers())
+    assert [*found, numbers()] == expected
+
+
+def test_another_seed_among_the_hyperparameters_wins_with_a_notice(capfd):
+    torch.manual_seed(7)
+    with Run("run", {"seed": 3}):
+        assert torch.initial_seed() == 3
+    assert "seeded torch with 7, but the hyperparameter seed=3 wins" in capfd.readouterr().err
+
+
+def test_every_attempt_enters_with_the_random_state_of_the_first():
+    found = []
+    for until in (1, 2):
+        torch.manual_seed(until)  # As a seed from the clock would be.
+        with Run("run", {"runmgr": {"untracked": ["found"]}}) as run:
+            found.append(torch.rand(()))
+            for _ in run.steps(until=until):
+                pass
+    assert found[0] == found[1]
 
 
 def test_a_pass_has_a_length():

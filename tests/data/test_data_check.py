@@ -222,12 +222,14 @@ def own_generator(workers=2):
     return DataLoader(dataset, 2, shuffle=True, num_workers=workers)
 
 
-def test_a_dataset_that_changes_in_its_workers_is_replayed():
+def test_a_dataset_with_a_generator_in_its_workers_is_exact():
     assert_exact(over(own_generator, 2), (1, 3, 4, 6))
 
 
-def test_that_is_reported_under_another_number_of_workers():
-    assert "changes inside its workers" in resumed(over(own_generator, 1), 2, workers=0)[1][0]
+def test_a_dataset_that_changes_in_another_way_in_its_workers_is_loaded_again(capfd):
+    make = lambda: DataLoader(Augmented(itertools.count().__next__), 2, num_workers=1)  # noqa: E731
+    assert_exact(over(make, 2), (3, 6))
+    assert "replaying 3 batches" in capfd.readouterr().err
 
 
 DRAWS = {
@@ -238,17 +240,17 @@ DRAWS = {
 
 
 @pytest.mark.parametrize("draw", DRAWS)
-def test_that_is_reported_where_the_workers_persist(draw):
+def test_so_it_is_where_the_workers_persist(draw):
     options = {"shuffle": True, "num_workers": 2, "persistent_workers": True}
     loop = over(lambda: DataLoader(Augmented(DRAWS[draw]()), 2, **options), 2)
-    assert assert_exact_or_reported(loop, "Augmented", (2, 4, 6)) == [4, 6]
+    assert_exact(loop, (2, 4, 6))
 
 
 @pytest.mark.parametrize("draw", [random.random, float])
-def test_persistent_workers_inside_a_zip_are_reported_if_they_draw(draw):
+def test_persistent_workers_inside_a_zip_are_exact(draw):
     def loop(run):
         loader = DataLoader(Augmented(draw), 4, num_workers=1, persistent_workers=True)
         for _ in run.epochs(2):
             yield from run.steps(zip(loader, range(2), strict=True))
 
-    assert assert_exact_or_reported(loop, "the zip") == ([] if draw is float else [2, 3])
+    assert_exact(loop)

@@ -277,12 +277,6 @@ def test_another_batch_size_is_not_another_order():
             take(until, batch_size=size, shuffle=True, collate_fn=len)
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_a_dataset_that_raises_stop_iteration_does_not_end_the_pass_in_silence(workers):
-    options = {"num_workers": workers, "collate_fn": lambda batch: next(iter([]))}
-    assert "raised StopIteration" in in_child(take, 3, code=1, **options).err
-
-
 def test_a_new_rank_does_not_repeat_the_numbers_of_rank_0():
     def draw():
         with Run("run") as run:

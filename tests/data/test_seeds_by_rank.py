@@ -56,26 +56,13 @@ def draw_all():
         batches, said = attempt(loop, f"{name}/unbroken")
         stopped = [attempt(loop, f"{name}/stopped", stop_at)[0] for stop_at in (1, 2, 3, None)]
         assert stopped[-1] == batches, name
-        torch.manual_seed(0), random.seed(0), np.random.seed(0)
         found[name] = {"ours": batches, "plain": plain_loop(loop), "said": said}
     print(json.dumps(found))
 
 
-def equals(values):
-    return [values.index(value) for value in values]
-
-
-def test_the_ranks_that_draw_alike_are_those_of_the_plain_loop():
+def test_each_rank_draws_what_it_draws_in_the_plain_loop():
     ranks = [json.loads(result.out) for result in on_ranks(3, draw_all)]
     for name in SAMPLERS:
-        for step in range(4):
-            ours, plain = ([each[name][key][step] for each in ranks] for key in ("ours", "plain"))
-            assert equals(ours) == equals(plain), (name, step)
-        if "sliced" in name:
-            for first in (0, 2):
-                drawn = [
-                    i for each in ranks for b in each[name]["ours"][first : first + 2] for i in b
-                ]
-                assert len(set(drawn)) == 18, name
+        assert all(each[name]["ours"] == each[name]["plain"] for each in ranks), name
         is_warned = any("Every rank draws the same" in text for text in ranks[0][name]["said"])
         assert is_warned == (name in ("alike", "another library")), name

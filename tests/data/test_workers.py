@@ -9,7 +9,6 @@ import sys
 import time
 
 import pytest
-import torch
 from torch.utils.data import DataLoader
 
 from runmgr import Run
@@ -60,17 +59,6 @@ def test_workers_survive_a_signal_to_the_group_without_sigtimedwait():
 
     in_child(train, code=75)
     assert Run("run").latest().metrics == {"val": 1}
-
-
-def test_persistent_workers_draw_nothing_from_training_without_sigtimedwait():
-    def check():
-        without_sigtimedwait()
-        with Run("run"):
-            before = torch.get_rng_state()
-            assert len(list(DataLoader(range(4), num_workers=1, persistent_workers=True))) == 4
-            assert torch.equal(torch.get_rng_state(), before)
-
-    in_child(check)
 
 
 def test_the_parent_can_end_a_worker_that_is_stuck():

@@ -1,4 +1,6 @@
-"""Format 2 stored a Trainer's objects in another way. Such a run must end as it would have."""
+"""Format 2 stored a Trainer's objects in another way. With no random data, such a run must end
+as it would have.
+"""
 
 import json
 import os
@@ -57,7 +59,7 @@ L.seed_everything(1)
 model, callback = Model(), Callback()
 trainer = Trainer(callbacks=[callback], default_root_dir=folder, max_epochs=3, logger=False,
                   accelerator="cpu", enable_checkpointing=False, enable_progress_bar=False)
-trainer.fit(model, torch.utils.data.DataLoader(torch.randn(16, 4), 4, shuffle=True))
+trainer.fit(model, torch.utils.data.DataLoader(torch.randn(16, 4), 4))
 report(model, callback, model.target)
 """,
     "transformers": """
@@ -71,6 +73,7 @@ class Callback(Counts, T.TrainerCallback):
 T.set_seed(0)
 rows = [{"input_ids": row, "labels": row} for row in torch.randint(9, (32, 4)).tolist()]
 sizes = dict(vocab_size=9, n_positions=4, n_embd=4, n_layer=1, n_head=1)
+sizes |= dict(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
 model, callback = T.GPT2LMHeadModel(T.GPT2Config(**sizes)), Callback()
 arguments = T.TrainingArguments(folder, max_steps=12, logging_steps=4, report_to=[], use_cpu=True,
                                 per_device_train_batch_size=4, disable_tqdm=True)

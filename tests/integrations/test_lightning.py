@@ -14,12 +14,12 @@ from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader
 
-from runmgr import CheckpointError, ConfigError, Run, RunWarning
+from runmgr import ConfigError, Run, RunWarning
 from runmgr.errors import Stopped
 from runmgr.integrations.lightning import RunMixin, Trainer
 from tests.integrations import lit
 from tests.integrations.lit import QUIET, Data, Net, attempt, everything, fit, weights
-from tests.stops import Crash, attempts
+from tests.stops import Crash
 from tests.support import (
     REPOSITORY,
     Child,
@@ -246,11 +246,11 @@ def test_an_iterator_and_what_a_state_dict_leaves_out_come_back(options):
     lit.assert_exact(training, lambda ticks: [3])
 
 
-def test_validation_workers_whose_random_state_is_lost_stop_the_resume():
-    attempt(fit, "run", stop_at=3, max_epochs=1, data=Augmented)
-    with pytest.raises(CheckpointError, match="validation loader has persistent workers"):
-        attempt(fit, "run", max_epochs=1, data=Augmented)
-    assert attempts("run")[-1].verdict == "inexact"
+def test_persistent_validation_workers_keep_their_random_state():
+    lit.assert_exact(
+        lambda folder, tick: fit(folder, tick, max_epochs=2, data=Augmented),
+        lambda ticks: [3, ticks - 1],
+    )
 
 
 def test_an_optimizer_that_a_callback_replaces_is_followed():

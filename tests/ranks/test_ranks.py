@@ -19,6 +19,7 @@ from tests import ranked
 from tests.ranked import train
 from tests.support import (
     REPOSITORY,
+    TORCHRUN,
     Child,
     cli,
     costly,
@@ -188,23 +189,11 @@ def ranked_experiment():
                     open("holding", "w").close()
                     time.sleep(0.5)
 
-            ranked.loop(run, tick, workers=1)
+            ranked.loop(run, tick)
         """,
     )
     on_ranks(2, train, "unbroken")
     return os.environ | {"PYTHONPATH": str(REPOSITORY)}
-
-
-# torchrun's own store would listen on every interface. It shares one that is already there.
-TORCHRUN = """if True:
-    import socket, sys, torch.distributed.run
-    from runmgr.compat import listening_on
-    listener = socket.create_server(("127.0.0.1", 0))
-    port = listener.getsockname()[1]
-    options = dict(multi_tenant=True, wait_for_workers=False, **listening_on(listener.detach()))
-    store = torch.distributed.TCPStore("127.0.0.1", port, is_master=True, **options)
-    torch.distributed.run.main(["--master-addr=127.0.0.1", f"--master-port={port}", *sys.argv[1:]])
-"""
 
 
 @pytest.mark.slow

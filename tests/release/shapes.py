@@ -28,7 +28,7 @@ STOPS = 2, 7  # In the middle of the first pass, and of a later one.
 
 def augmented(index):
     x = torch.arange(4.0).add(index).sin() + 0.1 * torch.randn(4)
-    return x + 0.1 * np.random.randn() + 0.1 * random.gauss(0, 1), torch.tensor([index % 3.0])
+    return x + 0.1 * np.random.randn() + 0.1 * random.gauss(0, 1), torch.tensor([float(index)])
 
 
 class Samples(Dataset):
@@ -91,15 +91,17 @@ class Training:
             return DataLoader(data, BATCH, sampler=sampler, **options)
         return DataLoader(data, BATCH, shuffle=True, **options)
 
-    def step(self, *batches, shift=0.0):
+    def step(self, *batches, shift=0.0, noise=0.01):
         for x, y in batches:
-            jitter = 0.01 * (random.random() + np.random.randn())
-            (loss := (self.model(x + shift + jitter) - y).square().mean()).backward()
+            jitter = noise * (random.random() + np.random.randn())
+            (loss := (self.model(x + shift + jitter) - y % 3).square().mean()).backward()
         if (self.run.step, self.run.rank) == (self.stop_at, 0):
             signal.raise_signal(signal.SIGTERM)
         self.optimizer.step()
         self.optimizer.zero_grad()
-        self.run.log(loss=loss)
+        self.run.log(
+            loss=loss, samples=hash(tuple(y.item() for _, ys in batches for y in ys)) % 2**40
+        )
 
     def epochs(self, count, loader, above=lambda epoch: None, shift=0.0):
         for epoch in self.run.epochs(count):
@@ -170,7 +172,18 @@ def tracked_dict_and_generators(training):
         run.save(total=sum(training.notes[f"epoch {epoch}"]))
 
 
+def without_random_numbers(training):
+    training.model.eval()
+    sampler = DistributedSampler(range(24), training.run.world_size, training.run.rank)
+    for _ in training.run.epochs(3):
+        for indices in training.run.steps(DataLoader(range(24), BATCH, sampler=sampler)):
+            y = indices[:, None].float()
+            training.step((y.expand(-1, 4).sin(), y), noise=0)
+        training.scheduler.step()
+
+
 SHAPES = [
+    without_random_numbers,
     shuffled_in_workers,
     distributed_sampler,
     distributed_sampler_with_set_epoch,

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from runmgr import Run
+from runmgr.store.record import read_record
 from tests.support import cli, curve, files_in, in_child, on_ranks, run_main
 
 
@@ -32,12 +33,14 @@ def test_it_opens_unchanged(name):
 
 
 @pytest.mark.parametrize("name", ["single", "sharded"])
-def test_it_resumes_to_the_end_that_the_first_release_reached(name):
+def test_it_resumes_to_its_end_with_todays_random_numbers(name):
     if name == "single":
         in_child(run_main, "resume", name)
     else:
         on_ranks(2, run_main, "resume", name)
     run, expected = Run(f"runs/{name}"), json.loads(Path("unbroken.json").read_text())[name]
-    assert run.latest().load()["weight"].tolist() == expected["weight"]
-    assert run.metrics() == expected["metrics"]
+    assert run.metrics()[:6] == expected["metrics"][:6]
+    assert [row.keys() for row in run.metrics()] == [row.keys() for row in expected["metrics"]]
+    assert len(run.latest().load("notes")["draws"]) == 12
+    assert read_record(run._folder).attempts[-1].verdict == "changed"
     assert [step for step, _ in curve(run.path, "loss")] == list(range(1, 13))

@@ -32,11 +32,10 @@ def drawing_before_each_loop(count, is_inner):
 @pytest.fixture
 def few(monkeypatch):
     monkeypatch.setattr(bookmarks, "_MOST_WHOLE", 2)
-    monkeypatch.setattr(bookmarks, "_MOST_KEPT", 3)
 
 
 @pytest.mark.parametrize("is_inner", [False, True], ids=["outermost", "in an epoch"])
-def test_after_more_loops_than_are_kept_and_through_several_stops(few, is_inner):
+def test_after_more_loops_than_are_kept_whole_and_through_several_stops(few, is_inner):
     training = drawing_before_each_loop(22, is_inner)
     unbroken = attempt(training, "unbroken")
     assert unbroken.result[1][-1]["distinct"] == 22
@@ -45,13 +44,13 @@ def test_after_more_loops_than_are_kept_and_through_several_stops(few, is_inner)
     assert attempt(training)[:2] == (unbroken.result, "")
 
 
-def test_the_cost_does_not_grow_with_the_number_of_loops():
+def test_a_loop_costs_only_the_states_of_the_generators_that_were_used_after_it():
     for count in (250, 750):
         training = drawing_before_each_loop(count, is_inner=True)
         expected = attempt(training, f"unbroken{count}")
         assert resumed(training, expected.ticks - 1, path=str(count))[:2] == (expected.result, "")
     sizes = [Run(name).checkpoints()[0]._manifest.size for name in ("250", "750")]
-    assert sizes[1] < 1.05 * sizes[0] < 1e6
+    assert (sizes[1] - sizes[0]) / 500 < 8000
 
 
 def test_after_a_break_of_the_epochs():

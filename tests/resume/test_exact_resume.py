@@ -38,7 +38,7 @@ def test_a_stop_at_any_step_changes_nothing(training, how):
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=lambda how: how.name)
 @pytest.mark.slow
-def test_the_same_with_workers_changing_the_other_way_and_no_background_saves(how):
+def test_the_same_with_no_background_saves(how):
     settings = {"background_save": False}
     stop_at_every_step(trainings.classic, how, workers=(2, 0), sample=5, settings=settings)
 

@@ -33,6 +33,9 @@ class Handover(_DataFetcher):
         self._opened = Opening(self._data()).open()  # Now, as that may draw random numbers.
         return self
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_opened": None}  # A spawned worker may be sent the Trainer.
+
     def __next__(self) -> tuple[Any, int, int]:
         batch, self._batch = self._batch, None
         return batch, 0, 0

@@ -120,6 +120,13 @@ class Order:
     def has_more(self) -> bool:
         return bool(self._early) or self.draw_early()
 
+    def samples_drawn(self) -> int:
+        return self._latest[-1].samples + sum(map(self._length, self._early))
+
+    def draw_up_to(self, samples: int) -> None:
+        while self.samples_drawn() < samples and self.draw_early():
+            pass
+
     def _length(self, indices: Any) -> int:
         return len(indices) or 1 if self.is_batched and isinstance(indices, Sized) else 1
 

@@ -125,6 +125,8 @@ class Tap:
         if self.workers:
             self.sent[(self.order.count - 1) % self.workers] += 1
         elif self.last:
+            if self.order.count == 2:  # The first batch may have made a generator.
+                self.note_each_load()
             self.last = self.last[0], draws.snapshot(self.last[0])
         return indices
 
@@ -262,6 +264,8 @@ def _instead_of_loading(iterator: Any, times: int, action: Callable[[Any], Any])
         nonlocal times
         if not (times := times - 1):
             del vars(reference())["_next_data"]
+            if action is not _send_and_load:
+                _send_when_asked(reference())
         return action(reference())
 
     if times:
@@ -285,6 +289,11 @@ def _send_and_load(iterator: Any) -> Any:
     return iterator._next_data()
 
 
+def _send_when_asked(iterator: Any) -> None:
+    if iterator._index_sampler.on_request:
+        _instead_of_loading(iterator, 1, _send_and_load)
+
+
 def _open(loader: Any, order: Order, is_held: bool, first: list[Worker] | None = None) -> Any:
     """With `is_held`, workers get no index until a batch is asked for."""
     memory = memory_of(loader)
@@ -299,8 +308,7 @@ def _open(loader: Any, order: Order, is_held: bool, first: list[Worker] | None =
     components.attributes(kept).pop("_next_data", None)
     with changed(loader, _through(loader, tap)):
         iterator = _PLAIN_ITER(loader)
-    if tap.on_request:
-        _instead_of_loading(iterator, 1, _send_and_load)
+    _send_when_asked(iterator)
     if not (tap.is_indexed or tap.workers or watch.is_in_stream):
         fetcher = iterator._dataset_fetcher
         fetcher.fetch = functools.partial(
@@ -353,10 +361,8 @@ def inside_a_stream() -> Iterator[None]:
 def has_more(iterator: Any) -> bool:
     """Of a map-style loader. Without workers, this draws the next batch's indices."""
     tap = iterator._index_sampler
-    if not tap.workers:
-        return bool(tap.order.has_more())
-    _send(iterator)
-    return bool(tap.order.count > iterator._num_yielded)
+    is_drawn_here = tap.on_request or not tap.workers
+    return bool(tap.order.has_more() if is_drawn_here else tap.order.count > iterator._num_yielded)
 
 
 def _upcoming(iterator: Any) -> tuple[int, batches.Digest] | None:
@@ -385,6 +391,7 @@ def place_of(iterator: Any, held: int = 0, waits: bool = True) -> Place:
         "taken": taken,
         "samples": drawn.samples,
         "order": drawn.order,
+        "drawn": order.samples_drawn(),
         "opening": order.opening,
         "draws": order.draws.to_record(),
         "memory": tap.memory,
@@ -399,7 +406,7 @@ def place_by_count(taken: int, samples: int, loader: Any) -> Place:
     """A place of which only the counts are known, so that nothing can be compared."""
     unknown = dict.fromkeys(("order", "draws", "memory", "upcoming", "last"))
     known = {"taken": taken, "in_pass": taken, "samples": samples, "workers": loader.num_workers}
-    return unknown | known | {"opening": {}, "states": []}
+    return unknown | known | {"opening": {}, "states": [], "drawn": 0}
 
 
 def open_at(
@@ -448,9 +455,7 @@ def open_at(
         if not load(iterator, place["taken"]) or not is_right(iterator):
             report(OTHER_BATCH)
     tap = iterator._index_sampler
-    if tap.workers and tap.is_indexed:
-        _send(iterator)
-    elif tap.is_indexed:
+    if tap.is_indexed:
         _draw_as_far(tap, place)
     if not tap.order.draws.is_whole:
         listener.on_doubt()
@@ -466,9 +471,10 @@ def give_blanks(iterator: Any, count: int) -> None:
 
 
 def _draw_as_far(tap: Tap, place: Place) -> None:
-    """The batch that was loaded ahead is loaded with the same random numbers."""
-    if place["last"] and tap.order:
-        tap.order.has_more()
+    """No further than before the stop, as the sampler's stored state is from there."""
+    assert tap.order
+    tap.order.draw_up_to(place["drawn"])
+    if place["last"] and not tap.workers:  # A batch that was loaded ahead gets the same numbers.
         tap.note_each_load()
         draws.put(place["last"], tap.last[0] if tap.last else {})
 
@@ -492,6 +498,7 @@ def become(iterator: Any, other: Any) -> None:
     if loader._iterator is other:
         loader._iterator = iterator
     _register_workers(iterator, other)
+    _send_when_asked(iterator)
 
 
 def _register_workers(*iterators: Any) -> None:
