@@ -118,7 +118,7 @@ class Feed:
 
         def rewind() -> None:
             self._around.unnamed.rewind_pass(current.opening)
-            self.epochs.give(current, plan)
+            self.epochs.give(current, plan, again=self.prepared is not None)
 
         if opening is None:
             self.epochs.give(current, plan)
@@ -153,7 +153,7 @@ class Feed:
 
         def rewind() -> None:
             self._around.unnamed.rewind_pass(current.opening)
-            self.epochs.give(current, plan)
+            self.epochs.give(current, plan, again=self.prepared is not None)
             seeds.seed_samplers(self.epochs.settable)
 
         self.epochs.give(current, plan)

@@ -92,6 +92,12 @@ class Finder:
     def restore(self, holder: Holder, state: Any) -> None:
         """Continue in mid-pass from the data's own state, or replay if that state does not work."""
         is_trusted = not holder.can_start_over
+        if is_trusted and self._stream.draws.has_drawn:
+            # Accelerate's state would have a batch loaded again with other random numbers.
+            if self._plan.number:  # Only the first pass has the iterator that came with the loader.
+                holder.value.load_state_dict({})
+            self.replay()
+            return
         with suppress(Exception):  # What is truly broken raises again below.
             is_trusted = is_trusted or self._is_borne_out(holder, state)
         if not is_trusted and self._replay_instead(holder):

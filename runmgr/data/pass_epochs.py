@@ -55,7 +55,7 @@ class PassEpochs:
         self.set_stage_epochs(plan.stages)
         if self._prepared is not None and plan.iteration is not None:
             self._prepared.iteration = plan.iteration
-            if plan.is_old:
+            if again:
                 self._prepared.set_epoch(plan.iteration)
         users, ours = {id(self.settable.get(name)) for name in plan.epochs}, list[Any]()
         for loader in self._loaders if self._sets_epochs else ():

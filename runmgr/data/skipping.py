@@ -126,7 +126,9 @@ class Skipping(Reader):
             return False
         if self.prepared is not None:
             return not (self._pass.batches and self.prepared.end_of_dataloader)
-        if len(self._iterators) > 1:  # An index that is drawn early would come before a loading.
+        # An index that is drawn early would come before another loader's loading, or before the
+        # sampler has its state back.
+        if len(self._iterators) > 1 or taps.watch.listeners[-1].is_replaying():
             return True
         return self._iterators[0] is None or taps.has_more(self._iterators[0])
 
