@@ -12,7 +12,7 @@ from runmgr.config.direction import direction
 from runmgr.config.hparams import Hparams
 from runmgr.config.settings import read_settings
 from runmgr.errors import CheckpointError, ConfigError
-from runmgr.messages import failing_to, listed, suggestion, warn
+from runmgr.messages import failing_to, listed, number, suggestion, warn
 from runmgr.store import annotating, catalog, retention
 from runmgr.store.annotations import Annotations, read_annotations
 from runmgr.store.manifest import Manifest, read_manifest
@@ -284,7 +284,16 @@ def rank_checkpoints(
     )
     mode = mode or (settings.best_mode if is_set else direction(metric) or "min")
     order = retention.ranked(checkpoints, settings._replace(best_metric=metric, best_mode=mode))
-    return [checkpoints[index] for index in order]
+    ranked = [checkpoints[index] for index in order]
+    if ranked and (extremes := read_record(folder).pruned.get(metric)):
+        kept, gone = ranked[0].metrics[metric], extremes[mode == "max"]
+        if gone > kept if mode == "max" else gone < kept:
+            warn(
+                f"The best {metric} that {folder} still has is {number(kept)}. A checkpoint with "
+                f"{number(gone)} has been pruned. To keep the best, set "
+                f"runmgr.best_metric: {metric}"
+            )
+    return ranked
 
 
 def names_checkpoint(reference: PathLike, root: PathLike | None) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from runmgr import streams
+from runmgr.credentials import scrub
 from runmgr.errors import RunError, RunWarning
 
 # Control characters, bidirectional overrides, and the surrogates of undecodable file names.
@@ -15,7 +16,7 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\
 
 def printable(text: object) -> str:
     """One line that cannot move the cursor or colour the terminal."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], scrub(str(text)))
 
 
 def printable_lines(text: object) -> str:

@@ -1,13 +1,17 @@
 """A run: its folder for reading, and `with run:` for training."""
 
+import atexit
+import functools
 import heapq
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
+from runmgr import credentials
 from runmgr.checkpoint import Checkpoint, list_checkpoints, rank_checkpoints
 from runmgr.config import experiment, hydra
 from runmgr.config.hparams import Hparams, Values, plain
@@ -16,11 +20,12 @@ from runmgr.errors import ConfigError, RunError
 from runmgr.messages import warn
 from runmgr.store import launcher, logs
 from runmgr.store.annotations import read_annotations
-from runmgr.store.claim import Origin
+from runmgr.store.claim import Origin, note_script_failure
 from runmgr.store.nearest import warn_if_missing
 from runmgr.store.paths import PathLike, RunFolder, runs_root
 from runmgr.store.snapshot import read_snapshot
 from runmgr.streams import reopen_closed
+from runmgr.usercode import is_users_file
 
 if TYPE_CHECKING:
     import torch
@@ -32,6 +37,15 @@ if TYPE_CHECKING:
 
 _RESERVED = ("step", "strict", "wait", "per_rank")
 _entered: list["Run"] = []
+_turns: dict[Any, int] = {}  # How many runs a line that calls `Run()` has brought to their end.
+_finished: list[tuple[int, RunFolder]] = []  # The latest, with the process that it was in.
+
+
+@atexit.register
+def _note_failure() -> None:
+    for process, folder in _finished if hasattr(sys, "last_value") else ():
+        if process == os.getpid():
+            note_script_failure(folder)
 
 
 class Run:
@@ -50,6 +64,7 @@ class Run:
     ) -> None:
         self._given = None if hparams is None else _values(hparams)
         self._launch = launcher.announced()
+        self._site: tuple[Any, ...] | None = None  # Where it was made, if it has no path.
         if path is not None:
             self._folder = RunFolder(Path(path).expanduser())
         elif _entered and not self._launch:  # Inside an experiment's `main`.
@@ -57,7 +72,13 @@ class Run:
         else:
             name = read_settings(self._given or {}).name
             self._launch = launcher.for_this_process(name, allow_changes)
-            self._folder = self._launch.folder
+            self._folder, caller = self._launch.folder, sys._getframe(1)
+            if is_users_file(caller.f_code.co_filename):
+                self._site = caller.f_code, caller.f_lasti, self._launch.path
+                if done := _turns.get(self._site):  # As for each fold, so it means another run.
+                    self._folder = RunFolder(
+                        f"{self.path}_{done + 1}", f"{self._launch.name}_{done + 1}"
+                    )
         self._allow_changes = allow_changes
         # With hyperparameters or without a path, it is about to be trained, and so may be new.
         self._should_exist = path is not None and hparams is None
@@ -78,9 +99,14 @@ class Run:
     @property
     def hparams(self) -> Hparams:
         if self._attempt:
-            return Hparams(self._attempt.values)
+            return Hparams(self._revealed)
         values = read_snapshot(self._for_reading()) if self._given is None else self._given
         return Hparams(values or {})
+
+    @functools.cached_property
+    def _revealed(self) -> Values:
+        assert self._attempt
+        return dict(credentials.reveal_values(self._attempt.values, is_needed=True))
 
     @property
     def step(self) -> int:
@@ -164,6 +190,8 @@ class Run:
             raise RunError(f"{self._folder} is already entered; `with run:` cannot be nested.")
         from runmgr.attempt.signals import Signals
 
+        vars(self).pop("_revealed", None)
+
         with ExitStack() as stack:
             # Before torch is imported, which takes long enough for a preemption to arrive.
             signals = stack.enter_context(Signals())
@@ -187,7 +215,10 @@ class Run:
         if not (launch := self._launch):
             return self._given, self._allow_changes, self._origin
         allow_changes = self._allow_changes or launch.allows_changes
-        return launch.values(self._given, self._folder), allow_changes, launch.origin
+        origin = launch.origin
+        if self._folder.path != launch.folder.path:
+            origin = origin._replace(first=None, is_named_by_us=False)
+        return launch.values(self._given, self._folder), allow_changes, origin
 
     def __exit__(
         self,
@@ -195,7 +226,11 @@ class Run:
         error: BaseException | None,
         trace: TracebackType | None,
     ) -> None:
+        has_trained, is_lead = bool(getattr(self._attempt, "has_loops", False)), self.rank == 0
         self._exit.__exit__(kind, error, trace)
+        if kind is None and has_trained:
+            _turns.update({self._site: _turns.get(self._site, 0) + 1} if self._site else {})
+            _finished[:] = [(os.getpid(), self._folder)] * is_lead
 
     def _active(self, what: str) -> "Attempt | Evaluation":
         if self._attempt is None:
@@ -263,6 +298,10 @@ class Run:
     def finish(self) -> None:
         """End the loops at their next place for a checkpoint. They stay ended after a restart."""
         self._active("finish").finish()
+
+    def stop(self) -> None:
+        """Save and exit at the loop's next place for a checkpoint, as on SIGTERM."""
+        self._active("stop").stop()
 
 
 class Host:

@@ -29,6 +29,7 @@ import pytest  # noqa: E402
 import torch  # noqa: E402
 from filelock import SoftFileLease  # noqa: E402, F401  Once here spares every child.
 
+from runmgr.store import code  # noqa: E402
 from tests import support  # noqa: E402
 
 # `scripts/test --torch VERSION` installs no framework and no tracker.
@@ -43,6 +44,9 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+# All test files are imported here, and none of them is the code of the runs that they make.
+_is_code, _tests = code.is_code, str(support.REPOSITORY / "tests")
+code.is_code = lambda file: _is_code(file) and not file.startswith(_tests)
 
 
 def pytest_collection_finish():

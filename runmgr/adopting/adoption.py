@@ -84,7 +84,11 @@ class Adoption(Host):
     def around(self, run: Run) -> Iterator[None]:
         self._is_set_up = True
         self.outputs.end_set_up()
-        run._given, run._seeds = self._arguments.values | (run._given or {}), False
+        run._given, run._seeds = (
+            (self._arguments.values if run._given else self._arguments.found())
+            | (run._given or {}),
+            False,
+        )
         with self._host.around(run):
             yield
 

@@ -1,14 +1,16 @@
 """A script's parsed arguments, as its hyperparameters."""
 
 import argparse
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
 from runmgr import patching
 from runmgr.adopting.importing import Imports
-from runmgr.config import hydra
+from runmgr.config import arguments, hydra
 from runmgr.config.hparams import Values, plain
+from runmgr.config.scalars import typed
 from runmgr.config.settings import read_settings
 from runmgr.errors import ConfigError
 
@@ -29,6 +31,14 @@ class Arguments:
         imports.after(
             "hydra._internal.hydra", lambda module: watch(module, "run_job", self._from_hydra)
         )
+
+    def found(self) -> Values:
+        """If no parser has been seen, the command line's options stand for themselves."""
+        if not self.values:
+            for name, *values in arguments.essence(sys.argv[1:]):
+                found = [typed(each) for each in values]
+                self._note({name.lstrip("-+"): found[0] if len(found) == 1 else found or True})
+        return self.values
 
     def _from_argparse(
         self, parse: Callable[..., Any], parser: Any, *given: Any, **options: Any

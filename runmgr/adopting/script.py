@@ -1,15 +1,30 @@
 """Running a script as `python` would, and adopting it if it knows nothing of runmgr."""
 
+import builtins
 import importlib.util
+import io
 import os
 import runpy
-from contextlib import ExitStack
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
+from runmgr import patching
 from runmgr.adopting.adoption import Adoption
 from runmgr.adopting.spawned import passing_stops_on
 from runmgr.adopting.survey import Survey
+from runmgr.run import entered_runs
+from runmgr.store import code
 from runmgr.store.launcher import Launch
+from runmgr.usercode import is_users_file
+
+_CONFIGURATION = ".yaml", ".yml", ".toml", ".gin", ".ini", ".cfg", ".py"
+_OPENING = "pathlib", "runmgr.patching", "runmgr.adopting.outputs", __name__
+_NO_READERS = "runmgr.", "runpy", "inspect", "linecache", "tokenize", "torch."
+_LARGEST = 100_000  # Bytes.
 
 
 def _file_of(module: str) -> Path:
@@ -19,11 +34,51 @@ def _file_of(module: str) -> Path:
     return Path(spec.origin if spec and spec.origin else module)
 
 
+@contextmanager
+def _noting_configuration() -> Iterator[None]:
+    """A small file that the script reads before its run is entered counts as its code."""
+    written = set[str]()
+
+    def opened(
+        original: Callable[..., Any], file: Any, mode: str = "r", *more: Any, **options: Any
+    ) -> Any:
+        found = original(file, mode, *more, **options)
+        if isinstance(file, str | os.PathLike) and str(file).endswith(_CONFIGURATION):
+            path = os.path.abspath(file)
+            callers = (
+                frame.f_globals.get("__name__", "")
+                for frame, _ in traceback.walk_stack(sys._getframe())
+            )
+            is_ours = next(name for name in callers if not name.startswith(_OPENING)).startswith(
+                _NO_READERS
+            )
+            if set(mode) & set("wax+"):
+                written.add(path)
+                code.also_read.discard(path)
+            elif _is_configuration(path) and not (is_ours or path in written or entered_runs()):
+                code.also_read.add(path)
+        return found
+
+    with patching.wrapped(builtins, "open", opened), patching.wrapped(io, "open", opened):
+        try:
+            yield
+        finally:
+            code.also_read.clear()
+
+
+def _is_configuration(path: str) -> bool:
+    is_hidden = any(
+        part.startswith(".") for part in Path(os.path.relpath(path)).parts if part != ".."
+    )
+    return is_users_file(path) and not is_hidden and os.path.getsize(path) < _LARGEST
+
+
 def run_as_main(target: str, is_module: bool, launch: Launch, is_driven: bool = True) -> None:
     """Unless it `is_driven`, it gets the same seed and scratch files, and nothing else."""
     file = _file_of(target) if is_module else Path(os.path.abspath(target))
     with ExitStack() as stack:
         stack.enter_context(passing_stops_on(launch.folder))
+        stack.enter_context(_noting_configuration())
         if not (survey := Survey(file)).knows_runmgr:
             adoption = Adoption(file, survey if is_driven else None, launch, {}, stack)
             stack.enter_context(adoption.around_work())

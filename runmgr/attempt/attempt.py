@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from runmgr import pulse
 from runmgr.attempt import seeding
-from runmgr.attempt.boundary import Boundary
+from runmgr.attempt.boundary import Boundary, Due
 from runmgr.attempt.foreign_trainers import ForeignTrainers
 from runmgr.attempt.handlers import Handlers
+from runmgr.attempt.identity import Identity
 from runmgr.attempt.keeper import Keeper
 from runmgr.attempt.loops import Loops, Observer
 from runmgr.attempt.saver import Saver
@@ -96,7 +97,7 @@ class Attempt:
         cleanup.callback(tracker.close)
         self.unnamed = unnamed = Unnamed(tracker, settings.untracked, role.warn_once, role.say)
         cleanup.callback(unnamed.close)
-        handlers = Handlers(lambda: unnamed.held)
+        self.handlers = handlers = Handlers(lambda: unnamed.held)
         cleanup.enter_context(handlers.watched())
         self._shield = cleanup.enter_context(Shield(listener := _DataListener(role)))
         self.generators = generators = Generators(tracker, device, ranks.size == 1)
@@ -148,7 +149,10 @@ class Attempt:
         cleanup.callback(logbook.trackers.close)
         listener.findings, listener.replay = findings, replay
         listener.resumes = start.checkpoint is not None
-        self.records: dict[str, Callable[[], Any]] = {}  # More for a checkpoint's `loop` section.
+        self.identity = identity = Identity(ranks, role, start, replay, unnamed, findings)
+        replay.on_first_loop = identity.check
+        # More for a checkpoint's `loop` section.
+        self.records: dict[str, Callable[[], Any]] = {"datasets": lambda: identity.datasets}
         keeper.more_records = lambda: {key: make() for key, make in self.records.items()}
 
     def take_random_state(self, cleanup: ExitStack, may_seed: bool) -> None:
@@ -163,6 +167,10 @@ class Attempt:
     @property
     def position(self) -> Position:
         return self.replay.position
+
+    @property
+    def has_loops(self) -> bool:
+        return self.replay.loops > 0
 
     def counts(self) -> Position:
         """For `run.step` and `run.epoch`."""
@@ -224,6 +232,10 @@ class Attempt:
 
     def finish(self) -> None:
         self.loops.finish()
+
+    def stop(self) -> None:
+        self.boundary.ask(Due.SIGNAL)
+        self.boundary.own_reason = "run.stop()"
 
     def settle(self) -> None:
         """Put on disk what has been saved and logged so far, for a read that follows."""

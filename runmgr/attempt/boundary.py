@@ -84,6 +84,7 @@ class Boundary:
     ) -> None:
         self.is_dirty = False  # Whether there has been training since the last checkpoint.
         self.stop: Ending | None = None  # Set once a stop has been raised.
+        self.own_reason: str | None = None  # If the code has asked for a stop.
         self.is_in_loop: Callable[[], bool] = lambda: False
         self.on_tick: Callable[[], None] = lambda: None
         self._every = every
@@ -205,6 +206,8 @@ class Boundary:
             return Ending("stopped", Cause.INTERRUPT, "Ctrl-C")
         if self._due & Due.REQUEST:
             return Ending("stopped", Cause.REQUEST, "runmgr stop")
+        if self.own_reason and not self._signals.received:
+            return Ending("stopped", Cause.SIGNAL, self.own_reason)
         name = self._signals.received.name if self._signals.received else "to another rank"
         return Ending("stopped", Cause.SIGNAL, f"signal {name}")
 

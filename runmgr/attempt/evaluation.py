@@ -99,6 +99,9 @@ class Evaluation:
     def finish(self) -> None:
         """There is no training to end."""
 
+    def stop(self) -> None:
+        """There is no training to stop."""
+
     def settle(self) -> None:
         """There is no writer to wait for."""
 

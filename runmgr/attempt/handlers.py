@@ -21,8 +21,12 @@ class Handlers:
 
     def __init__(self, held: Callable[[], dict[str, Any]]) -> None:
         """`held` gives a framework's objects, which a handler may change too."""
-        self._held = held
+        self._more: dict[str, Any] = {}
+        self._held = lambda: held() | self._more
         self._effects: list[changes.Assignment] = []
+
+    def also_watch(self, value: Any) -> None:
+        self._more[f"Trainer:{len(self._more)}"] = value
 
     @contextmanager
     def watched(self) -> Iterator[None]:

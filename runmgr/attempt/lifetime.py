@@ -10,6 +10,7 @@ from signal import Signals as SignalNumber
 import numpy as np
 import torch
 
+from runmgr import credentials
 from runmgr.attempt import prelude
 from runmgr.attempt.attempt import Attempt
 from runmgr.attempt.boundary import Due, Place, stop_for
@@ -66,6 +67,7 @@ def attempt(
             output.record(f"--- {now()} on {platform.node()}\n")
             stack.enter_context(watchdog)
             prelude.carry_out(values)
+            credentials.note_environment()
             current = Attempt(values, ranks, role, signals, output, observer or Observer(), stack)
             current.take_random_state(stack, may_seed)
             watchdog.step = current.step_in_loop
@@ -155,6 +157,8 @@ def _complete(current: Attempt) -> Ending:
     if current.start.loss or (current.replay.is_replaying and not position.has_loop_ended):
         return Ending("stopped", cause, "ran no loop")
     current.saver.at_the_end()
+    if found := current.saver.not_finite:
+        return Ending("failed", Cause.NAN, f"{found.tensor} is not finite since step {found.since}")
     return Ending("finished", cause)
 
 
@@ -165,8 +169,7 @@ def _save_at_exit(current: Attempt, was_left: bool, is_cut_short: bool) -> None:
     if was_left and not (is_over or is_cut_short or current.loops.is_adopted):
         current.role.say(
             f"The loop was left at step {current.position.step}, which is saved now"
-            f"{'' if has_metrics else ', without metrics'}. To end early for good, call "
-            "run.finish() instead of `break`."
+            f"{'' if has_metrics else ', without metrics'}."
         )
     with current.keeper.saving(left=not is_cut_short if was_left else None):
         current.boundary.save_if(Due.ASKED | Due.WAIT, metrics=has_metrics)

@@ -79,14 +79,14 @@ class Saver:
         self.began = time.monotonic()
         self.blocked = 0.0  # Seconds that training has waited for checkpoints.
         self._safeguards = Safeguards(role)
-        self._not_finite: NotFinite | None = None
+        self.not_finite: NotFinite | None = None
         self.needs: tuple[int, ...] = ()  # Steps whose checkpoints the code wants kept.
 
     def follow(self, checkpoint: Checkpoint, frozen: Mapping[str, Any]) -> None:
         """All ranks call this, with the checkpoint that is resumed from and its frozen tensors."""
         manifest, self._is_first = checkpoint._manifest, False
         self._shelf.follow(checkpoint.path, manifest.files, frozen)
-        self.needs, self._not_finite = manifest.needs, manifest.not_finite
+        self.needs, self.not_finite = manifest.needs, manifest.not_finite
         if manifest.not_finite:
             self._ranks.first(lambda: self._safeguards.check_weights(self._settings))
 
@@ -283,7 +283,7 @@ class Saver:
                     files=digests,
                     logs=lengths,
                     metrics=metrics,
-                    not_finite=self._not_finite,
+                    not_finite=self.not_finite,
                 )
                 self._safeguards.before_pruning(whole, self._settings, self._logbook.latest)
                 self._role.publish(staging, whole, self._settings)
@@ -295,8 +295,8 @@ class Saver:
             self._was_torn = any(torn for _, torn, *_ in written)
             if not self._was_torn:
                 tensor = next((tensor for _, _, tensor in written if tensor), None)
-                first = tensor and (self._not_finite or NotFinite(manifest.step, tensor))
-                self._not_finite = first or None
+                first = tensor and (self.not_finite or NotFinite(manifest.step, tensor))
+                self.not_finite = first or None
                 digests = {name: Digest(*each) for own, *_ in written for name, each in own.items()}
                 path = self._folder.checkpoints / ranks.first(publish)
                 self._shelf.follow(path, digests, sharing.record)

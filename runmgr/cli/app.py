@@ -74,3 +74,9 @@ Module = Annotated[str | None, typer.Option(help="Which module, if not `model`."
 Output = Annotated[
     Path, typer.Option("--output", "-o", help="A .safetensors, .pt or .ckpt file, or a folder.")
 ]
+Again = Annotated[
+    bool, typer.Option("--again", help="Train from the start, as NAME.2. The old run stays.")
+]
+Keep = Annotated[
+    bool, typer.Option("--keep", help="In a sweep, leave the runs that finished with other code.")
+]

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from runmgr.cli.app import DryRun, Experiment, Name, Overrides, Root, Sweep, app
+from runmgr.cli.app import Again, DryRun, Experiment, Keep, Name, Overrides, Root, Sweep, app
 from runmgr.config.scalars import typed
 from runmgr.messages import printable, printable_lines
 from runmgr.store.paths import shown
@@ -54,6 +54,8 @@ def submit(
     ] = False,
     dry_run: DryRun = False,
     root: Root = None,
+    again: Again = False,
+    keep: Keep = False,
 ) -> None:
     """Queue a run on Slurm, to be requeued until it is finished. NAME may also be a run."""
     from runmgr.commands.submit import submit
@@ -80,6 +82,8 @@ def submit(
         freeze=freeze,
         refresh_code=refresh_code,
         dry_run=dry_run,
+        again=again,
+        keep=keep,
         root=root,
     )
     for script in dict.fromkeys(each.script for each in results if each.outcome == "planned"):

@@ -5,8 +5,10 @@ from typing import Annotated
 import typer
 
 from runmgr.cli.app import (
+    Again,
     AnyExperiment,
     Experiment,
+    Keep,
     Name,
     Nproc,
     Overrides,
@@ -44,6 +46,8 @@ def launch(
         str | None, typer.Option(help="The checkpoint to test. By default, the best.")
     ] = None,
     root: Root = None,
+    again: Again = False,
+    keep: Keep = False,
 ) -> None:
     """Start an experiment's run, or resume it. Without NAME, list the experiments."""
     if (checkpoint and not test) or (test and (sweep or nproc > 1)):
@@ -63,7 +67,16 @@ def launch(
     else:
         from runmgr.commands.launch import launch
 
-        launch(experiment, overrides or (), name=name, sweep=sweep or (), nproc=nproc, root=root)
+        launch(
+            experiment,
+            overrides or (),
+            name=name,
+            sweep=sweep or (),
+            nproc=nproc,
+            root=root,
+            again=again,
+            keep=keep,
+        )
 
 
 @app.command(rich_help_panel=PANEL)

@@ -132,6 +132,7 @@ def _attempts_table(run: Report) -> str:
         Column("resume", [each["verdict"] or "" for each in attempts], colours=VERDICT_COLOURS),
         Column("host", places, optional=True),
         Column("job", [each["job"] or "" for each in attempts], optional=True),
+        Column("code", [each["code"] or "" for each in attempts], optional=True),
         Column("commit", commits, optional=True),
     ]
     return render([column for column in columns if any(column.cells)])
@@ -186,7 +187,9 @@ def diff_page(diff: Report) -> str:
     lines = []
     for part in ("hparams", "code", "metrics"):
         lines.append(styled(part, "bold") + ("" if diff[part] else ": the same"))
-        lines += [f"  {printable(Change.from_json(change))}" for change in diff[part]]
+        for change in diff[part]:
+            lines.append(f"  {printable(Change.from_json(change))}")
+            lines += [f"    {printable(line)}" for line in change.get("patch", ())]
     if tensors := diff["tensors"]:
         found = tensors["differing"]
         lines.append(f"{styled('tensors', 'bold')}: {len(found)} of {tensors['compared']} differ")

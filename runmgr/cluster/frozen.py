@@ -1,7 +1,5 @@
 """A copy of the experiment's source inside its run, which no later edit can reach."""
 
-import json
-import os
 import shutil
 import stat
 from collections.abc import Iterator
@@ -12,6 +10,7 @@ from runmgr.config.experiment import entry_file
 from runmgr.errors import ConfigError
 from runmgr.messages import listed, size
 from runmgr.store import files, provenance
+from runmgr.store.code import Frozen
 from runmgr.store.paths import FROZEN_NOTE, RunFolder
 
 MAX_BYTES = 100_000_000
@@ -20,20 +19,6 @@ MAX_BYTES = 100_000_000
 class Source(NamedTuple):
     root: Path
     files: list[Path]
-
-
-class Frozen(NamedTuple):
-    root: str  # Where it was copied from.
-    commit: str | None
-    dirty: bool | None
-
-    def inside(self, folder: RunFolder, path: str | Path) -> Path | None:
-        """Where the frozen copy of `path` is, or None if it was not copied."""
-        original = Path(os.path.realpath(Path(path).parent), Path(path).name)
-        if not original.is_relative_to(self.root):
-            return None
-        copy = folder.code / original.relative_to(self.root)
-        return copy if copy.exists() else None
 
 
 def _is_private(path: Path, root: Path) -> bool:
@@ -108,10 +93,3 @@ def freeze(folder: RunFolder, source: Source) -> None:
         note = Frozen(str(source.root), *provenance.code_version(source.root))
         files.replace_json(copy / FROZEN_NOTE, note._asdict())
         files.discard(folder.code)
-
-
-def read_frozen(folder: RunFolder) -> Frozen | None:
-    try:
-        return Frozen(**json.loads((folder.code / FROZEN_NOTE).read_bytes()))
-    except (FileNotFoundError, ValueError, TypeError):
-        return None

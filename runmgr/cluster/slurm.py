@@ -16,6 +16,7 @@ from typing import NamedTuple, TypeVar
 
 import xxhash
 
+from runmgr import credentials
 from runmgr.cluster import environment
 from runmgr.errors import ConfigError, RunError
 from runmgr.messages import failing_to, notice
@@ -109,7 +110,9 @@ def _call(program: str, *arguments: str) -> subprocess.CompletedProcess[str]:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="surrogateescape",
-            env=environment.for_sbatch() if program == "sbatch" else environment.for_questions(),
+            env=environment.for_sbatch() | credentials.for_a_child()
+            if program == "sbatch"
+            else environment.for_questions(),
             timeout=120,
         )
     except subprocess.TimeoutExpired:

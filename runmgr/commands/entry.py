@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from runmgr.attempt import prelude
-from runmgr.cluster.frozen import read_frozen
 from runmgr.config.experiment import entry_file, is_script_entry, with_entry_file
 from runmgr.config.hparams import Values, plain
 from runmgr.config.settings import read_settings
 from runmgr.errors import ConfigError
 from runmgr.messages import failing_to, suggestion
 from runmgr.run import Run
+from runmgr.store.code import read_frozen
 from runmgr.store.paths import RunFolder, shown
 
 

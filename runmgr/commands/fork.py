@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from runmgr import credentials
 from runmgr.checkpoint import find_checkpoint
 from runmgr.commands.plans import continued
 from runmgr.config import overrides as overriding
@@ -41,7 +42,7 @@ def fork(
     script = recorded_script(parent, parent_record) if is_in_parent else None
     script = script and continued(replace(script, untried=None, has_returned=False), overrides)
     values = with_settings(before, script) if script else overriding.apply(before, overrides)
-    entry = read_settings(values).entry
+    values, entry = credentials.hide_values(values), read_settings(values).entry
 
     with creating(folder) as (draft, record):
         staging = draft.checkpoints / files.scratch_name()
@@ -56,7 +57,12 @@ def fork(
             _copy_later_scores(parent, manifest, draft, copy.name)
             if parent.code.is_dir():
                 shutil.copytree(parent.code, draft.code, symlinks=True)
-            record.lineage = parent_record.lineage
+            if parent.code_log.exists():
+                files.make_folder(draft.logs)
+                shutil.copyfile(parent.code_log, draft.code_log)
+            saver = parent_record.attempts[manifest.attempt - 1 : manifest.attempt]
+            record.code = saver[0].code if saver else parent_record.code
+            record.lineage, record.texts = parent_record.lineage, parent_record.texts
             record.set_entry(recorded_entry(parent, parent_record), folder)
             record.script = script
         if entry and entry != read_settings(before).entry:

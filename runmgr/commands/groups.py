@@ -6,10 +6,12 @@ import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from runmgr.commands.fields import Field, Fields, rank, spelled
+from runmgr.commands.fields import Field, Fields, Report, rank, spelled
 from runmgr.config.hparams import ABSENT
 from runmgr.errors import ConfigError
 from runmgr.messages import listed, warn
+from runmgr.store import code
+from runmgr.store.paths import RunFolder
 
 
 class Group(NamedTuple):
@@ -40,13 +42,13 @@ def mean_of(values: Sequence[Any]) -> Mean:
 
 def grouped(fields: Fields, over: Sequence[str]) -> list[Group]:
     """In the order of the hyperparameters in which the groups differ."""
-    runs, code, keys = fields.runs, fields.code(), _keys(fields, over)
+    runs, entries, keys = fields.runs, fields.code(), _keys(fields, over)
     others = [fields.hparam(key) for key in fields.own_keys() if key not in keys]
     varied = [fields.hparam(key) for key in keys]
 
     def identity(index: int) -> Hashable:
         unreadable = "" if "hparams" in runs[index] else runs[index]["name"]
-        return *(_comparable(field.values[index]) for field in others), code[index], unreadable
+        return *(_comparable(field.values[index]) for field in others), entries[index], unreadable
 
     def choice(index: int) -> Hashable:
         return tuple(_comparable(field.values[index]) for field in varied)
@@ -58,7 +60,8 @@ def grouped(fields: Fields, over: Sequence[str]) -> list[Group]:
                 name = re.sub(rf"(.*)(?<!\d){re.escape(spelled(value))}(?!\d)", r"\1", name)
         return name
 
-    groups, alike = [], _split(range(len(runs)), identity)
+    groups, same_values = [], _split(range(len(runs)), identity)
+    alike = [part for same in same_values for part in _by_code(runs, same)]
     for same in alike:
         parts, choices = [same], _split(same, choice)
         # A seed that occurs twice means two sweeps, such as before and after a change to the code.
@@ -73,13 +76,36 @@ def grouped(fields: Fields, over: Sequence[str]) -> list[Group]:
         for members in parts:
             finished = [index for index in members if runs[index]["status"] == "finished"]
             groups.append(Group(_pattern([runs[i]["name"] for i in members]), members, finished))
-    if len(alike) == len(runs) > 1:
+    if len(same_values) == len(runs) > 1:
         rest = [field.name for field in fields.differing() if field.name not in keys]
         advice = f" They also differ in {listed(rest)}. To ignore a key, add it to --mean-over."
         cause = f"No two runs differ only in {listed(keys)}, so each mean is of one run."
         warn(cause + advice if rest else cause)
     differing = labelling(fields, groups)
     return sorted(groups, key=lambda g: [rank(each.values[g.members[0]]) for each in differing])
+
+
+def _by_code(runs: Sequence[Report], members: list[int]) -> list[list[int]]:
+    """A run that has stored no code goes with the first of the others."""
+    parts: list[list[int]] = []
+    for same in _split(members, lambda index: runs[index].get("code")):
+        fitting = (part for part in parts if _have_same_code(runs[part[0]], runs[same[0]]))
+        if (part := next(fitting, None)) is None:
+            parts.append(same)
+        else:
+            part[:] = [*part, *same] if runs[part[0]].get("code") else [*same, *part]
+    if len(parts) > 1:
+        names = listed(runs[part[0]]["name"] for part in parts)
+        warn(f"These runs were trained by different code, and are not averaged together: {names}.")
+    return [sorted(part) for part in parts]
+
+
+def _have_same_code(a: Report, b: Report) -> bool:
+    if not (a.get("code") and b.get("code")):
+        return True
+    ours, theirs = (code.Stored(RunFolder(each["path"])) for each in (a, b))
+    one, other = ours.versions.get(a["code"]), theirs.versions.get(b["code"])
+    return bool(one and other and not any(code.differing(ours, one, theirs, other)))
 
 
 def labelling(fields: Fields, groups: Sequence[Group]) -> list[Field]:

@@ -4,10 +4,9 @@ import os
 import traceback
 from collections.abc import Sequence
 
-from runmgr.cluster.frozen import read_frozen
 from runmgr.commands.entry import call_entry, check_entry
 from runmgr.commands.local_ranks import needs_children, run_ranks
-from runmgr.commands.plans import Plan, plan_launch, plan_resume, script_plan
+from runmgr.commands.plans import Anew, Plan, plan_launch, plan_resume, script_plan
 from runmgr.commands.scripts import run_script
 from runmgr.config.experiment import entry_file
 from runmgr.errors import ConfigError, RunError, Stopped
@@ -16,6 +15,7 @@ from runmgr.mirror.joining import catch_up
 from runmgr.run import Run, for_command
 from runmgr.store import provenance
 from runmgr.store.claim import Origin, claimed
+from runmgr.store.code import read_frozen
 from runmgr.store.launcher import where_started
 from runmgr.store.paths import PathLike, RunFolder
 from runmgr.store.record import Cause, read_record
@@ -30,14 +30,20 @@ def launch(
     sweep: Sequence[str] = (),
     nproc: int = 1,
     root: PathLike | None = None,
+    again: bool = False,
+    keep: bool = False,
 ) -> list[Run]:
     """Start the experiment's run, or carry it on; with `sweep`, each of its runs in turn.
 
     `experiment` may be a script. Then `overrides` are its arguments, but for `runmgr.KEY=VALUE`.
     """
-    plans = plan_launch(experiment, overrides, name, sweep, root)
+    if again and provenance.launched_ranks()[1] > 1:
+        raise ConfigError("--again cannot run under torchrun or srun. Use --nproc, or a --name.")
+    plans = plan_launch(experiment, overrides, name, sweep, root, anew := Anew.of(again, keep))
     for plan in plans:
         check_entry(plan.entry)
+    while any(map(_has_come_from_the_mirror, plans)):  # It may have finished with other code.
+        plans = plan_launch(experiment, overrides, name, sweep, root, anew)
     if len(plans) == 1:
         return [_carry_out(plans[0], nproc)]
     is_script = bool(plans[0].origin.script)
@@ -98,8 +104,14 @@ def _caught_up(plan: Plan) -> Plan:
         return plan._replace(values=catch_up(*arguments))
     with where_started(script):
         catch_up(*arguments)
-    again = script_plan(plan.folder, plan.entry, script)
-    return again._replace(origin=plan.origin._replace(script=again.origin.script))
+    return script_plan(plan.folder, plan.origin, script)
+
+
+def _has_come_from_the_mirror(plan: Plan) -> bool:
+    if plan.folder.exists():
+        return False
+    _caught_up(plan)
+    return plan.folder.exists()
 
 
 def _carry_out(plan: Plan, nproc: int, in_child: bool = False) -> Run:

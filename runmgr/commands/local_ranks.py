@@ -9,6 +9,7 @@ import tempfile
 import time
 from contextlib import ExitStack, suppress
 
+from runmgr import credentials
 from runmgr.attempt.signals import Signals
 from runmgr.cluster import retries
 from runmgr.commands.plans import Plan
@@ -121,6 +122,7 @@ class _Supervisor:
         ranks: list[subprocess.Popen[bytes]] = []
         with tempfile.TemporaryDirectory(prefix="runmgr-") as scratch, ExitStack() as stack:
             shared = {**os.environ, retries.SUPERVISED: "1", "RUNMGR_STORE": f"{scratch}/store"}
+            shared |= credentials.for_a_child()
             if count > 1:
                 # For code that starts a process group of its own.
                 host, port = stack.enter_context(reserve_port("127.0.0.1")).getsockname()

@@ -13,6 +13,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from runmgr import credentials
 from runmgr.commands.entry import check_entry
 from runmgr.commands.plans import new_script
 from runmgr.config import experiment as experiments
@@ -131,7 +132,7 @@ def _perform(job: dict[str, Any], folder: Path, stops: list[int]) -> _Trace:
         result = subprocess.run(
             command,
             input=request,
-            env=os.environ | {"RUNMGR_MIRROR": "off"},
+            env=os.environ | {"RUNMGR_MIRROR": "off"} | credentials.for_a_child(),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             errors="replace",

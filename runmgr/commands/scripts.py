@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from runmgr import credentials
 from runmgr.adopting.script import run_as_main
 from runmgr.cluster import retries
 from runmgr.commands.entry import search_path
@@ -20,7 +21,7 @@ from runmgr.errors import ConfigError, RunBusyError
 from runmgr.ranks import meeting
 from runmgr.run import Host, Run, hosting
 from runmgr.store import launcher, provenance
-from runmgr.store.claim import claimed
+from runmgr.store.claim import claimed, note_script_failure
 from runmgr.store.launcher import Launch
 from runmgr.store.paths import RunFolder, shown
 from runmgr.store.record import read_record, trained_in
@@ -68,7 +69,10 @@ def call_script(launch: Launch, host: Host, is_driven: bool = True) -> None:
         stack.enter_context(hosting(host))
         stack.callback(setattr, sys, "argv", sys.argv)
         target, file = entry.rpartition(":")[0], entry_file(entry)
-        sys.argv = [target, *launcher.arguments_of(launch.script)]
+        sys.argv = [
+            target,
+            *credentials.reveal_values(launcher.arguments_of(launch.script), is_needed=True),
+        ]
         if file and _IMPORTS_HYDRA.search(file.read_bytes()) and importlib.util.find_spec("hydra"):
             hydra.default_output_to(launch.folder.path / "hydra")
         try:
@@ -83,10 +87,20 @@ def run_script(plan: Plan) -> RunFolder | None:
     assert plan.origin.script
     path, name = str(plan.folder.path), plan.folder.name
     launch = Launch(path, name, plan.entry, plan.origin.script, plan.origin.version)
+    launch = launch._replace(
+        first=plan.origin.first,
+        is_named_by_us=plan.origin.is_named_by_us,
+        is_resume=plan.origin.is_resume,
+    )
     attempts, host = len(read_record(trained_in(plan.folder)).attempts), _Launcher()
     is_lead = provenance.launched_ranks()[0] == 0  # Before the script can change that.
     meeting.introduce(plan.folder)
-    call_script(launch, host)
+    try:
+        call_script(launch, host)
+    except Exception:
+        if host.last and is_lead and len(read_record(host.last).attempts) > attempts:
+            note_script_failure(host.last)
+        raise
     folder = host.last or trained_in(plan.folder)
     record = read_record(folder)
     # Its own children may have entered the run, as those of torch.multiprocessing.spawn do.

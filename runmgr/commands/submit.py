@@ -6,11 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
+from runmgr import credentials
 from runmgr.cluster import frozen
 from runmgr.cluster import slurm as cluster
 from runmgr.cluster.script import Script, compose
 from runmgr.commands.entry import check_entry
-from runmgr.commands.plans import Plan, plan_launch, plan_resume
+from runmgr.commands.plans import Anew, Plan, plan_launch, plan_resume
 from runmgr.config import experiment as experiments
 from runmgr.config.hparams import plain
 from runmgr.config.settings import SlurmSettings, read_settings
@@ -19,6 +20,8 @@ from runmgr.interchange.warm_start import find_source
 from runmgr.messages import failing_to, notice
 from runmgr.store import catalog, files, lease
 from runmgr.store.claim import claimed
+from runmgr.store.code import read_frozen
+from runmgr.store.launcher import arguments_of
 from runmgr.store.paths import PathLike, RunFolder, existing_run, runs_root
 from runmgr.store.record import read_record
 
@@ -41,6 +44,8 @@ def submit(
     refresh_code: bool = False,
     dry_run: bool = False,
     root: PathLike | None = None,
+    again: bool = False,
+    keep: bool = False,
 ) -> list[Submission]:
     """Queue each run that is neither finished nor in the queue.
 
@@ -51,7 +56,7 @@ def submit(
         raise ConfigError("--refresh-code and --no-freeze contradict each other.")
     plans = [
         plan.with_settings({"slurm": plain(slurm)} if slurm else {})
-        for plan in _plans(experiment, overrides, name, sweep, root)
+        for plan in _plans(experiment, overrides, name, sweep, root, Anew.of(again, keep))
     ]
     with ExitStack() as stack:
         if not dry_run:
@@ -85,15 +90,16 @@ def _plans(
     name: str | None,
     sweep: Sequence[str],
     root: PathLike | None,
+    anew: Anew,
 ) -> list[Plan]:
     if not experiments.is_script(target) or existing_run(target, root):
         try:
             experiments.find(target)
         except ConfigError:
-            if name or sweep or not existing_run(target, root):
+            if name or sweep or anew is Anew.AGAIN or not existing_run(target, root):
                 raise
             return [plan_resume(target, overrides, root)]
-    return plan_launch(target, overrides, name, sweep, root)
+    return plan_launch(target, overrides, name, sweep, root, anew)
 
 
 @contextmanager
@@ -131,7 +137,8 @@ def _under_way(plans: list[Plan], dry_run: bool) -> dict[PathLike, Submission]:
 def _checked(plan: Plan) -> SlurmSettings:
     """The plan's Slurm settings. Raises now for mistakes that would show only after queueing."""
     check_entry(plan.entry)
-    settings = read_settings(plan.settled()[0])
+    settings, script = read_settings(values := plan.settled()[0]), plan.origin.script
+    credentials.reveal_values(arguments_of(script) if script else values, is_needed=True)
     if settings.warm_start and not catalog.has_checkpoints(plan.folder):
         find_source(plan.folder, settings.warm_start)
     return settings.slurm
@@ -141,7 +148,7 @@ def _prepare(plan: Plan, script: Script, source: frozen.Source | None, refresh: 
     folder = plan.folder
     with claimed(folder) as claim, failing_to(f"write to {folder}"):
         # Code that has not trained anything yet is not worth keeping.
-        is_kept = not refresh and frozen.read_frozen(folder) and catalog.has_checkpoints(folder)
+        is_kept = not refresh and read_frozen(folder) and catalog.has_checkpoints(folder)
         origin = (
             plan.origin._replace(entry=claim.record.entry) if source and is_kept else plan.origin
         )

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from runmgr.commands.fields import Report, metrics_among
-from runmgr.config.hparams import Values
+from runmgr.config.hparams import SETTINGS_KEY, Values, without_settings
 from runmgr.config.settings import read_settings
 from runmgr.errors import RunError
 from runmgr.messages import warn
@@ -14,7 +14,7 @@ from runmgr.store.catalog import Entry
 from runmgr.store.frozen_names import is_frozen
 from runmgr.store.paths import RunFolder
 from runmgr.store.record import RunRecord, read_record, status, verdict_of
-from runmgr.store.snapshot import read_snapshot
+from runmgr.store.snapshot import checkpoint_hparams, read_snapshot
 
 if TYPE_CHECKING:
     from runmgr.mirror.address import Address
@@ -79,6 +79,13 @@ def summary(
     settings, state = read_settings(values), state or status(folder, record)
     entries = saved.entries
     latest = entries[-1].manifest if entries else None
+    is_idle = (
+        state == "finished" and latest and any(a.changes for a in record.attempts[latest.attempt :])
+    )
+    if latest and is_idle:  # It has trained no step with the new values.
+        values = without_settings(checkpoint_hparams(latest)) | {
+            k: v for k, v in values.items() if k == SETTINGS_KEY
+        }
     # What an interrupted attempt logged after its last checkpoint is dropped when it resumes.
     kept = latest.logs.metrics - unfetched if latest else 0
     end = None if state in ("running", "finished") else kept
@@ -91,6 +98,8 @@ def summary(
         "name": name,
         "path": str(folder.path),
         "entry": record.entry,
+        "code": record.code,
+        "follows": record.follows,
         "status": state,
         "slurm": None,
         "verdict": verdict_of(record),

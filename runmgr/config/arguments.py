@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from runmgr import credentials
 from runmgr.config import overrides as overriding
 from runmgr.config.experiment import safe_label
 from runmgr.config.hparams import SETTINGS_KEY
@@ -39,9 +40,10 @@ def essence(arguments: Sequence[str]) -> list[list[str]]:
     """A normal form that ignores the order of options, and `--a=1` against `--a 1`."""
     found = [
         [*group[0].split("=", 1), *group[1:]] if _is_named(group) else group
-        for group in grouped(arguments)
+        for group in grouped(credentials.hide_arguments(arguments))
         if not _NOT_TRAINING.match(group[0])
     ]
+    found = [group for group in found if not credentials.is_hidden(group[-1])]
     return sorted(found, key=lambda group: group[0] if len(group) > 1 or _is_named(group) else "")
 
 

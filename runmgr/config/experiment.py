@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import xxhash
 
+from runmgr import credentials
 from runmgr.config import overrides as overriding
 from runmgr.config import yaml_io
 from runmgr.config.hparams import SETTINGS_KEY, Values, merge, plain
@@ -166,8 +167,10 @@ def run_name(
 def _label(overrides: Sequence[str], skip_seed: bool) -> str:
     values = {
         key: yaml_io.dump_inline(value)
-        for key, value, _ in map(overriding.parse, overrides)
-        if key.split(".")[0] != SETTINGS_KEY and not (skip_seed and key == "seed")
+        for key, value, _ in map(overriding.parse, credentials.hide_arguments(overrides))
+        if key.split(".")[0] != SETTINGS_KEY
+        and not (skip_seed and key == "seed")
+        and not credentials.is_hidden(value)
     }
     return safe_label("".join(f"_{key}={values[key]}" for key in sorted(values)))
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
+from runmgr import credentials
 from runmgr.config import hydra, yaml_io
 from runmgr.config.yaml_io import Key
 from runmgr.errors import ConfigError
@@ -171,4 +172,9 @@ def diff(old: Values, new: Values) -> list[Change]:
     changes = (
         Change(key, before.get(key, ABSENT), after.get(key, ABSENT)) for key in before | after
     )
-    return [change for change in changes if not same(change.old, change.new)]
+    return [change for change in changes if not _is_no_change(change)]
+
+
+def _is_no_change(change: Change) -> bool:
+    """A credential is no part of what a run is."""
+    return same(change.old, change.new) or any(map(credentials.is_hidden, change[1:]))

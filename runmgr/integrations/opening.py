@@ -6,6 +6,8 @@ from typing import Any
 from runmgr.run import Run, entered_runs
 from runmgr.store import launcher
 from runmgr.store.paths import PathLike
+from runmgr.store.record import read_record
+from runmgr.store.snapshot import read_snapshot
 
 # For a launcher's run: the folder of the Trainer that took it.
 _replaced: dict[str, str | None] = {}
@@ -22,6 +24,14 @@ def chosen(run: Run | None, folder: PathLike | None, hparams: Any = None) -> Run
     # A second Trainer with another folder, such as one that fine-tunes, is another run.
     is_launchers = launch and _replaced.setdefault(launch.path, own) == own
     return Run(None if is_launchers else folder, hparams)
+
+
+def with_further(run: Run, values: dict[str, Any]) -> Run:
+    """Add hyperparameters that earlier releases did not record, unless the run is theirs."""
+    if run._given is not None and run not in entered_runs():
+        stored = read_snapshot(run._folder) if read_record(run._folder).attempts else None
+        run._given = {k: v for k, v in values.items() if stored is None or k in stored} | run._given
+    return run
 
 
 def is_rehearsal() -> bool:

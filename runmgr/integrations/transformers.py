@@ -22,7 +22,11 @@ except ModuleNotFoundError as error:
         f'{error}. In your clone of runmgr, run:  pip install ".[transformers]"', name=error.name
     ) from None
 
-from runmgr.integrations._transformers.arguments import hparams_of, refuse_unsupported
+from runmgr.integrations._transformers.arguments import (
+    added_by_a_subclass,
+    hparams_of,
+    refuse_unsupported,
+)
 from runmgr.integrations._transformers.loop import Training
 from runmgr.integrations._transformers.state import repeatable
 
@@ -89,6 +93,8 @@ class RunMixin(_Base):
         if run in entered_runs():
             return run
         is_own = run is not self._given_run
+        if is_own:
+            opening.with_further(run, added_by_a_subclass(self.args))
         run._allow_changes |= is_own and is_asked_to_resume
         try:
             stack.enter_context(run)

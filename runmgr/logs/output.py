@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-from runmgr import streams
+from runmgr import credentials, streams
 from runmgr.store import files
 from runmgr.store.paths import shown
 
@@ -21,7 +21,7 @@ class _Tee:
     def write(self, text: str) -> int:
         self._output.clear_status()
         self._output.record(text)
-        streams.write(self.stream, text)
+        streams.write(self.stream, credentials.scrub(text))
         return len(text)
 
     def flush(self) -> None:
@@ -58,7 +58,9 @@ class Output:
         if self._descriptor is not None and text:
             self._at_line_start = text.endswith("\n")
             with suppress(OSError):
-                files.write_all(self._descriptor, text.encode(errors="backslashreplace"))
+                files.write_all(
+                    self._descriptor, credentials.scrub(text).encode(errors="backslashreplace")
+                )
 
     def _draw(self, text: str) -> None:
         streams.write(self._terminal, text, flush=True)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 
 from runmgr.config import yaml_io
+from runmgr.config.experiment import entry_file
 from runmgr.config.hparams import SETTINGS_KEY, Values, diff, without_settings
 from runmgr.errors import ConfigError, DamagedCheckpointError, RunError
 from runmgr.messages import failing_to, notice, warn
@@ -17,7 +18,7 @@ from runmgr.mirror.sender import Sender
 from runmgr.mirror.stores import RefusedError, StoreError
 from runmgr.mirror.view import Remote, View, head_of_run, viewing
 from runmgr.mirror.writer import Writer
-from runmgr.store import catalog, provenance, snapshot
+from runmgr.store import catalog, code, provenance, snapshot
 from runmgr.store.annotations import read_annotations
 from runmgr.store.claim import Claim, Origin, claimed
 from runmgr.store.paths import PathLike, RunFolder, existing_run, named_run
@@ -31,6 +32,21 @@ def _address(folder: RunFolder, given: Values | None) -> Address | None:
     stored = read_snapshot(folder)
     values = stored if given is None else snapshot.with_lasting_settings(stored or {}, given)
     return addresses.of_run(folder, values)
+
+
+def _require_same_project(found: View, folder: RunFolder, origin: Origin) -> None:
+    """Two projects may each have a train.py. On another machine, the same one has the same text."""
+    known = found.known
+    if origin.is_resume or not (origin.entry and known.entry_digest) or known.entry == origin.entry:
+        return
+    if read_record(folder).id != known.id and known.entry_digest != code.digest_of_entry(
+        origin.entry
+    ):
+        raise ConfigError(
+            f"The mirror has a run called {folder.name}, but it is that of other code: "
+            f"{entry_file(known.entry or '')}. Give this project a mirror of its own, or this run "
+            f"another name.\nIf it is this run, fetch it first:  runmgr pull {found}"
+        )
 
 
 def _values_for(
@@ -67,6 +83,7 @@ def _meet(
         head, version = writer.read_head_or_clear() if claim.entries else writer.read_head()
         with failing_to(f"read {remote}"), viewing(remote, head) as found:
             is_reached = True
+            _require_same_project(found, folder, origin)
             is_ahead = sides.is_mirror_ahead(folder, fetcher.local_side(verify=False), found)
             if is_ahead:
                 given = _values_for(found, folder, given, origin, allow_changes)
@@ -175,6 +192,7 @@ def catch_up(
     with suppress(StoreError, DamagedCheckpointError):
         head = remote.read_head()[0]
         with failing_to(f"read {remote}"), viewing(remote, head) as found:
+            _require_same_project(found, folder, origin)
             is_same = head.texts.get(folder.record.name) == _text_of(folder) and not head.unsent
             is_same &= found.annotated.lines == read_annotations(folder).lines
             # Ranks that are launched one by one must all find the folder as it is now.

@@ -22,7 +22,7 @@ KEY = re.compile("[0-9a-f]{32}")
 TEXTS = ("hparams.yaml", "run.json")  # In the order in which a folder gets them.
 LOGS = re.compile(
     r"metrics\.jsonl|tensorboard/events\.out\.tfevents\.[0-9]{10}\.runmgr"
-    r"|logs/(output|rank[0-9]{1,9})\.log"
+    r"|logs/(output|rank[0-9]{1,9})\.log|logs/code\.jsonl"
 )
 _WRONG = ValueError, TypeError, KeyError, AttributeError, RecursionError
 

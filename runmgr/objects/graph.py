@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 
-from runmgr.config.credentials import is_credential
+from runmgr.credentials import is_credential
 from runmgr.errors import CheckpointError
 from runmgr.objects import digests, names, packing, parts, rng
 from runmgr.objects.baseline import Path, label

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from runmgr.config.credentials import is_credential
+from runmgr.credentials import is_credential
 from runmgr.objects import frames, parts
 from runmgr.usercode import is_our_file, is_users_file
 

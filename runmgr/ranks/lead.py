@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+from runmgr import credentials
 from runmgr.config.hparams import SETTINGS_KEY, Values, merge
 from runmgr.config.settings import Settings, read_settings
 from runmgr.errors import CheckpointError
@@ -15,7 +16,18 @@ from runmgr.messages import failing_to, listed, notice, warn
 from runmgr.mirror.joining import mirroring
 from runmgr.mirror.offer import Offer, offer_of
 from runmgr.mirror.sender import Sender
-from runmgr.store import annotating, commit, files, logs, pruner, pruning, snapshot
+from runmgr.store import (
+    annotating,
+    code,
+    commit,
+    files,
+    logs,
+    provenance,
+    pruner,
+    pruning,
+    series,
+    snapshot,
+)
 from runmgr.store.annotations import read_annotations
 from runmgr.store.claim import Claim, Origin, claimed
 from runmgr.store.log_writer import LogWriter
@@ -63,13 +75,20 @@ class Role:
 
     def command(self) -> str:
         """One that carries this run on."""
-        return shlex.join(sys.orig_argv)
+        return shlex.join(credentials.hide_arguments(sys.orig_argv))
 
     def keep(self, manifest: Manifest) -> None:
         """Pin the checkpoint that this attempt goes on from, as the way back."""
 
     def remember(self, **settings: Any) -> None:
         """Add these to the run's settings on the disk."""
+
+    def note_code(self) -> list[str]:
+        """Store the code that has been imported. Returns the files that have been edited."""
+        return []
+
+    def refuse_stale_result(self, edited: list[str], other_data: list[str]) -> None:
+        """The run has finished. Raise if its result would pass for that of other code or data."""
 
     def previous_attempt(self) -> AttemptRecord | None:
         return None
@@ -96,8 +115,19 @@ class Lead(Role):
 
     keeps_logs = True
 
-    def __init__(self, claim: Claim, settings: Settings, mirror: Sender | None) -> None:
+    def __init__(
+        self,
+        claim: Claim,
+        settings: Settings,
+        mirror: Sender | None,
+        origin: Origin,
+        allow_changes: bool,
+    ) -> None:
         super().__init__(claim.folder)
+        self._origin, self._allow_changes = origin, allow_changes
+        self._code: code.Noting | None = None
+        self._entry_digest: str | None = None
+        self._is_withdrawn = False
         self._claim = claim
         self._settings = settings
         self._mirror = mirror
@@ -121,7 +151,8 @@ class Lead(Role):
         self.record(notes=[*self._claim.record.attempts[-1].notes, text])
 
     def record(self, **values: Any) -> None:
-        self._claim.update_attempt(**values)
+        if not self._is_withdrawn:
+            self._claim.update_attempt(**values)
 
     def end(self, ending: Ending, progress: dict[str, Any]) -> None:
         try:
@@ -164,6 +195,41 @@ class Lead(Role):
         with failing_to(f"write to {self.folder}"):
             snapshot.write_snapshot(self.folder, values, self._claim.lease.check)
 
+    def note_code(self) -> list[str]:
+        origin, claim = self._origin, self._claim
+        project = code.Project(self.folder, origin.entry, is_frozen=origin.version is not None)
+        with failing_to(f"write to {self.folder}"):
+            self._entry_digest = code.digest_of_entry(origin.entry)
+            self._code = code.Noting(self.folder, project, claim.record.code)
+            self.record(code=self._code.version(claim.lease.check))
+        return self._code.edited
+
+    def refuse_stale_result(self, edited: list[str], other_data: list[str]) -> None:
+        origin, claim = self._origin, self._claim
+        is_meant = self._allow_changes or origin.is_resume or provenance.is_restart()
+        if is_meant or not (edited or other_data) or claim.record.attempts[-2].has_script_failed:
+            return
+        claim.withdraw_attempt()
+        self._is_withdrawn = True
+        what = f"{listed(edited)} changed" if edited else f"its data has changed ({other_data[0]})"
+        if origin.first and origin.is_named_by_us:
+            name = self.folder.name.rpartition("/")
+            first = RunFolder(
+                self.folder.path.with_name(origin.first), name[0] + name[1] + origin.first
+            )
+            with claimed(series.following(first)) as new:
+                new.configure(None, False, origin)
+                new.write()
+            raise series.refusal(
+                self.folder, what, (f"To train anew, in {new.folder}", "run the same command again")
+            )
+        raise series.refusal(
+            self.folder,
+            what,
+            ("Train from the start", "give the run another folder"),
+            ("Go on with this run", "Run(path, hparams, allow_changes=True)"),
+        )
+
     def previous_attempt(self) -> AttemptRecord | None:
         return next(reversed(self._claim.record.attempts[:-1]), None)
 
@@ -186,7 +252,9 @@ class Lead(Role):
         claim, fence = self._claim, self._claim.lease.check
         manifest = manifest._replace(run=claim.id, attempt=len(claim.record.attempts))
         claim.entries.append(commit.commit(self.folder, staging, manifest, fence))
-        claim.update_attempt(has_saved=True)
+        claim.record.code = self._code and self._code.version(fence)  # type: ignore[assignment]
+        claim.record.entry_digest = self._entry_digest
+        claim.update_attempt(has_saved=True, code=claim.record.code)
         rules, mirror = Rules(settings, ends=claim.record.ends()), self._mirror
         decision = pruner.plan(claim, rules)
         with mirror.paused() if mirror else nullcontext():
@@ -235,4 +303,4 @@ def leading(
     ):
         values = claim.configure(given, allow_changes, origin)
         claim.begin_attempt(origin, ranks, versions)
-        yield Lead(claim, read_settings(values), mirror), values
+        yield Lead(claim, read_settings(values), mirror, origin, allow_changes), values

@@ -57,7 +57,10 @@ class Replay:
         self.inner = 0  # `steps` loops in its current epoch,
         self._saves = 0  # and calls of `run.save` since the last loop.
         self.limits = Limits(start, role)
+        self.on_first_loop: Callable[[], None] = lambda: None
         self.on_live: Callable[[], None] = lambda: None
+        self.asks_again = False  # Whether a framework decides anew if a loop that it left goes on.
+        self._was_left = False
         self._checks = checks
         self._start = start
         self._seed = seed
@@ -77,9 +80,10 @@ class Replay:
         record, rest = records["position"], records.get("bookmarks", ({}, {}))
         self.position = position = Position.from_record(record)
         position.is_finished &= not self._start.changes
-        # A loop that was left by `break` stays ended while the code after it has yet to finish.
-        # If the user runs the command again once it has finished, the loop carries on.
-        position.has_loop_ended |= bool(records.get("left")) and not self._start.was_finished
+        # A loop that was left by `break` stays ended, unless a finished run gets other values.
+        is_extended = self._start.was_finished and self._start.changes
+        self._was_left = bool(records.get("left")) and not position.has_loop_ended
+        position.has_loop_ended |= self._was_left and not is_extended
         self._between_loops.load(record.get("marks", {}), rest[0], position.loop)
         self._within_epoch.load(record.get("marks", {}), rest[1], position.inner)
         states, notes = record.get("streams", {}), records.get("data", {})
@@ -208,6 +212,8 @@ class Replay:
         self._checks.wrappers.clear()
         self._unnamed.data = sources.to_store(data)
         self._unnamed.begin_loop()
+        if not self.loops:
+            self.on_first_loop()
         self._start.warm_up()
         position = self.position
         if position.is_finished and self.loops >= position.loop:
@@ -223,6 +229,12 @@ class Replay:
             if unit == "epoch" and not position.inner:
                 self._go_live()
             return True
+        is_idle = self.loops == position.loop and self._start.was_finished
+        if is_idle and self._was_left and not position.is_finished:
+            self._role.say(
+                f"the loop was left by `break` at step {position.step}, so it is over. To leave a "
+                "loop and go on with it later, call run.stop() instead"
+            )
         if self.loops == position.loop and not position.saves_after_loop:
             self._go_live()
             return False
@@ -239,7 +251,8 @@ class Replay:
     def _carries_on(self, limit: int | None) -> bool:
         """Whether the checkpoint's own loop has more to do."""
         position = self.position
-        is_longer = limit is not None and (limit > (position.limit or 0) or self._start.changes)
+        is_longer = limit is not None and bool(limit > (position.limit or 0) or self._start.changes)
+        is_longer |= self.asks_again and self._was_left and self._start.was_finished
         return not position.has_loop_ended or bool(is_longer and not position.is_finished)
 
     def _begin_new_loop(self, limit: int | None, unit: Unit) -> None:

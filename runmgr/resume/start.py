@@ -33,6 +33,7 @@ _RECORDS = (
     "workers",
     "entry",
     "script",
+    "datasets",
 )
 
 

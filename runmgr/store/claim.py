@@ -4,13 +4,15 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from runmgr import credentials
 from runmgr.config import yaml_io
 from runmgr.config.experiment import entry_file
 from runmgr.config.hparams import Values, same
+from runmgr.errors import RunError
 from runmgr.messages import failing_to
 from runmgr.store import catalog, files, logs, provenance, pruning, snapshot
 from runmgr.store.catalog import Entry
@@ -27,6 +29,9 @@ class Origin(NamedTuple):
     launched: Values | None = None
     version: tuple[str | None, bool | None] | None = None  # Of a frozen copy.
     script: ScriptRecord | None = None
+    first: str | None = None  # The folder's name of the command's first run.
+    is_named_by_us: bool = False
+    is_resume: bool = False  # Whether the user has asked for this very run.
 
 
 class Claim:
@@ -70,9 +75,11 @@ class Claim:
         if origin.entry:
             self.record.set_entry(origin.entry, self.folder)
         self.record.script = origin.script or self.record.script
+        if origin.first and origin.first != self.folder.path.name:
+            self.record.follows = origin.first
         if origin.command:
             self.record.command = origin.command
-            self.record.launched = yaml_io.dump(origin.launched)
+            self.record.launched = yaml_io.dump(credentials.hide_values(origin.launched))
         # The change is recorded before it is made, so a kill between the two cannot hide it.
         if changes:
             self.write()
@@ -111,6 +118,11 @@ class Claim:
         self.record.pending_changes = []
         self.write()
 
+    def withdraw_attempt(self) -> None:
+        """It has been refused, and the run is as it was."""
+        self.record.pending_changes = self.record.attempts.pop().changes
+        self.write()
+
     def update_attempt(self, **values: Any) -> None:
         with self._lock:
             known = vars(self.record.attempts[-1])
@@ -119,7 +131,7 @@ class Claim:
                 self.write()
 
     def write(self) -> None:
-        with failing_to(f"write to {self.folder}"):
+        with self._lock, failing_to(f"write to {self.folder}"):
             write_record(self.folder, self.record, self.lease.check)
 
 
@@ -136,3 +148,11 @@ def claimed(folder: RunFolder, is_brief: bool = False) -> Iterator[Claim]:
             folder.keep_name()
             claim = Claim(folder, lease)
         yield claim
+
+
+def note_script_failure(folder: RunFolder) -> None:
+    """The code after the `with` block has failed."""
+    with suppress(RunError):
+        if [each.ending for each in read_record(folder).attempts[-1:]] == ["finished"]:
+            with claimed(folder, is_brief=True) as claim:
+                claim.update_attempt(has_script_failed=True)

@@ -9,13 +9,15 @@ from contextlib import chdir, contextmanager
 from dataclasses import asdict, replace
 from typing import NamedTuple
 
+from runmgr import credentials
 from runmgr.config import arguments as words
 from runmgr.config import hydra
 from runmgr.config.experiment import entry_file, script_entry
 from runmgr.config.hparams import SETTINGS_KEY, Values, merge, without_settings
 from runmgr.config.settings import read_settings
 from runmgr.errors import ConfigError
-from runmgr.store import snapshot
+from runmgr.messages import notice
+from runmgr.store import provenance, series, snapshot
 from runmgr.store.claim import Origin, claimed
 from runmgr.store.paths import RunFolder, named_run, runs_root, shown
 from runmgr.store.record import ScriptRecord, read_record, recorded_entry
@@ -33,6 +35,9 @@ class Launch(NamedTuple):
     script: ScriptRecord
     version: tuple[str | None, bool | None] | None = None  # Of a frozen copy.
     is_rehearsal: bool = False
+    first: str | None = None  # These three are as in `Origin`.
+    is_named_by_us: bool = False
+    is_resume: bool = False
 
     @property
     def folder(self) -> RunFolder:
@@ -47,7 +52,7 @@ class Launch(NamedTuple):
         """What an attempt records as it begins."""
         added = words.extended(self.script.added, self.script.untried or [])
         script = replace(self.script, added=added, untried=None, has_returned=False, trains_in=None)
-        return Origin(self.entry, version=self.version, script=script)
+        return Origin(self.entry, None, None, self.version, script, *self[-3:])
 
     def as_variables(self) -> dict[str, str]:
         return {_VARIABLE: json.dumps(self._asdict() | {"script": asdict(self.script)})}
@@ -121,36 +126,46 @@ def for_this_process(name: str | None, allow_changes: bool) -> Launch:
             "Run() takes its name from the script, and here there is none. Give it a folder: "
             'Run("runs/NAME", hparams).'
         )
-    directory, arguments = job.directory if job else os.getcwd(), sys.argv[1:]
+    directory, arguments = (
+        job.directory if job else os.getcwd(),
+        credentials.hide_arguments(sys.argv[1:]),
+    )
     if job and job.is_one_of_many:
         options = [word for word in arguments if word not in ("-m", "--multirun")]
-        arguments = [*words.without_overrides(options), *job.overrides]
+        arguments = [*words.without_overrides(options), *credentials.hide_arguments(job.overrides)]
     file = os.path.abspath(os.path.join(directory, file))
     module = main.__spec__ and main.__spec__.name.removesuffix(".__main__")
     entry = script_entry(module or file) if file.endswith(".py") else None
     stem = module.rpartition(".")[2] if module else file
-    folder = named_run(name or words.script_name(stem, arguments), directory / runs_root(None))
+    first = named_run(name or words.script_name(stem, arguments), directory / runs_root(None))
+    folder = series.latest(first)
     if entry and not name:
         require_same_script(folder, entry)
+    if not (name or allow_changes) and (edited := series.edited_since_finishing(folder, entry)):
+        folder, finished = series.following(first), folder
+        if provenance.launched_ranks()[0] == 0:
+            notice(series.why_anew(finished, edited, folder))
     if not allow_changes:
         require_same_arguments(folder, arguments)
-    return Launch(str(folder.path), folder.name, entry, ScriptRecord(directory, arguments))
+    launch = Launch(str(folder.path), folder.name, entry, ScriptRecord(directory, arguments))
+    return launch._replace(first=first.path.name, is_named_by_us=not name)
 
 
 def arguments_of(script: ScriptRecord) -> list[str]:
     return words.extended(words.extended(script.arguments, script.added), script.untried or [])
 
 
-def require_same_script(folder: RunFolder, entry: str) -> None:
-    """Scripts in two folders may have one name."""
+def require_same_script(folder: RunFolder, entry: str, experiment: str | None = None) -> None:
+    """Scripts, or experiments, in two folders may have one name."""
     record = read_record(folder)
     old, new = (entry_file(each or "") for each in (recorded_entry(folder, record), entry))
     is_another = old and new and old.exists() and old.resolve() != new.resolve()
     if old and new and is_another and not snapshot.is_unstarted(folder, record):
         raise ConfigError(
-            f"{folder} belongs to another script, {shown(old)}. Give this run a name of its own:  "
-            f"runmgr launch {shlex.quote(shown(new))} --name NAME\n"
-            f"Or carry that run on with this script:  --name {folder.argument()}"
+            f"{folder} belongs to another {'experiment' if experiment else 'script'}, "
+            f"{shown(old)}. Give this run a name of its own:  "
+            f"runmgr launch {shlex.quote(experiment or shown(new))} --name NAME\n"
+            f"Or carry that run on with this code:  --name {folder.argument()}"
         )
 
 

@@ -95,6 +95,10 @@ class RunFolder:
         return self.path / "logs"
 
     @property
+    def code_log(self) -> Path:
+        return self.logs / "code.jsonl"
+
+    @property
     def lease(self) -> Path:
         return self.path / ".lease"
 

@@ -1,5 +1,6 @@
 """Deciding, under the lease, which checkpoints go. `pruning.py` says how that is made safe."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from runmgr.config.settings import read_settings
-from runmgr.errors import DamagedCheckpointError
+from runmgr.errors import DamagedCheckpointError, RunError
 from runmgr.store import catalog, files, holds, pruning, retention
 from runmgr.store.annotations import Annotations
 from runmgr.store.catalog import Entry
@@ -73,6 +74,19 @@ def _are_entries_true(claim: Claim, rules: Rules, doomed: list[Entry]) -> bool:
     return False
 
 
+def _note_extremes(claim: Claim, gone: list[Entry]) -> None:
+    """So that `run.best` can tell when a better checkpoint has been pruned."""
+    before, found = claim.record.pruned, dict(claim.record.pruned)
+    for name, value in (item for entry in gone for item in entry.manifest.metrics.items()):
+        if math.isfinite(value):
+            values = [*found.get(name, ()), value]
+            found[name] = [min(values), max(values)]
+    claim.record.pruned = found
+    if found != before:
+        with suppress(RunError):
+            claim.write()
+
+
 def take_out(claim: Claim, rules: Rules, decision: Decision) -> dict[Path, Path]:
     """Take the doomed out of the run, unless something has come to keep them since the decision.
 
@@ -98,6 +112,7 @@ def take_out(claim: Claim, rules: Rules, decision: Decision) -> dict[Path, Path]
         files.sync(claim.folder.checkpoints)
     finally:
         names = {path.name for path in moved}
+        _note_extremes(claim, [entry for entry in doomed if entry.path in moved])
         claim.entries = [entry for entry in claim.entries if entry.manifest.name not in names]
         for path in slots.keys() - moved.keys():
             with suppress(OSError):

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple
 
+from runmgr import credentials
 from runmgr.config.experiment import absolute_entry, entry_file, is_script_entry, with_entry_file
 from runmgr.errors import RunError
 from runmgr.messages import failing_to
@@ -56,6 +57,7 @@ class AttemptRecord:
     restart: int = 0
     git_commit: str | None = None
     git_dirty: bool | None = None
+    code: str | None = None  # A version in `logs/code.jsonl`.
     versions: dict[str, str] = field(default_factory=dict)
     first_step: int = 0
     last_step: int | None = None
@@ -63,6 +65,7 @@ class AttemptRecord:
     cause: str | None = None
     reason: str | None = None
     has_saved: bool = False
+    has_script_failed: bool = False  # After the run had finished.
     seconds: float | None = None
     blocked: float | None = None
     stalled_since: str | None = None  # While a step takes far longer than any before.
@@ -93,6 +96,11 @@ class RunRecord:
     command: list[str] | None = None  # The experiment and overrides that it was launched with,
     launched: str | None = None  # and the hyperparameters that they gave, as YAML.
     script: ScriptRecord | None = None
+    follows: str | None = None  # The first run of the same command, if this is `NAME.2` or later.
+    code: str | None = None  # The version that saved its newest checkpoint,
+    entry_digest: str | None = None  # and the digest of its script or experiment's file.
+    # By metric: the lowest and the highest value among the checkpoints that have been pruned.
+    pruned: dict[str, list[float]] = field(default_factory=dict)
     # What an adopted script's set-up has made from the clock, by the code that made it.
     texts: dict[str, Any] = field(default_factory=dict)
     lineage: list[dict[str, Any]] = field(default_factory=list)
@@ -186,7 +194,10 @@ def trained_in(folder: RunFolder) -> RunFolder:
 
 
 def write_record(folder: RunFolder, record: RunRecord, fence: files.Fence) -> None:
-    files.replace_json(folder.record, {"format": FORMAT} | asdict(record), fence)
+    fields = {"format": FORMAT} | asdict(record)
+    if script := fields["script"]:  # An earlier release may have stored them as they were given.
+        script |= {key: credentials.hide_arguments(script[key]) for key in ("arguments", "added")}
+    files.replace_json(folder.record, json.loads(credentials.scrub(json.dumps(fields), 16)), fence)
 
 
 def verdict_of(record: RunRecord) -> str | None:

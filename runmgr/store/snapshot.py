@@ -3,6 +3,7 @@
 import os
 import shlex
 
+from runmgr import credentials
 from runmgr.config import yaml_io
 from runmgr.config.hparams import ABSENT, SETTINGS_KEY, Change, Values, diff, plain
 from runmgr.config.settings import read_settings, require_best_mode
@@ -25,7 +26,7 @@ def read_snapshot(folder: RunFolder) -> Values | None:
 
 
 def write_snapshot(folder: RunFolder, values: Values, fence: files.Fence = files.unfenced) -> None:
-    files.replace_text(folder.hparams, yaml_io.dump(values), fence)
+    files.replace_text(folder.hparams, yaml_io.dump(credentials.hide_values(values)), fence)
 
 
 def checkpoint_hparams(manifest: Manifest) -> Values:
@@ -37,7 +38,7 @@ def settle(
     folder: RunFolder, record: RunRecord, given: Values | None, allow_changes: bool
 ) -> tuple[Values, list[Change]]:
     """The hyperparameters to go on with, and how they differ from the snapshot. Writes nothing."""
-    snapshot = read_snapshot(folder)
+    snapshot, given = map(credentials.hide_values, (read_snapshot(folder), given))
     if snapshot is None and (entries := catalog.scan(folder, record.id).entries):
         snapshot = checkpoint_hparams(entries[-1].manifest)
     if given is not None and _best_of(given) != _best_of(snapshot or {}):
@@ -94,7 +95,8 @@ def _refusal(folder: RunFolder, record: RunRecord, changes: list[Change]) -> str
     if record.script:
         return (
             f"{_differences(folder, changes)}\n"
-            "Carry on with the new values:  Run(hparams=..., allow_changes=True)\n"
+            f"Carry on with the new values:  runmgr resume {folder.argument()} -- ARGUMENTS\n"
+            "                          or:  Run(hparams=..., allow_changes=True)\n"
             "Or start another run:          runmgr launch SCRIPT --name NAME -- ARGUMENTS\n"
             "A value that is new at every start, such as the time, must be left out of hparams."
         )

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from runmgr import credentials
 from runmgr.store import files
 from runmgr.store.files import BLOCK
 from runmgr.tensors.blocks import parts_of
@@ -58,7 +59,10 @@ class Document(NamedTuple):
     offsets: dict[str, list[int]]  # Where each tensor that is a shard lies in the whole.
 
     def metadata(self) -> dict[str, str]:
-        return {"state": json.dumps(self.tree), "offsets": json.dumps(self.offsets)}
+        return {
+            "state": credentials.scrub(json.dumps(self.tree), 16),
+            "offsets": json.dumps(self.offsets),
+        }
 
 
 class Slot(NamedTuple):

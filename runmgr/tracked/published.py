@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from runmgr import credentials
 from runmgr.tensors.model_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, GENERATION, WEIGHTS
 from runmgr.tracked.modules import View
 
@@ -68,7 +69,7 @@ def describe(view: View, state: Mapping[str, Any]) -> str | None:
         except Exception as error:  # Whatever their code raises, the checkpoint must be saved.
             folders[prefix] = {"refusal": str(error) or repr(error)}
     found = {"folders": folders, "lightning": _lightning(view.parts[""])}
-    return json.dumps(found) if any(found.values()) else None
+    return credentials.scrub(json.dumps(found), 16) if any(found.values()) else None
 
 
 def _model_folder(model: Any, state: Mapping[str, Any]) -> dict[str, Any]:

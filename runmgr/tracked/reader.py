@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from runmgr import credentials
 from runmgr.errors import DamagedCheckpointError
 from runmgr.messages import warn
 from runmgr.objects.encoder import Decoder
@@ -79,7 +80,10 @@ class Saved:
         if name not in self._files:
             metadata, tensors, _ = self._contents(name, wanted, is_others)
             try:
-                tree, offsets = (json.loads(metadata[key]) for key in ("state", "offsets"))
+                tree, offsets = (
+                    json.loads(credentials.reveal(metadata[key], as_json=True))
+                    for key in ("state", "offsets")
+                )
             except (ValueError, KeyError, TypeError, RecursionError) as error:
                 raise manifests.damaged(self.path, f"{name} is unreadable, as {error}") from None
             for part in frozen_files(self.manifest.files, name)[:-1]:

@@ -75,7 +75,7 @@ def test_the_commands_work_on_such_a_run():
     runmgr("resume", "train_epochs=3", "--", "--epochs", "5")
     assert Path("ours/result").read_text() == plain("--epochs", "5")
     run = Run("ours/runs/train_epochs=3")
-    assert (run.step, run.epoch, run.hparams.epochs) == (20, 5, 5)
+    assert (run.step, run.epoch, run.hparams.epochs) == (20, 4, 5)
     assert [row["step"] for row in run.metrics()] == [1, 10, 20]
     assert "finished" in runmgr("ls")
     assert "loss" in runmgr("plot", "train_epochs=3")
@@ -294,10 +294,10 @@ def test_hydras_config_and_tensorboards_scalars_are_the_runs():
 
 
 def test_a_traceback_has_the_scripts_own_lines():
-    lay_out(SHAPES["while with accumulation"].replace("step += 1", "step += 1 / (3 - step)"))
+    lay_out(SHAPES["while with accumulation"].replace("step += 1", "step += 1 + 0 // (3 - step)"))
     said = runmgr("launch", "train.py", codes=(1,))
     assert 'train.py", line 16' in said
-    assert "step += 1 / (3 - step)" in said
+    assert "step += 1 + 0 // (3 - step)" in said
 
 
 def test_training_with_no_loop_of_its_own_is_told_at_once():

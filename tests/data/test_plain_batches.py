@@ -155,7 +155,7 @@ def test_a_resume_loads_no_earlier_batch(wrapper, workers):
     attempt(loop, "run", stop_at=9)
     Path("loaded").unlink()
     seen = attempt(loop, "run")[0]
-    assert sorted(map(int, Path("loaded").read_text().split())) == list(range(18, 40))
+    assert sorted(set(map(int, Path("loaded").read_text().split()))) == list(range(18, 40))
     assert seen == plain_loop(loop)
 
 

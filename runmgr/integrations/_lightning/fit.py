@@ -19,7 +19,7 @@ from runmgr.integrations._lightning.files import Files
 from runmgr.integrations._lightning.loaders import Loaders
 from runmgr.integrations._lightning.state import clear_restart
 from runmgr.integrations._lightning.swaps import swapped
-from runmgr.integrations._lightning.tracking import Tracking
+from runmgr.integrations._lightning.tracking import Tracking, has_own_state
 from runmgr.store.record import read_record
 
 
@@ -38,6 +38,11 @@ class Fit:
         self._loaders = Loaders(trainer, stack)
         stack.enter_context(swapped(attempt.feeds, "sets_epochs", False))  # Lightning does that.
         self._tracking = Tracking(trainer, attempt, self._files, self._loaders)
+        attempt.replay.asks_again = True
+        has_state = has_own_state(trainer.datamodule)
+        attempt.identity.is_data_fixed = not (
+            has_state or trainer.reload_dataloaders_every_n_epochs
+        )
         self._takes_requests = self._has_noted = self._is_first_after_their_file = False
         self._metric_names: Any = None
 

@@ -23,7 +23,7 @@ class Place:
     def __init__(self, run: Run | None, root: PathLike | None) -> None:
         if not isinstance(run, Run | None):
             raise ConfigError(f"run= takes a runmgr.Run; found {run!r}. Write run=Run({run!r}).")
-        self._given = run
+        self._given, self.is_given = run, run is not None
         # Lightning's default is the current folder, which is no place for a run; nor is a bucket.
         self._folder = root if root and "://" not in str(root) else None
         # Its number among the Trainers with no folder, after a fit.

@@ -29,6 +29,7 @@ from runmgr.config.settings import read_settings
 from runmgr.errors import ConfigError, RunError
 from runmgr.integrations import opening
 from runmgr.integrations._lightning.fit import Fit
+from runmgr.integrations._lightning.loaders import numbers_of
 from runmgr.integrations._lightning.place import Place
 from runmgr.integrations._lightning.state import plain_hparams
 from runmgr.ranks.group import local_device
@@ -123,6 +124,18 @@ def _hparams(trainer: Any, module: Any, place: Place) -> Values:
     return values | ({SETTINGS_KEY: settings} if settings else {})
 
 
+def _of_the_trainer(trainer: Any, module: Any) -> Values:
+    """The Trainer's arguments that change the weights, and an optimizer that LightningCLI made."""
+    names = "gradient_clip_val", "gradient_clip_algorithm", "accumulate_grad_batches", "precision"
+    values = {name: getattr(trainer, name) for name in names}
+    made = getattr(getattr(module.configure_optimizers, "__func__", None), "keywords", {})
+    if optimizer := made.get("optimizer"):
+        values["optimizer"] = {"class": type(optimizer).__name__, **optimizer.defaults}
+    if scheduler := made.get("lr_scheduler"):
+        values["lr_scheduler"] = {"class": type(scheduler).__name__, **numbers_of(scheduler)}
+    return plain_hparams(values)
+
+
 def begin(trainer: Any, module: Any, place: Place, stack: ExitStack) -> tuple[Run, Fit]:
     """Enter the run, for as long as `stack` lasts."""
     if is_param_in_hook_signature(module.training_step, "dataloader_iter", explicit=True):
@@ -133,6 +146,8 @@ def begin(trainer: Any, module: Any, place: Place, stack: ExitStack) -> tuple[Ru
     if not (is_launched and local_device().type == trainer.strategy.root_device.type):
         trainer.strategy.setup_environment()
     run = place.chosen(hparams)
+    if not place.is_given:
+        opening.with_further(run, {"trainer": _of_the_trainer(trainer, module)})
     if not stays_open:
         stack.enter_context(run)
     _require_same_ranks(trainer, run)

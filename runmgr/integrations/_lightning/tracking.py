@@ -29,7 +29,7 @@ def _numbered(name: str, values: Iterable[Any]) -> dict[str, Any]:
     return {f"{name}{index or ''}": value for index, value in enumerate(values)}
 
 
-def _has_own_state(value: Any) -> bool:
+def has_own_state(value: Any) -> bool:
     if isinstance(value, LightningDataModule):
         return is_overridden("state_dict", value, LightningDataModule)
     hooks = ("state_dict", "on_save_checkpoint") if isinstance(value, Callback) else ()
@@ -68,7 +68,7 @@ class Tracking:
 
     def track_contents(self) -> None:
         """Callbacks and DataModules count on having their state before `on_fit_start`."""
-        self._attempt.unnamed.hold_at_once(self._ended(self._users_objects()), _has_own_state)
+        self._attempt.unnamed.hold_at_once(self._ended(self._users_objects()), has_own_state)
         self._track({"lightning": self.contents})
 
     def _ended(self, named: dict[str, Any]) -> dict[str, Any]:
@@ -109,6 +109,7 @@ class Tracking:
         attempt.unnamed.hold(
             self._ended(self._roots | found | {"trainer": Selection(trainer, left_out)})
         )
+        attempt.handlers.also_watch(Selection(trainer, frozenset(vars(trainer)) - {"should_stop"}))
         self._roots |= {"model": trainer.lightning_module}
         self._track(_format2.named_parts(attempt, self._roots, self._ending))
         if f"lightning_attributes{self._ending}" in attempt.start.names_of(STATEFUL):

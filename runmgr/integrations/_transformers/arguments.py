@@ -1,10 +1,13 @@
 """What `TrainingArguments` mean for a run, and which of them it cannot honour."""
 
+import dataclasses
 import enum
+from contextlib import suppress
 from typing import Any
 
 import transformers
 
+from runmgr.config.hparams import plain
 from runmgr.errors import ConfigError
 from runmgr.interchange.importers.huggingface import TRAINER_HPARAMS
 
@@ -26,6 +29,14 @@ def hparams_of(args: Any) -> dict[str, Any]:
             "best_mode": "max" if args.greater_is_better else "min",
         }
     return values
+
+
+def added_by_a_subclass(args: Any) -> dict[str, Any]:
+    known, found = {each.name for each in dataclasses.fields(transformers.TrainingArguments)}, {}
+    for name in (each.name for each in dataclasses.fields(args) if each.name not in known):
+        with suppress(ConfigError):
+            found[name] = plain(getattr(args, name))
+    return found
 
 
 def refuse_unsupported(trainer: Any, trial: Any) -> None:

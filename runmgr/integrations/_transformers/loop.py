@@ -84,6 +84,7 @@ class Training:
         settings = self._attempt.values.get(SETTINGS_KEY) or {}
         self._has_own_retention = "keep_last" in settings
         self._attempt.boundary.on_tick = lambda: None  # The Trainer shows its own progress.
+        self._attempt.replay.asks_again = True
         self._attempt.feeds.sets_epochs = False  # The Trainer does that.
         self._attempt.saver.default_to(keep_last=1)  # Besides those that `save` names.
         self._attempt.saver.default_to(share_frozen=True)

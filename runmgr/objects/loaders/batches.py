@@ -60,7 +60,9 @@ def _leaves(value: Any, depth: int, is_time: bool) -> Iterator[int | None]:
             found = _of_numbers(value, is_time)
         yield found
     elif issubclass(kind, str):
-        yield hashed(_ADDRESS_OR_DATE.sub("", str.__getitem__(value, slice(_MOST_VALUES))))
+        text = _ADDRESS_OR_DATE.sub("", str.__getitem__(value, slice(_MOST_VALUES)))
+        # Each job may have its data in another folder.
+        yield hashed(text.rpartition("/")[2] if text.startswith("/") else text)
     elif kind in (bytes, bytearray):
         yield hashed(len(value), value[:: len(value) // _MOST_VALUES + 1])
     elif depth == _DEEPEST:

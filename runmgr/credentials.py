@@ -1,0 +1,168 @@
+"""Keeping credentials out of all that is written.
+
+A credential is replaced by a placeholder such as `<hidden:hf_token>` where it enters runmgr, and
+put back only for the user's code. So no name, file or comparison ever sees it.
+"""
+
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from runmgr.errors import ConfigError
+
+VARIABLE = "RUNMGR_CREDENTIALS"  # For a process that we start: the values of the placeholders.
+
+_TOKEN = re.compile(r"token$")
+_OF_A_TOKENIZER = re.compile(
+    r"(pad|cls|sep|mask|bos|eos|unk|image|stop|start|end|placeholder|initializer|special)_token$"
+)
+_SECRET = re.compile(
+    r"(secret|password|passwd|credentials?|authorization|(api|access|secret|private|wandb)_?key)$"
+)
+_VALUE = re.compile(r"((Bearer|Basic) )?[!-~]+")
+# What is one under any name: tokens with a well-known prefix, and parts of a URL.
+_ANYWHERE = re.compile(
+    r"\b(?P<token>hf_[A-Za-z0-9]{30,}|sk-[\w-]{32,}|gh[pousr]_[A-Za-z0-9]{30,}|AKIA[A-Z0-9]{16})"
+    r"|://[^/\s:@'\"]*:(?P<password>[^/\s@'\"<{$]+)@"
+    r"|(?i:[?&][\w-]*(?:token|signature|sig|secret|password|key|credential)=)(?P<key>[^&\s'\"<{$]{8,})"
+)
+_HINTS = re.compile(r"token|secret|passw|credential|authoriz|key|://|hf_|sk-|gh._|akia")
+_ASSIGNED = re.compile(
+    r"""([\w-]+)["'\]]*\s*(?::\s*str\s*)?[:=]\s*(["']?)((?:Bearer )?[^\s"']{8,})\2"""
+)
+_PLACEHOLDER = re.compile(r"<hidden:([\w.]+)>")
+_SHORTEST_IN_TEXT = 8  # A shorter one is too likely to be there by chance.
+
+_known: dict[str, str] = json.loads(os.environ.pop(VARIABLE, "{}"))
+
+
+def _spelled(name: str) -> str:
+    return re.sub(r"[^\w.]+", "_", name.lower()).strip("_")
+
+
+def is_credential(name: Any, value: Any, shortest: int = 16) -> bool:
+    """Both must look it: a `pad_token` is short, and a checksum has another name."""
+    if type(name) is not str or type(value) is not str or len(value) < shortest:
+        return False
+    if _TOKEN.search(words := _spelled(name)):
+        is_named = len(value) >= 16 and not _OF_A_TOKENIZER.search(words)
+    else:
+        is_named = bool(_SECRET.search(words))
+    is_marked = value[0] + value[-1] in ("<>", "[]") or value.startswith("${")
+    return is_named and bool(_VALUE.fullmatch(value)) and not is_marked
+
+
+def _placeholder(name: str, value: str) -> str:
+    _known[key := _spelled(name)] = value
+    return f"<hidden:{key}>"
+
+
+def _inner_parts(text: str, instead: Any) -> str:
+    def replace(found: re.Match[str]) -> str:
+        kind = str(found.lastgroup)
+        start, end = (at - found.start() for at in found.span(kind))
+        return f"{found[0][:start]}{instead(kind, found[kind])}{found[0][end:]}"
+
+    return _ANYWHERE.sub(replace, text)
+
+
+def hide(name: str, text: str) -> str:
+    if is_credential(name, text, shortest=1):
+        return _placeholder(name, text)
+    return _inner_parts(
+        text, lambda kind, part: _placeholder(name if part == text else f"{name}.{kind}", part)
+    )
+
+
+def hide_values(value: Any, name: str = "") -> Any:
+    """In hyperparameters, at any depth."""
+    if isinstance(value, dict):
+        return {key: hide_values(item, f"{name}.{key}".lstrip(".")) for key, item in value.items()}
+    if isinstance(value, list):
+        return [hide_values(item, f"{name}.{index}") for index, item in enumerate(value)]
+    return hide(name, value) if type(value) is str else value
+
+
+def hide_arguments(words: Sequence[str]) -> list[str]:
+    """In `--name VALUE`, `--name=VALUE`, `name=VALUE`, or a word by itself."""
+    found, uses = [], Counter[str]()
+    for before, word in zip(["", *words], words, strict=False):
+        named = re.match(r"([-+~\w.]+=)(.*)", word, re.DOTALL)
+        is_value = before.startswith("-") and "=" not in before and not word.startswith("-")
+        start, value = named.groups() if named else ("", word)
+        name = start or (before if is_value else "argument")
+        hidden = hide(f"{uses[name]}.{name}" if uses[name] else name, value)
+        uses[name] += hidden != value
+        found.append(start + hidden)
+    return found
+
+
+def is_hidden(value: Any) -> bool:
+    """Whether it is nothing but a placeholder."""
+    return type(value) is str and bool(_PLACEHOLDER.fullmatch(value))
+
+
+def reveal(text: str, is_needed: bool = False, as_json: bool = False) -> str:
+    """An environment variable of the same name, in capitals, serves too."""
+
+    def value(found: re.Match[str]) -> str:
+        variable = found[1].replace(".", "_").upper()
+        if known := _known.get(found[1]) or os.environ.get(variable):
+            return json.dumps(known)[1:-1] if as_json else known
+        if is_needed:
+            raise ConfigError(
+                f"The run does not store the credential {found[1]}. Set the environment variable "
+                f"{variable}, or repeat the command that launched the run."
+            )
+        return found[0]
+
+    return _PLACEHOLDER.sub(value, text) if "<hidden:" in text else text
+
+
+def reveal_values(value: Any, is_needed: bool = False) -> Any:
+    if isinstance(value, dict):
+        return {key: reveal_values(item, is_needed) for key, item in value.items()}
+    if isinstance(value, list):
+        return [reveal_values(item, is_needed) for item in value]
+    return reveal(value, is_needed) if type(value) is str else value
+
+
+def note_environment() -> None:
+    """The code may have loaded a `.env` since the last time."""
+    for name, value in list(os.environ.items()):
+        if is_credential(name, value) and not value.startswith("/"):
+            _known.setdefault(_spelled(name), value)
+
+
+def scrub(text: str, shortest: int = _SHORTEST_IN_TEXT) -> str:
+    """Any text, without the credentials that this process has met."""
+    for name, value in list(_known.items()):
+        if len(value) >= shortest and value in text:
+            text = text.replace(value, f"<hidden:{name}>")
+    return text
+
+
+def scrub_source(text: str) -> str:
+    """Code or a configuration file, without the credentials that are written into it."""
+
+    def replace(found: re.Match[str]) -> str:
+        is_literal = found[2] or re.fullmatch(r"[\w+/=-]*\d[\w+/=-]*", found[3])
+        return (
+            found[0].replace(found[3], "<hidden>")
+            if is_literal and is_credential(found[1], found[3], 8)
+            else found[0]
+        )
+
+    def in_line(line: str) -> str:
+        return _ASSIGNED.sub(replace, _inner_parts(line, lambda kind, part: "<hidden>"))
+
+    if not _HINTS.search(text.lower()):
+        return text
+    return "".join(in_line(e) if _HINTS.search(e.lower()) else e for e in text.splitlines(True))
+
+
+def for_a_child() -> dict[str, str]:
+    return {VARIABLE: json.dumps(_known)} if _known else {}
