@@ -2,6 +2,8 @@
 
 import os
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 _MOST_ROUNDS = 100  # Of 624 numbers each. A script that has drawn more is left alone too.
@@ -11,6 +13,16 @@ _unseeded: Any = None
 def note_unseeded() -> None:
     global _unseeded
     _unseeded = random.getstate()
+
+
+@contextmanager
+def untouched() -> Iterator[None]:
+    """For our own imports, some of which draw a number."""
+    state = random.getstate()
+    try:
+        yield
+    finally:
+        random.setstate(state)
 
 
 def _leads_here(state: Any) -> bool:

@@ -4,11 +4,7 @@ import sys
 import time
 from collections.abc import Mapping
 
-from rich.console import Console
-from rich.progress_bar import ProgressBar
-from rich.table import Table
-from rich.text import Text
-
+from runmgr import python_random
 from runmgr.logs.output import Output
 from runmgr.messages import duration, number, printable
 
@@ -55,6 +51,12 @@ class Progress:
 
 def _with_bar(line: str, step: int, total: int | None) -> str:
     """The line with a bar before it, one column short of the width, as some terminals wrap."""
+    with python_random.untouched():  # Importing rich draws a number.
+        from rich.console import Console
+        from rich.progress_bar import ProgressBar
+        from rich.table import Table
+        from rich.text import Text
+
     console, row = Console(stderr=True), Table.grid(padding=(0, 1))
     text = Text(line, no_wrap=True, overflow="crop")
     if total:

@@ -40,7 +40,7 @@ class Model(pl.LightningModule):
 
     def train_dataloader(self):
         generator = torch.Generator().manual_seed(2)
-        return DataLoader(Noisy(), 2, True, generator=generator, **options)
+        return DataLoader(Noisy(), 2, shuffle=True, generator=generator, **options)
 
     def val_dataloader(self):
         return DataLoader(Noisy(), 8, **options)

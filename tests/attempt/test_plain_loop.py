@@ -1,6 +1,8 @@
 """An unbroken run does what the same loop does without runmgr."""
 
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -142,3 +144,18 @@ def test_hparams_take_a_device_and_come_back_as_a_plain_dict():
     assert values == {"device": "cpu", "type": "torch.float16", "model": {"sizes": [1]}}
     assert type(values["model"]) is dict
     assert Run("run", {"to_dict": 3}).hparams.to_dict == 3
+
+
+def test_a_new_interpreter_draws_the_same_numbers_with_a_run_as_without():
+    code = """if True:
+        import contextlib, random, sys, numpy, torch, runmgr
+        random.seed(5), numpy.random.seed(5), torch.manual_seed(5)
+        with runmgr.Run("run") if sys.argv[1:] else contextlib.nullcontext() as run:
+            for _ in run.steps(until=2) if run else range(2):
+                run and (run.save(loss=1), run.tensorboard.add_text("a", "b"))
+                print(random.random(), numpy.random.rand(), torch.rand(()))
+    """
+    plain, ours = (
+        subprocess.check_output([sys.executable, "-c", code, *more]) for more in ([], ["run"])
+    )
+    assert ours == plain

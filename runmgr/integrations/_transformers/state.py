@@ -89,6 +89,7 @@ class TrainerProgress:
             "log_history": [repeatable(logs) for logs in state.log_history],
             "place": (self.first_step, self.skipped, self.opening, self.best),
             "lengths": self._lengths,
+            "kept_loaders": list(getattr(self._trainer, "_eval_dataloaders", ())),
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
@@ -97,4 +98,7 @@ class TrainerProgress:
         self._lengths |= saved["lengths"]
         for name in (*_COUNTS, "log_history"):
             setattr(self._trainer.state, name, saved[name])
+        for name in saved.get("kept_loaders", ()):  # Their persistent workers get their state back.
+            is_named = isinstance(self._trainer.eval_dataset, dict)
+            self._trainer.get_eval_dataloader(name if is_named else None)
         self._older.load_state_dict(saved.get("attributes", {}))
