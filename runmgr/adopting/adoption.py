@@ -69,7 +69,7 @@ class Adoption(Host):
         self._arguments = Arguments(imports, stack, parsed)
         self._host = stack.enter_context(runs.hosting(self))
         imports.after("torch", self._watch_torch)
-        metrics.listen(imports, stack, lambda values: self._training and self._training.log(values))  # type: ignore[arg-type]
+        metrics.listen(imports, stack, self._log)
         trainers.adopt(imports, stack, lambda: setattr(self, "has_trainer", True))
         children.follow(stack, script, lambda: (_arrive, (script, parsed)), self._around_child)
 
@@ -77,6 +77,10 @@ class Adoption(Host):
         from runmgr.adopting.training import Training
 
         self._training = Training(self, self._stack)
+
+    def _log(self, values: dict[str, Any]) -> None:
+        if self._training:
+            self._training.log(values)
 
     # The run, whether the loops enter it or a Trainer does.
 

@@ -42,7 +42,7 @@ _SINKS: list[tuple[str, str, str, Callable[..., Any]]] = [
 
 
 def _flat(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in values.items():
         found |= (
             _flat(value, f"{prefix}{name}/")

@@ -33,7 +33,7 @@ def adopt(imports: Imports, stack: ExitStack, on_trainer: Callable[[], None]) ->
             on_trainer()
             mixin = importlib.import_module(f"runmgr.integrations.{integration}").RunMixin
             if not isinstance(trainer, mixin):
-                trainer.__class__ = _mixed(mixin, type(trainer))
+                trainer.__class__ = _mixed(mixin, trainer.__class__)
                 trainer._join_run(None, None)
 
         stack.enter_context(patching.wrapped(module.Trainer, "__init__", made))

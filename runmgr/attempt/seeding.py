@@ -26,7 +26,7 @@ def _unseeded() -> list[str]:
     is_seeded = {
         "torch": own is not None,
         # `np.random.seed` drops the sequence that the system's entropy went into.
-        "numpy": type(bits) is not np.random.MT19937 or bits._seed_seq is None,
+        "numpy": type(bits) is not np.random.MT19937 or bits.seed_seq is None,
         "python": python_random.is_seeded(likely=own),
     }
     return [name for name in is_seeded if not is_seeded[name]]

@@ -40,8 +40,8 @@ def _edits(
     found = []
     for name in [*code.differing(ours, one, theirs, other), *apart]:
         old, new = one.get(name), other.get(name)
-        lines = [(text or "").splitlines() for text in (ours.text(old), theirs.text(new))]
-        patch = list(difflib.unified_diff(*lines, n=1, lineterm=""))[2:] if old and new else []
+        then, now = ((text or "").splitlines() for text in (ours.text(old), theirs.text(new)))
+        patch = list(difflib.unified_diff(then, now, n=1, lineterm=""))[2:] if old and new else []
         sides = {side: each[:8] for side, each in (("old", old), ("new", new)) if each}
         found.append({"key": name, **sides, "patch": patch})
     return found

@@ -130,7 +130,7 @@ class _Probe(Observer):
                 if self.gradients_left <= 0:
                     raise _Enough
 
-        backward, torch.autograd.backward = torch.autograd.backward, on_backward  # type: ignore[assignment]
+        backward, torch.autograd.backward = torch.autograd.backward, on_backward
         register_optimizer_step_post_hook(on_update)
         warnings.showwarning, np.random.default_rng = on_warning, on_generator
 

@@ -75,6 +75,7 @@ def call_script(launch: Launch, host: Host, is_driven: bool = True) -> None:
         ]
         if file and _IMPORTS_HYDRA.search(file.read_bytes()) and importlib.util.find_spec("hydra"):
             hydra.default_output_to(launch.folder.path / "hydra")
+            stack.enter_context(hydra.saving_no_credentials())
         try:
             run_as_main(target, not file, launch, is_driven)
         except SystemExit as error:

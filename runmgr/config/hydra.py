@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from runmgr import credentials, patching
+
 _RESOLVER = re.compile(r"\$\{\s*[\w.-]+\s*:")
 
 
@@ -47,6 +49,19 @@ def default_output_to(folder: Path) -> None:
     store.store(group="hydra/runmgr", name="output", node=node, package="hydra")
     config.defaults.insert(config.defaults.index({"output": "default"}) + 1, {"runmgr": "output"})
     store.store(group="hydra", name="config", node=config, provider="hydra")
+
+
+def saving_no_credentials() -> Any:
+    """A block in which Hydra's copies of the configuration, now inside the run, hold none."""
+    from hydra.core import utils
+    from omegaconf import OmegaConf
+
+    def save(original: Any, config: Any, filename: str, folder: Path) -> None:
+        credentials.hide_values(OmegaConf.to_container(config))
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / filename).write_text(credentials.scrub(OmegaConf.to_yaml(config)), "utf-8")
+
+    return patching.wrapped(utils, "_save_config", save)
 
 
 def is_config(value: Any) -> bool:

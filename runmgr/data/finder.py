@@ -183,7 +183,7 @@ class Finder:
             fresh = holder.fresh
             self._first(holder, lambda: holder.rewind(fresh))
 
-    def begin_after(self, holder: Holder, state: Any, after_loading: Callable[[], None]) -> None:
+    def begin_after(self, holder: Holder, state: Any, after_loading: Callable[[], object]) -> None:
         """Begin a new pass from the state that the last pass left, without continuing that pass."""
 
         def load() -> None:

@@ -17,7 +17,7 @@ from runmgr.tracked.kinds.stateful import has_state
 
 END: Any = object()
 _PASSING = enumerate, zip, itertools.islice
-_SEQUENCES = range(0), [], ()
+_SEQUENCES: tuple[Any, ...] = range(0), [], ()
 _INERT = (
     *map(type, _SEQUENCES),
     *(type(iter(each)) for each in _SEQUENCES),

@@ -20,9 +20,8 @@ def _twin(name: str) -> Any:
     if twin_name not in sys.modules:
         if name.startswith(f"{_OURS}."):
             _twin(_OURS)
-        spec = importlib.util.spec_from_file_location(
-            twin_name, importlib.util.find_spec(name).origin
-        )  # type: ignore[union-attr]
+        found = importlib.util.find_spec(name)
+        spec = found and importlib.util.spec_from_file_location(twin_name, found.origin)
         assert spec and spec.loader
         sys.modules[twin_name] = module = importlib.util.module_from_spec(spec)
         vars(module)["__builtins__"] = vars(builtins) | {"__import__": _import}

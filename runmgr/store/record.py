@@ -194,7 +194,7 @@ def trained_in(folder: RunFolder) -> RunFolder:
 
 
 def write_record(folder: RunFolder, record: RunRecord, fence: files.Fence) -> None:
-    fields = {"format": FORMAT} | asdict(record)
+    fields: dict[str, Any] = {"format": FORMAT} | asdict(record)
     if script := fields["script"]:  # An earlier release may have stored them as they were given.
         script |= {key: credentials.hide_arguments(script[key]) for key in ("arguments", "added")}
     files.replace_json(folder.record, json.loads(credentials.scrub(json.dumps(fields), 16)), fence)

@@ -20,6 +20,7 @@ from runmgr.integrations._lightning.loaders import Loaders
 from runmgr.integrations._lightning.state import clear_restart
 from runmgr.integrations._lightning.swaps import swapped
 from runmgr.integrations._lightning.tracking import Tracking, has_own_state
+from runmgr.patching import replaced
 from runmgr.store.record import read_record
 
 
@@ -36,7 +37,7 @@ class Fit:
         self._loop = loop = trainer.fit_loop
         self._files = Files(trainer, attempt.role.folder.path)
         self._loaders = Loaders(trainer, stack)
-        stack.enter_context(swapped(attempt.feeds, "sets_epochs", False))  # Lightning does that.
+        stack.enter_context(replaced(attempt.feeds, "sets_epochs", False))  # Lightning does that.
         self._tracking = Tracking(trainer, attempt, self._files, self._loaders)
         attempt.replay.asks_again = True
         has_state = has_own_state(trainer.datamodule)

@@ -102,7 +102,7 @@ class Pool:
                 recorder.begin(dataset, collate=rest[0])
             return recorder.follow(create(kind, dataset, is_batched, *rest), number)
 
-        _DatasetKind.create_fetcher = staticmethod(create_fetcher)  # type: ignore[assignment]
+        _DatasetKind.create_fetcher = staticmethod(create_fetcher)  # type: ignore[method-assign]
 
 
 class _Recorder:

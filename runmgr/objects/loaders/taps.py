@@ -184,7 +184,7 @@ def memory_of(loader: Any) -> Memory | None:
     if pool.counts_batches:
         workers = _workers(iterator, iterator._num_yielded, goes_on=False)
     else:
-        ends = (tap and pool.read(each, tap.passes, loader) for each in range(pool.size))
+        ends = (pool.read(each, tap.passes, loader) if tap else None for each in range(pool.size))
         workers = [
             (end or (LOST if varies else first), [])
             for end, varies, (first, _) in zip(ends, pool.varies, pool.first, strict=True)
@@ -242,7 +242,7 @@ def with_pool(start: Callable[[Any], Any], loader: Any) -> Any:
             own = orders.held_generators(loader)
             own = {name: each for name, each in own.items() if each is loader.generator}
             stack.callback(draws.put, draws.snapshot(own), own)
-            first = memory and _remembered(loader, memory)  # type: ignore[assignment]
+            first = memory and _remembered(loader, memory)
         if loader.num_workers and (counts_batches or loader.persistent_workers):
             is_idle = is_tapped and loader._index_sampler.order is None
             pool = Pool(loader, first, counts_batches, is_idle)
@@ -310,7 +310,7 @@ def _open(loader: Any, order: Order, is_held: bool, first: list[Worker] | None =
         iterator = _PLAIN_ITER(loader)
     _send_when_asked(iterator)
     if not (tap.is_indexed or tap.workers or watch.is_in_stream):
-        fetcher = iterator._dataset_fetcher
+        fetcher = vars(iterator)["_dataset_fetcher"]
         fetcher.fetch = functools.partial(
             _load_from_stream, type(fetcher).fetch, weakref.ref(fetcher), order
         )
