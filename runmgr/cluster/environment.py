@@ -3,7 +3,7 @@
 import os
 
 # If the user's profile sets these, they hide jobs, ask another cluster or change the output.
-_FILTERS = ("SQUEUE_", "SCANCEL_", "SCONTROL_", "SLURM_CLUSTERS", "SLURM_TIME_FORMAT")
+_FILTERS = ("SQUEUE_", "SINFO_", "SCANCEL_", "SCONTROL_", "SLURM_CLUSTERS", "SLURM_TIME_FORMAT")
 # These would change the job's array or log, keep it from being requeued, or make `submit` block.
 _OUR_OPTIONS = {"SBATCH_ARRAY_INX", "SBATCH_ERROR", "SBATCH_NO_REQUEUE", "SBATCH_WAIT"}
 GPU_OPTIONS = {

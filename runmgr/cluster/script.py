@@ -8,13 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from runmgr.cluster import environment
+from runmgr.cluster import environment, layout, slurm
+from runmgr.cluster.layout import Options
 from runmgr.cluster.retries import SUPERVISED
 from runmgr.config.settings import SlurmSettings
 from runmgr.errors import EXIT_STOPPED
 from runmgr.store.paths import RunFolder
-
-Options = dict[str, str | None]  # None for a flag.
 
 # sbatch has quoting rules of its own, and none for a newline.
 _FITS_DIRECTIVE = re.compile(r"[\w@%+=:,./\[\]&|-]*", re.ASCII)
@@ -74,31 +73,6 @@ def _log_pattern(path: Path) -> str:
     return text.replace("\\", "\\\\") if "\\" in text else text.replace("%", "%%")
 
 
-def _count(request: str | None, resource: str = "") -> int:
-    """The GPUs in a list such as `a100:2,v100:2`. With `resource`, in one like `gpu:a100:2,nic`."""
-    total = 0
-    for item in request.split(",") if request else []:
-        parts = re.sub("^gres[:/]", "", item).split(":")
-        if not resource or parts[0] == resource:
-            total += int(parts[-1]) if parts[-1].isdecimal() else 1
-    return total
-
-
-def _ranks(options: Options) -> Options:
-    """Options for one task per GPU, or per `gpus-per-task`, unless the user gave a number."""
-    if any(f"ntasks{each}" in options for each in ("", "-per-node", "-per-gpu", "-per-socket")):
-        return {}
-    per_node = _count(options.get("gpus-per-node")) or _count(options.get("gres"), "gpu")
-    per_node = per_node or _count(options.get("gpus-per-socket")) * _count(
-        options.get("sockets-per-node")
-    )
-    per_task = _count(options.get("gpus-per-task")) or 1
-    for gpus, option in ((_count(options.get("gpus")), "ntasks"), (per_node, "ntasks-per-node")):
-        if gpus:
-            return {option: str(max(gpus // per_task, 1))}
-    return {}
-
-
 def _inherited(options: Options) -> Options:
     """The time limit and GPUs that SBATCH_ variables set, as other options depend on them."""
     variables = {"SBATCH_TIMELIMIT": "time"} | environment.GPU_OPTIONS
@@ -107,8 +81,10 @@ def _inherited(options: Options) -> Options:
     }
     # Two ways of asking for GPUs would conflict.
     asks = "gpus", "gpus-per-node", "gpus-per-socket"
-    if any(each in options for each in asks) or _count(options.get("gres"), "gpu"):
-        others = [each for each in (found.get("gres") or "").split(",") if not _count(each, "gpu")]
+    if any(each in options for each in asks) or layout.count(options.get("gres"), "gpu"):
+        others = [
+            each for each in (found.get("gres") or "").split(",") if not layout.count(each, "gpu")
+        ]
         found = {"time": found.get("time"), "gres": ",".join(others)}
     return {option: value for option, value in found.items() if value}
 
@@ -116,7 +92,7 @@ def _inherited(options: Options) -> Options:
 def _options(folders: Sequence[RunFolder], name: str, settings: SlurmSettings) -> Options:
     given = dict(settings.options)
     options: Options = {"job-name": name, **_inherited(given), **given}
-    options |= _ranks(options)
+    options |= layout.ranks(options, slurm.largest_node)
     # A warning that comes as the job starts would leave it no time to train.
     limit = _seconds(options.get("time") or "")
     lead_time = min(settings.lead_time, limit // 4) if limit else settings.lead_time

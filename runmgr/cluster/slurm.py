@@ -5,6 +5,7 @@ named cluster.
 """
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -17,7 +18,7 @@ from typing import NamedTuple, TypeVar
 import xxhash
 
 from runmgr import credentials
-from runmgr.cluster import environment
+from runmgr.cluster import environment, layout
 from runmgr.errors import ConfigError, RunError
 from runmgr.messages import failing_to, notice
 from runmgr.store import files
@@ -146,6 +147,22 @@ def states(ids: Iterable[str]) -> dict[str, JobState]:
             for job, *state in re.findall(r"^(\d\S*) (\S+) (.*)", _checked(result), re.MULTILINE):
                 found[f"{cluster}:{job}" if cluster else job] = JobState(*state)
     return found
+
+
+def largest_node(options: layout.Options) -> int:
+    """The most GPUs on one node of the job's partition, or 0 if Slurm cannot say."""
+    partition = options.get("partition") or os.environ.get("SBATCH_PARTITION")
+    chosen = [f"--partition={partition}"] if partition else []
+    try:
+        found = _call(
+            "sinfo", "--noheader", "--format=%P %G", *chosen, *_on(options.get("clusters") or "")
+        )
+    except RunError:
+        return 0
+    # A star marks the default partition, and the brackets hold sockets.
+    rows = [re.sub(r"\(.*?\)", "", line).partition(" ") for line in found.stdout.splitlines()]
+    counts = (layout.count(gres, "gpu") for name, _, gres in rows if partition or name[-1:] == "*")
+    return max(counts, default=0)
 
 
 def is_cut_off(job: str, state: JobState | None) -> bool:

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from runmgr import compat, errors, forks
-from runmgr.errors import RunError
+from runmgr.errors import ConfigError, RunError
 from runmgr.ranks import meeting
 from runmgr.store import provenance
 from runmgr.store.paths import RunFolder
@@ -39,6 +39,22 @@ def local_device() -> torch.device:
     if provenance.launched_ranks()[1] > 1:
         index = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or index)
     return torch.device(accelerator.type, index % torch.accelerator.device_count())
+
+
+def own_device() -> torch.device:
+    """For the user's code, which takes it that no other rank has the same GPU."""
+    device, ranks = local_device(), int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+    if device.type == "cuda" and not os.environ.get("RUNMGR_SHARE_GPUS"):
+        visible = torch.accelerator.device_count()
+        # A launcher may show each rank only its own.
+        is_bound = visible == 1 and "CUDA_VISIBLE_DEVICES" in os.environ
+        gpus = int(os.environ.get("SLURM_GPUS_ON_NODE") or ranks) if is_bound else visible
+        if gpus < ranks:
+            raise ConfigError(
+                f"The {ranks} ranks on this node have {gpus} GPU{'s' * (gpus > 1)} between them. "
+                "Start one rank for each GPU, or let them share with RUNMGR_SHARE_GPUS=1."
+            )
+    return device
 
 
 def is_choice_of_gpus_ignored() -> bool:
@@ -78,6 +94,7 @@ def _meet(folder: RunFolder) -> None:
     """Start the default group, unless there is one rank only or the user's code has done it."""
     rank, size = provenance.launched_ranks()
     is_needed = size > 1 and not dist.is_initialized()
+    meeting.choose_interface()
     if is_needed:
         meeting.introduce(folder)
     place = meeting.take_place()

@@ -8,6 +8,7 @@ import os
 import re
 import socket
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from runmgr.store import files, provenance
 from runmgr.store.paths import RunFolder
 
 TIMEOUT = 600.0
+ROUTES = Path("/proc/net/route")
 
 
 class Place(NamedTuple):
@@ -64,6 +66,21 @@ def introduce(folder: RunFolder) -> None:
     os.environ.update(MASTER_ADDR=_place.host, MASTER_PORT=str(_place.port))
 
 
+def choose_interface() -> None:
+    """Gloo binds to what the host's name resolves to, which on Debian no other node can reach."""
+    size = provenance.launched_ranks()[1]
+    if (
+        "GLOO_SOCKET_IFNAME" in os.environ
+        or int(os.environ.get("LOCAL_WORLD_SIZE") or size) >= size
+    ):
+        return
+    with suppress(OSError):
+        if socket.gethostbyname(socket.gethostname()).startswith("127."):
+            routes = [line.split() for line in ROUTES.read_text().splitlines()[1:]]
+            for name in [name for name, destination, *_ in routes if not int(destination, 16)][:1]:
+                os.environ["GLOO_SOCKET_IFNAME"] = name  # That of the default route.
+
+
 def take_place() -> Place | None:
     """What `introduce` has arranged. It serves for one meeting."""
     global _place
@@ -86,10 +103,16 @@ def _leave_note(note: Path) -> Place:
     return Place(host, port, reservation, note)
 
 
+def _is_listed(path: Path) -> bool:
+    """Listing refreshes NFS's cache, which would go on saying that a name is not there."""
+    return (path.parent.is_dir() or _is_listed(path.parent)) and path.name in os.listdir(
+        path.parent
+    )
+
+
 def _read_note(folder: RunFolder, note: Path) -> Place:
     deadline = time.monotonic() + TIMEOUT
-    # Listing refreshes NFS's cache, which would go on saying that the file is not there.
-    while not (folder.path.is_dir() and note.name in os.listdir(folder.path)):
+    while not _is_listed(note):
         if time.monotonic() > deadline:
             raise RunError(f"Rank 0 left no address in {folder}. Do all nodes share that folder?")
         time.sleep(0.05)

@@ -70,10 +70,14 @@ class Restorer:
         self._misfits: set[str] = set()  # They wait for code that may yet make them fit.
         self._loaded: set[str] = set()
 
-    def _place(self, tensor: torch.Tensor, saved_from: str) -> torch.Tensor:
-        """A copy, on the device that corresponds to the one it was saved from."""
+    def _place(self, tensor: torch.Tensor, saved_from: str, is_shared: bool = True) -> torch.Tensor:
+        """A copy, on the device that corresponds to the one it was saved from.
+
+        If it `is_shared`, rank 0 may have saved it, whose devices are not this rank's.
+        """
         device = torch.device(saved_from)
-        is_here = device.type == self._device.type and self._ranks.size == 1
+        was_ours = self._same_ranks and not (is_shared and self._ranks.rank)
+        is_here = device.type == self._device.type and (was_ours or self._ranks.size == 1)
         exists = device.type == "cpu" or (device.type == "xla" and "torch_xla" in sys.modules)
         exists = exists or (is_here and (device.index or 0) < torch.accelerator.device_count())
         is_own = saved_from == self._saved_device and device.type != "cpu"
@@ -151,7 +155,7 @@ class Restorer:
         for name, kind in self._kinds.items() if self._notes["is_joined"] else ():
             if KINDS[kind].turn == 0 and name not in decoded:
                 self._stored(name, shared)
-        return self._saved.unnamed(self._place, shared)
+        return self._saved.unnamed(functools.partial(self._place, is_shared=False), shared)
 
     def _put_back(
         self, lookup: Lookup, shared: Sharing, decoded: Container[str], around: Any

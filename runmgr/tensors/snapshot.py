@@ -1,6 +1,7 @@
 """Copying the state of one moment into reused host memory, from where it is written."""
 
 import math
+import os
 import threading
 import time
 from collections.abc import Iterator, Mapping, MutableMapping
@@ -90,10 +91,15 @@ class Buffers:
         self._memory: dict[str, _Memory] = {}
         self._images: dict[str, _Image] = {}
         self.hurry = threading.Event()  # A save is waiting for `prepare`.
+        self.others = 0  # Bytes that the other ranks on this host are about to take.
+
+    @property
+    def capacity(self) -> int:
+        return sum(each.capacity for each in self._memory.values())
 
     @torch.inference_mode(False)  # Or no later save could write into them.
-    def images(self, files: dict[str, Outline]) -> dict[str, _Image]:
-        """Raises MemoryError, and holds nothing, if they do not fit."""
+    def images(self, files: dict[str, Outline], copies: int = 1) -> dict[str, _Image]:
+        """Raises MemoryError, and holds nothing, unless there is room for so many `copies`."""
         new = {
             name: _Image(outline)
             for name, outline in files.items()
@@ -103,7 +109,7 @@ class Buffers:
         larger = {name: each.size for name, each in new.items() if each.size > sizes.get(name, -1)}
         needed = sum(size - sizes.get(name, 0) for name, size in larger.items())
         try:
-            if needed > _WORTH_A_LOOK and needed > memory.spare():
+            if needed > _WORTH_A_LOOK and needed * copies + self.others > memory.spare():
                 raise MemoryError
             self._memory |= {name: _Memory(size) for name, size in larger.items()}
         except (OSError, MemoryError):
@@ -118,9 +124,11 @@ class Buffers:
         """Do ahead of time what the first save would otherwise wait for."""
         try:
             with forks.held_off():
-                images = self.images({name: each.outline for name, each in files.items()})
+                # Only at a save can the ranks tell each other what they need.
+                ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+                images = self.images({name: each.outline for name, each in files.items()}, ranks)
         except MemoryError:
-            return  # The first save will run into this too, and warn.
+            return  # The first save will try again.
         for name, image in images.items():
             self._memory[name].touch(image.size, self.hurry)
             if not self.hurry.is_set():

@@ -161,6 +161,12 @@ def test_ranks_get_the_gpus_and_all_the_cpus_of_their_job():
     assert probed("c", "exclusive", "ntasks-per-node=2") == ["2 16 c set "] * 2
 
 
+def test_gpus_in_all_go_equally_to_as_few_nodes_as_can_hold_them():
+    experiment()
+    # A node has four, and by itself Slurm would give out four and two.
+    assert probed("a", "gpus=6") == ["6 3 a set "] * 6
+
+
 def test_neither_sbatch_variables_nor_an_enclosing_job_change_the_job():
     experiment()
     enclosing = ask("srun", "--ntasks=3", "--cpus-per-task=2", "--nodes=1", "--label", "env")

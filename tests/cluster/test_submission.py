@@ -93,9 +93,10 @@ def directives(*options, **environment):
         ("gres=nic:2", ""),
         ("gres=gpu:0", ""),
         ("gpus-per-node=a100:2,v100:2", "ntasks-per-node=4"),
-        ("gpus=volta:3,kepler:1", "ntasks=4"),
+        ("gpus=volta:3,kepler:1 nodes=1", "ntasks-per-node=4"),
         ("gpus=8 gpus-per-task=2", "ntasks=4"),
-        ("gpus=8 gpus-per-node=4", "ntasks=8"),
+        ("gpus=8 gpus-per-node=4", "ntasks-per-node=4"),
+        ("gpus=8 nodes=2", "ntasks-per-node=4"),
         ("gpus-per-socket=2 sockets-per-node=2", "ntasks-per-node=4"),
         ("gres=gpu:4 ntasks=1", "ntasks=1"),
         ("gres=gpu:4 ntasks-per-core=1", "ntasks-per-core=1 ntasks-per-node=4"),
@@ -104,6 +105,11 @@ def directives(*options, **environment):
 def test_each_gpu_gets_a_rank_however_it_is_asked_for(options, tasks):
     found = {each for each in directives(*options.split()) if each.startswith("ntasks")}
     assert found == set(tasks.split())
+
+
+def test_gpus_that_cannot_be_shared_out_equally_are_refused():
+    said = refused("submit", "tiny", "--dry-run", "--sbatch=gpus=5", "--nodes=2")
+    assert "nodes and gpus-per-node" in said
 
 
 def test_gpus_from_the_environment_are_a_default_that_gets_its_ranks_too():
