@@ -3,6 +3,7 @@
 The store uses this file too, so it must not import torch.
 """
 
+import re
 import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -46,3 +47,18 @@ def listening_on(descriptor: int) -> dict[str, Any]:
     """The options that make a TCPStore serve on an open socket."""
     # torch 2.6 can do that only with its older server. 2.13 is the first seen to do it with libuv.
     return {"master_listen_fd": descriptor, "use_libuv": sys.modules["torch"].__version__ >= "2.13"}
+
+
+# The first version that works, and the first that is too new.
+FRAMEWORKS = {"lightning": ((2, 5), (3, 0)), "transformers": ((5, 3), (6, 0))}
+
+
+def refusal_of(framework: str, package: str, version: str) -> str | None:
+    """Why runmgr cannot drive the Trainer of this version, if so."""
+    first, beyond = FRAMEWORKS[framework]
+    if first <= tuple(map(int, re.findall(r"\d+", version)[:2])) < beyond:
+        return None
+    return (
+        f"runmgr cannot resume the Trainer of {package} {version}. Install a version that it can:  "
+        f"pip install '{package}>={first[0]}.{first[1]},<{beyond[0]}'"
+    )

@@ -3,8 +3,12 @@
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
+from runmgr import compat
+from runmgr.cluster import slurm
 from runmgr.errors import ConfigError, Stopped
+from runmgr.messages import notice
 from runmgr.run import Run
+from runmgr.store import provenance
 
 try:
     from lightning import pytorch as _lightning
@@ -70,6 +74,10 @@ class RunMixin(_Base):
         self._join_run(run, options.get("default_root_dir"))
 
     def _join_run(self, run: Run | None, folder: Any) -> None:
+        if refusal := compat.refusal_of(
+            "lightning", _PACKAGE.partition(".")[0], _lightning.__version__
+        ):
+            raise ConfigError(refusal)
         self.run = run
         self._place = _Place(run, folder)
         self._fit: _Fit | None = None
@@ -100,7 +108,7 @@ class RunMixin(_Base):
                 return super()._run(model, ckpt_path, **options)
         if not _starting.is_training(self):
             return super()._run(model, ckpt_path, **options)
-        is_inside = self._place.entered()
+        is_inside, fit = self._place.entered(), None
         try:
             with ExitStack() as stack:
                 self.run, fit = _starting.begin(self, model, self._place, stack)
@@ -110,6 +118,18 @@ class RunMixin(_Base):
                 super()._run(model, fit.path_to_load(ckpt_path), **options)
         except KeyboardInterrupt:
             raise _CtrlC from None
+        except Stopped:
+            number, job = _starting.requeue_signal(self), provenance.job_id()
+            if (
+                fit
+                and number
+                and job
+                and fit._attempt.signals.received == number
+                and self.is_global_zero
+            ):
+                notice(f"requeueing job {job}")
+                slurm.requeue(job)
+            raise
         if not is_inside:
             self._place.note_fitted(self.run, model, fit.has_trained)
         return None

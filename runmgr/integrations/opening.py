@@ -1,8 +1,10 @@
 """Which run a framework's Trainer works in."""
 
 import os
+from pathlib import Path
 from typing import Any
 
+from runmgr.config import hydra
 from runmgr.run import Run, entered_runs
 from runmgr.store import launcher
 from runmgr.store.paths import PathLike
@@ -11,6 +13,12 @@ from runmgr.store.snapshot import read_snapshot
 
 # For a launcher's run: the folder of the Trainer that took it.
 _replaced: dict[str, str | None] = {}
+
+
+def lasting(folder: PathLike | None) -> PathLike | None:
+    """None for a folder that is a new one at every start, as Hydra's output folder is."""
+    dated = (job := hydra.current_job()) and job.dated_output
+    return None if dated and Path(folder or "").absolute().is_relative_to(dated) else folder
 
 
 def chosen(run: Run | None, folder: PathLike | None, hparams: Any = None) -> Run:

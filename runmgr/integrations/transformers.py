@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from runmgr import compat
 from runmgr.checkpoint import Checkpoint
 from runmgr.errors import ConfigError
 from runmgr.integrations import opening
@@ -59,6 +60,8 @@ class RunMixin(_Base):
         super().__init__(*arguments, **options)
 
     def _join_run(self, run: Run | None, folder: None) -> None:
+        if refusal := compat.refusal_of("transformers", "transformers", transformers.__version__):
+            raise ConfigError(refusal)
         self.run = self._given_run = run
         self._training: Training | None = None
 
@@ -71,7 +74,8 @@ class RunMixin(_Base):
     ) -> Any:
         """Train, from the run's newest checkpoint if it has one."""
         refuse_unsupported(self, trial)
-        if type(self).get_resumed_dataloader is not RunMixin.get_resumed_dataloader:
+        theirs = getattr(transformers.Trainer, "get_resumed_dataloader", None)
+        if theirs and type(self).get_resumed_dataloader is not theirs:
             raise ConfigError(
                 f"Remove get_resumed_dataloader from {type(self).__name__}: the run finds its own "
                 "place in the data, so batches would be skipped twice."
@@ -89,7 +93,9 @@ class RunMixin(_Base):
             )
 
     def _enter_run(self, stack: ExitStack, is_asked_to_resume: bool) -> Run:
-        run = opening.chosen(self._given_run, self.args.output_dir, hparams_of(self.args))
+        run = opening.chosen(
+            self._given_run, opening.lasting(self.args.output_dir), hparams_of(self.args)
+        )
         if run in entered_runs():
             return run
         is_own = run is not self._given_run
@@ -111,9 +117,6 @@ class RunMixin(_Base):
         if inside and (run := self.run or inside[-1]) in inside:
             for entry in self.state.log_history[count:]:  # A subclass may have added values.
                 run.log({k: v for k, v in repeatable(entry).items() if _is_metric(k, v)})
-
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        return dataloader
 
     # The Trainer's private methods. It has no public hook around its epochs or its checkpoints.
 

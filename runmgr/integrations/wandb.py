@@ -1,12 +1,14 @@
 """W&B, as the setting `trackers` uses it. This runs in the process of `sending.py`."""
 
 import io
+import itertools
 import json
 import os
 import shlex
 import shutil
 import sys
 from pathlib import Path
+from typing import Any
 
 import wandb
 
@@ -15,6 +17,7 @@ from runmgr.integrations.sending import Step, Subject
 from runmgr.messages import printable
 
 _EXIT_CODES = {"finished": 0, "stopped": EXIT_STOPPED, "failed": 1}
+_MOST_IDS = 20
 _RESERVED = ("_step", "_runtime", "_timestamp", "_wandb")
 # These tie a process to a run that the user's own `wandb.init` or an agent has started.
 _OF_ANOTHER_RUN = ("SERVICE", "RUN_ID", "RESUME", "RESUME_FROM", "FORK_FROM", "SWEEP_ID", "LAUNCH")
@@ -31,6 +34,16 @@ class _Stderr(io.TextIOWrapper):
         return count
 
 
+def _init(first_id: str, **options: Any) -> Any:
+    """W&B never takes the id of a deleted run again, so the run then goes on as `ID-2`."""
+    for number in itertools.count(1):
+        try:
+            return wandb.init(id=f"{first_id}-{number}" if number > 1 else first_id, **options)
+        except wandb.Error as error:
+            if "previously created and deleted" not in str(error) or number == _MOST_IDS:
+                raise
+
+
 class _Client:
     """The W&B run that has our run's id, with our steps as its steps."""
 
@@ -41,8 +54,8 @@ class _Client:
         self._is_offline = given.mode in ("offline", "dryrun")
         root = Path(os.environ.get("WANDB_DIR") or subject.folder.path)
         earlier = list(root.glob(f"wandb/*run-*-{subject.id}*"))
-        self._run = wandb.init(
-            id=subject.id,
+        self._run = _init(
+            subject.id,
             resume=None if self._is_offline else "allow",
             # The client's own default depends on where the program lies.
             project=given.project or "runmgr",

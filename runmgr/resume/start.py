@@ -22,6 +22,7 @@ from runmgr.tracked.kinds.base import MODULE
 from runmgr.tracked.unnamed import Unnamed
 
 _RECORDS = (
+    "tables",
     "position",
     "rng",
     "bookmarks",

@@ -241,14 +241,13 @@ def _keeping_containers(optimizer: Optimizer) -> Iterator[None]:
     state: Any = optimizer.state
     groups = optimizer.param_groups
 
-    def take_back(_: Optimizer) -> None:
-        for old, new in zip(
-            [state, *groups], [vars(optimizer)["state"], *optimizer.param_groups], strict=False
-        ):
+    def take_back(loaded: Any) -> None:
+        """A wrapper may have passed this hook on to the optimizer inside it."""
+        for old, new in zip([state, *groups], [loaded.state, *loaded.param_groups], strict=False):
             if old is not new:
                 old.clear()
                 old.update(new)
-        vars(optimizer).update(state=state, param_groups=groups)
+        vars(loaded).update(state=state, param_groups=groups)
 
     with optimizer.register_load_state_dict_post_hook(take_back, prepend=True):
         yield

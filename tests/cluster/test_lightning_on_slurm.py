@@ -2,13 +2,15 @@
 
 import json
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+from tests.cluster.jobs import ask, drained
 from tests.integrations import lit
 from tests.stops import attempts
-from tests.support import cli, wait_until, write
+from tests.support import REPOSITORY, cli, wait_until, write
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("slurm")]
 EPOCHS = 12
@@ -41,3 +43,16 @@ def test_a_preempted_job_comes_back_and_ends_as_the_unbroken_run():
     assert "RunWarning" not in log
     expected = lit.attempt(lit.everything, "unbroken", max_epochs=EPOCHS).result
     assert json.loads(Path("summary.json").read_text()) == expected
+
+
+def test_under_a_batch_script_of_the_users_own_the_job_requeues_itself_as_with_lightning():
+    write("train.py", SCRIPT)
+    write(
+        "job.sh", f"#!/bin/bash\nexport PYTHONPATH={REPOSITORY}\nsrun {sys.executable} train.py\n"
+    )
+    job = ask("sbatch", "--parsable", "--requeue", "--open-mode=append", "-o", "log", "job.sh")
+    wait_until(Path("training").exists, 400)
+    ask("scancel", "--signal=USR1", job)
+    drained(500)
+    endings = [(each.ending, each.restart) for each in attempts("runs/train")]
+    assert endings == [("stopped", 0), ("finished", 1)], Path("log").read_text()

@@ -5,6 +5,7 @@ import functools
 import importlib
 
 import lightning as L
+import pytest
 from lightning.pytorch import callbacks, strategies
 
 from tests.integrations import lit
@@ -13,7 +14,7 @@ from tests.support import REPOSITORY
 # By the path from a Trainer that has trained.
 OF_A_TRAINER = {
     "": "_run _checkpoint_connector _logger_connector _signal_connector _default_root_dir "
-    "_loggers _last_val_time",
+    "_loggers _accelerator_connector",
     "_checkpoint_connector": "_restore_modules_and_callbacks _get_lightning_module_state_dict "
     "_loaded_checkpoint _ckpt_path _parse_ckpt_path resume_start dump_checkpoint "
     "restore_training_state restore_datamodule restore_callbacks restore_precision_plugin_state",
@@ -29,9 +30,11 @@ OF_A_TRAINER = {
     "fit_loop.epoch_loop.val_loop": "_combined_loader _should_reload_val_dl _has_run setup_data "
     "_seen_batches_per_dataloader",
     "lightning_module": "_metric_attributes",
-    "checkpoint_callback": "_last_global_step_saved _last_checkpoint_saved file_exists "
-    "_defer_save_until_validation",
+    "checkpoint_callback": "_last_global_step_saved _last_checkpoint_saved file_exists",
 }
+if L.__version__ >= "2.6":
+    OF_A_TRAINER[""] += " _last_val_time"
+    OF_A_TRAINER["checkpoint_callback"] += " _defer_save_until_validation"
 OF_OTHERS = [
     (lambda trainer: strategies.DDPStrategy(), "_start_method _ddp_comm_state"),
     (lambda trainer: callbacks.LearningRateFinder(), "_early_exit"),
@@ -63,6 +66,7 @@ NOT_LIGHTNINGS = {
     "_place",
     "_instantiator",
     "_fit",
+    "_opened",
 }
 
 
@@ -98,6 +102,7 @@ def private_names_in(tree):
                 yield from (each.name for each in node.names)
 
 
+@pytest.mark.skipif(L.__version__ < "2.6", reason="some of them are newer")
 def test_none_is_used_that_is_not_listed():
     folder = REPOSITORY / "runmgr/integrations"
     files = [folder / "lightning.py", *folder.glob("_lightning/*.py")]

@@ -7,10 +7,13 @@ import warnings
 from pathlib import Path
 
 import pytest
+import tokenizers
+import torch
 import transformers
 from transformers import TrainerCallback
 
 from runmgr import ConfigError, Run, RunWarning
+from runmgr.commands.weights import export
 from runmgr.integrations._transformers.state import _COUNTS, _NOT_THE_USERS
 from runmgr.integrations.transformers import RunMixin, Trainer
 from runmgr.interchange.importers.huggingface import TRAINER_HPARAMS
@@ -274,3 +277,28 @@ def test_without_the_library_the_extra_is_named():
             import runmgr.integrations.transformers  # noqa: F401
 
     in_child(script)
+
+
+def test_a_version_that_cannot_be_driven_is_refused(monkeypatch):
+    monkeypatch.setattr(sys.modules[Trainer.__module__].transformers, "__version__", "4.57.6")
+    with pytest.raises(ConfigError, match=r"transformers 4\.57\.6.*>=5\.3,<6"):
+        Trainer(torch.nn.Linear(1, 1))
+
+
+def test_the_exported_folder_opens_as_a_pipeline():
+    words = tokenizers.models.WordLevel({f"w{i}": i for i in range(tuning.WORDS)}, "w0")
+    (inner := tokenizers.Tokenizer(words)).pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="w0")
+    config = transformers.GPT2Config(
+        vocab_size=tuning.WORDS, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0
+    )
+
+    def use():
+        arguments = transformers.TrainingArguments("run", max_steps=1, use_cpu=True)
+        model, data = transformers.GPT2LMHeadModel(config), tuning.Texts()
+        Trainer(model, arguments, train_dataset=data, processing_class=tokenizer).train()
+        export("run", "out")
+        pipeline = transformers.pipeline("text-generation", "out")
+        assert pipeline("w3 w4", max_new_tokens=1)[0]["generated_text"].startswith("w3 w4")
+
+    in_child(use)

@@ -152,6 +152,10 @@ def _wandb_stand_in(folder):
             return Response()
         is_packed = request.content_encoding == "gzip"
         body = json.loads(gzip.decompress(request.data) if is_packed else request.data)
+        name = (body.get("variables") or {}).get("name")
+        if "upsertBucket" in body.get("query", "") and (folder / f"{name}.deleted").exists():
+            cause = f"run {name} was previously created and deleted; try a new run id"
+            return Response(json.dumps({"errors": [{"message": cause}]}), 409)
         with lock:
             if request.path == "/graphql":
                 answer = {

@@ -66,9 +66,9 @@ class Connector(_CheckpointConnector):
         settings = starting.best_settings(trainer, run)
         return run.best(settings["best_metric"], settings["best_mode"]) if settings else None
 
-    def resume_start(self, checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
+    def resume_start(self, checkpoint_path: Any = None, *more: Any, **options: Any) -> None:
         if not _is_ours(checkpoint_path):
-            super().resume_start(checkpoint_path, weights_only)
+            super().resume_start(checkpoint_path, *more, **options)
             return
         checkpoint, self._ckpt_path = Checkpoint(checkpoint_path), checkpoint_path
         has_state = "lightning" in checkpoint._manifest.objects

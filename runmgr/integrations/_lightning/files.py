@@ -55,6 +55,7 @@ class Files:
                     "_last_checkpoint_saved",
                     "_defer_save_until_validation",
                 )
+                if hasattr(callback, name)
             }
 
     def from_record(self, states: dict[str, Any]) -> None:

@@ -1,20 +1,34 @@
 """Which run a Trainer works in, also where one program has several Trainers."""
 
 import os
+import sys
 import weakref
 from collections import Counter
 from typing import Any
 
+from runmgr.config.arguments import grouped
 from runmgr.config.hparams import Values
 from runmgr.errors import ConfigError
 from runmgr.integrations import opening
 from runmgr.messages import warn
+from runmgr.patching import replaced
 from runmgr.run import Run, entered_runs
 from runmgr.store.paths import PathLike
 
 # For each run that this process has fitted to the end: the last Trainer's place and module.
 _fitted: dict[str, tuple["weakref.ref[Place]", "weakref.ref[Any]"]] = {}
 _unnamed = Counter[str]()  # For the script's run: how many Trainers had no folder.
+
+
+def _command_of_the_fit() -> list[str]:
+    """A run is named by its command line, and LightningCLI's `test` means the run of its `fit`."""
+    script, *words = sys.argv
+    later = [word for word in words if word in ("test", "validate", "predict")]
+    if not later or "fit" in words:
+        return sys.argv
+    words[words.index(later[0])] = "fit"
+    groups = (group for group in grouped(words) if group[0].partition("=")[0] != "--ckpt_path")
+    return [script, *(word for group in groups for word in group)]
 
 
 class Place:
@@ -25,7 +39,7 @@ class Place:
             raise ConfigError(f"run= takes a runmgr.Run; found {run!r}. Write run=Run({run!r}).")
         self._given, self.is_given = run, run is not None
         # Lightning's default is the current folder, which is no place for a run; nor is a bucket.
-        self._folder = root if root and "://" not in str(root) else None
+        self._folder = opening.lasting(root) if root and "://" not in str(root) else None
         # Its number among the Trainers with no folder, after a fit.
         self._number: int | None = None
 
@@ -48,7 +62,9 @@ class Place:
 
     def existing(self) -> Run | None:
         try:
-            run = self.chosen(is_new=False)
+            if not (run := self.chosen(is_new=False))._folder.exists():
+                with replaced(sys, "argv", _command_of_the_fit()):
+                    run = self.chosen(is_new=False)
         except ConfigError:  # There is no script to name it by.
             return None
         return run if run._folder.exists() else None

@@ -1,12 +1,13 @@
 """Before `fit` trains: what is refused, which run it works in, and how the ranks meet."""
 
 import os
+import signal
 import warnings
 from contextlib import ExitStack
 from typing import Any
 
 import torch
-from lightning.fabric.plugins.environments import LightningEnvironment
+from lightning.fabric.plugins.environments import LightningEnvironment, SLURMEnvironment
 from lightning.pytorch.callbacks import (
     BatchSizeFinder,
     EarlyStopping,
@@ -24,10 +25,12 @@ from lightning.pytorch.strategies import (
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
 from runmgr.attempt.attempt import Attempt
+from runmgr.cluster.retries import SUPERVISED
 from runmgr.config.hparams import SETTINGS_KEY, Values
 from runmgr.config.settings import read_settings
 from runmgr.errors import ConfigError, RunError
 from runmgr.integrations import opening
+from runmgr.integrations._lightning import tables
 from runmgr.integrations._lightning.fit import Fit
 from runmgr.integrations._lightning.loaders import numbers_of
 from runmgr.integrations._lightning.place import Place
@@ -153,11 +156,14 @@ def begin(trainer: Any, module: Any, place: Place, stack: ExitStack) -> tuple[Ru
     _require_same_ranks(trainer, run)
     if not isinstance(attempt := run._attempt, Attempt):
         raise RunError("Trainer.fit cannot be used while the run is in test mode.")
+    if number := requeue_signal(trainer):
+        attempt.signals.catch(signal.Signals(number))
     attempt.saver.default_to(share_frozen=True, **best_settings(trainer, run))
     if opening.is_rehearsal():
         _keep_files_in(trainer, str(run.path))
     if attempt.ranks.first(lambda: attempt.role.previous_attempt() is not None):
         _expect_earlier_files(trainer, stack)
+    tables.carry_on(trainer, attempt)
     return run, Fit(trainer, attempt, stack, stays_open)
 
 
@@ -176,3 +182,11 @@ def _expect_earlier_files(trainer: Any, stack: ExitStack) -> None:
             each.overwrite = True
     stack.enter_context(warnings.catch_warnings())
     warnings.filterwarnings("ignore", "Checkpoint directory .* exists and is not empty")
+    warnings.filterwarnings("ignore", "Experiment logs directory .* exists and is not empty")
+
+
+def requeue_signal(trainer: Any) -> int | None:
+    """The signal on which Lightning would requeue the job. Our batch script does that itself."""
+    environment = trainer._accelerator_connector.cluster_environment
+    is_due = isinstance(environment, SLURMEnvironment) and environment.auto_requeue
+    return environment.requeue_signal if is_due and SUPERVISED not in os.environ else None

@@ -45,7 +45,8 @@ def refuse_unsupported(trainer: Any, trial: Any) -> None:
         (args.deepspeed or trainer.is_deepspeed_enabled, "DeepSpeed", use_ddp),
         (args.fsdp or trainer.is_fsdp_enabled, "the Trainer's FSDP", use_ddp),
         (
-            trainer.is_distributed_loading_by_transformers or args.parallelism_config,
+            getattr(trainer, "is_distributed_loading_by_transformers", False)
+            or args.parallelism_config,
             "a model that is sharded across ranks",
             use_ddp,
         ),

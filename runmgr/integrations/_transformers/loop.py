@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from accelerate import skip_first_batches
 from transformers.trainer_utils import get_last_checkpoint, has_length
 
 from runmgr.attempt.attempt import Attempt
@@ -23,8 +24,11 @@ from runmgr.integrations._transformers.state import (
     trained_objects,
     users_objects,
 )
+from runmgr.messages import failing_to
 from runmgr.objects.loaders.components import parts
+from runmgr.patching import replaced
 from runmgr.run import Run
+from runmgr.store import files
 from runmgr.store.paths import MANIFEST, shown
 
 
@@ -130,11 +134,22 @@ class Training:
         self._attempt.unnamed.hold_at_once(callbacks(trainer))
         self._attempt.unnamed.hold(users_objects(trainer) | {"loader": loader})
         checkpoint = self._track()
+        self._keep_tokenizer()
         if self._foreign:
             self._attempt.replay.start_at(*self._take_over(trainer.state.global_step))
             self._role.say(f"starting at step {progress.first_step} from {self._foreign}")
         elif checkpoint and not progress.is_loaded:
             self._begin_after_import(checkpoint)
+
+    def _keep_tokenizer(self) -> None:
+        """For `export`. A pipeline needs it beside the weights."""
+        path, tokenizer = self._role.folder.tokenizer, self._trainer.processing_class
+        if self.run.rank == 0 and hasattr(tokenizer, "save_pretrained"):
+            with failing_to(f"write {shown(path)}"):
+                files.discard(path)
+                with files.replacing(path) as scratch:
+                    scratch.mkdir()
+                    tokenizer.save_pretrained(scratch)
 
     def _track(self) -> Checkpoint | None:
         self._trained = trained_objects(self._trainer)
@@ -204,8 +219,10 @@ class Training:
 
         loader = self._loader
         if progress.skipped:
-            loader = transformers.Trainer.get_resumed_dataloader(trainer, loader, progress.skipped)
-        with closing(_Pass(self.run, loader, accumulate)) as batches:
+            loader = skip_first_batches(loader, progress.skipped)
+        # The run leaves out the batches that are done.
+        unskipped = replaced(transformers.trainer, "skip_first_batches", lambda data, _: data)
+        with unskipped, closing(_Pass(self.run, loader, accumulate)) as batches:
             trainer._run_epoch(
                 model=trainer.model_wrapped,
                 epoch=epoch,
