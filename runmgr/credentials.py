@@ -145,6 +145,12 @@ def scrub(text: str, shortest: int = _SHORTEST_IN_TEXT) -> str:
     return text
 
 
+def occur_in(data: bytes) -> bool:
+    """Whether it holds one of the credentials that this process has met."""
+    values = (each for each in list(_known.values()) if len(each) >= _SHORTEST_IN_TEXT)
+    return any(each.encode(errors="surrogateescape") in data for each in values)
+
+
 def scrub_source(text: str) -> str:
     """Code or a configuration file, without the credentials that are written into it."""
 

@@ -5,8 +5,9 @@ import functools
 import heapq
 import os
 import sys
+import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, chdir, contextmanager, nullcontext, suppress
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
@@ -41,8 +42,23 @@ _turns: dict[Any, int] = {}  # How many runs a line that calls `Run()` has broug
 _finished: list[tuple[int, RunFolder]] = []  # The latest, with the process that it was in.
 
 
+_ended: dict[Path, tuple[int, str, float]] = {}  # In which process and folder, and when.
+
+
+def send_late_files() -> None:
+    """Mirror what the script has written into its runs after their `with` blocks."""
+    while _ended:
+        path, (process, directory, moment) = _ended.popitem()
+        if process == os.getpid():
+            from runmgr.mirror import joining
+
+            with suppress(FileNotFoundError), chdir(directory):  # A mirror's path may be relative.
+                joining.send_late_files(RunFolder(path), moment)
+
+
 @atexit.register
-def _note_failure() -> None:
+def _at_exit() -> None:
+    send_late_files()
     for process, folder in _finished if hasattr(sys, "last_value") else ():
         if process == os.getpid():
             note_script_failure(folder)
@@ -125,9 +141,9 @@ class Run:
     @property
     def device(self) -> "torch.device":
         """This rank's accelerator, or the CPU."""
-        from runmgr.ranks.group import local_device
+        from runmgr.ranks.group import own_device
 
-        return local_device()
+        return own_device()
 
     @property
     def rank(self) -> int:
@@ -202,6 +218,7 @@ class Run:
             arguments = self._folder, *self._terms(), signals, self._observer, self._seeds
             # Hydra may have gone to a folder of its own, which is no place for a mirror.
             with launcher.where_started(self._launch.script) if self._launch else nullcontext():
+                self._directory = os.getcwd()
                 self._attempt = stack.enter_context(attempt(*arguments))
             _entered.append(self)
             stack.callback(_entered.remove, self)
@@ -228,6 +245,8 @@ class Run:
     ) -> None:
         has_trained, is_lead = bool(getattr(self._attempt, "has_loops", False)), self.rank == 0
         self._exit.__exit__(kind, error, trace)
+        if kind is None and is_lead:
+            _ended[self.path] = os.getpid(), self._directory, time.time()
         if kind is None and has_trained:
             _turns.update({self._site: _turns.get(self._site, 0) + 1} if self._site else {})
             _finished[:] = [(os.getpid(), self._folder)] * is_lead

@@ -91,6 +91,7 @@ def contents(url):
         named = [*found.head.checkpoints.values(), *found.head.annotations]
         named += [piece for pieces in found.head.logs.values() for piece in pieces]
         named += [piece for index in found.indexes.values() for piece in index.pieces()]
+        named += [*found.head.own, *(p for f in found.own_files().values() for p in f.pieces)]
         stored = found.remote.store.sizes()
         return {
             "checkpoints": [entry.path.name for entry in found.entries],

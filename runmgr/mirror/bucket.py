@@ -1,15 +1,17 @@
 """A mirror in S3, Google Cloud Storage or Azure, through obstore."""
 
+import functools
 import os
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
 from runmgr.config.urls import Url
 from runmgr.errors import ConfigError
-from runmgr.mirror.layout import HEAD, KEY, PIECES
+from runmgr.mirror.layout import HEAD, KEY, PIECES, new_key
 from runmgr.mirror.stores import RefusedError, StoreError, Version
 
 try:
@@ -24,36 +26,45 @@ except ImportError:
 HEAD_TIMEOUT = 15.0
 PIECE_TIMEOUT = 120.0
 
-# Few and quick, because our callers also try again, and they tell the user about it.
-RETRIES = {"max_retries": 2, "retry_timeout": timedelta(seconds=10)}
+TRIES = 3  # Few, because our callers also try again, and they tell the user about it.
+_GCS_PAUSE = 1.1  # It takes one write a second to an object.
+_PROFILES = 'To use a profile of ~/.aws:  eval "$(aws configure export-credentials --format env)"'
+
+# Asking again will not mend these.
+_MISTAKES = {
+    "builder error": "its endpoint is not a valid https address (for http: AWS_ALLOW_HTTP=true)",
+    "/latest/api/token": f"no credentials were found. {_PROFILES}",
+    "incorrectly configured region": "it lies in another region than AWS_REGION says",
+    "certificate": "its certificate is not trusted",
+}
 _CAUSES = {
     "timed out": "it does not answer",
     "timedout": "it does not answer",
-    "builder error": "its endpoint is not a valid https address (for http: AWS_ALLOW_HTTP=true)",
-    "/latest/api/token": "no credentials were found",
     "dns error": "its host is unknown",
-    "certificate": "its certificate is not trusted",
     "connect": "there is no connection",
 }
 _users: set[int] = set()  # The processes that have made a request.
 
 
-def _client(url: Url, timeout: float) -> Any:
-    bucket, _, prefix = url.path.partition("/")
-    limits = {"timeout": f"{round(timeout * 1000)}ms"}
-    options: dict[str, Any] = {"prefix": prefix or None, "retry_config": RETRIES}
-    if url.scheme == "s3":
-        if url.user:
-            options |= {"access_key_id": url.user, "secret_access_key": url.password}
-        # As `client_options`, the limits would displace what the environment says, such as a proxy.
+@functools.lru_cache(8)
+def _client(bucket: Url, timeout: float, environment: object) -> Any:
+    """One serves all runs of a bucket, since each has to find its own credentials."""
+    # A request that has timed out is tried again only while `retry_timeout` has not passed.
+    retries = {"max_retries": TRIES - 1, "retry_timeout": timedelta(seconds=TRIES * timeout)}
+    # As `client_options`, the limit would displace what the environment says, such as a proxy.
+    options: dict[str, Any] = {"retry_config": retries, "timeout": f"{round(timeout * 1000)}ms"}
+    if bucket.scheme == "s3":
+        if bucket.user:
+            options |= {"access_key_id": bucket.user, "secret_access_key": bucket.password}
+        elif os.environ.get("AWS_PROFILE") and "AWS_ACCESS_KEY_ID" not in os.environ:
+            raise ConfigError(f"AWS_PROFILE is set, which the mirror cannot follow. {_PROFILES}")
         # Signing the payload would hash every byte once more, on the cores that train.
-        return S3Store(bucket, unsigned_payload=True, **options, **limits)  # type: ignore[arg-type]
-    options["client_options"] = limits
-    if url.scheme == "gs":
-        return GCSStore(bucket, **options)
-    login = {"account_name": url.user, "account_key": url.password, "sas_key": url.query}
+        return S3Store(bucket.path, unsigned_payload=True, **options)
+    if bucket.scheme == "gs":
+        return GCSStore(bucket.path, **options)
+    login = {"account_name": bucket.user, "account_key": bucket.password, "sas_key": bucket.query}
     options |= {key: value for key, value in login.items() if value}
-    return AzureStore(bucket, **options)
+    return AzureStore(bucket.path, **options)
 
 
 def _failure(error: Exception) -> StoreError:
@@ -64,6 +75,8 @@ def _failure(error: Exception) -> StoreError:
         is_final = answer[2] in ("400", "401", "403", "404") and "RequestTimeout" not in text
         kind = RefusedError if is_final else StoreError
         return kind(f"it answered {answer[1]}" + (f" ({code[1]})" if code else ""))
+    if mistake := next((each for sign, each in _MISTAKES.items() if sign in text.lower()), None):
+        return RefusedError(mistake)
     causes = (cause for sign, cause in _CAUSES.items() if sign in text.lower())
     return StoreError(next(causes, f"the request failed ({type(error).__name__})"))
 
@@ -87,17 +100,31 @@ def _version(meta: Any) -> Version:
     return {key: meta[key] for key in ("e_tag", "version") if meta[key]}
 
 
+def _unquoted(version: Version) -> Version:
+    return version | {"e_tag": version["e_tag"].strip('"')}
+
+
 class Bucket:
     """The objects under one prefix. The head is swapped by a conditional write."""
 
     def __init__(self, url: Url) -> None:
+        name, _, prefix = url.path.partition("/")
+        self._scheme, self._prefix = url.scheme, f"{prefix}/" if prefix else ""
+        self._spell: Callable[[Version], Version] | None = None  # As the store wants a version.
+        self._next_swap = 0.0
         try:
-            self._quick, self._bulk = _client(url, HEAD_TIMEOUT), _client(url, PIECE_TIMEOUT)
+            self._quick, self._bulk = (
+                _client(url._replace(path=name), timeout, frozenset(os.environ.items()))
+                for timeout in (HEAD_TIMEOUT, PIECE_TIMEOUT)
+            )
         except (exceptions.BaseError, ValueError):
             raise ConfigError(
                 f"Cannot use {url} as a mirror. Check its name, and the store's settings and "
                 "credentials in the environment."
             ) from None
+
+    def _piece(self, key: str) -> str:
+        return f"{self._prefix}{PIECES}/{key}"
 
     def _fetch(self, client: Any, path: str) -> tuple[Any, Version] | None:
         with _asking():
@@ -111,35 +138,68 @@ class Bucket:
             return found.bytes(), version
 
     def head(self) -> tuple[bytes, Version] | None:
-        found = self._fetch(self._quick, HEAD)
+        found = self._fetch(self._quick, self._prefix + HEAD)
         return found and (bytes(found[0]), found[1])
 
-    def swap(self, data: bytes, expected: Version | None) -> Version | None:
+    def _put_if(self, path: str, data: bytes, mode: Any) -> Version | None:
         with _asking(), suppress(exceptions.PreconditionError, exceptions.AlreadyExistsError):
-            return _version(self._quick.put(HEAD, data, mode=expected or "create"))
+            return _version(self._quick.put(path, data, mode=mode))
         return None
+
+    def _try_conditions(self) -> Callable[[Version], Version]:
+        """Some stores that speak S3 take an ETag only without quotes, and some ignore it."""
+        path = f"{self._prefix}.trial-{new_key()}"
+        try:
+            version: Any = self._put_if(path, b"", "overwrite")
+            for spell in (dict, _unquoted):
+                if self._put_if(path, b"", spell({"e_tag": f'"{new_key()}"'})):
+                    break
+                if self._put_if(path, b"", spell(version)):
+                    return spell
+        finally:
+            with suppress(StoreError), _asking():
+                self._quick.delete(path)
+        raise RefusedError("it does not support conditional writes (If-Match)")
+
+    def swap(self, data: bytes, expected: Version | None) -> Version | None:
+        self._spell = self._spell or (self._try_conditions() if self._scheme == "s3" else dict)
+        if self._scheme == "gs":
+            time.sleep(max(self._next_swap - time.monotonic(), 0))
+        found = self._put_if(
+            self._prefix + HEAD, data, self._spell(expected) if expected else "create"
+        )
+        self._next_swap = time.monotonic() + _GCS_PAUSE
+        return found
 
     def put(self, key: str, data: bytes | memoryview) -> None:
         # Not multipart: a killed upload would leave parts that cost money and are never listed.
         with _asking():
-            self._bulk.put(f"{PIECES}/{key}", data, use_multipart=False)
+            self._bulk.put(self._piece(key), data, use_multipart=False)
 
     def get(self, key: str) -> memoryview | None:
-        found = self._fetch(self._bulk, f"{PIECES}/{key}")
+        found = self._fetch(self._bulk, self._piece(key))
         return found and memoryview(found[0])
 
     def sizes(self) -> dict[str, int]:
         with _asking():
-            found = self._quick.list(PIECES).collect()
-        sizes = {each["path"].removeprefix(f"{PIECES}/"): each["size"] for each in found}
+            found = self._quick.list(self._prefix + PIECES).collect()
+        sizes = {each["path"].removeprefix(self._piece("")): each["size"] for each in found}
         return {key: size for key, size in sizes.items() if KEY.fullmatch(key)}
 
     def delete(self, keys: list[str]) -> None:
-        # Some stores stop at a piece that is already gone. The next listing finds the others.
+        with _asking():
+            try:
+                self._bulk.delete(list(map(self._piece, keys)))
+            except FileNotFoundError:  # Some stores stop at a piece that is already gone.
+                for key in keys:
+                    with suppress(FileNotFoundError):
+                        self._bulk.delete(self._piece(key))
+
+    def delete_head(self) -> None:
         with _asking(), suppress(FileNotFoundError):
-            self._bulk.delete([f"{PIECES}/{key}" for key in keys])
+            self._quick.delete(self._prefix + HEAD)
 
     def children(self) -> list[str]:
         with _asking():
-            found = self._quick.list_with_delimiter()["common_prefixes"]
+            found = self._quick.list_with_delimiter(self._prefix or None)["common_prefixes"]
         return [each.rpartition("/")[2] for each in found]

@@ -7,9 +7,10 @@ from pathlib import Path
 
 from runmgr.errors import DamagedCheckpointError
 from runmgr.messages import failing_to, listed, notice, size, warn
-from runmgr.mirror import layout, shared, sides
+from runmgr.mirror import layout, own_files, shared, sides
 from runmgr.mirror.offer import log_sizes
 from runmgr.mirror.sides import Side, identity
+from runmgr.mirror.stores import StoreError
 from runmgr.mirror.view import View
 from runmgr.store import catalog, files, logs, retention
 from runmgr.store.catalog import Entry
@@ -61,6 +62,8 @@ class Fetcher:
                     + f"\nTo start over, delete {view} and the run's folder, or use another name."
                 )
             wanted = self._wanted(local, view)
+            if is_ahead or local.id == sides.in_mirror(view).id:
+                own_files.fetch(view, self._folder)
             if is_ahead:
                 self._adopt(local, view)
             for cause in view.damage.values():
@@ -105,8 +108,12 @@ class Fetcher:
         for entry in reversed(missing):  # A live writer may prune the older ones meanwhile.
             target = self._scratch / files.scratch_name()
             linked = shared.take_from(self._sources(), self._is_sound, entry, target)
-            if not view.fetch_checkpoint(entry, target, linked):
-                return False
+            try:
+                if not view.fetch_checkpoint(entry, target, linked):
+                    return False
+            except StoreError:  # Or each try would leave a part of it on the disk.
+                files.discard(target)
+                raise
             self._staged[identity(entry)] = Entry(target, entry.manifest)
         return True
 
@@ -146,7 +153,6 @@ class Fetcher:
         for name in layout.TEXTS:
             if name in view.head.texts:
                 files.replace_text(folder.path / name, view.head.texts[name], fence)
-        folder.began_offline.unlink(missing_ok=True)
 
         steps = {entry.manifest.step for entry in (*common, *mirrored.entries)}
         if lost := [step for step in view.head.unsent if step not in steps]:

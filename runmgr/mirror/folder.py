@@ -107,6 +107,13 @@ class Folder:
             for key in keys:
                 (self._pieces / key).unlink(missing_ok=True)
 
+    def delete_head(self) -> None:
+        with _asking():
+            files.discard(self._heads)
+        with suppress(OSError):  # Other runs may lie inside it.
+            self._pieces.rmdir()
+            self._path.rmdir()
+
     def children(self) -> list[str]:
         with _asking():
             paths = [self._path / name for name in _names(self._path)]

@@ -1,24 +1,25 @@
 """Where a run meets its mirror: as an attempt begins, and for the commands."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 
 from runmgr.config import yaml_io
 from runmgr.config.experiment import entry_file
 from runmgr.config.hparams import SETTINGS_KEY, Values, diff, without_settings
-from runmgr.errors import ConfigError, DamagedCheckpointError, RunError
+from runmgr.errors import ConfigError, DamagedCheckpointError, RunBusyError, RunError
 from runmgr.messages import failing_to, notice, warn
 from runmgr.mirror import address as addresses
-from runmgr.mirror import sides, view
+from runmgr.mirror import layout, sides, view
 from runmgr.mirror.address import Address
 from runmgr.mirror.fetching import fetching
 from runmgr.mirror.offer import log_sizes, offer_of
+from runmgr.mirror.own_files import are_all_in
 from runmgr.mirror.sender import Sender
-from runmgr.mirror.stores import RefusedError, StoreError
-from runmgr.mirror.view import Remote, View, head_of_run, viewing
+from runmgr.mirror.stores import StoreError
+from runmgr.mirror.view import MovedOnError, Remote, View, head_of_run, viewing
 from runmgr.mirror.writer import Writer
-from runmgr.store import catalog, code, provenance, snapshot
+from runmgr.store import catalog, code, own_files, provenance, snapshot
 from runmgr.store.annotations import read_annotations
 from runmgr.store.claim import Claim, Origin, claimed
 from runmgr.store.paths import PathLike, RunFolder, existing_run, named_run
@@ -26,6 +27,12 @@ from runmgr.store.pruner import stored_rules
 from runmgr.store.record import read_record
 from runmgr.store.retention import Rules
 from runmgr.store.snapshot import read_snapshot
+
+_CLOCK_SLACK = 2.0  # Seconds by which a file's time may lag behind the clock's.
+
+
+def _any(name: str) -> bool:
+    return True
 
 
 def _address(folder: RunFolder, given: Values | None) -> Address | None:
@@ -76,42 +83,30 @@ def _meet(
     claim: Claim, writer: Writer, given: Values | None, origin: Origin, allow_changes: bool
 ) -> Values | None:
     """Take the mirror, and make the folder follow it if it is further on."""
-    folder, remote, is_ahead, is_reached = claim.folder, writer.remote, False, False
+    folder, remote = claim.folder, writer.remote
 
     def once() -> None:
-        nonlocal given, is_ahead, is_reached
+        nonlocal given
         head, version = writer.read_head_or_clear() if claim.entries else writer.read_head()
         with failing_to(f"read {remote}"), viewing(remote, head) as found:
-            is_reached = True
             _require_same_project(found, folder, origin)
-            is_ahead = sides.is_mirror_ahead(folder, fetcher.local_side(verify=False), found)
-            if is_ahead:
+            if sides.is_mirror_ahead(folder, fetcher.local_side(verify=False), found):
                 given = _values_for(found, folder, given, origin, allow_changes)
             else:
                 snapshot.settle(folder, claim.record, given, allow_changes)
             writer.seize(head, version)
             fetcher.fetch(found)
-            is_ahead = False
             writer.learn(found, fetcher.local_side(verify=bool(found.entries)))
 
     with fetching(claim) as fetcher:
         try:
-            remote.patiently(once, view.PATIENCE / (10 if claim.entries else 2))
+            # A job that fails is not requeued again, so one that has been waits out an outage.
+            remote.patiently(once, view.PATIENCE * (30 if provenance.is_restart() else 1))
         except StoreError as error:
-            is_unknown = not (is_reached or claim.entries)
-            if is_ahead or (is_unknown and isinstance(error, RefusedError)):
-                raise RunError(
-                    f"Cannot start from the mirror {remote}: {error}. Try again once it "
-                    "works, or train without the mirror: RUNMGR_MIRROR=off"
-                ) from None
-            if is_unknown:
-                with failing_to(f"write to {folder}"):
-                    folder.began_offline.touch()
-            start = "from the beginning" if not claim.entries else "on from its own checkpoint"
-            warn(
-                f"Cannot use the mirror {remote}: {error}. {folder} trains {start}, and the mirror "
-                "is tried again meanwhile. If that turns out to be further on, this attempt ends."
-            )
+            raise RunError(
+                f"Cannot start from the mirror {remote}: {error}.\nTry again once it works, or "
+                "train without the mirror: RUNMGR_MIRROR=off"
+            ) from None
     return given
 
 
@@ -124,6 +119,7 @@ def mirroring(
         yield None, given
         return
     writer = Writer(Remote(address), claim.folder)
+    writer.own_files.may_send = _any
     given = _meet(claim, writer, given, origin, allow_changes)
     with closing(Sender(claim, writer)) as sender:
         yield sender, given
@@ -134,23 +130,30 @@ def _local_side(folder: RunFolder) -> sides.Side:
     return sides.on_disk(folder, record, catalog.scan(folder, record.id).entries, log_sizes(folder))
 
 
-def pull(claim: Claim, remote: Remote) -> None:
-    """Fetch what is new, and leave the mirror and its writer alone."""
+def pull(claim: Claim, remote: Remote) -> set[str]:
+    """Fetch what is new, and leave the mirror and its writer alone. Returns its own files."""
 
-    def once() -> None:
+    def once() -> set[str]:
         with failing_to(f"read {remote}"), viewing(remote, head_of_run(remote)) as found:
             fetcher.fetch(found)
+            return set(found.own_files())
 
     with fetching(claim) as fetcher, remote.reading():
-        remote.patiently(once)
+        return remote.patiently(once)
 
 
-def update(claim: Claim, rules: Rules | None = None) -> None:
-    """Make the mirror follow a folder that no attempt holds, unless another machine has the run."""
+def update(
+    claim: Claim, rules: Rules | None = None, own: Callable[[str], bool] | None = None
+) -> bool:
+    """Make the mirror follow a folder that no attempt holds, unless another machine has the run.
+
+    `own` says which of the user's own files may be sent. Returns whether all has been.
+    """
     folder = claim.folder
     if not (address := _address(folder, None)):
-        return
+        return True
     writer = Writer(remote := Remote(address), folder)
+    writer.own_files.may_send = own or writer.own_files.may_send
 
     def once() -> bool:
         head, version = writer.read_head_or_clear()
@@ -166,14 +169,63 @@ def update(claim: Claim, rules: Rules | None = None) -> None:
     try:
         if not remote.patiently(once, view.PATIENCE / 4):
             notice(f"the mirror {remote} is left as it is: the run has gone on elsewhere")
-            return
+            return False
     except StoreError as error:
         warn(f"The upload to {remote} failed: {error}. The same command tries again.")
-        return
+        return False
     rules = rules or stored_rules(folder)
     with closing(Sender(claim, writer)) as sender:
         if failure := sender.finish(offer_of(claim, rules)):
             warn(failure)
+    return not failure
+
+
+def send_late_files(folder: RunFolder, since: float) -> None:
+    """The code after a run's `with` block may have written some, such as the final model."""
+    with suppress(RunError):
+        stats = (
+            own_files.listing(folder, read_record(folder)).values()
+            if _address(folder, None)
+            else ()
+        )
+        if any(each.st_mtime >= since - _CLOCK_SLACK for each in stats):
+            with claimed(folder, is_brief=True) as claim:
+                update(claim, own=_any)
+
+
+def remote_of(folder: RunFolder) -> Remote | None:
+    """Its mirror, if that has this very run. Raises if another machine is training it there."""
+    if not (address := _address(folder, None)):
+        return None
+
+    def is_ours() -> bool:
+        with failing_to(f"read {remote}"), viewing(remote, remote.read_head()[0]) as found:
+            here = _local_side(folder)
+            if found.known.id != here.id or not found.head.texts:
+                return False
+            if found.is_live and sides.in_mirror(found).attempts()[-1] not in here.attempts():
+                raise RunBusyError(f"{folder} is being trained on {found.known.attempts[-1].host}.")
+            return True
+
+    with (remote := Remote(address)).reading("To leave the mirror as it is: RUNMGR_MIRROR=off"):
+        return remote if remote.patiently(is_ours, view.PATIENCE / 4) else None
+
+
+def erase(remote: Remote) -> None:
+    """The head is emptied first, so that no reader finds a part of the run."""
+
+    def once() -> None:
+        empty = layout.encode_head(layout.Head(owner=layout.new_key()))
+        if remote.store.swap(empty, remote.read_head()[1]) is None:
+            raise MovedOnError("another writer keeps changing it")
+        if keys := sorted(remote.store.sizes()):
+            remote.store.delete(keys)
+        remote.store.delete_head()
+
+    try:
+        remote.patiently(once)
+    except StoreError as error:
+        raise RunError(f"Cannot delete from the mirror {remote}: {error}.") from None
 
 
 def catch_up(
@@ -195,6 +247,7 @@ def catch_up(
             _require_same_project(found, folder, origin)
             is_same = head.texts.get(folder.record.name) == _text_of(folder) and not head.unsent
             is_same &= found.annotated.lines == read_annotations(folder).lines
+            is_same &= are_all_in(found, folder, local.record)
             # Ranks that are launched one by one must all find the folder as it is now.
             is_ahead = ranks == 1 and sides.is_mirror_ahead(folder, local, found)
     if is_ahead:
@@ -205,7 +258,7 @@ def catch_up(
                 given = _meet(claim, Writer(remote, folder), given, origin, allow_changes)
     elif is_finished and not is_same:
         with claimed(folder) as claim:
-            update(claim)
+            update(claim, own=_any)
     return given
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from runmgr.errors import DamagedCheckpointError
-from runmgr.store import catalog
+from runmgr.store import catalog, own_files
 from runmgr.store.manifest import newer_format
 
 FORMAT = 1
@@ -22,7 +22,7 @@ KEY = re.compile("[0-9a-f]{32}")
 TEXTS = ("hparams.yaml", "run.json")  # In the order in which a folder gets them.
 LOGS = re.compile(
     r"metrics\.jsonl|tensorboard/events\.out\.tfevents\.[0-9]{10}\.runmgr"
-    r"|logs/(output|rank[0-9]{1,9})\.log|logs/code\.jsonl"
+    r"|logs/(output|rank[0-9]{1,9})\.log|logs/(code|progress)\.jsonl"
 )
 _WRONG = ValueError, TypeError, KeyError, AttributeError, RecursionError
 
@@ -49,6 +49,17 @@ class Index(NamedTuple):
         return (piece for pieces in self.files.values() for piece in pieces)
 
 
+class OwnFile(NamedTuple):
+    """A file that the user's code has put into the run's folder."""
+
+    modified: int  # In nanoseconds.
+    pieces: list[Piece]
+
+    @property
+    def size(self) -> int:
+        return sum(piece.size for piece in self.pieces)
+
+
 class Head(NamedTuple):
     """A run in the mirror at one moment, and the one writer that may change it."""
 
@@ -60,9 +71,10 @@ class Head(NamedTuple):
     checkpoints: dict[str, Piece] = {}  # noqa: RUF012  The index of each, by its name.
     unsent: list[int] = []  # noqa: RUF012  The steps of checkpoints that were still to be sent.
     annotations: list[Piece] = []  # noqa: RUF012  Each holds whole lines.
+    own: list[Piece] = []  # noqa: RUF012  At most one: the index of the user's own files.
 
     def content(self) -> tuple[Any, ...]:
-        return self.texts, self.logs, self.checkpoints
+        return self.texts, self.logs, self.checkpoints, self.own
 
 
 def hash_of(data: bytes | memoryview) -> str:
@@ -89,7 +101,7 @@ def decode_head(data: bytes, where: str) -> Head:
             raise newer_format(Path(HEAD), found, FORMAT)
         seal = fields.pop("xxh3")
         _require(seal == hash_of(json.dumps(fields).encode()))
-        fields.setdefault("annotations", [])
+        fields = {"annotations": [], "own": []} | fields
         head = Head(**{name: fields[name] for name in Head._fields})
         _require(isinstance(head.name, str) and isinstance(head.time, int | float))
         _require(all(name in TEXTS and type(text) is str for name, text in head.texts.items()))
@@ -99,6 +111,7 @@ def decode_head(data: bytes, where: str) -> Head:
             logs={name: list(map(_piece, each)) for name, each in head.logs.items()},
             checkpoints={name: _piece(each) for name, each in head.checkpoints.items()},
             annotations=list(map(_piece, head.annotations)),
+            own=list(map(_piece, head.own)),
         )
     except _WRONG:
         raise DamagedCheckpointError(
@@ -117,6 +130,15 @@ def decode_index(data: bytes) -> Index | None:
         _require(fields["manifest"].isascii())
         files = {name: list(map(_piece, each)) for name, each in fields["files"].items()}
         return Index(fields["manifest"], files)
+    except _WRONG:
+        return None
+
+
+def decode_own_files(data: bytes) -> dict[str, OwnFile] | None:
+    try:
+        found = json.loads(data).items()
+        _require(all(own_files.is_name(name) for name, _ in found))
+        return {name: OwnFile(int(at), list(map(_piece, each))) for name, (at, each) in found}
     except _WRONG:
         return None
 

@@ -1,6 +1,7 @@
 """The thread that keeps a mirror up to date. Training hands it an offer, and does not wait."""
 
 import functools
+import math
 import threading
 import time
 from contextlib import AbstractContextManager
@@ -20,7 +21,7 @@ from runmgr.store.claim import Claim
 
 LONGEST_PAUSE = 30.0
 _REMINDER = 600.0  # Seconds between two reports of one outage.
-_SILENCE = 150.0  # Longer than any request's own time limit; a folder has none.
+_SILENCE = 150.0  # Longer than one try of a request may take; a folder has no limit.
 
 
 class _BehindError(RunError):
@@ -32,6 +33,7 @@ class Sender:
 
     def __init__(self, claim: Claim, writer: Writer) -> None:
         self.error: RunError | None = None  # Why the attempt should not train on.
+        self.busy_until = 0.0  # Infinite during an upload. A store that fails costs no time.
         self._claim = claim
         self._folder = claim.folder
         self._writer = writer
@@ -51,6 +53,7 @@ class Sender:
     def offer(self, offer: Offer) -> None:
         with self._changed:
             self._offer, self._is_done = offer, False
+            self.busy_until = self.busy_until if self._failure else math.inf
             self._changed.notify_all()
 
     def paused(self) -> AbstractContextManager[object]:
@@ -129,6 +132,8 @@ class Sender:
                 with self._changed:
                     if self._offer and not self._writer.is_ready:  # The mirror has been emptied.
                         self._is_done = False
+                    if self._is_done or self._failure:
+                        self.busy_until = min(self.busy_until, time.monotonic())
                     self._changed.notify_all()
 
     def _note_failure(self, error: Exception) -> None:
@@ -155,14 +160,14 @@ class Sender:
             )
 
     def _take_late(self, offer: Offer) -> None:
-        """The mirror was out of reach when the attempt began, or has been emptied since."""
+        """The mirror has been emptied since the attempt began."""
         head, version = self._writer.read_head_or_clear()
         local = sides.on_disk(self._folder, offer.record, offer.entries, offer.logs)
         with viewing(self._remote, head) as found:
             step = sides.in_mirror(found).step
             if sides.is_mirror_ahead(self._folder, local, found) and step > local.step:
                 raise _BehindError(
-                    f"The mirror {found} can be reached again, and is further on than "
+                    f"The mirror {found} has been filled anew, and is further on than "
                     f"{self._folder}. The same command carries on from it, at step {step}."
                 )
             self._writer.take(head, version)
@@ -194,7 +199,6 @@ class Sender:
             self._claim.lease.check()
             writer.commit(offer)
             self._committed = offer
-            self._folder.began_offline.unlink(missing_ok=True)
         self._release()
         with self._changed:
             is_over = bool(self._damage_of(offer)) or not self._unsent(offer.entries)

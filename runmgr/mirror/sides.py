@@ -4,14 +4,12 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from runmgr.config.hparams import diff
 from runmgr.errors import ConfigError
 from runmgr.mirror.view import View
 from runmgr.store import catalog, logs
 from runmgr.store.catalog import Entry
 from runmgr.store.paths import RunFolder
 from runmgr.store.record import RunRecord
-from runmgr.store.snapshot import read_snapshot
 
 
 def identity(entry: Entry) -> tuple[str, datetime, int]:
@@ -98,12 +96,7 @@ def is_mirror_ahead(folder: RunFolder, local: Side, view: View) -> bool:
 def require_same_run(folder: RunFolder, local: Side, view: View) -> None:
     mirrored = in_mirror(view)
     if view.head.texts and local.id != mirrored.id and local.has_work and mirrored.has_work:
-        # A run that began while the mirror was out of reach could not know that it was in there.
-        is_twin = folder.began_offline.exists() and not diff(
-            read_snapshot(folder) or {}, read_snapshot(view) or {}
+        raise ConfigError(
+            f"{folder} and its mirror {view} are different runs of the same name. "
+            "Rename the folder to keep both, or move it away to carry on with the mirrored run."
         )
-        if not is_twin:
-            raise ConfigError(
-                f"{folder} and its mirror {view} are different runs of the same name. "
-                "Rename the folder to keep both, or move it away to carry on with the mirrored run."
-            )

@@ -40,6 +40,9 @@ class Store(Protocol):
 
     def delete(self, keys: list[str]) -> None: ...
 
+    def delete_head(self) -> None:
+        """For a run that is removed, once its pieces are gone."""
+
     def children(self) -> list[str]:
         """The names of the folders in it."""
 

@@ -184,9 +184,20 @@ class View(RunFolder):
         self.remote.note_progress()
         return True
 
+    def own_files(self) -> dict[str, layout.OwnFile]:
+        """Those that the user's code has put into the run's folder."""
+        for data in self._sound_start(self.head.own):
+            if (found := layout.decode_own_files(bytes(data))) is not None:
+                return found
+        if self.head.own:
+            warn(f"The list of your own files in the mirror {self} is damaged.")
+        return {}
+
     def fetch_log(self, name: str, target: Path) -> bool:
-        """Returns whether it is whole. If not, the file has what comes before the damage."""
-        pieces = self.head.logs[name]
+        return self.fetch_pieces(self.head.logs[name], target)
+
+    def fetch_pieces(self, pieces: list[Piece], target: Path) -> bool:
+        """Returns whether the file is whole. If not, it has what comes before the damage."""
         written = files.write_file(target, self._sound_start(pieces))
         return written.size == sum(piece.size for piece in pieces)
 

@@ -14,6 +14,7 @@ from runmgr.mirror import layout, shared, view
 from runmgr.mirror.annotations import Exchange
 from runmgr.mirror.layout import Head, Index, Piece
 from runmgr.mirror.offer import Offer
+from runmgr.mirror.own_files import OwnFiles
 from runmgr.mirror.sides import Side, in_mirror
 from runmgr.mirror.stores import AT_ONCE, StoreError, Version, in_parallel
 from runmgr.mirror.view import MovedOnError, Remote, View
@@ -55,6 +56,7 @@ class Writer:
         self._by_hash: dict[str, Piece] = {}
         self._keys: set[str] = set()  # All that may be there, of ours or an earlier writer's.
         self._exchange = Exchange(remote, Annotations(folder), lambda key: self._keys.add(key))
+        self.own_files = OwnFiles(folder, self._put_all)
 
     def read_head(self) -> tuple[Head, Version | None]:
         """Raises if another writer has come after this one."""
@@ -119,6 +121,9 @@ class Writer:
         logs = found.head.logs
         self._logs = {name: each for name, each in logs.items() if all(map(is_there, each))}
         self._compared.clear()
+        own = found.own_files().items() if found.known.id == local.id else ()
+        self.own_files.sent = {name: each for name, each in own if all(map(is_there, each.pieces))}
+        self.own_files.index = []
         self._by_hash = self._reusable()
         self.is_ready = True
 
@@ -259,9 +264,17 @@ class Writer:
             self._send_log(name, length)
         self._logs = {name: self._logs[name] for name in offer.logs}
         unsent = [entry.manifest.step for entry in offer.entries if not self.has(entry)]
+        self.own_files.update(offer.record)
         self._swap(
             lambda: Head(
-                self._folder.name, "", 0, offer.texts, dict(self._logs), self._kept(offer), unsent
+                self._folder.name,
+                "",
+                0,
+                offer.texts,
+                dict(self._logs),
+                self._kept(offer),
+                unsent,
+                own=self.own_files.index,
             )
         )
         self._checkpoints = {name: self._checkpoints[name] for name in self._head.checkpoints}
@@ -282,6 +295,7 @@ class Writer:
             yield from sent.contents.pieces()
         for pieces in self._logs.values():
             yield from pieces
+        yield from self.own_files.pieces()
 
     def _reusable(self) -> dict[str, Piece]:
         """By hash, the pieces that need not be sent again."""

@@ -55,10 +55,6 @@ class RunFolder:
             files.replace_text(self._name_note, self.name)
 
     @property
-    def began_offline(self) -> Path:
-        return self.path / ".began-offline"
-
-    @property
     def hparams(self) -> Path:
         return self.path / "hparams.yaml"
 
@@ -97,6 +93,14 @@ class RunFolder:
     @property
     def code_log(self) -> Path:
         return self.logs / "code.jsonl"
+
+    @property
+    def progress(self) -> Path:
+        return self.logs / "progress.jsonl"
+
+    @property
+    def tokenizer(self) -> Path:
+        return self.path / "tokenizer"
 
     @property
     def lease(self) -> Path:

@@ -1,6 +1,9 @@
 """On a real S3 server, on loopback. Every request is made by a child; see tests/s3.py."""
 
+import json
 import multiprocessing
+import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -9,11 +12,11 @@ import pytest
 
 from runmgr import RunError
 from runmgr.commands import reports
-from runmgr.mirror import bucket, view, writer
+from runmgr.mirror import sender, view, writer
 from tests.chaos import DISK_FAULTS, chaos
 from tests.mirror.mirrors import count, steps, stopped, unbroken, wipe
 from tests.s3 import contents
-from tests.support import cli, files_in, in_child, outcome, refused
+from tests.support import cli, files_in, in_child, outcome, refused, write
 from tests.trainings import experiment, train
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("s3")]
@@ -63,15 +66,14 @@ def test_keys_in_the_url_are_used_and_never_stored_or_shown(url, monkeypatch):
     assert not any(b"dummy" in data for data in files_in(".").values())
 
 
-def test_wrong_keys_end_a_start_on_an_empty_disk_and_not_one_that_has_a_checkpoint(url):
+def test_wrong_keys_end_a_start_with_or_without_a_checkpoint(url):
     experiment()
     wrong = {"RUNMGR_MIRROR": url.replace("//", "//NOBODY:hunter2@")}
     said = refused("launch", "tiny", code=1, env=wrong)
-    assert "403 Forbidden (InvalidAccessKeyId)" in said
     cli("launch", "tiny", code=75, env={"STOP_AT": "3"})
-    said += cli("launch", "tiny", env=wrong).err
-    assert "trains on from its own checkpoint" in said and f"upload to {url}/" in said
-    assert outcome("runs/tiny_seed0") == unbroken()
+    said += refused("launch", "tiny", code=1, env=wrong)
+    assert said.count("403 Forbidden (InvalidAccessKeyId)") == 2
+    assert steps("runs/tiny_seed0")[-1] == 3
     for text in (said.encode(), *files_in("runs").values()):
         assert b"hunter2" not in text and b"NOBODY" not in text
 
@@ -80,14 +82,29 @@ def test_a_bucket_that_does_not_exist_is_named(server):
     assert "NoSuchBucket" in refused("history", "s3://no-such-bucket/run", code=1)
 
 
-def test_a_server_that_does_not_answer_delays_a_stop_only_so_long(url, server, monkeypatch):
-    stopped("run", 3)
-    with server.cut_off(), monkeypatch.context() as patch:
-        patch.setattr(bucket, "HEAD_TIMEOUT", 0.05)
-        patch.setattr(view, "PATIENCE", 0.1)
-        said = stopped("run", 7).err
+def test_a_server_that_stops_answering_delays_a_stop_only_so_long(url, server):
+    def at(run):
+        if run.step == 3:
+            os.kill(server.pid, signal.SIGSTOP)
+            view.PATIENCE, sender._SILENCE = 0.1, 1
+            run.stop()
+
+    try:
+        said = in_child(count, "run", 9, at, code=75).err
+    finally:
+        os.kill(server.pid, signal.SIGCONT)
     assert f"The upload to {url}/run failed: it does not answer" in said
-    assert steps()[-1] == 7
+    assert steps()[-1] == 3
+
+
+def test_mv_and_rm_take_the_mirror_along(url):
+    in_child(count, "runs/a", 2, lambda run: write("runs/a/out/ü.txt", "mine"))
+    cli("mv", "a", "g/b ü")
+    cli("pull", f"{url}/g/b ü", "--root", "copy")
+    assert Path("copy/g/b ü/out/ü.txt").read_text() == "mine"
+    assert [run["name"] for run in json.loads(cli("ls", url, "--json").out)] == ["g/b ü"]
+    cli("rm", "g/b ü", "--yes")
+    assert json.loads(cli("ls", url, "--json").out) == []
 
 
 def test_a_fork_of_a_process_that_has_used_the_store_is_told_so(url):

@@ -111,24 +111,35 @@ def test_the_end_says_that_the_upload_failed_and_the_same_command_sends_it(line,
     assert contents(mirror)["steps"] == steps()
 
 
-def test_a_run_that_began_offline_gives_way_to_a_mirror_that_is_further_on(line, mirror):
-    count("run", 500, lambda run: run.step == 30 and run.finish())
+@pytest.mark.parametrize("has_disk", [False, True])
+def test_a_mirror_that_cannot_be_read_at_the_start_stops_the_run(line, mirror, has_disk):
+    count("run", 3)
+    if not has_disk:
+        wipe()
+    before, line.is_down, trained = files_in("mirror"), True, []
+    with pytest.raises(RunError, match=r"(?s)Cannot start from the mirror.*RUNMGR_MIRROR=off"):
+        count("run", 5, trained.append)
+    assert not trained and files_in("mirror") == before
+    line.is_down = False
+    count("run", 5, trained.append)
+    assert len(trained) == 2
+
+
+def test_a_download_that_keeps_failing_leaves_no_copies_behind(line, mirror, monkeypatch):
+    count("run", 1, floats=1000)
     wipe()
-    before, line.is_down = files_in("mirror"), True
+    get, copies = Folder.get, []
 
-    def at(run):
-        if run.step == 3:
-            line.is_down = False
-            wait_until(lambda: run._attempt.role._mirror.error)
+    def failing(store, key):
+        if len(data := get(store, key)) > 4000 and len(copies) < 3:
+            copies.append(len(list(Path("run/checkpoints").glob(".runmgr-*/.runmgr-*"))))
+            raise StoreError("it does not answer")
+        return data
 
-    with (
-        pytest.warns(RunWarning, match="trains from the beginning|further on"),
-        pytest.raises(RunError, match=r"is further on.*at step 30"),
-    ):
-        count("run", 500, at)
-    assert files_in("mirror") == before
-    count("run", 500)
-    assert Run("run").step == 30 and len(Run("run").metrics()) == 30
+    monkeypatch.setattr(Folder, "get", failing)
+    monkeypatch.setattr(view, "PATIENCE", 100)
+    pull(mirror, root=".")
+    assert len(copies) == 3 and max(copies) <= 1 and steps() == [1]
 
 
 def test_a_swap_whose_answer_is_lost_is_no_takeover(mirror, monkeypatch):
