@@ -17,6 +17,7 @@ from runmgr.run import Run
 from runmgr.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from runmgr.commands.tables import ls, metrics
     from runmgr.solver import Solver
 
 __all__ = [
@@ -30,6 +31,8 @@ __all__ = [
     "RunWarning",
     "Solver",
     "Stopped",
+    "ls",
+    "metrics",
 ]
 
 
@@ -39,4 +42,8 @@ def __getattr__(name: str) -> Any:
         from runmgr.solver import Solver
 
         return Solver
+    if name in ("ls", "metrics"):
+        from runmgr.commands import tables
+
+        return getattr(tables, name)
     raise AttributeError(f"module 'runmgr' has no attribute {name!r}")

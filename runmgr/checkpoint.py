@@ -125,6 +125,10 @@ class Checkpoint:
         annotations = self._annotations_of_run()
         annotating.score(annotations, self._manifest, numbers)
         self._manifest = annotations.scored(self._manifest)
+        from runmgr.store.log_writer import write_later_scores
+
+        with failing_to(f"write the logs of {annotations.folder}"):
+            write_later_scores(annotations.folder, self.step, numbers)
         # A running attempt sends them itself. It records its end before its last upload.
         if status(annotations.folder, read_record(annotations.folder)) != "running":
             from runmgr.mirror.annotations import send

@@ -2,7 +2,9 @@
 
 import argparse
 import contextlib
+import functools
 import gc
+import importlib
 import itertools
 import os
 import random
@@ -18,17 +20,25 @@ from pathlib import Path
 import filelock  # noqa: F401  Imported once here, it spares every job.
 import torch
 import torch._dynamo
-from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, DistributedSampler
 
-from experiments import digits
 from runmgr import DamagedCheckpointError, Run, RunBusyError, RunError
+from runmgr.commands.annotate import pin
+from runmgr.commands.launch import launch
 from runmgr.commands.pull import pull
 from runmgr.commands.upkeep import prune
 from runmgr.mirror import bucket, view
 from runmgr.store import lease
 from tests import s3
-from tests.support import Child, curve, end_children, flip_bit, in_child, outcome, wait_until
+from tests.support import (
+    Child,
+    curve,
+    end_children,
+    flip_bit,
+    in_child,
+    outcome,
+    same_weights,
+    wait_until,
+)
 
 FAULTS = ("SIGKILL", "SIGTERM", "damage", "rival")
 DISK_FAULTS = ("SIGKILL and wipe", "SIGTERM and wipe", "far rival")  # With any mirror.
@@ -37,35 +47,96 @@ REFUSED = 3
 JOURNAL = Path("journal")  # A line for each step that rank 0 has taken: its pid, and the step.
 
 
-def train(path, splits, workers, epochs, is_impatient):
+# Nothing is named, one layer is frozen, and the loss depends on a variable.
+SCRIPT = """
+import os, sys, torch
+from torch import distributed, nn
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+
+class Noisy(Dataset):
+    def __len__(self):
+        return 1200
+
+    def __getitem__(self, index):
+        return torch.arange(64.0).mul(index).sin() + 0.1 * torch.randn(64), index % 10
+
+def main(run):
+    torch.manual_seed(1)
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    if size > 1 and not distributed.is_initialized():
+        store = distributed.FileStore(os.environ["RUNMGR_STORE"], size)
+        distributed.init_process_group("gloo", store=store, rank=rank, world_size=size)
+    sampler = DistributedSampler(Noisy(), size, rank)
+    loader = DataLoader(Noisy(), 32, sampler=sampler, num_workers=WORKERS)
+    layers = nn.Linear(64, 512).requires_grad_(False), nn.Dropout(0.2), nn.Linear(512, 10)
+    model = nn.Sequential(*layers)
+    trained = nn.parallel.DistributedDataParallel(model) if size > 1 else model
+    optimizer = torch.optim.AdamW(layers[2].parameters(), lr=3e-3)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS)
+    step, mean = 0, 1.0
+    for epoch in range(EPOCHS):
+        sampler.set_epoch(epoch)
+        for x, labels in loader:
+            loss = nn.functional.cross_entropy(trained(x), labels)
+            (loss / mean).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            step, mean = step + 1, 0.9 * mean + 0.1 * loss.item()
+            pass  # Log.
+            if rank == 0:
+                journal = os.open("journal", os.O_WRONLY | os.O_APPEND)
+                os.write(journal, b"%d %d\\n" % (os.getpid(), step))
+                os.close(journal)
+        scheduler.step()
+        pass  # Save.
+    return model
+
+if __name__ == "__main__":
+    main(None)
+"""
+WITH_RUN = {
+    "range(EPOCHS)": "run.epochs(EPOCHS)",
+    "in loader:": "in run.steps(loader):",
+    "pass  # Log.": "run.log(loss=loss)",
+    "pass  # Save.": "run.save(val_loss=mean)",
+}
+SETTINGS = {"save_every": 3, "keep_last": 3, "share_frozen": True}
+
+
+def write_scripts(workers, epochs):
+    def write(name, text):
+        Path(name).write_text(text.replace("WORKERS", str(workers)).replace("EPOCHS", str(epochs)))
+
+    write("unedited.py", SCRIPT)
+    write("edited.py", functools.reduce(lambda a, b: a.replace(*b), WITH_RUN.items(), SCRIPT))
+
+
+def main_of(name):
+    sys.path.insert(0, os.getcwd())
+    return importlib.import_module(name).main
+
+
+def train_plainly():
+    model = main_of("unedited")(None)
+    if os.environ["RANK"] == "0":
+        torch.save(model.state_dict(), "plain.pt")
+
+
+def train(path, is_edited, is_impatient):
     lease.HEARTBEAT = 0.05  # So that a rival is refused before the holder is done.
     if is_impatient:  # So that a short outage outlasts every limit.
         bucket.HEAD_TIMEOUT = bucket.PIECE_TIMEOUT = view.PATIENCE = 0.1
-        bucket.RETRIES = {"max_retries": 0}
+        bucket.TRIES = 1
     else:  # And a loaded machine does not.
         view.PATIENCE = 300
     try:
-        with Run(path, {"runmgr": {"save_every": 3, "keep_last": 3}}) as run:
-            data = digits.Augmented(*splits[0])
-            sampler = DistributedSampler(data, run.world_size, run.rank)
-            loader = DataLoader(data, 32, sampler=sampler, num_workers=workers)
-            model = digits.network(width=8, dropout=0.2)
-            trained = DistributedDataParallel(model) if run.world_size > 1 else model
-            optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-            scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
-            run.restore(model=trained, optimizer=optimizer, scheduler=scheduler)
-            for _ in run.epochs(epochs):
-                model.train()
-                for images, labels in run.steps(loader):
-                    (loss := torch.nn.functional.cross_entropy(trained(images), labels)).backward()
-                    optimizer.step()
-                    optimizer.zero_grad()
-                    run.log(loss=loss)
-                    if run.rank == 0:
-                        with JOURNAL.open("a") as file:
-                            file.write(f"{os.getpid()} {run.step}\n")
-                scheduler.step()
-                run.save(val_loss=digits.evaluate(model, splits[1], "cpu")[0])
+        if is_edited:
+            main = main_of("edited")
+            with Run(path, {"runmgr": SETTINGS}) as run:
+                main(run)
+        else:
+            settings = [f"runmgr.{name}={value}" for name, value in SETTINGS.items()]
+            launch("unedited.py", settings, name=Path(path).name, root=Path(path).parent)
     except RunBusyError:
         sys.exit(REFUSED)
     except RunError as error:
@@ -81,11 +152,11 @@ def journal():
 
 
 class Job:
-    def __init__(self, ranks, mirror, *arguments):
+    def __init__(self, ranks, mirror, function, *arguments):
         shared = {"WORLD_SIZE": str(ranks), "RUNMGR_STORE": f"{tempfile.mkdtemp(dir='.')}/store"}
         shared["RUNMGR_MIRROR"] = mirror or "off"
         self.ranks = [
-            Child(train, *arguments, env=shared | {"RANK": str(rank)}) for rank in range(ranks)
+            Child(function, *arguments, env=shared | {"RANK": str(rank)}) for rank in range(ranks)
         ]
 
     @property
@@ -255,6 +326,8 @@ class Torment:
         end_children()
         if {0} in codes:
             return None, True
+        if kind == "SIGTERM" and Run("run", {}).latest() and self.chance.random() < 0.2:
+            in_child(pin, "run", env={"RUNMGR_MIRROR": self.mirror or "off"})
         if kind.endswith("wipe"):
             wipe("run")
         if kind == "damage" and not damage(self.chance):
@@ -272,6 +345,8 @@ class Torment:
 
 
 def check(path):
+    weights = Run(path).latest().load("model")
+    assert same_weights(weights, torch.load("plain.pt")), f"{path} differs from plain Python"
     assert outcome(path) == outcome("unbroken"), f"{path} ended differently"
     assert curve(path, "loss") == curve("unbroken", "loss"), f"the curve of {path} differs"
     assert not list(Path(path).rglob(".runmgr-*")), "leftovers remain"
@@ -292,22 +367,22 @@ def check_mirror(url):
 
 def chaos(faults, ranks, seed, kinds=FAULTS, epochs=10, mirror=None, server=None):
     """Runs in the working directory. Returns the faults met, and how many runs met them."""
-    chance, splits, done, runs = random.Random(seed), digits.load_splits(), Counter(), 0
-    own_mirror = None
+    chance, done, runs = random.Random(seed), Counter(), 0
 
     def start(path, is_impatient=False):
-        arguments = path, splits, chance.choice([0, 1, 2]), epochs, is_impatient
-        return Job(ranks, own_mirror, *arguments)
+        return Job(ranks, own_mirror, train, path, is_edited, is_impatient)
 
     JOURNAL.touch()
-    assert start("unbroken").wait() == {0}
     while done.total() < faults:
+        own_mirror, is_edited = None, (seed + runs) % 2 == 0
+        write_scripts(chance.choice([0, 1, 2]), epochs)
+        assert Job(ranks, None, train_plainly).wait() == start("unbroken").wait() == {0}
         own_mirror = mirror and f"{mirror}/{runs}"
         Torment(start, chance, own_mirror, server).to_the_end(kinds, done, faults)
         check("run")
         if mirror:
             check_mirror(f"{own_mirror}/run")
-        for disk in ("run", "far", "pulled"):
+        for disk in ("run", "far", "pulled", "unbroken", "__pycache__"):
             wipe(disk)
         runs += 1
         print(f"run {runs} ended bit-identical; {done.total()} faults so far", flush=True)

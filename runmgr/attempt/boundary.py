@@ -1,6 +1,7 @@
 """When to save and when to stop: reasons gather here, and are answered at the next place."""
 
 import enum
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 
 from runmgr import pulse
 from runmgr.attempt.keeper import Keeper
+from runmgr.attempt.pacing import Pacer
 from runmgr.attempt.saver import Saver
 from runmgr.attempt.signals import Signals
 from runmgr.config.settings import Interval
@@ -72,7 +74,7 @@ class Boundary:
 
     def __init__(
         self,
-        every: Interval,
+        every: Interval | None,
         ranks: Ranks,
         role: Role,
         signals: Signals,
@@ -87,7 +89,8 @@ class Boundary:
         self.own_reason: str | None = None  # If the code has asked for a stop.
         self.is_in_loop: Callable[[], bool] = lambda: False
         self.on_tick: Callable[[], None] = lambda: None
-        self._every = every
+        self._every = every or Interval()
+        self._pacer = None if every else Pacer(time.monotonic())
         self._ranks = ranks
         self._role = role
         self._signals = signals
@@ -119,6 +122,8 @@ class Boundary:
 
     def step_begins(self) -> None:
         self.is_dirty = True
+        if self._pacer:
+            self._pacer.step()
         if self._every.steps and self._replay.position.step % self._every.steps == 0:
             self._due |= Due.COUNTED
 
@@ -127,11 +132,16 @@ class Boundary:
         if now >= self._next_tick:
             self._next_tick = now + _TICK_SECONDS
             self.on_tick()
+            if self.is_dirty:
+                self._role.mark_progress(self._replay.position.step)
             if self._role.is_asked_to_stop():
                 self._due |= Due.REQUEST
         due = self._due
         # Only rank 0 looks at the clock, as only its writer knows when a save is complete.
         is_time = self._every.seconds and now - self._last_save >= self._every.seconds
+        if self._pacer:
+            until = max(saver.busy_until, self._role.uploading_until())
+            is_time = self._pacer.is_due(now, until == math.inf, until)
         if saver.must_retake or (
             is_time and self.is_dirty and not (self._ranks.rank or saver.is_busy)
         ):
@@ -150,6 +160,8 @@ class Boundary:
         """What any rank has due. All ranks must come to the same place."""
         cuda_graphs.end_capture()
         position, due = self._replay.position, self._own_vote()
+        if place is Place.EPOCH_END:
+            self._role.mark_progress(position.step, position.epoch)
         votes = self._ranks.agree(position.step * 8 + place, due | own if own else due)
         if not votes:
             return NOTHING
@@ -177,7 +189,15 @@ class Boundary:
             if not self._saver.must_retake or due & (Due.ASKED | Due.COUNTED):
                 counted = Occasion.COUNT if due & Due.COUNTED else Occasion.CHANCE
                 self._occasion = Occasion.CODE if due & Due.ASKED else counted
+            pacer, now = self._pacer, time.monotonic()
+            is_timed = self._occasion is Occasion.CHANCE and not due & Due.STOP
+            self._saver.is_interim = bool(pacer and is_timed and pacer.is_interim(now))
+            if pacer:
+                pacer.begin(now, self._saver.is_interim)
+            self._role.mark_progress(self._replay.position.step, is_final=True)
             self._keeper.save(metrics, bool(due & (Due.WAIT | Due.STOP)), self._occasion)
+            if pacer:
+                pacer.go_on(time.monotonic())
             self._due &= Due.STOP
             self.is_dirty = False
             self._last_save = time.monotonic()

@@ -1,5 +1,7 @@
 """A save is a snapshot, then a write. One is in flight at a time."""
 
+import math
+import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -39,12 +41,13 @@ def _size(documents: Documents) -> int:
     return sum(tensor.nbytes for each in documents.values() for tensor in each.tensors.values())
 
 
-def _copied(parts: Documents) -> Files | None:
+def _copied(parts: Documents, others: int) -> Files | None:
     """In memory that is given back once they are written. None if there is not enough."""
     if not parts:
         return ()
+    (buffers := Buffers(torch.device("cpu"))).others = others
     try:
-        return Snapshot(parts, [], Buffers(torch.device("cpu"))).complete()
+        return Snapshot(parts, [], buffers).complete()
     except MemoryError:
         return None
 
@@ -76,7 +79,8 @@ class Saver:
         self._overlaps = True
         self._was_torn = False
         self.error: BaseException | None = None
-        self.began = time.monotonic()
+        self.began = self.busy_until = time.monotonic()  # The latter is infinite during a write.
+        self.is_interim = False  # Of the next save.
         self.blocked = 0.0  # Seconds that training has waited for checkpoints.
         self._safeguards = Safeguards(role)
         self.not_finite: NotFinite | None = None
@@ -125,7 +129,9 @@ class Saver:
                 work()
             except BaseException as error:
                 self.error = error
+            self.busy_until = time.monotonic()
 
+        self.busy_until = math.inf
         # A daemon, so that a second Ctrl-C need not wait for it.
         self._thread = threading.Thread(target=guarded, name="runmgr-writer", daemon=True)
         self._thread.start()
@@ -220,6 +226,7 @@ class Saver:
             blocked=self.blocked,
             occasion=occasion,
             needs=self.needs,
+            is_interim=self.is_interim,
         )
 
         def write(
@@ -229,7 +236,8 @@ class Saver:
             self._write(pieces, sharing, manifest, entry, is_torn, next(filter(None, found), None))
 
         late = late if self._overlaps and not wait else []
-        copied = _copied(parts) if self._settings.background_save else None
+        self._buffers.others = others = self._needed_by_others(documents | parts)
+        copied = _copied(parts, others) if self._settings.background_save else None
         if copied is not None and (snapshot := self._take_snapshot(documents, late)):
             self._snapshot = snapshot
             self._start(
@@ -243,6 +251,14 @@ class Saver:
         self.blocked += time.monotonic() - started
         if wait:
             self.wait()
+
+    def _needed_by_others(self, documents: Documents) -> int:
+        """The memory that the other ranks on this host are about to take for their copies."""
+        if self._ranks.size == 1:
+            return 0
+        host, own = os.uname().nodename, max(_size(documents) - self._buffers.capacity, 0)
+        own *= self._settings.background_save
+        return sum(need for at, need in self._ranks.each(lambda: (host, own)) if at == host) - own
 
     def _take_snapshot(self, documents: Documents, late: list[Late]) -> Snapshot | None:
         try:

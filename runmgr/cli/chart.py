@@ -61,9 +61,10 @@ def _draw(canvas: Canvas, trace: _Trace, low: float, high: float, colour: str) -
                 canvas.shade(column, top, bottom, colour)
 
 
-def _steps_line(first: float, last: float, cells: int) -> str:
+def _steps_line(name: str, first: float, last: float, cells: int) -> str:
     """The first and the last step, and round numbers between them where there is room."""
-    line, end = f"step {first:.0f}", f"{last:.0f}"
+    ends = [number(int(each) if each % 1 == 0 else float(each)) for each in (first, last)]
+    line, end = f"{printable(name)} {ends[0]}", ends[1]
     if last == first:
         return line
     unit = 10 ** max(0, math.floor(math.log10((last - first) / 6)))
@@ -104,5 +105,8 @@ def chart(found: Chart) -> str:
         is_tick = row % _ROWS_BETWEEN_TICKS == 0 if high > low else row == _ROWS // 2
         label = number(10**value if found.log else value) if is_tick else ""
         lines.append(f"{label:>{margin}} {'┤' if is_tick else '│'}{text}")
-    lines += [f"{'':{margin}} └{'─' * cells}", f"{'':{margin}}  {_steps_line(first, last, cells)}"]
+    lines += [
+        f"{'':{margin}} └{'─' * cells}",
+        f"{'':{margin}}  {_steps_line(found.x, first, last, cells)}",
+    ]
     return "\n".join([*lines, *legend])

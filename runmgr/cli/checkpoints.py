@@ -1,5 +1,6 @@
 """Commands that look after checkpoints, or make new things from them."""
 
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -15,10 +16,11 @@ from runmgr.cli.app import (
     Overrides,
     Root,
     RunName,
+    Where,
     app,
     complete_runs,
 )
-from runmgr.errors import RunError
+from runmgr.errors import ConfigError, RunError
 from runmgr.messages import listed, notice, printable, size
 from runmgr.store.paths import RunFolder, shown
 
@@ -27,6 +29,12 @@ if TYPE_CHECKING:
 
 PANEL = "Checkpoints"
 AllowNan = Annotated[bool, typer.Option("--allow-nan", help="Even if weights are NaN or infinite.")]
+Runs = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="RUN...", help="Names, paths or patterns.", autocompletion=complete_runs
+    ),
+]
 
 
 @app.command(rich_help_panel=PANEL)
@@ -44,12 +52,7 @@ def verify(run: RunName, root: Root = None) -> None:
 
 @app.command(rich_help_panel=PANEL)
 def prune(
-    run: Annotated[
-        list[str],
-        typer.Argument(
-            metavar="RUN...", help="Names, paths or patterns.", autocompletion=complete_runs
-        ),
-    ],
+    run: Runs,
     keep_last: Annotated[
         int | None,
         typer.Option(min=1, metavar="N", help="Keep only the last N, the best and the pinned."),
@@ -58,17 +61,22 @@ def prune(
         int | None,
         typer.Option(min=0, metavar="N", help="Keep only the best N, the last and the pinned."),
     ] = None,
+    only: Annotated[
+        str | None,
+        typer.Option(metavar="best|metrics", help="Of a finished run, keep not even the last."),
+    ] = None,
+    where: Where = None,
     dry_run: DryRun = False,
     root: Root = None,
 ) -> None:
     """Remove the checkpoints that the runs' settings, or these options, do not keep."""
-    from runmgr.commands.pruning import distinct_runs, prune_run
+    from runmgr.commands.pruning import chosen_runs, prune_run
     from runmgr.store.pruning import freed
 
-    folders, done, failures = distinct_runs(run, root), [], []
+    folders, done, failures = chosen_runs(run, where or (), root), [], []
     for folder in folders:
         try:
-            done.append(pruned := prune_run(folder, keep_last, keep_best, dry_run))
+            done.append(pruned := prune_run(folder, keep_last, keep_best, only, dry_run))
         except RunError as error:
             if len(folders) == 1:
                 raise
@@ -97,6 +105,40 @@ def _account(folder: RunFolder, pruned: "Pruned", dry_run: bool) -> Iterator[str
         yield f"{folder}: {count} checkpoint{'s' * (count > 1)}, {outcome}."
     else:
         yield f"{folder}: Nothing to remove."
+
+
+@app.command(rich_help_panel=PANEL)
+def rm(
+    run: Runs,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    root: Root = None,
+) -> None:
+    """Delete runs, on the disk and in their mirrors."""
+    from runmgr.commands.moving import removable, remove
+    from runmgr.store.usage import size_of
+
+    doomed = removable(run, root)
+    for folder, remote in reversed(doomed.items()):
+        mirror = f", and its mirror {remote}" if remote else ""
+        print(printable(f"{folder} ({size(size_of(folder))}){mirror}"))
+    count = f"{len(doomed)} run{'s' * (len(doomed) > 1)}"
+    if not (yes or sys.stdin.isatty()):
+        raise ConfigError("Nothing was deleted. Without a terminal to ask on, pass --yes.")
+    if not (yes or typer.confirm(f"Delete {count} for good?")):
+        raise typer.Exit(1)
+    for folder, remote in doomed.items():
+        remove(folder, remote)
+    print(f"Deleted {count}.")
+
+
+@app.command(rich_help_panel=PANEL)
+def mv(
+    run: RunName, name: Annotated[str, typer.Argument(help="Its new name.")], root: Root = None
+) -> None:
+    """Rename a run, on the disk and in its mirror."""
+    from runmgr.commands.moving import mv
+
+    print(printable(f"{run} is now {mv(run, name, root=root)._folder}."))
 
 
 @app.command(rich_help_panel=PANEL)

@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from runmgr.cli import views
@@ -40,17 +40,13 @@ def _column(field: Field, optional: bool = False) -> Column:
     return Column(field.title, cells, is_right, optional, colours)
 
 
-def _chosen(table: Listing) -> list[Field]:
-    """The name and the status are always there, so that an unfinished run shows as such."""
-    first = [table.fields.fact("run"), table.fields.fact("status")]
-    return [field for field in first if field not in table.columns] + table.columns
-
-
 def _default_columns(table: Listing) -> list[Column]:
     fields, runs = table.fields, table.fields.runs
     columns = [_column(fields.fact(name)) for name in ("run", "status", "step")]
     if any(verdicts := [run.get("verdict") for run in runs]):
         columns.append(_column(fields.fact("resumes"), optional="inexact" not in verdicts))
+    if fields.has_other_code():
+        columns.append(_column(fields.fact("code")))
     if any(troubles := [views.trouble(run) for run in runs]):
         columns.append(Column("trouble", troubles))
     if any(jobs := [run.get("slurm") for run in runs]):
@@ -97,17 +93,13 @@ def _group_columns(table: Listing, groups: list[Group]) -> list[Column]:
         for group in groups
     ]
     columns = [Column("runs", [group.name for group in groups]), Column("n", counts, right=True)]
-    for field in _group_fields(table):
+    for field in table.group_fields:
         if is_averaged(field):
             columns.append(Column(field.title, _mean_cells(field, groups), right=True))
         else:
             shared = [cell_of(field, group) for group in groups]
             columns.append(_column(field._replace(kind="hparam", values=shared)))
     return columns
-
-
-def _group_fields(table: Listing) -> list[Field]:
-    return [field for field in table.labels if field not in table.columns] + table.columns
 
 
 def _cautions(runs: list[Report]) -> list[str]:
@@ -136,7 +128,7 @@ def as_text(table: Listing) -> str:
         columns, below = _group_columns(table, table.groups), _cautions(runs)
     else:
         chosen = table.is_chosen
-        columns = [_column(f) for f in _chosen(table)] if chosen else _default_columns(table)
+        columns = [_column(f) for f in table.chosen] if chosen else _default_columns(table)
         below = [
             views.way_back(run["name"], run["not_finite"]).lstrip("\n")
             for run in runs
@@ -155,44 +147,13 @@ def _csv_cell(value: Any) -> str:
     return text if is_plain or not re.fullmatch(_NOT_TEXT, text) else f"'{text}"
 
 
-def _csv_runs(table: Listing) -> list[tuple[str, Sequence[Any]]]:
-    fields = table.fields
-    if table.is_chosen:
-        shown = _chosen(table)
-    else:  # A file has room for every metric.
-        shown = [fields.fact(name) for name in ("run", "status", "step", "resumes")]
-        shown += [fields.metric(name) for name in fields.metrics] + fields.differing()
-        shown += [fields.fact(name) for name in ("size", "updated", "notes")]
-    keys = {field.name for field in shown if field.kind != "metric"}
-    return [
-        (f"{f.title}@latest" if f.kind == "metric" and f.title in keys else f.title, f.values)
-        for f in shown
-    ]
-
-
-def _csv_groups(table: Listing, groups: list[Group]) -> list[tuple[str, Sequence[Any]]]:
-    columns: list[tuple[str, Sequence[Any]]] = [
-        ("runs", [group.name for group in groups]),
-        ("finished", [len(group.finished) for group in groups]),
-        ("unfinished", [len(group.members) - len(group.finished) for group in groups]),
-    ]
-    for field in _group_fields(table):
-        cells = [cell_of(field, group) for group in groups]
-        if is_averaged(field):
-            for index, part in enumerate(Mean._fields):
-                columns.append((f"{field.title} {part}", [mean[index] for mean in cells]))
-        else:
-            columns.append((field.title, cells))
-    return columns
-
-
 def as_csv(table: Listing) -> str:
     import csv
 
-    if table.groups is None:
-        columns = _csv_runs(table)
-    else:
-        columns = _csv_groups(table, table.groups)
+    from runmgr.commands.tables import columns_of
+
+    columns = columns_of(table)
+    if table.groups is not None:
         for line in _cautions(table.fields.runs):
             notice(line)
     rows = zip(*([title, *values] for title, values in columns), strict=True)

@@ -18,6 +18,7 @@ from runmgr.messages import printable
 from runmgr.store.paths import runs_root
 
 PANEL = "Look"
+All = Annotated[bool, typer.Option("--all", help="Also the runs that a NAME.2 has superseded.")]
 
 
 def _finish_with(text: str) -> None:
@@ -50,6 +51,7 @@ def ls(
         str | None, typer.Option(metavar="KEY", help="Order by this column, the best first.")
     ] = None,
     reverse: Annotated[bool, typer.Option("--reverse", help="Reverse the order.")] = False,
+    all: All = False,
     csv: Annotated[bool, typer.Option("--csv", help="Print CSV, for a spreadsheet.")] = False,
     json: Json = False,
     root: Root = None,
@@ -58,7 +60,7 @@ def ls(
     if csv and json:
         raise ConfigError("Choose either --csv or --json.")
     table = read_listing(
-        url or (), where or (), columns or (), mean_over or (), sort, reverse, root
+        url or (), where or (), columns or (), mean_over or (), sort, reverse, root, all
     )
     if json:
         _finish_with(views.as_json(table.as_data()))
@@ -86,6 +88,10 @@ def plot(
     ] = None,
     where: Where = None,
     mean_over: MeanOver = None,
+    x: Annotated[
+        str, typer.Option("--x", metavar="NAME", help="step, epoch, time (in seconds) or a metric.")
+    ] = "step",
+    all: All = False,
     smooth: Annotated[
         float, typer.Option(metavar="WEIGHT", help="A moving average, such as 0.9. 0 is none.")
     ] = 0.0,
@@ -105,6 +111,8 @@ def plot(
         metric=metric or (),
         where=where or (),
         mean_over=mean_over or (),
+        x=x,
+        all=all,
         smooth=smooth,
         log=log,
         output=output,

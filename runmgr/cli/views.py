@@ -10,7 +10,7 @@ from runmgr.cli.plot import plot
 from runmgr.cli.table import Column, render, styled, terminal_width
 from runmgr.commands.fields import Report, spelled
 from runmgr.config.hparams import ABSENT, Change, flatten, without_settings
-from runmgr.messages import duration, number, printable, printable_lines, size
+from runmgr.messages import duration, listed, number, printable, printable_lines, size
 from runmgr.store import health
 
 STATUS_COLOURS = {
@@ -159,6 +159,8 @@ def run_page(run: Report) -> str:
     cost = "" if share is None else f"; saving took {share:.2%} of {duration(run['seconds'])}"
     fields.append(("checkpoints", f"{run['checkpoints']} kept{cost}"))
     fields.append(("pinned", ", ".join(f"step {step}" for step in run["pinned"])))
+    own = (f"{name} ({size(count)})" for name, count in run["files"].items())
+    fields.append(("files", listed(own, 12) if run["files"] else ""))
     fields.append(("size", size(run["size"])))
     fields.append(("trouble", trouble(run)))
     if run["status"] == "failed":

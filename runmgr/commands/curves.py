@@ -35,6 +35,7 @@ class Chart(NamedTuple):
     smooth: float
     log: bool
     mean_over: list[str]
+    x: str = "step"  # What the curves' `steps` are.
 
     @property
     def title(self) -> str:
@@ -45,7 +46,7 @@ class Chart(NamedTuple):
         return f"mean ± std over {', '.join(self.mean_over)}" if self.mean_over else ""
 
 
-def points(steps: Sequence[float], values: Sequence[float]) -> Points:
+def points(steps: Sequence[float] | Array, values: Sequence[float] | Array) -> Points:
     """Values that were logged at the same step become their mean."""
     order = np.argsort(steps, kind="stable")  # In linear time, as they are already sorted.
     x, y = np.asarray(steps, np.float64)[order], np.asarray(values, np.float64)[order]
@@ -57,6 +58,15 @@ def points(steps: Sequence[float], values: Sequence[float]) -> Points:
 def _starts(keys: NDArray[np.generic]) -> NDArray[np.intp]:
     """Where each stretch of equal keys begins."""
     return np.flatnonzero(np.r_[True, keys[1:] != keys[:-1]])
+
+
+def against(curve: Points, axis: Points) -> Points:
+    """With the axis's values in place of the steps, where the axis is known."""
+    x = np.interp(curve.steps, *axis, left=np.nan, right=np.nan)
+    is_known = np.isfinite(x)
+    if not is_known.any():
+        return Points(x[:0], x[:0])
+    return points(x[is_known], curve.values[is_known])
 
 
 def smoothed(curve: Points, weight: float) -> Points:

@@ -17,7 +17,17 @@ Report = dict[str, Any]
 # What every run has: the column's name, and its key in a report.
 FACTS = {"run": "name", "resumes": "verdict"} | {
     name: name
-    for name in ("status", "step", "epoch", "size", "checkpoints", "updated", "notes", "path")
+    for name in (
+        "status",
+        "step",
+        "epoch",
+        "size",
+        "checkpoints",
+        "updated",
+        "notes",
+        "path",
+        "code",
+    )
 }
 _MOMENTS = ("best", "latest")
 _CONDITION = re.compile(r"\s*(.+?)\s*(==|!=|<=|>=|=|<|>)(.*)", re.DOTALL)
@@ -159,6 +169,15 @@ class Fields:
     def code(self) -> list[str]:
         """Each run's entry, without its folder, which differs from machine to machine."""
         return [os.path.basename(run.get("entry") or "") for run in self.runs]
+
+    def has_other_code(self) -> bool:
+        """Whether two runs of one script or experiment were trained by different versions of it."""
+        pairs = {
+            (entry, run["code"])
+            for entry, run in zip(self.code(), self.runs, strict=True)
+            if run.get("code")
+        }
+        return len(pairs) > len(dict(pairs))
 
     def differing(self) -> list[Field]:
         """Runs that lack a key do not count, or different experiments would differ in every key."""

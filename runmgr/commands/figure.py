@@ -110,8 +110,13 @@ def _panel(axes: Axes, chart: Chart, styles: dict[str, tuple[str, Any]]) -> None
             axes.fill_between(curve.steps, lower, upper, color=colour, alpha=0.2, linewidth=0)
             if is_alone.any():
                 axes.vlines(curve.steps[is_alone], lower[is_alone], upper[is_alone], color=colour)
-    axes.set(xlabel="step", ylabel=printable(chart.title))
-    axes.xaxis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 2.5, 5, 10], integer=True))
+    axes.set(
+        xlabel=printable("time (s)" if chart.x == "time" else chart.x),
+        ylabel=printable(chart.title),
+    )
+    axes.xaxis.set_major_locator(
+        ticker.MaxNLocator(5, steps=[1, 2, 2.5, 5, 10], integer=chart.x == "step")
+    )
     if axes.get_xlim()[1] >= 1e4:
         axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
     if chart.log:

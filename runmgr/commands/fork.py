@@ -49,7 +49,9 @@ def fork(
         contents = ((each, files.read_pieces(source.path / each)) for each in manifest.files)
         for each, digest in commit.stage(staging, contents).items():
             check_digest(source.path, each, manifest, digest)
-        copy = manifest._replace(run=record.id or "", attempt=0, seconds=0.0, blocked=0.0)
+        copy = manifest._replace(
+            run=record.id or "", attempt=0, seconds=0.0, blocked=0.0, is_interim=False
+        )
         copy = commit.commit(draft, staging, copy, files.unfenced).manifest
         write_snapshot(draft, values)
         if is_in_parent:
@@ -57,9 +59,11 @@ def fork(
             _copy_later_scores(parent, manifest, draft, copy.name)
             if parent.code.is_dir():
                 shutil.copytree(parent.code, draft.code, symlinks=True)
-            if parent.code_log.exists():
+            for log in filter(Path.exists, (parent.code_log, parent.progress)):
                 files.make_folder(draft.logs)
-                shutil.copyfile(parent.code_log, draft.code_log)
+                shutil.copyfile(log, draft.logs / log.name)
+            if parent.tokenizer.is_dir():
+                shutil.copytree(parent.tokenizer, draft.tokenizer)
             saver = parent_record.attempts[manifest.attempt - 1 : manifest.attempt]
             record.code = saver[0].code if saver else parent_record.code
             record.lineage, record.texts = parent_record.lineage, parent_record.texts

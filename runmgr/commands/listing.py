@@ -26,6 +26,16 @@ class Listing(NamedTuple):
         """The hyperparameters that tell the groups apart."""
         return labelling(self.fields, self.groups or [])
 
+    @property
+    def chosen(self) -> list[Field]:
+        """The name and the status are always there, so that an unfinished run shows as such."""
+        first = [self.fields.fact("run"), self.fields.fact("status")]
+        return [field for field in first if field not in self.columns] + self.columns
+
+    @property
+    def group_fields(self) -> list[Field]:
+        return [field for field in self.labels if field not in self.columns] + self.columns
+
     def as_data(self) -> list[Report]:
         if self.groups is not None:
             labels = self.labels
@@ -81,6 +91,7 @@ def listing(
     sort: str | None,
     reverse: bool,
     root: PathLike | None,
+    all: bool = False,
 ) -> Listing:
     conditions = Condition.parse_all(where)
     chosen, over = names_in(columns), names_in(mean_over)
@@ -90,7 +101,7 @@ def listing(
     runs = summaries.on_disk(found.on_disk, needs)
     if found.in_mirror:
         runs += summaries.in_mirror(found.in_mirror, needs)
-    fields = Fields(filtered(runs, conditions))
+    fields = Fields(filtered(runs if all else summaries.current(runs, patterns), conditions))
     if not fields.runs:
         return Listing(fields, [], bool(chosen), [] if over else None)
 

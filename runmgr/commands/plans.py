@@ -73,7 +73,7 @@ def _is_finished(folder: RunFolder) -> bool:
     if status(folder, record) != "finished":
         return False
     found = catalog.scan(folder, record.id)
-    if not found.entries:
+    if record.is_stripped or not found.entries:
         return not found.broken
     try:
         (latest := Checkpoint(*found.entries[-1])).verify()

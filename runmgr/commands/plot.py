@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from runmgr.commands.selection import select
 from runmgr.config.hparams import ABSENT
 from runmgr.errors import ConfigError
 from runmgr.messages import listed, notice, warn
-from runmgr.store import logs
+from runmgr.store import logs, progress
 from runmgr.store.annotations import read_annotations
 from runmgr.store.paths import PathLike, RunFolder, runs_root
 
@@ -27,6 +28,8 @@ def plot(
     metric: Names = (),
     where: Names = (),
     mean_over: Names = (),
+    x: str = "step",
+    all: bool = False,
     smooth: float = 0.0,
     log: bool = False,
     output: PathLike | None = None,
@@ -42,11 +45,12 @@ def plot(
         from runmgr.commands import figure  # Fails at once if matplotlib is missing.
 
         figure.check_format(output := Path(output))
-    fields = Fields(_runs(patterns, Condition.parse_all(where), root))
+    fields = Fields(_runs(patterns, Condition.parse_all(where), all, root))
     over = names_in(mean_over)
     groups = grouped(fields, over) if over else _one_for_each_run(fields)
     metrics, known = names_in(metric) or fields.main_metrics()[:1], dict(fields.metrics)
-    read = [_read(run, metrics, known) for run in fields.runs]
+    read = [_read(run, metrics if x == "step" else [*metrics, x], known) for run in fields.runs]
+    axes = [_axis(run, x, own) for run, own in zip(fields.runs, read, strict=True) if x != "step"]
     if not metrics:
         raise ConfigError("These runs have not logged any metric yet.")
 
@@ -58,10 +62,13 @@ def plot(
                 f"No run has logged {name}.{fields.hint(name, list(known))} "
                 f"There are: {listed(known, 12)}."
             )
-        chart = Chart(name, [], smooth, log, over)
+        chart = Chart(name, [], smooth, log, over, x)
         _report_gaps(chart, fields.runs, found)
         if smooth:
             found = {index: curves.smoothed(each, smooth) for index, each in found.items()}
+        if axes:
+            moved = {index: curves.against(each, axes[index]) for index, each in found.items()}
+            found = {index: each for index, each in moved.items() if len(each.steps)}
         for group, label in zip(groups, labels, strict=True):
             chart.curves.extend(_curve(chart, fields.runs, found, group, label))
         if not any(np.isfinite(curve.values).any() for curve in chart.curves):
@@ -73,13 +80,14 @@ def plot(
 
 
 def _runs(
-    patterns: Sequence[PathLike], conditions: list[Condition], root: PathLike | None
+    patterns: Sequence[PathLike], conditions: list[Condition], all: bool, root: PathLike | None
 ) -> list[Report]:
     found = select(patterns, root)
     for address in found.in_mirror.values():
         raise ConfigError(f"{address} is in a mirror. To plot it, first: runmgr pull {address}")
     names = [condition.name for condition in conditions]
     runs = summaries.on_disk(found.on_disk, summaries.Needs(names, size="size" in names))
+    runs = runs if all else summaries.current(runs, patterns)
     runs = filtered([run for run in runs if run["status"] != "unreadable"], conditions)
     if not runs:
         place = "" if patterns or conditions else f" under {runs_root(root)}"
@@ -128,6 +136,19 @@ def _read(run: Report, metrics: list[str], known: dict[str, None]) -> dict[str, 
     return {name: curves.points(x, y) for name, (x, y, _) in columns.items() if x}
 
 
+def _axis(run: Report, name: str, read: dict[str, Points]) -> Points:
+    """Its value at some of the run's steps. A metric comes before the epoch or the time."""
+    if name in read:
+        return read[name]
+    marks = progress.read(RunFolder(run["path"]))
+    known: dict[int, Any] | None = {"time": marks.seconds, "epoch": marks.epochs}.get(name)  # type: ignore[assignment]
+    if not known:
+        raise ConfigError(
+            f"{run['name']} has no record of {name}. --x takes step, epoch, time or a metric."
+        )
+    return curves.points(list(known), list(known.values()))
+
+
 def _report_gaps(chart: Chart, runs: list[Report], found: dict[int, Points]) -> None:
     if lacking := [run["name"] for index, run in enumerate(runs) if index not in found]:
         notice(f"Left out, because they have not logged {chart.metric}: {listed(lacking)}")
@@ -156,7 +177,7 @@ def _curve(
     shortest = min(used, key=lambda index: found[index].steps[-1])
     if steps[-1] < 0.95 * max(found[index].steps[-1] for index in used):
         notice(
-            f"The mean of {chart.metric} for {label} ends at step {steps[-1]:.0f}, "
+            f"The mean of {chart.metric} for {label} ends at {chart.x} {steps[-1]:.10g}, "
             f"because {runs[shortest]['name']} ends there."
         )
     if chart.log and (is_low := values <= 0).any():

@@ -6,19 +6,23 @@ from pathlib import Path
 from typing import NamedTuple
 
 from runmgr.checkpoint import Checkpoint
-from runmgr.commands.selection import select
-from runmgr.config import urls
+from runmgr.commands import summaries
+from runmgr.commands.fields import Condition, filtered
+from runmgr.commands.selection import distinct_runs
+from runmgr.commands.summaries import best_of
 from runmgr.errors import ConfigError, DamagedCheckpointError, RunBusyError, RunError
 from runmgr.messages import failing_to, listed, suggestion
 from runmgr.mirror import joining
 from runmgr.store import catalog, lease, pruner, pruning, retention
 from runmgr.store.annotations import Annotations
 from runmgr.store.catalog import Entry
-from runmgr.store.claim import claimed
-from runmgr.store.paths import PathLike, RunFolder, existing_run, find_run
+from runmgr.store.claim import Claim, claimed
+from runmgr.store.paths import PathLike, RunFolder
 from runmgr.store.record import read_record, status
 from runmgr.store.retention import Rules
 from runmgr.store.verifier import Verifier
+
+ONLY = "best", "metrics"
 
 
 class Pruned(NamedTuple):
@@ -30,20 +34,15 @@ class Pruned(NamedTuple):
     user_files: list[Path]  # The folders to which the user's own files have moved.
 
 
-def distinct_runs(runs: Sequence[PathLike], root: PathLike | None) -> list[RunFolder]:
-    """All are looked up first, so that one wrong name stops the command before it removes any."""
-    folders = [folder for run in runs for folder in _runs_meant_by(run, root)]
-    return list({folder.path.resolve(): folder for folder in folders}.values())
-
-
-def _runs_meant_by(run: PathLike, root: PathLike | None) -> list[RunFolder]:
-    """Unlike in `ls`, a plain name never stands for the runs inside it."""
-    text = os.fspath(run)
-    if existing_run(run, root) or urls.parse(text) or not any(sign in text for sign in "*?["):
-        return [find_run(run, root)]
-    if not (matches := select([run], root).on_disk):
-        raise ConfigError(f"Nothing was pruned, since {text} matches no run on this disk.")
-    return list(matches.values())
+def chosen_runs(
+    runs: Sequence[PathLike], where: Sequence[str] | str, root: PathLike | None
+) -> list[RunFolder]:
+    folders = {str(each): each for each in distinct_runs(runs, root)}
+    if not (conditions := Condition.parse_all(where)):
+        return list(folders.values())
+    names = [each.name for each in conditions]
+    reports = summaries.on_disk(folders, summaries.Needs(names, size="size" in names))
+    return [folders[run["name"]] for run in filtered(reports, conditions)]
 
 
 def _rules(
@@ -103,18 +102,24 @@ def _verify(kept: list[Entry]) -> None:
 
 
 def prune_run(
-    folder: RunFolder, keep_last: int | None, keep_best: int | None, dry_run: bool
+    folder: RunFolder, keep_last: int | None, keep_best: int | None, only: str | None, dry_run: bool
 ) -> Pruned:
+    if only and (keep_last, keep_best) != (None, None):
+        raise ConfigError("Choose either --only, or --keep-last and --keep-best.")
+    if only:
+        return _strip(folder, only, dry_run)
     with failing_to(f"prune {folder}"):
         if dry_run:
             found = catalog.scan(folder)
             rules = _rules(folder, found.entries, keep_last, keep_best)
-            doomed, held, _ = pruner.preview(folder, rules)
-            spared = _spared(found.entries, rules, found.annotations, held)
-            stats = [each for entry in doomed for each in pruning.stats_of(entry)]
-            return Pruned([entry.path for entry in doomed], stats, spared, [])
+            return _previewed(
+                found.entries, rules, found.annotations, pruner.preview(folder, rules)
+            )
         try:
-            return _remove(folder, keep_last, keep_best)
+            with claimed(folder, is_brief=True) as claim:
+                done = _remove(claim, rules := _rules(folder, claim.entries, keep_last, keep_best))
+                joining.update(claim, rules)
+                return done
         except RunBusyError:
             if not (holder := lease.live_holder(folder.lease)):
                 raise
@@ -124,22 +129,52 @@ def prune_run(
             ) from None
 
 
-def _remove(folder: RunFolder, keep_last: int | None, keep_best: int | None) -> Pruned:
-    with claimed(folder, is_brief=True) as claim:
-        rules = _rules(folder, claim.entries, keep_last, keep_best)
+def _previewed(
+    entries: list[Entry], rules: Rules, annotations: Annotations, decision: pruner.Decision
+) -> Pruned:
+    stats = [each for entry in decision.doomed for each in pruning.stats_of(entry)]
+    spared = _spared(entries, rules, annotations, decision.held)
+    return Pruned([entry.path for entry in decision.doomed], stats, spared, [])
+
+
+def _remove(claim: Claim, rules: Rules) -> Pruned:
+    decision = pruner.plan(claim, rules)
+    done = Pruned([], [], _spared(claim.entries, rules, claim.annotations, decision.held), [])
+    stats = {entry.path: pruning.stats_of(entry) for entry in decision.doomed}
+    if stats:
+        _verify([entry for entry in claim.entries if entry.path not in stats])
+    # On a full disk it takes several rounds, since each checkpoint needs an empty folder first.
+    while moved := pruner.take_out(claim, rules, decision):
+        for path, place in moved.items():
+            done.removed.append(path)
+            done.files.extend(stats[path])
+            if kept := pruning.delete(place):
+                done.user_files.append(kept)
         decision = pruner.plan(claim, rules)
-        done = Pruned([], [], _spared(claim.entries, rules, claim.annotations, decision.held), [])
-        stats = {entry.path: pruning.stats_of(entry) for entry in decision.doomed}
-        if stats:
-            _verify([entry for entry in claim.entries if entry.path not in stats])
-        # On a full disk it takes several rounds, since each checkpoint needs an empty folder first.
-        while moved := pruner.take_out(claim, rules, decision):
-            for path, place in moved.items():
-                done.removed.append(path)
-                done.files.extend(stats[path])
-                if kept := pruning.delete(place):
-                    done.user_files.append(kept)
-            decision = pruner.plan(claim, rules)
-            decision = decision._replace(doomed=[e for e in decision.doomed if e.path in stats])
-        joining.update(claim, rules)
+        decision = decision._replace(doomed=[e for e in decision.doomed if e.path in stats])
     return done
+
+
+def _strip(folder: RunFolder, only: str, dry_run: bool) -> Pruned:
+    """Keep only the best checkpoint of a finished run, or none. Pinned ones stay."""
+    if only not in ONLY:
+        raise ConfigError(f"--only takes best or metrics; found {only}.")
+    if (state := status(folder, read_record(folder))) != "finished":
+        raise RunError(f"{folder} is {state}, and needs its last checkpoint to finish.")
+    with failing_to(f"prune {folder}"), claimed(folder, is_brief=True) as claim:
+        remote = joining.remote_of(folder)
+        own = joining.pull(claim, remote) if remote and not dry_run else set()
+        stored = _rules(folder, claim.entries, None, int(only == "best"))
+        rules = Rules(stored.settings._replace(keep_last=0, keep_every=None), heeds_needs=False)
+        decision = pruner.plan(claim, rules)
+        if dry_run or not decision.doomed:
+            return _previewed(claim.entries, rules, claim.annotations, decision)
+        # First, so that no attempt can take an older checkpoint for the run's last.
+        claim.record.is_stripped = True
+        claim.record.best = best_of(claim.entries, stored.settings) or claim.record.best
+        claim.write()
+        done = _remove(claim, rules)
+        if remote:  # It would count as further on than the folder.
+            joining.erase(remote)
+            joining.update(claim, own=own.__contains__)
+        return done

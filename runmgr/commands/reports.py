@@ -8,7 +8,7 @@ from runmgr.commands.fields import Report
 from runmgr.commands.listing import Names, listing
 from runmgr.commands.summaries import Saved, add_jobs, saved_in_mirror, saved_on_disk, summary
 from runmgr.config.settings import read_settings
-from runmgr.store import health, logs, retention, usage
+from runmgr.store import health, logs, own_files, retention, usage
 from runmgr.store.paths import PathLike, RunFolder, existing_run, find_run
 from runmgr.store.record import read_record, status
 from runmgr.store.snapshot import read_snapshot
@@ -32,15 +32,16 @@ def ls(
     mean_over: Names = (),
     sort: str | None = None,
     reverse: bool = False,
+    all: bool = False,
     root: PathLike | None = None,
 ) -> list[Report]:
     """What `ls --json` prints: one dict for each run, or with `mean_over` for each group of runs.
 
     Each positional argument is a pattern of names, a path, or the URL of a mirror. With none,
-    it lists every run under the root.
+    it lists every run under the root. `all` adds those that a later `NAME.2` has superseded.
     """
     patterns = patterns if url is None else (url, *patterns)
-    return listing(patterns, where, columns, mean_over, sort, reverse, root).as_data()
+    return listing(patterns, where, columns, mean_over, sort, reverse, root, all).as_data()
 
 
 def history(run: PathLike, *, root: PathLike | None = None) -> list[Report]:
@@ -121,6 +122,7 @@ def show(run: PathLike, *, root: PathLike | None = None) -> Report:
         "size": usage.size_of(folder),
         "pinned": [manifest.step for path, manifest in entries if path.name in annotations.pins],
         "scored_later": list(scored),
+        "files": {name: each.st_size for name, each in own_files.listing(folder, record).items()},
         "lineage": record.lineage,
         "attempts": attempts,
         "pending_changes": record.pending_changes,

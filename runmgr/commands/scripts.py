@@ -19,14 +19,14 @@ from runmgr.config import hydra
 from runmgr.config.experiment import entry_file
 from runmgr.errors import ConfigError, RunBusyError
 from runmgr.ranks import meeting
-from runmgr.run import Host, Run, hosting
+from runmgr.run import Host, Run, hosting, send_late_files
 from runmgr.store import launcher, provenance
 from runmgr.store.claim import claimed, note_script_failure
 from runmgr.store.launcher import Launch
 from runmgr.store.paths import RunFolder, shown
 from runmgr.store.record import read_record, trained_in
 
-_IMPORTS_HYDRA = re.compile(rb"^\s*(import|from) hydra\b", re.MULTILINE)
+_IMPORTS_HYDRA = re.compile(rb"^\s*(from |import ([\w., ]*, *)?)hydra\b", re.MULTILINE)
 
 
 class _Launcher(Host):
@@ -81,6 +81,7 @@ def call_script(launch: Launch, host: Host, is_driven: bool = True) -> None:
         except SystemExit as error:
             if error.code:
                 raise
+        send_late_files()
 
 
 def run_script(plan: Plan) -> RunFolder | None:

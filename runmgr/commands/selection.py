@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from runmgr.config import urls
+from runmgr.errors import ConfigError
 from runmgr.messages import suggestion, warn
 from runmgr.store.nearest import nearest_folder, warn_if_missing
-from runmgr.store.paths import PathLike, RunFolder, all_runs, runs_root
+from runmgr.store.paths import PathLike, RunFolder, all_runs, existing_run, find_run, runs_root
 
 if TYPE_CHECKING:
     from runmgr.mirror.address import Address
@@ -50,6 +51,26 @@ def select(patterns: Sequence[PathLike], root: PathLike | None) -> Selection:
         if not any(matches):
             warn(_no_match(pattern, named))
     return Selection(dict(sorted(found.on_disk.items())), dict(sorted(found.in_mirror.items())))
+
+
+def distinct_runs(runs: Sequence[PathLike], root: PathLike | None) -> list[RunFolder]:
+    """For a command that deletes. All are looked up first, so one wrong name stops it at once."""
+    folders = [folder for run in runs for folder in _runs_meant_by(run, root)]
+    return list({folder.path.resolve(): folder for folder in folders}.values())
+
+
+def is_pattern(run: PathLike, root: PathLike | None) -> bool:
+    text = os.fspath(run)
+    return bool(_WILDCARD.search(text)) and not (urls.parse(text) or existing_run(run, root))
+
+
+def _runs_meant_by(run: PathLike, root: PathLike | None) -> list[RunFolder]:
+    """Unlike in `ls`, a plain name never stands for the runs inside it."""
+    if not is_pattern(run, root):
+        return [find_run(run, root)]
+    if not (matches := select([run], root).on_disk):
+        raise ConfigError(f"Nothing was deleted, since {run} matches no run on this disk.")
+    return list(matches.values())
 
 
 def _add(runs: dict[str, T], more: dict[str, T]) -> None:

@@ -1,18 +1,19 @@
 """What is known of a run without reading all of its logs: the data behind one row of `ls`."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from runmgr.commands.fields import Report, metrics_among
 from runmgr.config.hparams import SETTINGS_KEY, Values, without_settings
-from runmgr.config.settings import read_settings
+from runmgr.config.settings import Settings, read_settings
 from runmgr.errors import RunError
-from runmgr.messages import warn
+from runmgr.messages import listed, notice, warn
 from runmgr.store import catalog, health, logs, retention, usage
 from runmgr.store.annotations import Annotations, read_annotations
 from runmgr.store.catalog import Entry
 from runmgr.store.frozen_names import is_frozen
-from runmgr.store.paths import RunFolder
+from runmgr.store.paths import PathLike, RunFolder
 from runmgr.store.record import RunRecord, read_record, status, verdict_of
 from runmgr.store.snapshot import checkpoint_hparams, read_snapshot
 
@@ -80,7 +81,10 @@ def summary(
     entries = saved.entries
     latest = entries[-1].manifest if entries else None
     is_idle = (
-        state == "finished" and latest and any(a.changes for a in record.attempts[latest.attempt :])
+        state == "finished"
+        and not record.is_stripped
+        and latest
+        and any(a.changes for a in record.attempts[latest.attempt :])
     )
     if latest and is_idle:  # It has trained no step with the new values.
         values = without_settings(checkpoint_hparams(latest)) | {
@@ -93,7 +97,6 @@ def summary(
     step = metrics.pop("step")
     times = [latest.created.isoformat(timespec="seconds")] if latest else []
     times += [attempt.started for attempt in record.attempts[-1:]]
-    best = retention.best([entry.manifest for entry in entries], settings)
     return {
         "name": name,
         "path": str(folder.path),
@@ -114,15 +117,38 @@ def summary(
             for note in saved.annotations.notes
         ],
         **health.summary(folder, record, state, entries),
-        "best": best
-        and {
-            "metric": settings.best_metric,
-            "mode": settings.best_mode,
-            "value": best.metrics[settings.best_metric or ""],
-            "step": best.step,
-            "metrics": best.metrics,
-        },
+        "best": record.best or best_of(entries, settings),
     }
+
+
+def best_of(entries: list[Entry], settings: Settings) -> Report | None:
+    if (best := retention.best([entry.manifest for entry in entries], settings)) is None:
+        return None
+    return {
+        "metric": settings.best_metric,
+        "mode": settings.best_mode,
+        "value": best.metrics[settings.best_metric or ""],
+        "step": best.step,
+        "metrics": best.metrics,
+    }
+
+
+def current(runs: list[Report], patterns: Sequence[PathLike]) -> list[Report]:
+    """Without the runs that a later `NAME.2` among them has superseded, unless they were named."""
+
+    def place(run: Report) -> tuple[str, int]:
+        if not (first := run.get("follows")):
+            return run["path"], 1
+        number = run["path"].rpartition(".")[2]
+        return f"{run['path'].rpartition('/')[0]}/{first}", int(number) if number.isdecimal() else 0
+
+    newest, named = dict(sorted(map(place, runs))), {os.fspath(each) for each in patterns}
+    left = [run for run in runs if newest[place(run)[0]] > place(run)[1] > 0]
+    if hidden := dict.fromkeys(run["name"] for run in left if run["name"] not in named):
+        notice(
+            f"superseded by a later run of the same command (--all shows them): {listed(hidden)}"
+        )
+    return [run for run in runs if run["name"] not in hidden]
 
 
 def add_jobs(runs: Iterable[tuple[Report, RunFolder, RunRecord]]) -> None:

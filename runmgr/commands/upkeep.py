@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from runmgr.checkpoint import Checkpoint, find_checkpoint, names_checkpoint
-from runmgr.commands.pruning import distinct_runs, prune_run
+from runmgr.commands.pruning import chosen_runs, prune_run
 from runmgr.errors import ConfigError, RunError
 from runmgr.store import catalog
 from runmgr.store.paths import PathLike, all_runs, find_run, runs_root
@@ -43,16 +43,18 @@ def prune(
     *,
     keep_last: int | None = None,
     keep_best: int | None = None,
+    only: str | None = None,
+    where: Sequence[str] | str = (),
     dry_run: bool = False,
     root: PathLike | None = None,
 ) -> list[Path]:
     """Prune one run or several now, and their mirrors too. Returns what was removed.
 
-    It goes by each run's settings. With `keep_last` or `keep_best`, it keeps only that many of the
-    last (else one) and of the best (else as the settings say).
+    It goes by each run's settings. `keep_last` and `keep_best` each replace that one setting.
+    `only` is "best" or "metrics", and drops even the last checkpoint of a finished run.
     """
-    folders = distinct_runs([run] if isinstance(run, str | os.PathLike) else run, root)
-    done = [prune_run(folder, keep_last, keep_best, dry_run) for folder in folders]
+    folders = chosen_runs([run] if isinstance(run, str | os.PathLike) else run, where, root)
+    done = [prune_run(folder, keep_last, keep_best, only, dry_run) for folder in folders]
     return [path for each in done for path in each.removed]
 
 

@@ -1,7 +1,9 @@
 """`export` and `average`: weights that need no runmgr."""
 
+import json
 import os
 import re
+import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,12 +15,15 @@ from runmgr.checkpoint import (
     names_checkpoint,
     rank_checkpoints,
 )
+from runmgr.commands.listing import listing
+from runmgr.commands.selection import is_pattern
 from runmgr.errors import CheckpointError, ConfigError
 from runmgr.interchange.average import Average
 from runmgr.interchange.exporting import lightning_content, write_folder
 from runmgr.interchange.weights import write_torch_file, write_weights
-from runmgr.messages import failing_to, listed, notice
-from runmgr.store.paths import MANIFEST, PathLike, find_run, shown
+from runmgr.messages import failing_to, listed, notice, number, warn
+from runmgr.store.paths import MANIFEST, PathLike, RunFolder, find_run, shown
+from runmgr.store.record import read_record
 from runmgr.tracked.published import within
 from runmgr.tracked.reader import Saved
 
@@ -46,7 +51,7 @@ def export(
             f"--trainable writes a .safetensors or .pt file, which {output} is not. To get a peft "
             "adapter's folder, leave out --trainable."
         )
-    source = find_checkpoint(checkpoint, root)
+    source = _best_of_many(checkpoint, root) or find_checkpoint(checkpoint, root)
     _require_finite(source, allow_nan)
     name, prefix = _place(source, module)
     weights = source._weights(name)
@@ -55,7 +60,48 @@ def export(
     if Path(output).suffix == ".ckpt" and not prefix:
         # A callback may have put an average in their place, as in Lightning's own files.
         weights |= _lightnings_state(source, name).get("state_dict", {})
-    _write(Path(output), weights, source, name, prefix)
+    _write(Path(output), weights, source, name, prefix, _origin(source))
+
+
+def _best_of_many(reference: PathLike, root: PathLike | None) -> Checkpoint | None:
+    """For `PATTERN@best`: the best checkpoint of all the runs that it matches."""
+    pattern, _, which = os.fspath(reference).rpartition("@")
+    if which != "best" or not is_pattern(pattern, root):
+        return None
+    runs = listing([pattern], (), "run", (), None, False, root).fields.runs
+    judged = [run for run in runs if run.get("best")]
+    if len(scales := {(run["best"]["metric"], run["best"]["mode"]) for run in judged}) != 1:
+        found = listed(f"{metric} ({mode})" for metric, mode in sorted(scales))
+        raise ConfigError(
+            f"The runs of {pattern} need one best_metric to compare. They have: {found}."
+        )
+    if others := [run["name"] for run in runs if not run.get("best")]:
+        warn(f"Left out, as they have no best checkpoint: {listed(others)}")
+    ((metric, mode),) = scales
+    winner = (max if mode == "max" else min)(judged, key=lambda run: run["best"]["value"])
+    step, value = winner["best"]["step"], number(winner["best"]["value"])
+    notice(f"the best of {len(judged)} is {winner['name']} at step {step}, with {metric}={value}")
+    return find_checkpoint(f"{winner['path']}@best")
+
+
+def _origin(*sources: Checkpoint) -> str:
+    """As JSON, for the file to say where it has come from. An average has a list."""
+    if len(sources) > 1:
+        return f"[{', '.join(map(_origin, sources))}]"
+    (source,) = sources
+    folder, manifest = RunFolder(source.path.parent.parent), source._manifest
+    record = read_record(folder)
+    is_inside = record.id == manifest.run  # Else it has been copied out of its run.
+    saver = record.attempts[manifest.attempt - 1 : manifest.attempt] if is_inside else []
+    found: dict[str, Any] = {
+        "run": folder.name if is_inside else None,
+        "id": manifest.run,
+        "step": source.step,
+    }
+    found |= {"epoch": source.epoch, "metrics": source.metrics, "hparams": source.hparams.to_dict()}
+    for key in ("code", "git_commit", "git_dirty"):
+        found[key] = getattr(saver[0], key) if saver else None
+    return json.dumps(found, default=str)
 
 
 def _require_finite(source: Checkpoint, allow_nan: bool) -> None:
@@ -100,21 +146,24 @@ def _place(source: Checkpoint, module: str | None) -> tuple[str, str]:
 
 
 def _write(
-    path: Path, weights: Mapping[str, Any], source: Checkpoint, name: str, prefix: str
+    path: Path, weights: Mapping[str, Any], source: Checkpoint, name: str, prefix: str, origin: str
 ) -> None:
     if prefix:
         layers = listed(dict.fromkeys(key.partition(".")[0] for key in weights))
         if not (weights := within(weights, prefix)):
             raise CheckpointError(f"{name} has no weights under {prefix[:-1]}. It has: {layers}.")
     if path.suffix in _WEIGHTS_SUFFIXES:
-        write_weights(path, weights)
+        write_weights(path, weights, origin)
         return
     described = source._description(name)
     if path.suffix != ".ckpt":
         folders = within(described.get("folders", {}), prefix)
-        write_folder(path, weights, folders, f"{name}.{prefix}"[:-1])
+        write_folder(path, weights, folders, f"{name}.{prefix}"[:-1], origin)
+        if (tokenizer := RunFolder(source.path.parent.parent).tokenizer).is_dir():
+            with failing_to(f"write {path}"):
+                shutil.copytree(tokenizer, path, dirs_exist_ok=True)
         return
-    content = {"epoch": source.epoch, "global_step": source.step}
+    content = {"epoch": source.epoch, "global_step": source.step, "runmgr": origin}
     content |= {} if prefix else _lightnings_state(source, name)
     fields = None if prefix else described.get("lightning")
     write_torch_file(path, content | lightning_content(weights, fields))
@@ -153,7 +202,7 @@ def average(
         total.add(checkpoint.load(name), shown(checkpoint.path))
     weights = total.result()
     if output is not None:
-        _write(Path(output), weights, chosen[-1], name, "")
+        _write(Path(output), weights, chosen[-1], name, "", _origin(*chosen))
     return weights
 
 

@@ -34,7 +34,7 @@ class Settings(NamedTuple):
     entry: str | None = None
     name: str | None = None
     base: tuple[str, ...] = ()
-    save_every: Interval = Interval(seconds=600)
+    save_every: Interval | None = None  # None for `auto`.
     background_save: bool = True
     share_frozen: bool = False
     keep_last: int | None = 3  # None keeps all.
@@ -110,7 +110,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "entry": _entry,
     "name": _text,
     "base": _texts,
-    "save_every": _interval,
+    "save_every": lambda value: None if value == "auto" else _interval(value),
     "background_save": _flag,
     "share_frozen": _flag,
     "keep_last": lambda value: None if value == "all" else _whole(value, 1, "1 or more, or all"),

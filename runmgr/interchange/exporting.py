@@ -18,7 +18,7 @@ _SOME_LIGHTNING = "2.0.0"
 
 
 def write_folder(
-    path: Path, weights: Mapping[str, Any], folders: Mapping[str, Any], name: str
+    path: Path, weights: Mapping[str, Any], folders: Mapping[str, Any], name: str, origin: str
 ) -> None:
     """Other files that are there, such as a tokenizer's, stay."""
     prefix, folder = _the_model(folders, name)
@@ -38,7 +38,7 @@ def write_folder(
         _require_no_other_model(path, names)
         for file, keys in folder["tensors"].items():
             write_weights(
-                path / file, {k: weights[v] for k, v in keys.items()} if keys else weights
+                path / file, {k: weights[v] for k, v in keys.items()} if keys else weights, origin
             )
         for file, text in folder["texts"].items():
             files.replace_text((path / file).absolute(), text)

@@ -4,6 +4,7 @@ import json
 import re
 import zipfile
 import zlib
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -212,10 +213,12 @@ def write_torch_file(path: Path, content: Any) -> None:
         files.sync(scratch)
 
 
-def write_weights(path: Path, weights: Mapping[str, Any]) -> None:
+def write_weights(path: Path, weights: Mapping[str, Any], origin: str) -> None:
     """With every key, tied ones too, so that a strict `load_state_dict` takes it."""
     if path.suffix != ".safetensors":
-        write_torch_file(path, dict(weights))
+        # Where torch keeps the versions of a state dict's layers. A key would be one too many.
+        vars(state := OrderedDict(weights))["_metadata"] = {"runmgr": {"origin": origin}}
+        write_torch_file(path, state)
         return
     tensors = {
         key: value.to_dense()
@@ -225,4 +228,4 @@ def write_weights(path: Path, weights: Mapping[str, Any]) -> None:
     if others := weights.keys() - tensors.keys():
         warn(f"Safetensors cannot hold {listed(sorted(others))}; export to .pt to keep them.")
     with _writing(path) as scratch:
-        files.write_file(scratch, tensorfile.stream(tensors, {}))
+        files.write_file(scratch, tensorfile.stream(tensors, {"runmgr": origin}))

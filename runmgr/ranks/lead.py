@@ -11,7 +11,7 @@ from typing import Any
 from runmgr import credentials
 from runmgr.config.hparams import SETTINGS_KEY, Values, merge
 from runmgr.config.settings import Settings, read_settings
-from runmgr.errors import CheckpointError
+from runmgr.errors import CheckpointError, ConfigError
 from runmgr.messages import failing_to, listed, notice, warn
 from runmgr.mirror.joining import mirroring
 from runmgr.mirror.offer import Offer, offer_of
@@ -22,6 +22,7 @@ from runmgr.store import (
     commit,
     files,
     logs,
+    progress,
     provenance,
     pruner,
     pruning,
@@ -64,7 +65,7 @@ class Role:
     def record(self, **values: Any) -> None:
         """Change this attempt's entry in `run.json`."""
 
-    def end(self, ending: Ending, progress: dict[str, Any]) -> None:
+    def end(self, ending: Ending, counts: dict[str, Any]) -> None:
         """Record how the attempt ended, and wait for the mirror. The other ranks wait for this."""
 
     def hurry(self) -> None:
@@ -72,6 +73,13 @@ class Role:
 
     def is_asked_to_stop(self) -> bool:
         return False
+
+    def uploading_until(self) -> float:
+        """When the mirror was last being sent something; infinite while it is."""
+        return 0.0
+
+    def mark_progress(self, step: int, epochs: int | None = None, is_final: bool = False) -> None:
+        """Note that this step, and perhaps an epoch, is done. A checkpoint makes it final."""
 
     def command(self) -> str:
         """One that carries this run on."""
@@ -128,6 +136,7 @@ class Lead(Role):
         self._code: code.Noting | None = None
         self._entry_digest: str | None = None
         self._is_withdrawn = False
+        self._progress: progress.Writer | None = None
         self._claim = claim
         self._settings = settings
         self._mirror = mirror
@@ -154,9 +163,9 @@ class Lead(Role):
         if not self._is_withdrawn:
             self._claim.update_attempt(**values)
 
-    def end(self, ending: Ending, progress: dict[str, Any]) -> None:
+    def end(self, ending: Ending, counts: dict[str, Any]) -> None:
         try:
-            self.record(ending=ending.state, cause=ending.cause, reason=ending.reason, **progress)
+            self.record(ending=ending.state, cause=ending.cause, reason=ending.reason, **counts)
         finally:  # If this disk has failed, the mirror matters all the more.
             mirror, self._mirror = self._mirror, None
             failure = mirror and mirror.finish(self._offer())
@@ -176,6 +185,13 @@ class Lead(Role):
     def is_asked_to_stop(self) -> bool:
         # A request is for one lease, so one that is left behind cannot stop a later attempt.
         return os.path.exists(self.folder.stop_request(self._claim.lease.token))
+
+    def uploading_until(self) -> float:
+        return self._mirror.busy_until if self._mirror else 0.0
+
+    def mark_progress(self, step: int, epochs: int | None = None, is_final: bool = False) -> None:
+        if self._progress:
+            self._progress.mark(step, epochs, is_final)
 
     def command(self) -> str:
         if self._claim.record.entry:
@@ -244,6 +260,7 @@ class Lead(Role):
         with failing_to(f"write the logs of {self.folder}"):
             logs.cut_back(self.folder, cut, fence)
             writer = LogWriter(self.folder, step + 1 if step else 0, values, fence)
+        self._progress = progress.Writer(self.folder, step)
         if self._mirror:  # Not sooner: from here on the logs only grow.
             self._mirror.offer(self._offer())
         return writer
@@ -301,6 +318,11 @@ def leading(
         claimed(folder) as claim,
         mirroring(claim, given, origin, allow_changes) as (mirror, given),
     ):
+        if claim.record.is_stripped:
+            raise ConfigError(
+                f"{folder} has finished, and `prune --only` has deleted its last checkpoint, so it "
+                "cannot go on. Fork one that is left, or train anew under another name."
+            )
         values = claim.configure(given, allow_changes, origin)
         claim.begin_attempt(origin, ranks, versions)
         yield Lead(claim, read_settings(values), mirror, origin, allow_changes), values

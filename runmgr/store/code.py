@@ -151,10 +151,9 @@ class Project:
             path = os.path.join(self._copy.root, path.removeprefix(copy))
         if path.startswith(f"{self._root}{os.sep}"):
             return path[len(self._root) + 1 :]
-        return os.path.relpath(
-            os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path)),
-            self._root,
-        )
+        path = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+        # One that lies far off, such as an editable library, does not move with the project.
+        return path if (near := os.path.relpath(path, self._root)).startswith("../../../") else near
 
     def text(self, name: str) -> str | None:
         path = os.path.normpath(os.path.join(self._root, name))

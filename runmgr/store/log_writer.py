@@ -50,10 +50,7 @@ class LogWriter:
 
     def add_row(self, step: int, values: Mapping[str, float], wall_time: float) -> None:
         self._rows.write(json.dumps({"step": step, **values}).encode() + b"\n")
-        event = Event(wall_time=wall_time, step=step)
-        for name, value in values.items():
-            event.summary.value.add(tag=name, simple_value=value)
-        self.add_event(event)
+        self.add_event(_scalars(step, values, wall_time))
 
     def add_event(self, event: Event) -> None:
         self._records.write(event.SerializeToString())
@@ -82,3 +79,21 @@ def _for_table(value: Any) -> bool | int | float | str:
     if isinstance(value, bool | float) or (isinstance(value, int) and abs(value) < 2**53):
         return value
     return value if isinstance(value, str) and value.isprintable() else yaml_io.dump_inline(value)
+
+
+def write_later_scores(folder: RunFolder, step: int, values: Mapping[str, float]) -> None:
+    """In a folder of their own, since TensorBoard follows only the newest file of each."""
+    records, now = RecordWriter(data := io.BytesIO()), time.time()
+    for event in (Event(wall_time=now, file_version="brain.Event:2"), _scalars(step, values, now)):
+        records.write(event.SerializeToString())
+    files.make_folder(place := folder.tensorboard / "later")
+    name = f"events.out.tfevents.{time.time_ns()}.{os.getpid()}"
+    with files.replacing(place / name) as scratch:
+        files.write_file(scratch, [data.getvalue()])
+
+
+def _scalars(step: int, values: Mapping[str, float], wall_time: float) -> Event:
+    event = Event(wall_time=wall_time, step=step)
+    for name, value in values.items():
+        event.summary.value.add(tag=name, simple_value=value)
+    return event

@@ -63,6 +63,7 @@ class Manifest(NamedTuple):
     occasion: str = Occasion.CODE
     needs: tuple[int, ...] = ()  # Steps whose checkpoints stay while this one is the newest.
     not_finite: NotFinite | None = None
+    is_interim: bool = False  # Taken by `save_every: auto`, between two that are ten minutes apart.
 
     @property
     def size(self) -> int:
@@ -132,7 +133,12 @@ def _is_flipped_format(data: bytes, found: int) -> bool:
 
 def _from_fields(fields: dict[str, Any]) -> Manifest:
     # Format 1 had none of these.
-    fields = {"occasion": Occasion.CODE, "needs": (), "not_finite": None} | fields
+    fields = {
+        "occasion": Occasion.CODE,
+        "needs": (),
+        "not_finite": None,
+        "is_interim": False,
+    } | fields
     known = {name: fields[name] for name in Manifest._fields}
     known["created"] = datetime.fromisoformat(known["created"]).astimezone(UTC)
     known["files"] = {name: Digest(**digest) for name, digest in known["files"].items()}

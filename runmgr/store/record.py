@@ -101,6 +101,8 @@ class RunRecord:
     entry_digest: str | None = None  # and the digest of its script or experiment's file.
     # By metric: the lowest and the highest value among the checkpoints that have been pruned.
     pruned: dict[str, list[float]] = field(default_factory=dict)
+    is_stripped: bool = False  # Whether `prune --only` has taken its last checkpoint,
+    best: dict[str, Any] | None = None  # and what `ls` said of its best one before that.
     # What an adopted script's set-up has made from the clock, by the code that made it.
     texts: dict[str, Any] = field(default_factory=dict)
     lineage: list[dict[str, Any]] = field(default_factory=list)

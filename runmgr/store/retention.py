@@ -53,11 +53,12 @@ def survivors(
     ends: Collection[int] = (),
 ) -> set[int]:
     everything = range(len(manifests))
-    if settings.keep_last is None:
-        return set(everything)
-    kept = set(everything[-settings.keep_last :])
+    # An interim checkpoint stays only while it is the newest, and pushes no other out.
+    regular = [index for index in everything if not manifests[index].is_interim]
+    last = len(manifests) if settings.keep_last is None else settings.keep_last
+    kept = {*everything[-1:], *(regular[-last:] if last > 1 else ())} if last else set()
     kept.update(ranked(manifests, settings)[: settings.keep_best])
-    kept.update(_last_finite(manifests))
+    kept.update(_last_finite(manifests) if last else ())
     if settings.keep_every:
         kept.update(_milestones(manifests, settings.keep_every))
     needs = manifests[-1].needs if heeds_needs and manifests else ()

@@ -25,7 +25,7 @@ def main(config):
         print(config, run.hparams, os.environ["MY_API_KEY"])
         open("seen", "w").write(repr([sys.argv, run.hparams]))
         for step in run.steps(until=4):
-            client.access_token = f"DUMMY0client0OLD0123456789{step}"
+            client.access_token = "dummy0client0".upper() + str(step) * 10
             client.header = f"Bearer {os.environ['HF_TOKEN']}"
             if step == 2:
                 os.kill(os.getpid(), signal.SIGTERM)

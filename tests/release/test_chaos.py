@@ -17,12 +17,12 @@ def test_random_faults_change_nothing(ranks):
 @thorough
 def test_it_notices_a_missing_hash_check(monkeypatch):
     monkeypatch.setattr(manifest, "check_digest", lambda *arguments: None)
-    with pytest.raises(AssertionError, match=r"ended differently|CheckpointError"):
+    with pytest.raises(AssertionError, match=r"differs from plain|CheckpointError"):
         chaos(200, 1, seed=0, kinds=["damage"], epochs=3)
 
 
 def test_it_notices_a_missing_lease(monkeypatch):
     monkeypatch.setattr(lease.Lease, "__enter__", lambda self: self)
     monkeypatch.setattr(lease.Lease, "check", lambda self: None)
-    with pytest.raises(AssertionError, match=r"at once|ended differently|RunError|CheckpointError"):
+    with pytest.raises(AssertionError, match=r"at once|differ|RunError|CheckpointError"):
         chaos(200, 1, seed=0, kinds=["rival"], epochs=5)

@@ -15,6 +15,7 @@ COMMANDS = {
     "reports": ["ls", "history", "show"],
     "upkeep": ["verify", "prune", "board"],
     "weights": ["average", "export"],
+    "moving": ["rm", "mv"],
     "importing": ["import_run"],
 } | {
     name: [name]
@@ -47,7 +48,7 @@ def parameters(name, function):
 def surface():
     for name in runmgr.__all__:
         kind = getattr(runmgr, name)
-        if issubclass(kind, BaseException):
+        if isinstance(kind, type) and issubclass(kind, BaseException):
             yield f"{name}({kind.__base__.__name__})"
             continue
         yield from parameters(name, kind)

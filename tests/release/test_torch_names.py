@@ -138,6 +138,17 @@ OWNERS = {
     "_WrappedHook": lambda: nn.modules.module,
     "_ops": lambda: torch._ops.OperatorBase and torch._ops.OpOverloadPacket and torch,
     "_opt_called": stepped,
+    **dict.fromkeys(
+        "_index_sampler _next_data _get_data _try_put_index _tasks_outstanding _task_info "  # noqa: SIM905
+        "_send_idx _rcvd_idx _prefetch_factor _worker_pids_set _worker_queue_idx_cycle".split(),
+        batches,
+    ),
+    "_dataset_fetcher": lambda: iter(torch.utils.data.DataLoader([])),
+    "_DatasetKind": lambda: torch.utils.data,
+    "_utils": lambda: torch.utils.data,
+    "_set_worker_pids": lambda: torch.utils.data._utils.signal_handling,
+    "_remove_worker_pids": lambda: torch.utils.data._utils.signal_handling,
+    "_pytree": lambda: torch.utils,
 }
 
 # Names that look private, but are not torch's.
@@ -161,6 +172,9 @@ OTHERS |= {"_non_blocking", "_models", "_optimizers", "_custom_objects"}  # Acce
 OTHERS |= {"_keys_to_ignore_on_load_unexpected", "_keys_to_ignore_on_save"}  # Transformers.
 OTHERS |= {"_hparams_name", "_current_fx_name", "_metric_attributes", "_dtype"}  # Lightning.
 OTHERS |= {"_collections", "_abc_", "_inst", "_rand"}  # Python and NumPy.
+OTHERS |= {"__runmgr__", "__turn__"}  # In a script's rewritten code.
+OTHERS |= {"_bootstrap", "_bit_generator", "_iterator_finished"}  # Python, NumPy and torchdata.
+OTHERS |= {"_internal", "_save_config"}  # Hydra's.
 OTHERS |= {"_optimizer_"}  # How the names of an optimizer's hooks begin.
 OTHERS |= {"_self_", "_base_", "_BASE_"}  # Keys in the YAML files of other tools.
 # The integrations' own tests pin the names of their frameworks.

@@ -117,7 +117,7 @@ def test_the_newer_dtypes_resume_and_agree_with_safetensors(name):
             for _ in run.steps(until=1):
                 pass
     export("run", "ours.safetensors")
-    write_weights(Path("again.safetensors"), found := read_weights(Path("ours.safetensors")))
+    write_weights(Path("again.safetensors"), found := read_weights(Path("ours.safetensors")), "{}")
     results = [model.table, found["table"]]
     if safetensors.__version__ >= "0.8":
         safetensors.torch.save_file(model.state_dict(), "theirs.safetensors")
