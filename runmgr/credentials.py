@@ -172,3 +172,17 @@ def scrub_source(text: str) -> str:
 
 def for_a_child() -> dict[str, str]:
     return {VARIABLE: json.dumps(_known)} if _known else {}
+
+
+class Scrubbed:
+    """A text stream that keeps them out of what is printed."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write(scrub(text))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)

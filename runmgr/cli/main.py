@@ -13,6 +13,7 @@ import typer
 # In the order of the help page; importing a module registers its commands.
 from runmgr.cli import training, reading, checkpoints, mirror, slurm  # noqa: F401  # isort: skip
 from runmgr.cli.app import app
+from runmgr.credentials import Scrubbed
 from runmgr.errors import ConfigError, RunError, RunWarning, Stopped
 from runmgr.messages import notice
 from runmgr.streams import reopen_closed
@@ -91,6 +92,8 @@ def main() -> None:
     _plain_warnings()
     # Escape the characters that the locale's encoding lacks, instead of failing.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    if sys.argv[1:2] in (["launch"], ["resume"]):  # A job's output goes into its run's folder.
+        sys.stdout, sys.stderr = Scrubbed(sys.stdout), Scrubbed(sys.stderr)
     try:
         _app_for(sys.argv[1:])(prog_name="runmgr")
     except Stopped:
