@@ -20,6 +20,7 @@ from benchmarks import (
     reading,
     saving,
     transitions,
+    unedited,
     untouched,
 )
 from benchmarks.harness import in_new_process
@@ -33,6 +34,7 @@ WITHOUT_OPTIONS = {
     "kept": kept,
     "untouched": untouched,
     "reading": reading,
+    "unedited": unedited,
 }
 PARTS = ("saving", *WITHOUT_OPTIONS, "preempted", "overhead", "mirror")
 

@@ -28,7 +28,7 @@ NEEDED = {name: [name] for name in ("accelerate", "lightning", "transformers")}
 NEEDED |= {name: ["transformers", "lightning"] for name in ("README", "interchange")}
 NEEDED |= {"trackers": ["wandb"], "recipes": ["optuna"], "results": ["matplotlib"]}
 # The README's loop is long enough for a person to interrupt.
-SHORTER = "run.epochs(500)", "run.epochs(2)"
+SHORTER = "range(500)", "range(2)"
 CTRL_C_AT = 11
 
 
