@@ -135,6 +135,7 @@ def note_environment() -> None:
     for name, value in list(os.environ.items()):
         if is_credential(name, value) and not value.startswith("/"):
             _known.setdefault(_spelled(name), value)
+            _known[f"env.{_spelled(name)}"] = value  # An argument may have the same name.
 
 
 def scrub(text: str, shortest: int = _SHORTEST_IN_TEXT) -> str:

@@ -1,7 +1,6 @@
 """What CUDA does that matters to runmgr, acted out on the CPU. Install these in a child only."""
 
 import threading
-import types
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -65,8 +64,8 @@ class RNNDropout:
         self._hidden, set_state = None, torch.set_rng_state
         torch.set_rng_state = lambda state: (self._forget(), set_state(state))
         torch.cuda.is_initialized = lambda: True
-        generator = types.SimpleNamespace(get_state=lambda: None, set_state=self._forget)
-        torch.cuda.default_generators = (generator,)
+        kind = type("Generator", (torch.Generator,), {"set_state": staticmethod(self._forget)})
+        torch.cuda.default_generators = (kind(),)
 
     def _forget(self, state=None):
         self._hidden = None

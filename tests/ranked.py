@@ -67,10 +67,10 @@ def loop(run, tick, kind="ddp", workers=0, epochs=2):
         json.dump(state, file)
 
 
-def train(path, kind="ddp", stop_at=None, who=1, how=signal.SIGTERM, epochs=2):
+def train(path, kind="ddp", stop_at=None, who=1, how=signal.SIGTERM, epochs=2, **options):
     def tick():
         if (run.step, run.rank) == (stop_at, who):
             os.kill(os.getpid(), how)
 
     with Run(path, {"runmgr": {"save_every": 3}}) as run:
-        loop(run, tick, kind, epochs=epochs)
+        loop(run, tick, kind, epochs=epochs, **options)

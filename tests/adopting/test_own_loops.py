@@ -80,7 +80,7 @@ def test_the_commands_work_on_such_a_run():
     assert "finished" in runmgr("ls")
     assert "loss" in runmgr("plot", "train_epochs=3")
     assert " 12 " in runmgr("history", "train_epochs=3")
-    runmgr("export", "train_epochs=3", "weights.safetensors")
+    runmgr("export", "train_epochs=3", "-o", "weights.safetensors")
     assert "0.weight" in load_file("ours/weights.safetensors")
     runmgr("fork", "train_epochs=3", "--name=longer", "--", "--epochs=6")
     runmgr("resume", "longer")

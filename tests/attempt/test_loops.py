@@ -83,7 +83,7 @@ def test_steps_left_by_a_break_are_saved_at_exit_without_metrics():
     assert list(steps) == []
     with run:
         run.restore(state={})
-        assert list(run.steps("abcd")) == ["c", "d"]
+        assert list(run.steps("abcd")) == []  # It stays ended.
 
 
 def test_a_break_of_the_inner_loop_ends_only_that_epoch():

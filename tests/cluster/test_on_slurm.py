@@ -50,7 +50,7 @@ def main(run):
     if run.world_size > 1:
         ranked.loop(run, tick, workers=1, epochs=run.hparams.epochs)
     else:
-        trainings.classic(run, tick, 0 if os.path.exists("go") else 2)
+        trainings.classic(run, tick, 2)
 """
 
 
@@ -69,7 +69,7 @@ def training(restart, run=RUN, timeout=120):
 def ends_like_an_unbroken_run(run=RUN):
     Path("go").touch()
     drained()
-    in_child(trainings.train, "unbroken", epochs=EPOCHS)
+    in_child(trainings.train, "unbroken", workers=2, epochs=EPOCHS)
     assert attempts(run)[-1].ending == "finished", Path(run, "logs/slurm.log").read_text()
     assert outcome(run) == outcome("unbroken")
 
@@ -128,7 +128,7 @@ def test_two_ranks_on_two_nodes_survive_preemption():
     wait_until(lambda: attempts()[0].ending)
     Path("go").touch()
     drained()
-    on_ranks(2, ranked.train, "unbroken", epochs=10)
+    on_ranks(2, ranked.train, "unbroken", epochs=10, workers=1)
     assert outcome(RUN) == outcome("unbroken")
     assert [(each.ranks, each.ending) for each in attempts()] == [(2, "stopped"), (2, "finished")]
 

@@ -60,6 +60,8 @@ def test_a_sweep_is_requeued_on_its_frozen_code_and_ends_like_unbroken_runs(kind
         assert "warning" not in log
         cli("launch", "train.py", f"--name=u{lr}", "--", *arguments(kind, lr=lr))
         assert outcome(run.path) == outcome(f"runs/u{lr}")
+    assert "helper.py changed" in cli(*command, code=2).err
+    write("helper.py", WAITING)
     assert cli(*command).out.count("already finished") == 2
     assert not list(Path().rglob("x"))
 

@@ -55,7 +55,7 @@ def test_prune_takes_patterns_and_says_what_it_frees_and_what_it_leaves():
     Path(Run("runs/sweep/b").checkpoints()[0], "mine.txt").write_text("x" * 9000)
 
     def used():
-        return sum(map(len, files_in("runs").values()))
+        return sum(len(data) for path, data in files_in("runs").items() if path.name != "run.json")
 
     before = used()
     planned = cli("prune", "sweep/*", "runs/sweep/a", "--keep-last=1", "--dry-run").out
@@ -114,8 +114,8 @@ def test_shared_files_count_as_freed_only_when_their_last_link_goes(is_linked_el
     if is_linked_elsewhere:
         shutil.copytree(first.path / "frozen", "backup", copy_function=os.link)
     stays = sum(map(len, files_in("backup").values()))
-    assert freed(prune_run(folder, len(steps()) - 1, None, dry_run=True).files) < 100_000
-    before, pruned = size_of(folder), prune_run(folder, 1, None, dry_run=False)
+    assert freed(prune_run(folder, len(steps()) - 1, None, None, dry_run=True).files) < 100_000
+    before, pruned = size_of(folder), prune_run(folder, 1, None, None, dry_run=False)
     assert freed(pruned.files) + stays == before - size_of(folder) > 1_600_000
     assert len(os.listdir(folder.checkpoints)) == 1
 

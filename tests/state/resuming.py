@@ -7,6 +7,7 @@ import pytest
 
 from runmgr import Run, RunWarning
 from runmgr.objects.compare import fingerprint
+from tests.support import unseed
 
 
 class PlainLoops:
@@ -47,7 +48,9 @@ def plainly(training):
     from runmgr.objects.rng import seed_all
 
     seed_all(0)
-    return training(loops := PlainLoops(), lambda: None), loops.step
+    result = training(loops := PlainLoops(), lambda: None)
+    unseed()  # A run leaves alone what has been seeded.
+    return result, loops.step
 
 
 def resumes_exactly(training):

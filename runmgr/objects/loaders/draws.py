@@ -100,7 +100,7 @@ class Draws:
         record = record or {"log": {}, "calls": 0, "is_whole": True}
         self.own = own
         self.is_whole: bool = record["is_whole"]
-        self.has_drawn = any(record["log"])  # For a batch, and not only as the pass was opened.
+        self.has_drawn = any(record["log"])  # Whether the data is random.
         self.before: States = {}  # All states before the latest new call.
         self._log: dict[int, States] = dict(record["log"])
         self._calls: int = record["calls"]
@@ -123,7 +123,8 @@ class Draws:
                 self._note(number, {k: v for k, v in before.items() if after[k] != v}, after)
 
     def _note(self, number: int, drawn: States, after: States) -> None:
-        self.has_drawn |= number > 0
+        # As it is opened, every DataLoader draws a seed from torch.
+        self.has_drawn |= number > 0 or bool(drawn.keys() & {"python", "numpy"})
         if moved := {name: each for name, each in drawn.items() if self._left.get(name) != each}:
             self._log[number] = moved
         self._left |= {name: after[name] for name in drawn}
