@@ -41,7 +41,7 @@ def test_a_preempted_job_comes_back_and_ends_as_the_unbroken_run():
     endings = [(each.ending, each.verdict) for each in attempts("runs/job")]
     assert endings == [("stopped", None), ("finished", "exact")], log
     assert "RunWarning" not in log
-    expected = lit.attempt(lit.everything, "unbroken", max_epochs=EPOCHS).result
+    expected = lit.attempt(lit.everything, "unbroken", workers=2, max_epochs=EPOCHS).result
     assert json.loads(Path("summary.json").read_text()) == expected
 
 

@@ -56,7 +56,9 @@ def signal_at(number, which=signal.SIGTERM):
 def test_the_run_has_the_modules_hyperparameters_and_lightnings_steps_and_metrics():
     trainer = everything("run", log_every_n_steps=2)
     run = Run("run")
-    assert run.hparams.to_dict() == {"lr": 0.05, "dropout": 0.25, "seed": 3}
+    values = run.hparams.to_dict()
+    assert values.pop("trainer")["accumulate_grad_batches"] == 2
+    assert values == {"lr": 0.05, "dropout": 0.25, "seed": 3}
     assert run.step == trainer.global_step == 6
     assert [row["step"] for row in run.metrics() if "loss_step" in row] == [2, 4, 6]
     scores = [row["val_loss"] for row in run.metrics() if "val_loss" in row]
@@ -365,7 +367,9 @@ def test_lightning_cli_resumes_although_its_config_file_is_there(monkeypatch):
         ).trainer
 
     lit.assert_exact(training, lambda ticks: [3])
-    assert Run("unbroken").hparams.to_dict() == {"lr": 0.01, "dropout": 0.25, "seed": 5}
+    values = Run("unbroken").hparams.to_dict()
+    assert values.pop("trainer")["precision"] == "32-true"
+    assert values == {"lr": 0.01, "dropout": 0.25, "seed": 5}
     assert "max_epochs: 1" in Path("unbroken/config.yaml").read_text()
 
 

@@ -58,10 +58,12 @@ def test_the_private_names_that_we_use_are_as_we_know_them():
         found = inspect.signature(getattr(transformers.Trainer, name)).parameters
         assert " ".join(list(found)[1:]) == parameters, name
     overridden = {name for name in vars(RunMixin) if name[0] == "_" != name[1]}
-    assert overridden - {"_enter_run"} == methods.keys() - {"_run_epoch"}
+    assert overridden - {"_enter_run", "_join_run"} == methods.keys() - {"_run_epoch"}
 
     source = inspect.getsource(transformers.Trainer) + inspect.getsource(RunMixin)
-    for name in ("_total_loss_scalar", "_globalstep_last_logged", *_NOT_THE_USERS):
+    is_oldest = transformers.__version__.startswith("5.3.")
+    newer = {"_initial_global_step"} if is_oldest else set()
+    for name in ("_total_loss_scalar", "_globalstep_last_logged", *_NOT_THE_USERS - newer):
         assert f"self.{name} = " in source or f"self.{name}: " in source, name
     # The loop that ours stands in for.
     assert "for epoch in range(epochs_trained, num_train_epochs):" in source

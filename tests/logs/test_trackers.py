@@ -225,7 +225,7 @@ def test_steps_that_wandb_refused_are_not_taken_for_sent(both):
 
 def test_a_run_that_was_deleted_from_wandb_is_sent_whole_under_a_new_id(both):
     wandb = both[0]
-    in_child(train, [wandb], {3: lambda: signal_own_group(signal.SIGTERM)}, code=75)
+    in_child(train, [wandb], {3: stop_once(have([wandb], 1), signal.SIGTERM)}, code=75)
     os.rename(wandb.folder / f"{id_of()}.json", wandb.folder / f"{id_of()}.deleted")
     in_child(train, [wandb])
     assert wandb.points(f"{id_of()}-2") == logged()
