@@ -20,6 +20,7 @@ from runmgr.store.record import read_record
 from tests.support import in_child, on_ranks
 
 WORDS = 23
+IS_OLDEST = transformers.__version__.startswith("5.3.")
 ARGUMENTS = {
     "per_device_train_batch_size": 2,
     "gradient_accumulation_steps": 2,
@@ -153,7 +154,8 @@ def assert_resumes(stops=(), kills=(), **options):
     for path, steps, how in (("stopped", stops, signal.SIGTERM), ("killed", kills, signal.SIGKILL)):
         for step in steps:
             attempt(path, step, how, code=75 if how == signal.SIGTERM else -how, **options)
-            assert how == signal.SIGKILL or Run(path).step == step
+            if how == signal.SIGTERM:
+                assert Run(path).latest().load("trainer")["global_step"] == step
         if steps:
             attempt(path, **options)
             ours, unbroken = result(path), result("unbroken")

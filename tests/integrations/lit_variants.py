@@ -3,6 +3,7 @@
 import copy
 
 import lightning as L
+import pytest
 import torch
 import torchmetrics
 from lightning.pytorch import callbacks
@@ -206,6 +207,8 @@ def one_cycle_and_a_collection_of_metrics():
 
 @variant
 def moving_average():
+    if not hasattr(callbacks, "EMAWeightAveraging"):
+        pytest.skip("Lightning 2.5 has none")
     return {"callbacks": [callbacks.EMAWeightAveraging(decay=0.5)]}
 
 

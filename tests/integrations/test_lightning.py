@@ -347,7 +347,8 @@ def test_the_datamodule_can_be_sent_to_a_spawned_worker_during_fit():
 
 
 def test_the_progress_bar_follows_a_resume(capsys):
-    for bar in (callbacks.TQDMProgressBar, callbacks.RichProgressBar):
+    bars = callbacks.TQDMProgressBar, callbacks.RichProgressBar
+    for bar in bars[: 2 if L.__version__ >= "2.6" else 1]:  # Before that, it fails on today's rich.
         options = {"enable_progress_bar": True, "max_epochs": 1}
         attempt(fit, bar.__name__, stop_at=3, callbacks=[bar()], **options)
         capsys.readouterr()
@@ -402,6 +403,7 @@ def test_each_trainer_of_a_script_that_names_no_folder_gets_a_run_of_its_own():
     assert same_weights(*(Run(f"runs/{name}_2").latest().load() for name in ("whole", "both")))
 
 
+@pytest.mark.skipif(not hasattr(callbacks, "EMAWeightAveraging"), reason="Lightning 2.5 has none")
 def test_an_exported_checkpoint_opens_with_load_from_checkpoint():
     trainer = fit("run", max_epochs=1, callbacks=[callbacks.EMAWeightAveraging(decay=0.5)])
     cli("export", "run", "-o", "net.ckpt")

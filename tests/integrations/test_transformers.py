@@ -90,7 +90,7 @@ SHAPES = {
     "extras": {
         "bf16": True,
         "neftune_noise_alpha": 5,
-        "activation_checkpointing": True,
+        "gradient_checkpointing" if tuning.IS_OLDEST else "activation_checkpointing": True,
         "include_num_input_tokens_seen": "all",
         "dataloader_num_workers": 1,
         "disable_tqdm": False,
@@ -105,6 +105,18 @@ SHAPES = {
 @pytest.mark.parametrize("shape", SHAPES)
 def test_it_resumes_exactly(shape):
     assert_resumes(some(range(1, 6), 4), some(range(1, 6)), **SHAPES[shape])
+
+
+def test_the_best_model_of_a_stream_that_ends_in_a_short_step_is_their_trainers():
+    def parts():
+        return {"model": gpt(dropout=0.0), "train_dataset": Stream(is_noisy=False)}
+
+    options = {"parts": parts, "max_steps": 7, "load_best_model_at_end": True}
+    options |= {"save_total_limit": 1, "save_steps": 3, "eval_steps": 3}
+    attempt("theirs", kind=transformers.Trainer, **options)
+    attempt("run", 4, code=75, **options)
+    attempt("run", **options)
+    assert seen("run")["weights"] == seen("theirs")["weights"]
 
 
 def test_the_order_holds_if_accelerate_is_imported_inside_the_run():

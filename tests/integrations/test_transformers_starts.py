@@ -61,8 +61,7 @@ def test_the_private_names_that_we_use_are_as_we_know_them():
     assert overridden - {"_enter_run", "_join_run"} == methods.keys() - {"_run_epoch"}
 
     source = inspect.getsource(transformers.Trainer) + inspect.getsource(RunMixin)
-    is_oldest = transformers.__version__.startswith("5.3.")
-    newer = {"_initial_global_step"} if is_oldest else set()
+    newer = {"_initial_global_step"} if tuning.IS_OLDEST else set()
     for name in ("_total_loss_scalar", "_globalstep_last_logged", *_NOT_THE_USERS - newer):
         assert f"self.{name} = " in source or f"self.{name}: " in source, name
     # The loop that ours stands in for.
@@ -253,8 +252,9 @@ def test_what_cannot_be_made_right_is_refused_before_anything_is_written():
                 trainer.train()
         with pytest.raises(ConfigError, match="hyperparameter_search"):
             tuning.trainer("run").train(trial={})
-        with pytest.raises(ConfigError, match="skipped twice"):
-            tuning.trainer("run", Skipping).train()
+        if not tuning.IS_OLDEST:  # That one has no such hook.
+            with pytest.raises(ConfigError, match="skipped twice"):
+                tuning.trainer("run", Skipping).train()
         with pytest.raises(ConfigError, match="must come first"):
             type("Wrong", (transformers.Seq2SeqTrainer, RunMixin), {})
         assert not list(Path("run").iterdir())

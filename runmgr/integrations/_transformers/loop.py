@@ -253,9 +253,13 @@ class Training:
     def save(self) -> None:
         """Ask for a checkpoint, and keep those that the Trainer would have kept."""
         state, progress, saver = self._trainer.state, self.progress, self._attempt.saver
-        steps = list(dict.fromkeys([*saver.needs, state.global_step]))
-        if state.best_global_step in steps:
-            progress.best = state.best_global_step
+        steps = list(dict.fromkeys([*saver.needs, now := self._attempt.position.step]))
+        if now != state.global_step:
+            progress.run_steps[state.global_step] = now
+        if (
+            best := progress.run_steps.get(state.best_global_step, state.best_global_step)
+        ) in steps:
+            progress.best = best
         if not (limit := max(self._trainer.args.save_total_limit or 0, 0)):
             limit = 1 if self._has_own_retention else len(steps)
         protected = {step for step in steps if step in (steps[-1], progress.best)}

@@ -76,6 +76,9 @@ class TrainerProgress:
         # In mid-epoch: `state.epoch` and `state.global_step` as it began, and its length in steps.
         self.opening: tuple[float, int, int] | None = None
         self.best: int | None = None  # The step of the best checkpoint.
+        # The run's step at a save, by `global_step`, where they differ. In older versions, the last
+        # few batches of a stream make no optimizer step.
+        self.run_steps: dict[int, int] = {}
         self._older = _format2.Attributes(attempt, older_roots(trainer))
 
     @property
@@ -89,6 +92,7 @@ class TrainerProgress:
             "log_history": [repeatable(logs) for logs in state.log_history],
             "place": (self.first_step, self.skipped, self.opening, self.best),
             "lengths": self._lengths,
+            "run_steps": self.run_steps,
             "kept_loaders": list(getattr(self._trainer, "_eval_dataloaders", ())),
         }
 
@@ -96,6 +100,7 @@ class TrainerProgress:
         self.is_loaded = True
         self.first_step, self.skipped, self.opening, self.best = saved["place"]
         self._lengths |= saved["lengths"]
+        self.run_steps = saved.get("run_steps", {})
         for name in (*_COUNTS, "log_history"):
             setattr(self._trainer.state, name, saved[name])
         for name in saved.get("kept_loaders", ()):  # Their persistent workers get their state back.
