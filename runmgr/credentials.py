@@ -29,7 +29,12 @@ _ANYWHERE = re.compile(
     r"|://[^/\s:@'\"]*:(?P<password>[^/\s@'\"<{$]+)@"
     r"|(?i:[?&][\w-]*(?:token|signature|sig|secret|password|key|credential)=)(?P<key>[^&\s'\"<{$]{8,})"
 )
-_HINTS = re.compile(r"token|secret|passw|credential|authoriz|key|://|hf_|sk-|gh._|akia")
+# A line of source without any of these, in lower case, holds none.
+_HINTS = (
+    *("token", "secret", "passw", "credential", "authoriz", "://", "hf_", "sk-", "akia"),
+    *(f"gh{kind}_" for kind in "pousr"),
+    *(f"{end}{gap}key" for end in ("api", "ess", "ate", "ndb") for gap in ("", "_", "-")),
+)
 _ASSIGNED = re.compile(
     r"""([\w-]+)["'\]]*\s*(?::\s*str\s*)?[:=]\s*(["']?)((?:Bearer )?[^\s"']{8,})\2"""
 )
@@ -166,9 +171,12 @@ def scrub_source(text: str) -> str:
     def in_line(line: str) -> str:
         return _ASSIGNED.sub(replace, _inner_parts(line, lambda kind, part: "<hidden>"))
 
-    if not _HINTS.search(text.lower()):
+    lower = text.lower()
+    if not (hints := [hint for hint in _HINTS if hint in lower]):
         return text
-    return "".join(in_line(e) if _HINTS.search(e.lower()) else e for e in text.splitlines(True))
+    is_suspect = re.compile("|".join(hints)).search
+    lines = zip(text.splitlines(True), lower.splitlines(), strict=True)
+    return "".join(in_line(line) if is_suspect(low) else line for line, low in lines)
 
 
 def for_a_child() -> dict[str, str]:

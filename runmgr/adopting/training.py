@@ -2,7 +2,6 @@
 
 import os
 import sys
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
@@ -26,7 +25,6 @@ from runmgr.usercode import is_users_file
 if TYPE_CHECKING:
     from runmgr.adopting.adoption import Adoption
 
-_LOSS_EVERY = 10  # Steps, for a script that sends its metrics nowhere.
 _MOST_STRAY = 20  # Gradients outside the driven loops that need not be training, such as a warm-up.
 
 
@@ -39,10 +37,14 @@ class _BeforeTheRun(taps.Listener):
         return self._resumes
 
 
-def _users_frames() -> list[Any]:
-    found = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
-    ours = next((i for i, f in enumerate(found) if f.f_globals.get("__name__") == "runpy"), None)
-    return [frame for frame in found[:ours] if is_users_file(frame.f_code.co_filename)]
+def _users_frames(most: int) -> list[Any]:
+    """The innermost ones."""
+    frame: Any = sys._getframe(1)
+    found: list[Any] = []
+    while frame and len(found) < most and frame.f_globals.get("__name__") != "runpy":
+        found += [frame] * is_users_file(frame.f_code.co_filename)
+        frame = frame.f_back
+    return found
 
 
 class Training:
@@ -133,8 +135,8 @@ class Training:
             self._on_stray()
         elif (
             (step := attempt.position.step) != self._logged_at
-            and not self._has_metrics
-            and (step == 1 or not step % _LOSS_EVERY)
+            and not self._has_metrics  # The script sends them nowhere.
+            and (step == 1 or not step % (10 if step < 1000 else 100))
             and self.driver
             and self.driver.is_in_step
         ):
@@ -144,7 +146,7 @@ class Training:
 
     def _log_loss(self, attempt: Attempt, given: Any) -> None:
         """The variable `loss` comes first, as a scaler may have multiplied it."""
-        named = [frames.variables(frame).get("loss") for frame in _users_frames()[:1]]
+        named = [frames.variables(frame).get("loss") for frame in _users_frames(1)]
         for loss in (*named, given):
             if (
                 isinstance(loss, torch.Tensor)
@@ -162,10 +164,10 @@ class Training:
         self._strays += 1
         if self._adoption.imports.loops and self._strays != _MOST_STRAY:
             return
-        callers = _users_frames()
+        callers = _users_frames(3)
         lines = [f"{os.path.basename(f.f_code.co_filename)}:{f.f_lineno}" for f in callers]
         text = (
-            f"The script trains at {', called from '.join(lines[:3]) or 'a place in a library'}, "
+            f"The script trains at {', called from '.join(lines) or 'a place in a library'}, "
             "but runmgr finds no `for` or `while` loop of the script's around that, so nothing can "
             "be saved there. Tell it the loop, with two edits:\n"
             "  with runmgr.Run() as run:          # Around the training.\n"

@@ -13,6 +13,7 @@ import runmgr.attempt.lifetime  # noqa: F401
 from benchmarks import (
     frozen,
     kept,
+    kills,
     memory,
     mirror,
     overhead,
@@ -35,6 +36,7 @@ WITHOUT_OPTIONS = {
     "untouched": untouched,
     "reading": reading,
     "unedited": unedited,
+    "kills": kills,
 }
 PARTS = ("saving", *WITHOUT_OPTIONS, "preempted", "overhead", "mirror")
 

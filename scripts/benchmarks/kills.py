@@ -48,7 +48,7 @@ def _lost(cost: float, is_auto: bool) -> float:
 def compare(scratch: Path) -> None:
     durable = in_new_process(_measured, scratch)
     rows = []
-    for cost in (durable, durable / 3):
+    for cost in (durable, 0.5, 0.25):
         auto, fixed = _lost(cost, True), _lost(cost, False)
         rows.append([f"{cost:.2f}", f"{auto:.0f}", f"{fixed:.0f}", f"{auto / fixed:.2f}"])
     print_table(

@@ -33,14 +33,20 @@ class _Slow(Dataset[int]):
 
 def _per_item(items: Iterable[Any], work: Callable[[Any], Any] = lambda item: None) -> float:
     began = time.perf_counter()
-    count = len([work(item) for item in items])
+    count = 0
+    for item in items:
+        work(item)
+        count += 1
     return (time.perf_counter() - began) / count
 
 
 def compare(scratch: Path) -> None:
     loader, loss = DataLoader(_Slow(), 32, shuffle=True), torch.tensor(0.5)
     rounds = []
-    with runmgr.Run(scratch / "overhead") as run, SummaryWriter(scratch / "plain") as writer:
+    with (
+        runmgr.Run(scratch / "overhead", {"runmgr": {"untracked": "all"}}) as run,
+        SummaryWriter(scratch / "plain") as writer,
+    ):
         run.restore(state={})
         for _ in run.epochs(_ROUNDS):
             times = [_per_item(run.steps(loader)), _per_item(loader)]

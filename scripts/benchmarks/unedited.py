@@ -99,11 +99,11 @@ def _far_resume(folder: Path) -> None:
     (folder / "far.py").write_text(_FAR)
     _python(folder, "-m", "runmgr", "launch", "far.py")
     loaded = _python(folder, "-m", "runmgr", "launch", "far.py", COUNT="").count("loaded")
-    print(f"\nA resume at batch {_SKIPPED:,}, with 10 left, loaded {loaded} batches.")
+    print(f"\nA resume at batch {_SKIPPED:,}, with 10 left, loaded {loaded} samples.")
 
 
 def _noting(folder: Path) -> None:
-    """No file is listed, so data files beside the code cost nothing, however many they are."""
+    """No folder is listed, so data files beside the code cost nothing, however many they are."""
     body = "".join(f"def f{n}(key, x):\n    return [key, x + {n}]\n\n\n" for n in range(50))
     for number in range(1000):
         (folder / f"part{number}.py").write_text(f"{body}NUMBER = {number}\n")
