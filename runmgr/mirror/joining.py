@@ -153,7 +153,8 @@ def update(
     if not (address := _address(folder, None)):
         return True
     writer = Writer(remote := Remote(address), folder)
-    writer.own_files.may_send = own or writer.own_files.may_send
+    if own:
+        writer.own_files.may_send = own
 
     def once() -> bool:
         head, version = writer.read_head_or_clear()
@@ -183,11 +184,9 @@ def update(
 def send_late_files(folder: RunFolder, since: float) -> None:
     """The code after a run's `with` block may have written some, such as the final model."""
     with suppress(RunError):
-        stats = (
-            own_files.listing(folder, read_record(folder)).values()
-            if _address(folder, None)
-            else ()
-        )
+        if not _address(folder, None):
+            return
+        stats = own_files.listing(folder, read_record(folder)).values()
         if any(each.st_mtime >= since - _CLOCK_SLACK for each in stats):
             with claimed(folder, is_brief=True) as claim:
                 update(claim, own=_any)

@@ -103,16 +103,9 @@ def _leave_note(note: Path) -> Place:
     return Place(host, port, reservation, note)
 
 
-def _is_listed(path: Path) -> bool:
-    """Listing refreshes NFS's cache, which would go on saying that a name is not there."""
-    return (path.parent.is_dir() or _is_listed(path.parent)) and path.name in os.listdir(
-        path.parent
-    )
-
-
 def _read_note(folder: RunFolder, note: Path) -> Place:
     deadline = time.monotonic() + TIMEOUT
-    while not _is_listed(note):
+    while note.name not in files.fresh_listing(folder.path):
         if time.monotonic() > deadline:
             raise RunError(f"Rank 0 left no address in {folder}. Do all nodes share that folder?")
         time.sleep(0.05)
