@@ -4,7 +4,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from itertools import chain
 from typing import Any
@@ -233,7 +233,7 @@ class Saver:
             pieces: Files, tensors: Callable[[str], Mapping[str, Any]], is_torn: Callable[[], bool]
         ) -> None:
             found = (snapshots.first_not_finite(tensors(file), weights[file]) for file in weights)
-            self._write(pieces, sharing, manifest, entry, is_torn, next(filter(None, found), None))
+            self._write(pieces, sharing, manifest, entry, is_torn, filter(None, found))
 
         late = late if self._overlaps and not wait else []
         self._buffers.others = others = self._needed_by_others(documents | parts)
@@ -279,7 +279,7 @@ class Saver:
         manifest: Manifest,
         entry: CheckpointEntry,
         is_torn: Callable[[], bool],
-        not_finite: str | None,
+        not_finite: Iterator[str],
     ) -> None:
         ranks, action = self._ranks, f"save step {manifest.step} of {self._folder}"
         advice = "Earlier checkpoints are intact; the same command carries on from the last."
@@ -290,7 +290,7 @@ class Saver:
                 digests = commit.stage(staging, pieces)
                 digests |= self._shelf.stage(staging, sharing, manifest)
             with forks.held_off():
-                return digests, is_torn(), not_finite
+                return digests, is_torn(), next(not_finite, None)
 
         def publish() -> str:
             with failing_to(action, advice):

@@ -1,20 +1,23 @@
-"""The chart that `plot` draws in the terminal."""
+"""The charts that `plot` and `show` draw in the terminal."""
 
 import itertools
 import math
 import string
 import textwrap
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from runmgr.cli.plot import Canvas
+from runmgr.cli.canvas import Canvas
 from runmgr.cli.table import styled, terminal_width
-from runmgr.commands.curves import Array, Chart, Curve
+from runmgr.commands.curves import Array, Chart, Curve, points
 from runmgr.messages import number, printable
 
 _ROWS = 17
 _ROWS_BETWEEN_TICKS = 4
+_SMALL_ROWS = 4
+_MARGIN = 10
 _WIDEST = 120
 _COLOURS = ("blue", "red", "green", "magenta", "yellow", "cyan")
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
@@ -78,8 +81,7 @@ def _steps_line(name: str, first: float, last: float, cells: int) -> str:
 
 def chart(found: Chart) -> str:
     width = min(terminal_width() or 80, _WIDEST)
-    margin = 10
-    cells = max(20, width - margin - 2)
+    cells = max(20, width - _MARGIN - 2)
     first = min(curve.steps[0] for curve in found.curves)
     last = max(curve.steps[-1] for curve in found.curves)
     traces = [_trace(curve, first, last, 2 * cells, found.log) for curve in found.curves]
@@ -94,9 +96,9 @@ def chart(found: Chart) -> str:
         # Letters tell the curves apart where there is no colour. Each is at another step.
         canvas.mark(letter, (index + 1) / (len(traces) + 1), colour)
         ending = f", last {number(float(curve.values[-1]))}"
-        lines = textwrap.wrap(printable(curve.label) + ending, max(20, width - margin - 5))
-        legend += [f"{'':{margin}}  {styled(letter, colour)}  {lines[0]}"]
-        legend += [f"{'':{margin + 5}}{line}" for line in lines[1:]]
+        lines = textwrap.wrap(printable(curve.label) + ending, max(20, width - _MARGIN - 5))
+        legend += [f"{'':{_MARGIN}}  {styled(letter, colour)}  {lines[0]}"]
+        legend += [f"{'':{_MARGIN + 5}}{line}" for line in lines[1:]]
 
     remarks = filter(None, [printable(found.caption), "log scale" if found.log else ""])
     lines = [f"{styled(printable(found.title), 'bold')}  {', '.join(remarks)}".rstrip()]
@@ -104,9 +106,26 @@ def chart(found: Chart) -> str:
         value = high - (high - low) * row / (_ROWS - 1)
         is_tick = row % _ROWS_BETWEEN_TICKS == 0 if high > low else row == _ROWS // 2
         label = number(10**value if found.log else value) if is_tick else ""
-        lines.append(f"{label:>{margin}} {'┤' if is_tick else '│'}{text}")
+        lines.append(f"{label:>{_MARGIN}} {'┤' if is_tick else '│'}{text}")
     lines += [
-        f"{'':{margin}} └{'─' * cells}",
-        f"{'':{margin}}  {_steps_line(found.x, first, last, cells)}",
+        f"{'':{_MARGIN}} └{'─' * cells}",
+        f"{'':{_MARGIN}}  {_steps_line(found.x, first, last, cells)}",
     ]
     return "\n".join([*lines, *legend])
+
+
+def small_chart(steps: Sequence[int], values: Sequence[float], width: int) -> list[str]:
+    """Its lines, or none if there are fewer than two finite values."""
+    x, y = points(steps, values)
+    if (is_finite := np.isfinite(y)).sum() < 2:
+        return []
+    x, y, cells = x[is_finite], y[is_finite], max(10, width - _MARGIN - 2)
+    columns, means, _ = _trace(Curve("", [], x, y), x[0], x[-1], 2 * cells, log=False)
+    low, high, top = float(means.min()), float(means.max()), 4 * _SMALL_ROWS - 1
+    heights = (high - means) / (high - low) * top if high > low else means * 0 + top // 2
+    canvas = Canvas(cells, _SMALL_ROWS)
+    canvas.line(list(zip(columns, heights.tolist(), strict=True)))
+    labels = [number(high), *[""] * (_SMALL_ROWS - 2), number(low)]
+    lines = [f"{label:>{_MARGIN}} │{row}" for label, row in zip(labels, canvas.rows(), strict=True)]
+    first = f"step {x[0]:.0f}"
+    return [*lines, " " * (_MARGIN + 2) + first + f"{x[-1]:.0f}".rjust(cells - len(first))]

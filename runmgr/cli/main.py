@@ -20,7 +20,7 @@ from runmgr.streams import reopen_closed
 from runmgr.usercode import is_users_file
 from runmgr.version import __version__
 
-_QUICK = reading.ls, reading.history, reading.show
+_QUICK = reading.ls, reading.history, reading.show, reading.plot
 
 
 def _print_version(is_asked: bool) -> None:

@@ -60,7 +60,15 @@ def ls(
     if csv and json:
         raise ConfigError("Choose either --csv or --json.")
     table = read_listing(
-        url or (), where or (), columns or (), mean_over or (), sort, reverse, root, all
+        url or (),
+        where or (),
+        columns or (),
+        mean_over or (),
+        sort,
+        reverse,
+        root,
+        all,
+        may_fork=True,
     )
     if json:
         _finish_with(views.as_json(table.as_data()))

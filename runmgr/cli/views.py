@@ -6,7 +6,6 @@ import textwrap
 from datetime import datetime
 from typing import Any
 
-from runmgr.cli.plot import plot
 from runmgr.cli.table import Column, render, styled, terminal_width
 from runmgr.commands.fields import Report, spelled
 from runmgr.config.hparams import ABSENT, Change, flatten, without_settings
@@ -139,6 +138,8 @@ def _attempts_table(run: Report) -> str:
 
 
 def run_page(run: Report) -> str:
+    from runmgr.cli.chart import small_chart  # It imports NumPy, which `ls` does without.
+
     width = terminal_width() or 80
     status = styled(run["status"], STATUS_COLOURS.get(run["status"]))
     lines = [f"{styled(printable(run['name']), 'bold')}: {status} at step {run['step']}"]
@@ -174,13 +175,13 @@ def run_page(run: Report) -> str:
         notes = [f"From step {each['first_step']}: {note}." for note in each["notes"]]
         lines += [f"\n{printable_lines(text)}" for text in (*each["findings"], *notes)]
     for name, curve in run["curves"].items():
-        odd = sum(not math.isfinite(value) for value in curve["values"])
+        odd = len(curve["values"]) - sum(map(math.isfinite, curve["values"]))
         note = f"last {number(curve['values'][-1])}" + (f", {odd} not finite" if odd else "")
         note += ", scored later" if name in run["scored_later"] else ""
         lines += [
             "",
             f"{styled(printable(name), 'bold')}  {note}",
-            *plot(curve["steps"], curve["values"], width),
+            *small_chart(curve["steps"], curve["values"], width),
         ]
     return "\n".join(lines)
 

@@ -1,6 +1,5 @@
 """The arithmetic of `plot`: smoothing curves, averaging them, and thinning them for drawing."""
 
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -48,9 +47,11 @@ class Chart(NamedTuple):
 
 def points(steps: Sequence[float] | Array, values: Sequence[float] | Array) -> Points:
     """Values that were logged at the same step become their mean."""
-    order = np.argsort(steps, kind="stable")  # In linear time, as they are already sorted.
-    x, y = np.asarray(steps, np.float64)[order], np.asarray(values, np.float64)[order]
+    x, y = (np.fromiter(each, np.float64, len(each)) for each in (steps, values))
     y[~(np.abs(y) < 1e300)] = np.nan
+    if (x[1:] > x[:-1]).all():
+        return Points(x, y)
+    x, y = x[order := np.argsort(x, kind="stable")], y[order]
     starts = _starts(x)
     return Points(x[starts], np.add.reduceat(y, starts) / np.diff(starts, append=len(x)))
 
@@ -72,11 +73,14 @@ def against(curve: Points, axis: Points) -> Points:
 def smoothed(curve: Points, weight: float) -> Points:
     """An exponential moving average, corrected for starting at zero. Gaps stay gaps."""
     is_finite = np.isfinite(curve.values)
-    finite = curve.values[is_finite].tolist()
-    sums = itertools.accumulate(finite, lambda total, value: weight * total + value)
-    weights = (1 - weight ** np.arange(1, len(finite) + 1)) / (1 - weight)
+    sums, weights = curve.values[is_finite], np.ones(is_finite.sum())
+    reach = 1  # Each sum has that many values so far, and takes in as many again.
+    while reach < len(sums) and (factor := weight**reach):
+        for each in (sums, weights):
+            each[reach:] += factor * each[:-reach]
+        reach *= 2
     values = curve.values.copy()
-    values[is_finite] = np.fromiter(sums, np.float64, len(finite)) / weights
+    values[is_finite] = sums / weights
     return Points(curve.steps, values)
 
 

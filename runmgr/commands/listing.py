@@ -92,11 +92,12 @@ def listing(
     reverse: bool,
     root: PathLike | None,
     all: bool = False,
+    may_fork: bool = False,
 ) -> Listing:
     conditions = Condition.parse_all(where)
     chosen, over = names_in(columns), names_in(mean_over)
     names = [*chosen, *(each.name for each in conditions), *([sort] if sort else [])]
-    needs = summaries.Needs(names, size="size" in names or not (chosen or over))
+    needs = summaries.Needs(names, "size" in names or not (chosen or over), may_fork)
     found = select(patterns, root)
     runs = summaries.on_disk(found.on_disk, needs)
     if found.in_mirror:

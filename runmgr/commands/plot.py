@@ -1,6 +1,5 @@
 """`plot`: the curves of many runs, and their labels."""
 
-from array import array
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -121,19 +120,9 @@ def _labels(fields: Fields, groups: list[Group]) -> list[str]:
 def _read(run: Report, metrics: list[str], known: dict[str, None]) -> dict[str, Points]:
     """Those of the metrics that this run has. The names of all that it has go into `known`."""
     folder = RunFolder(run["path"])
-    later = read_annotations(folder).rows()
-    # A later score replaces what was logged at its step.
-    scores = {name: {row["step"]: row[name] for row in later if name in row} for name in metrics}
-    columns = {name: (array("d", s), array("d", s.values()), s) for name, s in scores.items()}
-    seen: Report = {}
-    for row in logs.read_rows(folder):
-        seen |= row
-        for name, (steps, values, scored) in columns.items():
-            if name in row and row["step"] not in scored:
-                steps.append(row["step"])
-                values.append(row[name])
-    known |= dict.fromkeys(name for name in seen if name != "step")
-    return {name: curves.points(x, y) for name, (x, y, _) in columns.items() if x}
+    found = logs.read_curves(folder, read_annotations(folder).rows())
+    known |= dict.fromkeys(found)
+    return {name: curves.points(*found[name]) for name in metrics if name in found}
 
 
 def _axis(run: Report, name: str, read: dict[str, Points]) -> Points:

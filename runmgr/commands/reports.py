@@ -107,17 +107,8 @@ def show(run: PathLike, *, root: PathLike | None = None) -> Report:
     seconds = sum(attempt["seconds"] or 0 for attempt in attempts)
     blocked = sum(attempt["blocked"] or 0 for attempt in attempts)
 
-    curves: dict[str, dict[str, list[float]]] = {}
-    for row in itertools.chain(logs.read_rows(folder), annotations.rows()):
-        step = row.pop("step")
-        for metric, value in row.items():
-            curve = curves.get(metric) or curves.setdefault(metric, {"steps": [], "values": []})
-            curve["steps"].append(step)
-            curve["values"].append(value)
+    curves = logs.read_curves(folder, annotations.rows())
     scored = dict.fromkeys(name for scores in annotations.scores.values() for name in scores)
-    for name in scored:  # In the order of their steps, and in place of what was logged there.
-        points = sorted(dict(zip(*curves[name].values(), strict=True)).items())
-        curves[name] = {"steps": [x for x, _ in points], "values": [y for _, y in points]}
     return report | {
         "size": usage.size_of(folder),
         "pinned": [manifest.step for path, manifest in entries if path.name in annotations.pins],
@@ -128,5 +119,5 @@ def show(run: PathLike, *, root: PathLike | None = None) -> Report:
         "pending_changes": record.pending_changes,
         "seconds": seconds,
         "checkpoint_share": blocked / seconds if seconds else None,
-        "curves": curves,
+        "curves": {name: {"steps": x, "values": y} for name, (x, y) in curves.items()},
     }

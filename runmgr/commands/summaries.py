@@ -1,5 +1,6 @@
 """What is known of a run without reading all of its logs: the data behind one row of `ls`."""
 
+import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -21,12 +22,15 @@ if TYPE_CHECKING:
     from runmgr.mirror.address import Address
     from runmgr.mirror.view import View
 
+_RUNS_FOR_A_PROCESS, _MOST_PROCESSES = 150, 8
+
 
 class Needs(NamedTuple):
     """The parts of a summary that cost time, and are read only on request."""
 
     names: Sequence[str] = ()  # The metrics among these are searched for in the whole log.
     size: bool = True
+    may_fork: bool = False  # Only the command line may: a program can have threads, or a GPU.
 
 
 class Saved(NamedTuple):
@@ -182,20 +186,32 @@ def _unreadable(name: str, path: object, error: Exception) -> Report:
     return {"name": name, "path": str(path), "status": "unreadable"}
 
 
+def _one_on_disk(
+    needs: Needs, run: tuple[str, RunFolder]
+) -> tuple[Report, RunFolder, RunRecord] | tuple[Report]:
+    name, folder = run
+    try:
+        record = read_record(folder)
+        report = summary(name, folder, record, saved_on_disk(folder, record), needs.names)
+        report |= {"size": usage.size_of(folder)} if needs.size else {}
+    except (RunError, OSError) as error:
+        return (_unreadable(name, folder.path, error),)
+    return (report,) if report["status"] == "finished" else (report, folder, record)
+
+
 def on_disk(runs: Mapping[str, RunFolder], needs: Needs) -> list[Report]:
-    reports, readable = [], []
-    for name, folder in runs.items():
-        try:
-            record = read_record(folder)
-            report = summary(name, folder, record, saved_on_disk(folder, record), needs.names)
-            if needs.size:
-                report["size"] = usage.size_of(folder)
-            readable.append((report, folder, record))
-        except (RunError, OSError) as error:
-            report = _unreadable(name, folder.path, error)
-        reports.append(report)
-    add_jobs(readable)
-    return reports
+    read = functools.partial(_one_on_disk, needs)
+    workers = min(len(runs) // _RUNS_FOR_A_PROCESS, os.cpu_count() or 1, _MOST_PROCESSES)
+    if needs.may_fork and workers > 1:
+        import multiprocessing
+        from concurrent.futures import ProcessPoolExecutor
+
+        with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
+            found = list(pool.map(read, runs.items(), chunksize=_RUNS_FOR_A_PROCESS // 2))
+    else:
+        found = list(map(read, runs.items()))
+    add_jobs(each for each in found if len(each) == 3)
+    return [each[0] for each in found]
 
 
 def in_mirror(runs: Mapping[str, "Address"], needs: Needs) -> list[Report]:

@@ -10,12 +10,14 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from torch.utils.data import DataLoader
 
+from runmgr import patching
+from runmgr.objects import names
 from runmgr.objects.loaders.components import attributes, parts
 
 
@@ -36,7 +38,7 @@ class _Watch:
 
     def __init__(self) -> None:
         self.attempts = 0
-        self.originals: dict[tuple[type, str], Any] = {}
+        self.patches, self.patched = ExitStack(), set[tuple[type, str]]()
         self.calls: dict[int, Calls] = {}
         self.is_live: Callable[[], bool] = lambda: True
         self.modules = 0  # The size of `sys.modules` at the last search through all classes.
@@ -123,10 +125,10 @@ def _meeting(init: Callable[..., None]) -> Callable[..., None]:
 
 def _replace(kind: type, name: str, wrap: Callable[[Any], Any]) -> None:
     original = vars(kind).get(name)
-    if type(original) is types.FunctionType and (kind, name) not in _watch.originals:
+    if type(original) is types.FunctionType and (kind, name) not in _watch.patched:
         with suppress(TypeError, AttributeError):
-            setattr(kind, name, wrap(original))
-            _watch.originals[kind, name] = original
+            _watch.patches.enter_context(patching.replaced(kind, name, wrap(original)))
+            _watch.patched.add((kind, name))
 
 
 def watch(values: Iterable[Any]) -> None:
@@ -135,23 +137,11 @@ def watch(values: Iterable[Any]) -> None:
             _replace(base, "set_epoch", _noting)
 
 
-def _all_classes() -> Iterable[type]:
-    found: dict[int, type] = {}
-    pending: list[type] = [object]
-    while pending:
-        children: list[type] = type.__subclasses__(pending.pop())
-        for kind in children:
-            if id(kind) not in found:
-                found[id(kind)] = kind
-                pending.append(kind)
-    return found.values()
-
-
 def _watch_all() -> None:
     """Watch every class's `set_epoch`. Repeated after imports, which may bring new classes."""
     if _watch.attempts and _watch.modules != len(sys.modules):
         _watch.modules = len(sys.modules)
-        for kind in _all_classes():
+        for kind in names.descendants(object):
             if "set_epoch" in vars(kind):
                 _replace(kind, "set_epoch", _noting)
 
@@ -170,9 +160,8 @@ def watching() -> Iterator[None]:
     finally:
         _watch.attempts -= 1
         if not _watch.attempts:
-            for (kind, name), original in _watch.originals.items():
-                setattr(kind, name, original)
-            _watch.originals, _watch.is_live = {}, lambda: True
+            _watch.patches.close()
+            _watch.patched, _watch.is_live = set(), lambda: True
 
 
 def expect_replay(is_live: Callable[[], bool]) -> None:

@@ -269,16 +269,17 @@ class Graph:
                 apart.append(set(map(id, stored)))  # They may have origins.
         elif self._is_worth_packing(container, path):
             is_mapping = isinstance(container, dict)
-            values = list(container.values() if is_mapping else container)
+            values = container.values() if is_mapping else container
+            values = values if type(values) is list else list(values)
             keys = [list(container)] if is_mapping else []
         else:
             return None
         pack = packing.pack(
             values, keys[0] if keys else None, self._setting(container, path, apart)
         )
-        if stored is None and 2 * pack.loose_items > len(values):
+        if stored is None and 2 * pack.loose_items > pack.length:
             return None
-        return self._node_of(pack, len(values), path)
+        return self._node_of(pack, path)
 
     def _is_worth_packing(self, container: Any, path: str) -> bool:
         if not self._may_pack or self._open_packs >= _DEEPEST_PACK:
@@ -339,9 +340,9 @@ class Graph:
             found.append(bulk.among(ids, {id(each.value) for each in search.changed.values()}))
         return np.logical_or.reduce(found + [pack.has(ids) for pack in self._packs])
 
-    def _node_of(self, pack: packing.Pack, length: int, path: str) -> dict[str, Any]:
+    def _node_of(self, pack: packing.Pack, path: str) -> dict[str, Any]:
         encoder = self._encoder
-        node: dict[str, Any] = {"$": "packed", "length": length, "columns": pack.columns}
+        node: dict[str, Any] = {"$": "packed", "length": pack.length, "columns": pack.columns}
         node["classes"] = [encoder.of_class("namedtuple", each) for each in pack.tuples]
         node |= {"loose": [], "places": [each.keys for each in pack.loose], "links": []}
         self._packs.append(pack)

@@ -24,9 +24,8 @@ from runmgr.errors import Misfit
 from runmgr.objects import digests, iterators, names, parts, rebuilding, records, rng, services
 from runmgr.objects.baseline import Baseline, Path, label, objects_of
 from runmgr.objects.memory import Memory, address_of
-from runmgr.objects.parts import ABSENT, Leaf, Role
+from runmgr.objects.parts import ABSENT, SCALARS, Leaf, Role
 from runmgr.objects.records import (
-    SCALARS,
     Composed,
     Generator,
     Instance,

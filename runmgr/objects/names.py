@@ -36,7 +36,7 @@ def by_name(name: str) -> Any:
     return found
 
 
-def _descendants(base: type) -> Iterator[type]:
+def descendants(base: type) -> Iterator[type]:
     kind: type
     pending, seen = [base], {id(base)}
     while pending:
@@ -52,7 +52,7 @@ def find_class(name: str, base: type = object) -> Any:
     if isinstance(found := by_name(name), type):
         return found if issubclass(found, base) else None
     qualified = name.partition(":")[2]
-    kinds = (kind for kind in _descendants(base) if kind.__qualname__ == qualified)
+    kinds = (kind for kind in descendants(base) if kind.__qualname__ == qualified)
     return next((kind for kind in kinds if class_name(kind) == name), None)
 
 

@@ -19,9 +19,9 @@ import numpy as np
 import torch
 
 from runmgr.objects import names, parts
+from runmgr.objects.parts import SCALARS
 from runmgr.objects.records import (
     RECORDS,
-    SCALARS,
     Composed,
     Instance,
     Link,
@@ -199,9 +199,15 @@ class Pack:
         self._tables: list[tuple[type, Numbers, Numbers]] = []  # Ordered ids, and their numbers.
         self._count = 0
         self._bases: list[Numbers] = []
+        floats = bulk.floats(values)
+        values = values if floats is not None else list(values)  # A thread may add to the user's.
+        self.length = len(values if floats is None else floats)
         self.columns = [] if keys is None else [self._column(keys, _Spot(_keys_of_key, 1))]
         name = str if keys is None else lambda index: str(key_name(keys[index], index))
-        self.columns.append(self._column(values, _Spot(lambda index: [name(index)])))
+        if floats is None:
+            self.columns.append(self._column(values, _Spot(lambda index: [name(index)])))
+        else:
+            self.columns.append({"of": "numbers", "values": self.block(floats)})
         del self._setting  # It leads back to this pack, which would keep the user's items alive.
 
     def things(self) -> list[tuple[Numbers, Numbers]]:

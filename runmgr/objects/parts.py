@@ -37,6 +37,7 @@ from runmgr.usercode import is_our_file, is_users_file
 
 Answer = typing.TypeVar("Answer")
 ABSENT: Any = object()
+SCALARS = frozenset({int, float, str, bool, type(None)})
 # Builtin containers that a class may extend, the more special ones first.
 CONTENT_TYPES = (Counter, OrderedDict, defaultdict, dict, list, deque, set)
 _KNOWN_BASES = {object, types.SimpleNamespace, typing.Generic, *CONTENT_TYPES}

@@ -11,10 +11,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from runmgr.objects import parts
-from runmgr.objects.parts import Leaf, Role
+from runmgr.objects.parts import SCALARS, Leaf, Role
 from runmgr.tensors import sharded
-
-SCALARS = frozenset({int, float, str, bool, type(None)})
 
 
 class Placeholder(enum.Enum):

@@ -53,6 +53,10 @@ def note_data(groups: Iterable[Group], skipped: Numbers, keeps_copies: bool) -> 
                     group.copies[row] = facet.read(value)
 
 
+def _joined(level: list[tuple[Numbers, Objects]]) -> Iterable[Any]:
+    return level[0] if len(level) == 1 else map(np.concatenate, zip(*level, strict=True))
+
+
 class Search:
     """One look at the program. It goes on from whichever objects it is given."""
 
@@ -119,7 +123,7 @@ class Search:
                 numbers = self.baseline.numbers_at(addresses(objects))
                 level = [(np.where(are_known | self._are_known(numbers), numbers, -1), objects)]
                 while level:
-                    level = self._visit(*map(np.concatenate, zip(*level, strict=True)))
+                    level = self._visit(*_joined(level))
                 if not self._stale:
                     return
                 # Whatever holds one of those has changed, so look again.
@@ -130,12 +134,14 @@ class Search:
         is_due = (numbers >= 0) & ~self._is_seen[numbers] & ~self.baseline.is_gone[numbers]
         if not is_due.all():
             numbers, objects = numbers[is_due], objects[is_due]
-        if (np.diff(numbers) <= 0).any():
+        if (numbers[1:] <= numbers[:-1]).any():
             numbers, firsts = np.unique(numbers, return_index=True)
             objects = objects[firsts]
         self._is_seen[numbers] = True
         below: list[tuple[Numbers, Objects]] = []
         for group, span in self.baseline.by_group(numbers):
+            if group.is_untouched(objects[span]):
+                continue
             rows, alike = numbers[span] - group.first, objects[span]
             if not group.references:  # Another kind of object may have taken the address.
                 kinds = objects_of(map(type, alike), len(alike))
@@ -157,7 +163,8 @@ class Search:
         for column, values in zip(table.columns, columns, strict=True) if len(columns[0]) else ():
             now = addresses(values)
             if is_aligned and np.array_equal(now, column.addresses):
-                below += [(column.numbers, values[column.at])] if len(column.at) else []
+                held = values if len(column.at) == len(values) else values[column.at]
+                below += [(column.numbers, held)] if len(held) else []
                 continue
             if len(column.addresses):
                 owners = np.repeat(np.arange(len(rows)), lengths)
@@ -211,6 +218,7 @@ class _Confirming(Search):
     """It notes no change, and passes over containers that are long enough to be packed."""
 
     def _compare(self, table: Table, rows: Numbers, objects: Objects, below: list[Any]) -> Numbers:
-        if (is_short := table.lengths[rows] < _MOST_ONE_BY_ONE).any():
+        is_short = table.lengths[rows] < _MOST_ONE_BY_ONE
+        if is_short.any() and any(len(each.at) for each in table.columns):
             super()._compare(table, rows[is_short], objects[is_short], below)
         return rows[:0]

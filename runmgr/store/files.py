@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 BLOCK = 4096
-_CHUNK = 32 << 20
+_CHUNK = 256 << 20  # After each, this thread has to wait for a core that training is using.
 _SCRATCH = re.compile(r"\.runmgr-[0-9a-f]{16}")
 
 

@@ -1,13 +1,18 @@
 """`metrics.jsonl` and the TensorBoard event files: reading them, and cutting them back."""
 
+import io
 import itertools
 import json
+import operator
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+import orjson
 
 from runmgr.messages import failing_to, warn
 from runmgr.store import files
@@ -21,6 +26,7 @@ Row = dict[str, Any]
 _EVENT_FILE = re.compile(r"events\.out\.tfevents\.([0-9]{10})\.runmgr")
 _TAIL = 1 << 16
 _BLOCK = 1 << 20
+_STEP = operator.itemgetter("step")
 _MOST_ROWS_OF_A_STEP = 100
 
 
@@ -42,35 +48,35 @@ def _row(line: bytes) -> Row | None:
     return row if is_row and all(isinstance(value, int | float) for value in row.values()) else None
 
 
-def _all_rows(lines: list[bytes]) -> list[Row] | None:
-    """Parse many lines in one call, which is several times quicker. None if any is not a row."""
+def _all_rows(block: bytes) -> list[Row] | None:
+    """Parse many lines in one call, which is far quicker. None if any is not a row, or has NaN."""
     try:
-        rows = json.loads(b"[%s]" % b",".join(lines))
-        steps = {type(row["step"]) for row in rows}
+        rows = orjson.loads(b"[%s]" % block.removesuffix(b"\n").replace(b"\n", b","))
+        steps = set(map(type, map(_STEP, rows)))
         values = set(map(type, itertools.chain.from_iterable(map(dict.values, rows))))
-    except (ValueError, TypeError, KeyError, RecursionError):
+    except (ValueError, TypeError, KeyError):
         return None
-    is_sound = len(rows) == len(lines) and steps == {int} and values <= {int, float, bool}
+    is_sound = len(rows) == block.count(b"\n") and steps == {int} and values <= {int, float, bool}
     return rows if is_sound else None
 
 
-def read_rows(folder: RunFolder) -> Iterator[Row]:
+def _blocks_of_rows(folder: RunFolder) -> Iterator[list[Row]]:
     if not folder.metrics.exists():
         return
     unreadable, count = [], 0
     with failing_to(f"read the metrics of {folder}"), open(folder.metrics, "rb") as file:
-        while lines := file.readlines(_TAIL):
-            if rows := _all_rows(lines):
-                yield from rows
-            else:
-                for number, line in enumerate(lines, count + 1):
+        while block := file.read(_TAIL) + file.readline():
+            if (rows := _all_rows(block)) is None:
+                rows = []
+                for number, line in enumerate(io.BytesIO(block), count + 1):
                     if row := _row(line):
-                        yield row
+                        rows.append(row)
                     elif line.endswith(b"\n") and line.strip():
                         unreadable.append(number)
-            count += len(lines)
+            yield rows
+            count += block.count(b"\n")
             # A line without its end is still being written, or was cut off by a kill.
-            if not lines[-1].endswith(b"\n"):
+            if not block.endswith(b"\n"):
                 break
     if unreadable:
         more = f", and so were {len(unreadable) - 1} more lines" if unreadable[1:] else ""
@@ -78,6 +84,31 @@ def read_rows(folder: RunFolder) -> Iterator[Row]:
             f"{shown(folder.metrics)}:{unreadable[0]} is not a row of metrics. "
             f"It was skipped{more}."
         )
+
+
+def read_rows(folder: RunFolder) -> Iterator[Row]:
+    return itertools.chain.from_iterable(_blocks_of_rows(folder))
+
+
+def read_curves(folder: RunFolder, later: Iterable[Row]) -> dict[str, tuple[list[int], list[Any]]]:
+    """Each metric's steps and values. A `later` score replaces what was logged at its step."""
+    curves: dict[str, tuple[list[int], list[Any]]] = defaultdict(lambda: ([], []))
+    for rows in _blocks_of_rows(folder):
+        for names, alike in itertools.groupby(rows, tuple):
+            steps = list(map(_STEP, group := list(alike)))
+            for name in names:
+                if name != "step":
+                    curves[name][0].extend(steps)
+                    curves[name][1].extend(map(operator.itemgetter(name), group))
+    scores: dict[str, dict[int, Any]] = defaultdict(dict)
+    for row in later:
+        for name in (name for name in row if name != "step"):
+            scores[name][row["step"]] = row[name]
+    for name, scored in scores.items():
+        logged = (point for point in zip(*curves[name], strict=True) if point[0] not in scored)
+        points = sorted([*logged, *scored.items()], key=operator.itemgetter(0))
+        curves[name] = [x for x, _ in points], [y for _, y in points]
+    return dict(curves)
 
 
 def _blocks_backwards(path: Path, end: int | None) -> Iterator[bytes]:

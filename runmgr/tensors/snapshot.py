@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Iterator, Mapping, MutableMapping
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import torch
@@ -227,7 +228,8 @@ class Snapshot:
         self._targets: list[torch.Tensor] = []
         self._sources: list[torch.Tensor] = []
         self._guarded: list[tuple[Optimizer, _WaitingState]] = []
-        self._copied = threading.Event()
+        self._copied: Future[None] = Future()
+        self._late_files = {each.file for each in late}
         self._lock = threading.Lock()
         self._torn = False
         self.waited = 0.0
@@ -252,7 +254,11 @@ class Snapshot:
             self._guarded.append((optimizer, guard))
 
     def complete(self) -> Files:
-        """Copy what was left for later, and return the content of each file."""
+        """The content of each file. The others are written while the late tensors are copied."""
+        threading.Thread(target=self._copy_late, name="runmgr-copier", daemon=True).start()
+        return self._files()
+
+    def _copy_late(self) -> None:
         try:
             with forks.held_off():
                 for gpu, event in self._events.items():
@@ -261,16 +267,17 @@ class Snapshot:
                     stream.wait_event(event)
                     torch.cuda.set_stream(stream)
                 _copy(self._targets, self._sources)
-        finally:
-            self._copied.set()
-        return self._files()
+        except BaseException as error:
+            self._copied.set_exception(error)
+        else:
+            self._copied.set_result(None)
 
     def release(self) -> None:
         """Wait for the copy, after which the optimizers may change their state."""
         if not self._guarded:
             return
         started = time.perf_counter()
-        self._copied.wait()
+        self._copied.exception()  # The writer raises it.
         self.is_torn()
         self._sources = []
         for optimizer, guard in self._guarded:
@@ -291,7 +298,9 @@ class Snapshot:
         return self._images[file].views
 
     def _files(self) -> Files:
-        for name, image in self._images.items():
+        for name, image in sorted(self._images.items(), key=lambda e: e[0] in self._late_files):
+            if name in self._late_files:
+                self._copied.result()
             header = tensorfile.header(image.described, self._documents[name].metadata())
             yield name, [header, Aligned(image.data)]
 

@@ -1,5 +1,6 @@
 """Reading a safetensors file in one pass that also hashes it."""
 
+import ctypes
 import itertools
 import mmap
 import os
@@ -18,9 +19,12 @@ from runmgr.store.files import BLOCK, Digest
 from runmgr.tensors.tensorfile import Slot, as_bytes, parse
 
 _WORTH_MAPPING = 32 << 10
+_WORTH_HUGE_PAGES = 4 << 20
+_MADV_HUGEPAGE = 14
 _BATCH_BYTES = 4 << 20
 _BATCH_PARTS = 1024  # IOV_MAX
 _READERS = 4
+_madvise = ctypes.CDLL(None).madvise
 
 Test = Callable[[str], bool]  # Of a tensor's name.
 
@@ -64,8 +68,10 @@ class Views:
 
 
 def _empty(slot: Slot) -> tuple[torch.Tensor, memoryview]:
-    # Not on huge pages: a virtual machine may have to ask its host for those, which is far slower.
     tensor = torch.empty(slot.shape, dtype=slot.dtype, device="cpu")
+    if tensor.nbytes >= _WORTH_HUGE_PAGES:  # They are several times as quick to touch.
+        start = ctypes.c_void_p(tensor.data_ptr() + -tensor.data_ptr() % BLOCK)
+        _madvise(start, ctypes.c_size_t(tensor.nbytes - BLOCK), _MADV_HUGEPAGE)
     return tensor, as_bytes(tensor)
 
 

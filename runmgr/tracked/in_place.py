@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from runmgr.objects.records import SCALARS, everything_in
+from runmgr.objects.parts import SCALARS
+from runmgr.objects.records import everything_in
 from runmgr.tensors import sharded
 
 

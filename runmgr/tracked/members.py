@@ -8,7 +8,8 @@ import torch
 
 from runmgr.objects import rng
 from runmgr.objects.baseline import Baseline
-from runmgr.objects.records import SCALARS, children, everything_in, is_supplied, key_name
+from runmgr.objects.parts import SCALARS
+from runmgr.objects.records import children, everything_in, is_supplied, key_name
 from runmgr.tracked.kinds import table
 from runmgr.tracked.kinds.base import CONTAINER, Member
 

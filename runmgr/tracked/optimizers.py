@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 
 from runmgr import compat
 from runmgr.objects import parts
-from runmgr.objects.records import SCALARS, children
+from runmgr.objects.parts import SCALARS
+from runmgr.objects.records import children
 from runmgr.tensors import cuda_graphs, sharded
 from runmgr.tracked.in_place import InPlace
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from runmgr.objects import rebuilding
 from runmgr.objects.decoder import as_dataclass
+from runmgr.objects.parts import SCALARS
 from runmgr.objects.records import (
-    SCALARS,
     Composed,
     Generator,
     Instance,

@@ -11,7 +11,8 @@ from torch import nn
 from runmgr.errors import CheckpointError
 from runmgr.messages import listed, warn
 from runmgr.objects.compare import difference
-from runmgr.objects.records import SCALARS, Placeholder
+from runmgr.objects.parts import SCALARS
+from runmgr.objects.records import Placeholder
 from runmgr.tensors import sharded
 from runmgr.tracked import keys as key_names
 from runmgr.tracked import modules

@@ -50,7 +50,6 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--saves", type=int, default=3, help="in each round; 2 or more")
     parser.add_argument("--folder", default=".", help="on the disk to measure")
-    parser.add_argument("--recycle", action="store_true", help="touch memory before a restore")
     options = parser.parse_args()
 
     warnings.filterwarnings("ignore", module="torch.distributed")
@@ -61,7 +60,7 @@ def main() -> None:
         for size in options.gigabytes if "saving" in options.only else ():
             for tensors in options.tensors:
                 counts = options.rounds, options.saves
-                saving.compare(scratch, options.ways, size, tensors, *counts, options.recycle)
+                saving.compare(scratch, options.ways, size, tensors, *counts)
         for name, part in WITHOUT_OPTIONS.items():
             if name in options.only:
                 part.compare(scratch)

@@ -2,18 +2,36 @@
 
 import multiprocessing
 import re
+import subprocess
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+# In another process, so that it adds nothing to this one's peak.
+_TOUCH = """
+import mmap, sys
+memory = mmap.mmap(-1, size := int(sys.argv[1]), mmap.MAP_PRIVATE)
+memory.madvise(mmap.MADV_HUGEPAGE)
+memory[::4096] = bytes(-(-size // 4096))
+"""
 
 
 def in_new_process(function: Callable[..., T], *arguments: Any) -> T:
     # Forked from one that has only imported, so it is quick and still has no threads or GPU.
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def warm_memory(size: int) -> None:
+    """Touch that much and free it, so that the next to ask for memory gets those pages.
+
+    A virtual machine gives idle memory back to its host, and is slow to touch it again. That would
+    count against whichever way needs fresh memory, the page cache included.
+    """
+    subprocess.run([sys.executable, "-S", "-c", _TOUCH, str(size)], check=True)
 
 
 def peak_memory() -> int:

@@ -18,7 +18,7 @@ from runmgr.store import catalog
 from runmgr.store.manifest import write_manifest
 from runmgr.store.paths import RunFolder
 
-_ROUNDS = 5
+_ROUNDS = 3
 _PLOTTED = 20
 # The peak is read by the process itself: the kernel's count would include this one's memory.
 _PEAK = "import atexit; atexit.register(lambda: print(open('/proc/self/status').read()))"
@@ -63,7 +63,7 @@ def _timed(code: str, *arguments: object) -> tuple[float, float]:
 def compare(scratch: Path) -> None:
     main = "from runmgr.cli.main import main; main()"
     commands: dict[str, tuple[object, ...]] = {"`import torch`": ("import torch",)}
-    for count in (1000, 10_000):
+    for count in (1000,):
         in_new_process(_train, run := scratch / f"saved{count}", 1, 1)
         _repeat_checkpoint(run, count)
         commands[f"`history`, {count:,} checkpoints"] = main, "history", run
@@ -74,10 +74,10 @@ def compare(scratch: Path) -> None:
         within = f"import os; os.chdir({str(scratch / f'project{count}')!r}); {main}"
         commands[f"`ls`, {count:,} runs"] = within, "ls"
         commands[f"`ls` with an option, {count:,} runs"] = within, "ls", "--root=runs"
-    for count in (100_000, 1_000_000):
+    for count in (1_000_000,):
         in_new_process(_train, run := scratch / f"logged{count}", count, count)
         commands[f"`show`, {count:,} logged steps"] = main, "show", run
-    for count in (10_000, 100_000):
+    for count in (5000, 50_000):
         in_new_process(_train, run := scratch / f"curve{count}", count, count)
         _repeat_run(run, root := scratch / f"sweep{count}")
         plot = main, "plot", f"--root={root}", "--metric=loss", "--smooth=0.9"

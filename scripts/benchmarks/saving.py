@@ -7,17 +7,21 @@ from contextlib import suppress
 from pathlib import Path
 from statistics import median
 
-import torch
-
-from benchmarks.harness import in_new_process, peak_memory, print_table, reset_peak_memory
+from benchmarks.harness import (
+    in_new_process,
+    peak_memory,
+    print_table,
+    reset_peak_memory,
+    warm_memory,
+)
 from benchmarks.ways import WAYS
 from benchmarks.workload import Workload
 from runmgr.store import files
-from runmgr.tensors.tensorfile import allocate
 
 Samples = dict[str, list[float]]
 _QUIET_STEPS = 3
 _RESTORES = 2
+_WARM_COPIES = 3
 
 
 class _Done(Exception):
@@ -50,6 +54,7 @@ def _save(name: str, folder: Path, gigabytes: float, tensors: int, saves: int) -
         for index in range(saves):
             (target := folder / str(index)).mkdir()
             quiet = median(step()[0] for _ in range(_QUIET_STEPS))
+            warm_memory(_WARM_COPIES * work.size)
             way.durable_at, began = None, work.now()
             steps = [step(target)]
             while way.durable_at is None:
@@ -64,13 +69,11 @@ def _save(name: str, folder: Path, gigabytes: float, tensors: int, saves: int) -
     return found
 
 
-def _restore(name: str, folder: Path, gigabytes: float, tensors: int, recycle: bool) -> float:
+def _restore(name: str, folder: Path, gigabytes: float, tensors: int) -> float:
     for path in filter(Path.is_file, folder.rglob("*")):  # Into the page cache.
         files.digest_of(path)
     work = Workload(gigabytes, tensors)
-    if recycle:
-        # A virtual machine may give idle memory back to its host, and be slow to touch it again.
-        torch.frombuffer(allocate(2 * work.size), dtype=torch.uint8).zero_()
+    warm_memory(_WARM_COPIES * work.size)
     began = work.now()
     way = WAYS[name](work, folder)
     with suppress(_Done), way.stack:
@@ -82,13 +85,7 @@ def _restore(name: str, folder: Path, gigabytes: float, tensors: int, recycle: b
 
 
 def compare(
-    scratch: Path,
-    names: list[str],
-    gigabytes: float,
-    tensors: int,
-    rounds: int,
-    saves: int,
-    recycle: bool,
+    scratch: Path, names: list[str], gigabytes: float, tensors: int, rounds: int, saves: int
 ) -> None:
     for library in filter(None, (WAYS[name].library for name in names)):
         importlib.import_module(library)
@@ -100,7 +97,7 @@ def compare(
                 for key, values in in_new_process(_save, *arguments, saves).items():
                     samples[name][key] += values
                 for _ in range(_RESTORES if WAYS[name].can_restore else 0):
-                    samples[name]["restore"].append(in_new_process(_restore, *arguments, recycle))
+                    samples[name]["restore"].append(in_new_process(_restore, *arguments))
             files.sync(scratch)
 
     def cell(values: list[float]) -> str:

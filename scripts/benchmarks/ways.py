@@ -1,6 +1,7 @@
 """Each way to save and restore. All end in an fsync, which most peers leave to the caller."""
 
 import os
+import threading
 import time
 from collections import defaultdict
 from concurrent.futures import Future
@@ -231,6 +232,13 @@ class DirectWrite(Way):
         self.sync(target)
 
 
+class DirectWriteBeside(DirectWrite):
+    """The same while training goes on, which a virtual disk slows, and is slowed by."""
+
+    def save(self, target: Path) -> None:
+        threading.Thread(target=super().save, args=(target,)).start()
+
+
 WAYS: dict[str, type[Way]] = {
     "runmgr": Runmgr,
     "runmgr, background off": RunmgrInForeground,
@@ -243,4 +251,5 @@ WAYS: dict[str, type[Way]] = {
     "Accelerate": Accelerate,
     "limit: copy the weights": CopyOfWeights,
     "limit: direct write": DirectWrite,
+    "limit: direct write, in a thread": DirectWriteBeside,
 }

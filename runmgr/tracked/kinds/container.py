@@ -10,7 +10,8 @@ import torch
 
 from runmgr.objects import parts
 from runmgr.objects.graph import Graph, Scope
-from runmgr.objects.records import SCALARS, children, key_name
+from runmgr.objects.parts import SCALARS
+from runmgr.objects.records import children, key_name
 from runmgr.tracked.kinds.base import CONTAINER, Lookup, Stored, Tracked
 
 # An optimizer's state goes with a parameter by its name, or else by its position.

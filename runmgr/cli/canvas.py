@@ -1,14 +1,11 @@
-"""Drawing with braille characters, which have 2 x 4 dots, and the small curves of `show`."""
+"""Drawing with braille characters, which have 2 x 4 dots."""
 
 import itertools
 import math
 from collections.abc import Sequence
 
 from runmgr.cli.table import styled
-from runmgr.messages import number
 
-_ROWS = 4
-_LABEL = 10
 _DOT_BITS = ((0x01, 0x02, 0x04, 0x40), (0x08, 0x10, 0x20, 0x80))
 
 
@@ -65,37 +62,3 @@ class Canvas:
             ).rstrip()
             for row in grid
         ]
-
-
-def _column_means(points: list[tuple[float, float]], columns: int) -> list[tuple[int, float]]:
-    first, span = points[0][0], points[-1][0] - points[0][0] or 1
-    means = []
-    for x, group in itertools.groupby(
-        points, lambda p: round((p[0] - first) / span * (columns - 1))
-    ):
-        values = [value for _, value in group]
-        means.append((x, sum(value / len(values) for value in values)))
-    return means
-
-
-def plot(steps: Sequence[float], values: Sequence[float], width: int) -> list[str]:
-    """The lines of a small chart, or none if there are fewer than two finite values."""
-    points = sorted(
-        (step, value) for step, value in zip(steps, values, strict=True) if abs(value) < 1e300
-    )
-    if len(points) < 2:
-        return []
-    cells = max(10, width - _LABEL - 2)
-    means = _column_means(points, 2 * cells)
-    low, high = min(value for _, value in means), max(value for _, value in means)
-    top = 4 * _ROWS - 1
-    dots = [
-        (x, (high - value) / (high - low) * top if high > low else top // 2) for x, value in means
-    ]
-
-    canvas = Canvas(cells, _ROWS)
-    canvas.line(dots)
-    labels = [number(float(high)), *[""] * (_ROWS - 2), number(float(low))]
-    lines = [f"{label:>{_LABEL}} │{row}" for label, row in zip(labels, canvas.rows(), strict=True)]
-    first, last = f"step {points[0][0]}", str(points[-1][0])
-    return [*lines, " " * (_LABEL + 2) + first + last.rjust(cells - len(first))]
