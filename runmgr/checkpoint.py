@@ -24,6 +24,7 @@ from runmgr.store.paths import (
     existing_run,
     find_run,
     shown,
+    split_reference,
     state_file,
 )
 from runmgr.store.record import read_record, status
@@ -304,7 +305,7 @@ def names_checkpoint(reference: PathLike, root: PathLike | None) -> bool:
     """Whether this picks one checkpoint, as against a whole run."""
     if existing_run(reference, root):
         return False
-    return "@" in os.fspath(reference) or os.path.isfile(Path(reference, MANIFEST))
+    return bool(split_reference(reference)[1]) or os.path.isfile(Path(reference, MANIFEST))
 
 
 def find_checkpoint(reference: PathLike, root: PathLike | None = None) -> Checkpoint:
@@ -315,7 +316,7 @@ def find_checkpoint(reference: PathLike, root: PathLike | None = None) -> Checkp
         return Checkpoint(os.path.abspath(reference))
     run, which = os.fspath(reference), "latest"
     if names_checkpoint(reference, root):
-        run, _, which = run.rpartition("@")
+        run, which = split_reference(run)
     folder = find_run(run, root)
     checkpoints = list_checkpoints(folder)
     if not checkpoints:

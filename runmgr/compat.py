@@ -62,3 +62,8 @@ def refusal_of(framework: str, package: str, version: str) -> str | None:
         f"runmgr cannot resume the Trainer of {package} {version}. Install a version that it can:  "
         f"pip install '{package}>={first[0]}.{first[1]},<{beyond[0]}'"
     )
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """Of a library's class, which is not imported for this: until it is, it has no instances."""
+    return issubclass(type(value), getattr(sys.modules.get(module), name, ()))

@@ -32,9 +32,8 @@ if TYPE_CHECKING:
     import torch
     from torch.utils.tensorboard import SummaryWriter
 
-    from runmgr.attempt.attempt import Attempt
+    from runmgr.attempt.attempt import Attempt, Observer
     from runmgr.attempt.evaluation import Evaluation
-    from runmgr.attempt.loops import Observer
 
 _RESERVED = ("step", "strict", "wait", "per_rank")
 _entered: list["Run"] = []

@@ -31,7 +31,7 @@ from runmgr.store.record import read_record
 
 if TYPE_CHECKING:
     from runmgr.adopting.loops import Site
-    from runmgr.adopting.training import Training
+    from runmgr.adopting.training import AdoptedRun
 
 
 def _always(is_taken: bool = True) -> bool:
@@ -49,7 +49,7 @@ class Adoption(Host):
         self._stack = stack
         self._is_child = False
         self.depth = 0  # Of the frames beneath the script's.
-        self._training: Training | None = None
+        self._training: AdoptedRun | None = None
         self._texts = read_record(launch.folder).texts
         self._uses = Counter[str]()
         self._is_set_up = False
@@ -74,9 +74,9 @@ class Adoption(Host):
         children.follow(stack, script, lambda: (_arrive, (script, parsed)), self._around_child)
 
     def _watch_torch(self, torch: Any) -> None:
-        from runmgr.adopting.training import Training
+        from runmgr.adopting.training import AdoptedRun
 
-        self._training = Training(self, self._stack)
+        self._training = AdoptedRun(self, self._stack)
 
     def _log(self, values: dict[str, Any]) -> None:
         if self._training:

@@ -4,13 +4,15 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from runmgr import patching
+from runmgr.adopting.importing import Imports
 from runmgr.adopting.loops import Driver, Site
+from runmgr.adopting.outputs import Outputs
 from runmgr.attempt.attempt import Attempt
 from runmgr.data.workers import Shield
 from runmgr.errors import ConfigError
@@ -21,9 +23,6 @@ from runmgr.objects.loaders import taps
 from runmgr.run import Run, entered_runs
 from runmgr.store import catalog, launcher
 from runmgr.usercode import is_users_file
-
-if TYPE_CHECKING:
-    from runmgr.adopting.adoption import Adoption
 
 _MOST_STRAY = 20  # Gradients outside the driven loops that need not be training, such as a warm-up.
 
@@ -47,11 +46,22 @@ def _users_frames(most: int) -> list[Any]:
     return found
 
 
-class Training:
-    def __init__(self, adoption: "Adoption", stack: ExitStack) -> None:
+class Script(Protocol):
+    """What a run needs to know of the script that it is entered for."""
+
+    imports: Imports
+    outputs: Outputs
+    has_trainer: bool
+    depth: int
+
+
+class AdoptedRun:
+    """The run that the script's first driven loop enters."""
+
+    def __init__(self, script: Script, stack: ExitStack) -> None:
         self.run: Run | None = None
         self.driver: Driver | None = None
-        self._adoption = adoption
+        self._script = script
         self._attempt: Attempt | None = None
         self._has_metrics = False
         self._logged_at = self._strays = 0
@@ -66,14 +76,14 @@ class Training:
         def hide_from_compiler(module: Any) -> None:
             torch.autograd.backward = module.disable(torch.autograd.backward)
 
-        adoption.imports.after("torch._dynamo", hide_from_compiler)
+        script.imports.after("torch._dynamo", hide_from_compiler)
 
     def items(self, site: Site, data: Any, is_child: bool) -> Iterator[tuple[int, Any]] | None:
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():
             return None
         if self.run is None:
             is_rank = torch.distributed.is_available() and torch.distributed.is_initialized()
-            if self._adoption.has_trainer or entered_runs() or (is_child and not is_rank):
+            if self._script.has_trainer or entered_runs() or (is_child and not is_rank):
                 return None
             self._enter()
         if not self.driver or self.driver.is_in_step or self._is_in_a_trainer():
@@ -91,8 +101,8 @@ class Training:
         run.__enter__()
         attempt = run._attempt
         assert isinstance(attempt, Attempt)
-        self._attempt, self.driver, outputs = attempt, Driver(attempt), self._adoption.outputs
-        attempt.unnamed.variables.begin_above(self._adoption.depth)
+        self._attempt, self.driver, outputs = attempt, Driver(attempt), self._script.outputs
+        attempt.unnamed.variables.begin_above(self._script.depth)
         # The script does not say which of its metrics are timings.
         attempt.checks.is_compared = lambda name: "loss" in name.lower()
         stored, driver = attempt.start.records.get("script", {}), self.driver
@@ -159,10 +169,10 @@ class Training:
 
     def _on_stray(self) -> None:
         """A gradient or an update outside the loops that are driven."""
-        if self._adoption.has_trainer or (self.run is None and entered_runs()):
+        if self._script.has_trainer or (self.run is None and entered_runs()):
             return
         self._strays += 1
-        if self._adoption.imports.loops and self._strays != _MOST_STRAY:
+        if self._script.imports.loops and self._strays != _MOST_STRAY:
             return
         callers = _users_frames(3)
         lines = [f"{os.path.basename(f.f_code.co_filename)}:{f.f_lineno}" for f in callers]
@@ -173,6 +183,6 @@ class Training:
             "  with runmgr.Run() as run:          # Around the training.\n"
             "      for batch in run.steps(loader):  # Or: run.steps(until=STEPS)"
         )
-        if not self._adoption.imports.loops:
+        if not self._script.imports.loops:
             raise ConfigError(text)
         warn(text)

@@ -1,6 +1,7 @@
 """One process's turn at a run: its parts, and the calls that `Run` passes on to them."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ from runmgr.attempt.foreign_trainers import ForeignTrainers
 from runmgr.attempt.handlers import Handlers
 from runmgr.attempt.identity import Identity
 from runmgr.attempt.keeper import Keeper
-from runmgr.attempt.loops import Loops, Observer
+from runmgr.attempt.loops import Loops
 from runmgr.attempt.saver import Saver
 from runmgr.attempt.signals import Signals
 from runmgr.checkpoint import Checkpoint, list_checkpoints
@@ -22,7 +23,7 @@ from runmgr.data.feeds import Feeds
 from runmgr.data.workers import Shield
 from runmgr.logs.logbook import Logbook
 from runmgr.logs.output import Output
-from runmgr.logs.progress import Progress
+from runmgr.logs.progress import ProgressLine
 from runmgr.messages import batches
 from runmgr.objects.loaders import taps
 from runmgr.ranks.group import Ranks, is_choice_of_gpus_ignored, local_device
@@ -71,6 +72,16 @@ class _DataListener(taps.Listener):
     def on_loading(self, count: int) -> None:
         if count:
             self._role.say(f"replaying {batches(count)}, as this data cannot skip ahead")
+
+
+class Observer:
+    """Whoever watches the steps, as a rehearsal does. This one does nothing."""
+
+    longest_pass = math.inf  # In steps.
+    attempt: "Attempt"  # Set before the first step.
+
+    def on_step(self, batch: Any) -> None:
+        """Called just before each step."""
 
 
 class Attempt:
@@ -130,7 +141,9 @@ class Attempt:
         self.boundary = Boundary(
             settings.save_every, ranks, role, signals, replay, keeper, saver, logbook, checks
         )
-        self.loops = Loops(role, replay, self.boundary, keeper, checks, observer)
+        self.loops = Loops(
+            role, replay, self.boundary, keeper, checks, observer.on_step, observer.longest_pass
+        )
 
         cleanup.enter_context(self.boundary.opened())
         self._foreign_trainers = ForeignTrainers(role)
@@ -139,7 +152,7 @@ class Attempt:
         self.is_saving = False
         self.boundary.is_in_loop = lambda: self.loops.is_inside
         if role.keeps_logs:
-            self.boundary.on_tick = functools.partial(self._show_progress, Progress(output))
+            self.boundary.on_tick = functools.partial(self._show_progress, ProgressLine(output))
         signals.has_unsaved_work, signals.awaited = self._has_unsaved_work, self._awaited
         logbook.trackers.enable(
             settings.trackers if type(observer) is Observer else (),  # A rehearsal sends nothing.
@@ -263,7 +276,7 @@ class Attempt:
             return f"step {self.position.step} to end, or the code after it, to save there"
         return "the next loop or run.save, or the end of the `with` block, to stop there"
 
-    def _show_progress(self, progress: Progress) -> None:
+    def _show_progress(self, progress: ProgressLine) -> None:
         if self.loops.is_inside and not self.replay.is_replaying:
             position, latest = self.position, self.logbook.latest
             progress.update(position.step, self.loops.total_steps, position.epoch, latest)

@@ -12,10 +12,9 @@ import torch
 
 from runmgr import credentials
 from runmgr.attempt import prelude
-from runmgr.attempt.attempt import Attempt
+from runmgr.attempt.attempt import Attempt, Observer
 from runmgr.attempt.boundary import Due, Place, stop_for
 from runmgr.attempt.iteration import Exit
-from runmgr.attempt.loops import Observer
 from runmgr.attempt.signals import Signals
 from runmgr.attempt.watchdog import Watchdog
 from runmgr.config import yaml_io

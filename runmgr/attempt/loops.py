@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from runmgr import compat
 from runmgr.attempt.boundary import NOTHING, Boundary, Due, Place
@@ -23,20 +23,7 @@ from runmgr.resume.checks import Checks
 from runmgr.resume.replay import Replay
 from runmgr.resume.wrappers import is_plain_for
 
-if TYPE_CHECKING:
-    from runmgr.attempt.attempt import Attempt
-
 ENDLESS = 2**40  # A limit for a loop that has none.
-
-
-class Observer:
-    """Whoever watches the steps, as a rehearsal does. This one does nothing."""
-
-    longest_pass = math.inf  # In steps.
-    attempt: "Attempt"  # Set before the first step.
-
-    def on_step(self, batch: Any) -> None:
-        """Called just before each step."""
 
 
 @dataclass
@@ -60,18 +47,20 @@ class Loops:
         boundary: Boundary,
         keeper: Keeper,
         checks: Checks,
-        observer: Observer,
+        on_step: Callable[[Any], None],
+        longest_pass: float,
     ) -> None:
         self.exit: Exit | None = None  # Of the last outermost loop that ran.
         self.until: int | None = None  # Its limit, if it was one of steps.
         self.total_steps: int | None = None
+        self.longest_pass = longest_pass  # In steps.
         self.is_adopted = False  # Whether they are those of a script that knows nothing of us.
         self._role = role
         self._replay = replay
         self._boundary = boundary
         self._keeper = keeper
         self._wrappers = checks.wrappers
-        self._observer = observer
+        self._on_step = on_step
         self._epochs: _Call | None = None  # The loops that are running.
         self._steps: _Call | None = None
         self._last_epoch = 0
@@ -281,7 +270,7 @@ class Loops:
     ) -> Generator[Any, None, bool]:
         replay, boundary, position = self._replay, self._boundary, self._replay.position
         size = accumulate or 1
-        most = math.inf if feed.data is None else self._observer.longest_pass * size
+        most = math.inf if feed.data is None else self.longest_pass * size
         while until is None or position.step < until:
             # To see whether a step follows, we must fetch a batch, which moves a stream's own state
             # past it. So if a save may be due, that state is noted before the fetch.
@@ -312,7 +301,7 @@ class Loops:
             batch = (
                 position.step + 1 if feed.data is None else batches if accumulate else batches[0]
             )
-            self._observer.on_step(batch)
+            self._on_step(batch)
             replay.begin_step()
             boundary.step_begins()
             del batches

@@ -30,7 +30,7 @@ from runmgr.store.manifest import Manifest, NotFinite, Occasion
 from runmgr.store.paths import TRAINER_STATE, state_file
 from runmgr.tensors import bulk
 from runmgr.tensors import snapshot as snapshots
-from runmgr.tensors.frozen import Plan, Sharing, Shelf, frozen_bytes
+from runmgr.tensors.frozen import Sharing, Shelf, SplitFiles, frozen_bytes
 from runmgr.tensors.snapshot import Buffers, Documents, Late, Snapshot
 from runmgr.tracked.tracker import Capture
 
@@ -155,7 +155,7 @@ class Saver:
         frozen = capture.frozen if self._settings.share_frozen else {}
         return self._shelf.expected(capture.documents, frozen)
 
-    def _plan(self, documents: Documents, frozen: dict[str, list[str]]) -> Plan:
+    def _plan(self, documents: Documents, frozen: dict[str, list[str]]) -> SplitFiles:
         is_first, self._is_first = self._is_first, False
         plan = self._shelf.plan(documents, frozen if self._settings.share_frozen else {})
         if record := plan.sharing.record:

@@ -28,14 +28,14 @@ class Signals:
         self.has_unsaved_work: Callable[[], bool] = lambda: False
         self.awaited: Callable[[], str | None] = lambda: None  # What must happen before a stop.
         self._previous: dict[signal.Signals, Any] = {}
-        self._watch: _Watch | None = None
+        self._watch: _SignalThread | None = None
 
     def __enter__(self) -> Self:
         if threading.current_thread() is not threading.main_thread():
             return self
         if _listening:
             self.received, self.interrupted = _listening[-1].received, _listening[-1].interrupted
-        self._watch = _listening[0]._watch if _listening else _Watch()
+        self._watch = _listening[0]._watch if _listening else _SignalThread()
         _listening.append(self)
         for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
             self.catch(number)
@@ -90,7 +90,7 @@ def _handle(number: int, frame: object) -> None:
     _say("\nrunmgr: saving after this step. Press Ctrl-C again to quit at once.\n")
 
 
-class _Watch:
+class _SignalThread:
     """A thread that hears of a signal even if the main thread is busy, or its handler replaced."""
 
     def __init__(self) -> None:

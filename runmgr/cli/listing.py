@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from runmgr.cli import views
-from runmgr.cli.table import Column, render
+from runmgr.cli.table import TableColumn, render
 from runmgr.commands.fields import Field, Report, spelled
-from runmgr.commands.groups import Group, Mean
+from runmgr.commands.groups import Mean, RunGroup
 from runmgr.commands.listing import Listing, cell_of, is_averaged
 from runmgr.config.hparams import ABSENT
 from runmgr.messages import listed, notice, number, printable, size
@@ -32,15 +32,15 @@ def _writer(field: Field) -> Callable[[Any], str]:
     return number
 
 
-def _column(field: Field, optional: bool = False) -> Column:
+def _column(field: Field, optional: bool = False) -> TableColumn:
     write = _writer(field)
     cells = ["" if value is ABSENT else write(value) for value in field.values]
     is_right = field.kind == "hparam" or is_averaged(field)
     colours = _COLOURS.get(field.name) if field.kind == "fact" else None
-    return Column(field.title, cells, is_right, optional, colours)
+    return TableColumn(field.title, cells, is_right, optional, colours)
 
 
-def _default_columns(table: Listing) -> list[Column]:
+def _default_columns(table: Listing) -> list[TableColumn]:
     fields, runs = table.fields, table.fields.runs
     columns = [_column(fields.fact(name)) for name in ("run", "status", "step")]
     if any(verdicts := [run.get("verdict") for run in runs]):
@@ -48,17 +48,17 @@ def _default_columns(table: Listing) -> list[Column]:
     if fields.has_other_code():
         columns.append(_column(fields.fact("code")))
     if any(troubles := [views.trouble(run) for run in runs]):
-        columns.append(Column("trouble", troubles))
+        columns.append(TableColumn("trouble", troubles))
     if any(jobs := [run.get("slurm") for run in runs]):
         columns.append(
-            Column("slurm", [f"{job['job']} {job['state']}" if job else "" for job in jobs])
+            TableColumn("slurm", [f"{job['job']} {job['state']}" if job else "" for job in jobs])
         )
     columns += [_column(field, optional=field is not table.columns[0]) for field in table.columns]
     rest = [*fields.differing()[: views.MOST_COLUMNS], fields.fact("size"), fields.fact("updated")]
     return columns + [_column(field, optional=True) for field in rest]
 
 
-def _mean_cells(field: Field, groups: list[Group]) -> list[str]:
+def _mean_cells(field: Field, groups: list[RunGroup]) -> list[str]:
     """`0.0633 ± 0.0059`, with the signs under each other."""
     means: list[Mean] = [cell_of(field, group) for group in groups]
     pairs = [_rounded(mean, _writer(field)) for mean in means]
@@ -85,17 +85,20 @@ def _rounded(mean: Mean, write: Callable[[Any], str]) -> tuple[str, str]:
     return write(mean.mean), f" ± {write(mean.std)}"
 
 
-def _group_columns(table: Listing, groups: list[Group]) -> list[Column]:
+def _group_columns(table: Listing, groups: list[RunGroup]) -> list[TableColumn]:
     counts = [
         f"{len(group.finished)} of {len(group.members)}"
         if group.finished != group.members
         else str(len(group.members))
         for group in groups
     ]
-    columns = [Column("runs", [group.name for group in groups]), Column("n", counts, right=True)]
+    columns = [
+        TableColumn("runs", [group.name for group in groups]),
+        TableColumn("n", counts, right=True),
+    ]
     for field in table.group_fields:
         if is_averaged(field):
-            columns.append(Column(field.title, _mean_cells(field, groups), right=True))
+            columns.append(TableColumn(field.title, _mean_cells(field, groups), right=True))
         else:
             shared = [cell_of(field, group) for group in groups]
             columns.append(_column(field._replace(kind="hparam", values=shared)))

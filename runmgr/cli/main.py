@@ -13,6 +13,7 @@ import typer
 # In the order of the help page; importing a module registers its commands.
 from runmgr.cli import training, reading, checkpoints, mirror, slurm  # noqa: F401  # isort: skip
 from runmgr.cli.app import app
+from runmgr.commands import parallel
 from runmgr.credentials import Scrubbed
 from runmgr.errors import ConfigError, RunError, RunWarning, Stopped
 from runmgr.messages import notice
@@ -79,6 +80,7 @@ def _app_for(arguments: list[str]) -> typer.Typer:
         if each.callback in _QUICK and arguments[:1] == [each.callback.__name__]:
             # They end too soon to need garbage collection, and they need no other command's parser.
             gc.disable()
+            parallel.may_fork = True
             if arguments == ["ls"]:
                 return _bare_ls()
             alone = copy.copy(app)

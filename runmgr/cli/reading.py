@@ -18,6 +18,14 @@ from runmgr.messages import printable
 from runmgr.store.paths import runs_root
 
 PANEL = "Look"
+Patterns = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="PATTERN",
+        help="Names such as 'digits*', paths, or for ls a mirror's URL. By default, all runs.",
+        autocompletion=complete_runs,
+    ),
+]
 All = Annotated[bool, typer.Option("--all", help="Also the runs that a NAME.2 has superseded.")]
 
 
@@ -33,14 +41,7 @@ def _shown(place: object) -> str:
 
 @app.command(rich_help_panel=PANEL)
 def ls(
-    url: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="PATTERN",
-            help="Names such as 'digits*', paths, or a mirror's URL. By default, all runs.",
-            autocompletion=complete_runs,
-        ),
-    ] = None,
+    url: Patterns = None,
     where: Where = None,
     columns: Annotated[
         list[str] | None,
@@ -60,15 +61,7 @@ def ls(
     if csv and json:
         raise ConfigError("Choose either --csv or --json.")
     table = read_listing(
-        url or (),
-        where or (),
-        columns or (),
-        mean_over or (),
-        sort,
-        reverse,
-        root,
-        all,
-        may_fork=True,
+        url or (), where or (), columns or (), mean_over or (), sort, reverse, root, all
     )
     if json:
         _finish_with(views.as_json(table.as_data()))
@@ -82,14 +75,7 @@ def ls(
 
 @app.command(rich_help_panel=PANEL)
 def plot(
-    patterns: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="PATTERN",
-            help="Names such as 'digits*', or paths. By default, all runs.",
-            autocompletion=complete_runs,
-        ),
-    ] = None,
+    patterns: Patterns = None,
     metric: Annotated[
         list[str] | None,
         typer.Option(metavar="A,B", help="One chart for each. By default, the best_metric."),

@@ -21,7 +21,7 @@ _COLOURS = {
 }
 
 
-class Column(NamedTuple):
+class TableColumn(NamedTuple):
     title: str
     cells: Sequence[str]
     right: bool = False
@@ -47,7 +47,7 @@ def _width(text: str) -> int:
     return cell_len(text)
 
 
-def render(columns: Sequence[Column]) -> str:
+def render(columns: Sequence[TableColumn]) -> str:
     texts = [[printable(cell) for cell in (column.title, *column.cells)] for column in columns]
     widths = [max(map(_width, cells)) for cells in texts]
     shown, hidden = list(range(len(columns))), list[str]()

@@ -17,7 +17,7 @@ from runmgr.cli.app import (
     Sweep,
     app,
 )
-from runmgr.cli.table import Column, render
+from runmgr.cli.table import TableColumn, render
 from runmgr.config.experiment import FOLDER, available
 from runmgr.errors import ConfigError
 from runmgr.messages import number, printable, printable_lines
@@ -56,7 +56,10 @@ def launch(
         )
     if experiment is None:
         found = available()
-        table = [Column("experiment", list(found)), Column("file", list(map(str, found.values())))]
+        table = [
+            TableColumn("experiment", list(found)),
+            TableColumn("file", list(map(str, found.values()))),
+        ]
         print(render(table) if found else f"No experiments in ./{FOLDER}. Write one: runmgr init")
     elif test:
         from runmgr.commands.evaluate import evaluate

@@ -6,7 +6,7 @@ import textwrap
 from datetime import datetime
 from typing import Any
 
-from runmgr.cli.table import Column, render, styled, terminal_width
+from runmgr.cli.table import TableColumn, render, styled, terminal_width
 from runmgr.commands.fields import Report, spelled
 from runmgr.config.hparams import ABSENT, Change, flatten, without_settings
 from runmgr.messages import duration, listed, number, printable, printable_lines, size
@@ -67,19 +67,19 @@ def history_table(checkpoints: list[Report]) -> str:
     # Later scores come first, then what was logged last: validation matters more than the loss.
     shown = sorted(names, key=later.__contains__)[::-1][:MOST_COLUMNS]
     metrics = [
-        Column(name, [_cell(each["metrics"].get(name)) for each in checkpoints], True, True)
+        TableColumn(name, [_cell(each["metrics"].get(name)) for each in checkpoints], True, True)
         for name in shown
     ]
     words = {"best": "best", "latest": "latest", "pinned": "pinned", "not_finite": "NaN"}
     marks = [" ".join(word for key, word in words.items() if each[key]) for each in checkpoints]
     table = render(
         [
-            Column("saved", [time_cell(each["created"]) for each in checkpoints]),
-            Column("step", [str(each["step"]) for each in checkpoints], right=True),
-            Column("epoch", [str(each["epoch"]) for each in checkpoints], right=True),
+            TableColumn("saved", [time_cell(each["created"]) for each in checkpoints]),
+            TableColumn("step", [str(each["step"]) for each in checkpoints], right=True),
+            TableColumn("epoch", [str(each["epoch"]) for each in checkpoints], right=True),
             *metrics,
-            Column("size", [size(each["size"]) for each in checkpoints], right=True),
-            Column("", marks, colours={"best": "green", "latest": "cyan", "NaN": "red"}),
+            TableColumn("size", [size(each["size"]) for each in checkpoints], right=True),
+            TableColumn("", marks, colours={"best": "green", "latest": "cyan", "NaN": "red"}),
         ]
     )
     found = checkpoints and checkpoints[-1]["not_finite"]
@@ -116,23 +116,27 @@ def _attempts_table(run: Report) -> str:
         (each["git_commit"] or "")[:7] + ("+" if each["git_dirty"] else "") for each in attempts
     ]
     columns = [
-        Column("attempt", [time_cell(each["started"], "%b %d %H:%M") for each in attempts]),
-        Column("steps", [f"{each['first_step']}-{_cell(each['last_step'])}" for each in attempts]),
-        Column(
+        TableColumn("attempt", [time_cell(each["started"], "%b %d %H:%M") for each in attempts]),
+        TableColumn(
+            "steps", [f"{each['first_step']}-{_cell(each['last_step'])}" for each in attempts]
+        ),
+        TableColumn(
             "time",
             [duration(each["seconds"]) if each["seconds"] else "" for each in attempts],
             True,
         ),
-        Column(
+        TableColumn(
             "ending",
             [f"{e} ({r})" if r else e for e, r in zip(endings, reasons, strict=True)],
             colours=STATUS_COLOURS,
         ),
-        Column("resume", [each["verdict"] or "" for each in attempts], colours=VERDICT_COLOURS),
-        Column("host", places, optional=True),
-        Column("job", [each["job"] or "" for each in attempts], optional=True),
-        Column("code", [each["code"] or "" for each in attempts], optional=True),
-        Column("commit", commits, optional=True),
+        TableColumn(
+            "resume", [each["verdict"] or "" for each in attempts], colours=VERDICT_COLOURS
+        ),
+        TableColumn("host", places, optional=True),
+        TableColumn("job", [each["job"] or "" for each in attempts], optional=True),
+        TableColumn("code", [each["code"] or "" for each in attempts], optional=True),
+        TableColumn("commit", commits, optional=True),
     ]
     return render([column for column in columns if any(column.cells)])
 
@@ -198,10 +202,14 @@ def diff_page(diff: Report) -> str:
         lines.append(f"{styled('tensors', 'bold')}: {len(found)} of {tensors['compared']} differ")
         if shown := found[:_MOST_TENSORS]:
             columns = [
-                Column("tensor", [each["key"] for each in shown]),
-                Column("max |A-B|", [_cell(each.get("max_abs")) for each in shown], right=True),
-                Column("|A-B|/|A|", [_cell(each.get("relative")) for each in shown], right=True),
-                Column("", [each.get("note", "") for each in shown]),
+                TableColumn("tensor", [each["key"] for each in shown]),
+                TableColumn(
+                    "max |A-B|", [_cell(each.get("max_abs")) for each in shown], right=True
+                ),
+                TableColumn(
+                    "|A-B|/|A|", [_cell(each.get("relative")) for each in shown], right=True
+                ),
+                TableColumn("", [each.get("note", "") for each in shown]),
             ]
             lines.append(textwrap.indent(render(columns), "  "))
         if len(found) > len(shown):

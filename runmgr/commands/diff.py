@@ -25,8 +25,8 @@ def _code(folder: RunFolder, attempt: int | None) -> Values:
     }
 
 
-def _version(folder: RunFolder, attempt: int | None) -> tuple[code.Stored, code.Version]:
-    record, stored = read_record(folder), code.Stored(folder)
+def _version(folder: RunFolder, attempt: int | None) -> tuple[code.StoredCode, code.Version]:
+    record, stored = read_record(folder), code.StoredCode(folder)
     attempts = record.attempts[:attempt]
     name = attempts[-1].code if attempts and (attempt or not record.code) else record.code
     return stored, stored.versions.get(name or "", {})

@@ -14,7 +14,7 @@ from runmgr.store import code
 from runmgr.store.paths import RunFolder
 
 
-class Group(NamedTuple):
+class RunGroup(NamedTuple):
     """Runs that differ only in what is averaged over, as indices into the list of all runs."""
 
     name: str  # Such as `digits_lr=0.003_seed*`.
@@ -40,7 +40,7 @@ def mean_of(values: Sequence[Any]) -> Mean:
     return Mean(mean, spread / math.sqrt(count - 1) if count > 1 else None, count)
 
 
-def grouped(fields: Fields, over: Sequence[str]) -> list[Group]:
+def grouped(fields: Fields, over: Sequence[str]) -> list[RunGroup]:
     """In the order of the hyperparameters in which the groups differ."""
     runs, entries, keys = fields.runs, fields.code(), _keys(fields, over)
     others = [fields.hparam(key) for key in fields.own_keys() if key not in keys]
@@ -75,7 +75,7 @@ def grouped(fields: Fields, over: Sequence[str]) -> list[Group]:
                 )
         for members in parts:
             finished = [index for index in members if runs[index]["status"] == "finished"]
-            groups.append(Group(_pattern([runs[i]["name"] for i in members]), members, finished))
+            groups.append(RunGroup(_pattern([runs[i]["name"] for i in members]), members, finished))
     if len(same_values) == len(runs) > 1:
         rest = [field.name for field in fields.differing() if field.name not in keys]
         advice = f" They also differ in {listed(rest)}. To ignore a key, add it to --mean-over."
@@ -103,12 +103,12 @@ def _by_code(runs: Sequence[Report], members: list[int]) -> list[list[int]]:
 def _have_same_code(a: Report, b: Report) -> bool:
     if not (a.get("code") and b.get("code")):
         return True
-    ours, theirs = (code.Stored(RunFolder(each["path"])) for each in (a, b))
+    ours, theirs = (code.StoredCode(RunFolder(each["path"])) for each in (a, b))
     one, other = ours.versions.get(a["code"]), theirs.versions.get(b["code"])
     return bool(one and other and not any(code.differing(ours, one, theirs, other)))
 
 
-def labelling(fields: Fields, groups: Sequence[Group]) -> list[Field]:
+def labelling(fields: Fields, groups: Sequence[RunGroup]) -> list[Field]:
     """The hyperparameters that are constant within each group, and differ between them."""
 
     def distinct(field: Field, members: Sequence[int]) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from runmgr.commands.entry import call_entry, check_entry
 from runmgr.commands.local_ranks import needs_children, run_ranks
-from runmgr.commands.plans import Anew, Plan, plan_launch, plan_resume, script_plan
+from runmgr.commands.plans import Anew, LaunchPlan, plan_launch, plan_resume, script_plan
 from runmgr.commands.scripts import run_script
 from runmgr.config.experiment import entry_file
 from runmgr.errors import ConfigError, RunError, Stopped
@@ -97,7 +97,7 @@ def _say(text: str) -> None:
         say(text)
 
 
-def _caught_up(plan: Plan) -> Plan:
+def _caught_up(plan: LaunchPlan) -> LaunchPlan:
     """The run's mirror may be further on than its folder."""
     arguments = plan.folder, plan.values, plan.origin, plan.allow_changes
     if not (script := plan.origin.script):
@@ -107,14 +107,14 @@ def _caught_up(plan: Plan) -> Plan:
     return script_plan(plan.folder, plan.origin, script)
 
 
-def _has_come_from_the_mirror(plan: Plan) -> bool:
+def _has_come_from_the_mirror(plan: LaunchPlan) -> bool:
     if plan.folder.exists():
         return False
     _caught_up(plan)
     return plan.folder.exists()
 
 
-def _carry_out(plan: Plan, nproc: int, in_child: bool = False) -> Run:
+def _carry_out(plan: LaunchPlan, nproc: int, in_child: bool = False) -> Run:
     plan = _caught_up(plan)
     folder, frozen = plan.folder, plan.origin.version is not None
     run = for_command(folder.path, plan.values, plan.origin, plan.allow_changes)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from runmgr.commands import summaries
 from runmgr.commands.fields import Condition, Field, Fields, Report, filtered, names_in, rank
-from runmgr.commands.groups import Group, Mean, grouped, labelling, mean_of
+from runmgr.commands.groups import Mean, RunGroup, grouped, labelling, mean_of
 from runmgr.commands.selection import select
 from runmgr.config.hparams import ABSENT
 from runmgr.messages import warn
@@ -19,7 +19,7 @@ class Listing(NamedTuple):
     fields: Fields
     columns: list[Field]  # Those that were asked for, or else the default metrics.
     is_chosen: bool  # Whether they were asked for.
-    groups: list[Group] | None  # With `--mean-over`.
+    groups: list[RunGroup] | None  # With `--mean-over`.
 
     @property
     def labels(self) -> list[Field]:
@@ -48,7 +48,7 @@ class Listing(NamedTuple):
             for index, run in enumerate(self.fields.runs)
         ]
 
-    def _group_data(self, group: Group, labels: list[Field]) -> Report:
+    def _group_data(self, group: RunGroup, labels: list[Field]) -> Report:
         runs = self.fields.runs
         unfinished = [runs[index] for index in group.members if index not in group.finished]
         cells = {field.name: cell_of(field, group) for field in self.columns}
@@ -72,7 +72,7 @@ def is_averaged(field: Field) -> bool:
     return field.kind == "metric" or (field.kind == "fact" and field.name in _COUNTED)
 
 
-def cell_of(field: Field, group: Group) -> Any:
+def cell_of(field: Field, group: RunGroup) -> Any:
     """A `Mean` of the finished runs, or the value that the runs share, or a list of theirs."""
     if is_averaged(field):
         return mean_of([field.values[index] for index in group.finished])
@@ -92,12 +92,11 @@ def listing(
     reverse: bool,
     root: PathLike | None,
     all: bool = False,
-    may_fork: bool = False,
 ) -> Listing:
     conditions = Condition.parse_all(where)
     chosen, over = names_in(columns), names_in(mean_over)
     names = [*chosen, *(each.name for each in conditions), *([sort] if sort else [])]
-    needs = summaries.Needs(names, "size" in names or not (chosen or over), may_fork)
+    needs = summaries.Needs(names, size="size" in names or not (chosen or over))
     found = select(patterns, root)
     runs = summaries.on_disk(found.on_disk, needs)
     if found.in_mirror:
@@ -133,7 +132,7 @@ def _sort_field(fields: Fields, name: str) -> Field:
 
 
 def _order(
-    fields: Fields, groups: list[Group] | None, sort: str | None, reverse: bool
+    fields: Fields, groups: list[RunGroup] | None, sort: str | None, reverse: bool
 ) -> list[int]:
     """Indices of the runs, or of the groups: the best first, and those without a value last."""
     if sort is None:

@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 from runmgr import credentials
 from runmgr.attempt.signals import Signals
 from runmgr.cluster import retries
-from runmgr.commands.plans import Plan
+from runmgr.commands.plans import LaunchPlan
 from runmgr.config.settings import read_settings
 from runmgr.errors import EXIT_STOPPED, ConfigError, RunError, Stopped
 from runmgr.messages import failing_to, notice
@@ -34,7 +34,7 @@ def _die_with_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def needs_children(plan: Plan, count: int) -> bool:
+def needs_children(plan: LaunchPlan, count: int) -> bool:
     if count > 1:
         return True
     # One rank of torchrun or srun cannot start again without the others.

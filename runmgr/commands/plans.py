@@ -32,7 +32,7 @@ from runmgr.store.record import (
 )
 
 
-class Plan(NamedTuple):
+class LaunchPlan(NamedTuple):
     folder: RunFolder
     values: Values | None  # None means the values in the run's snapshot.
     origin: Origin
@@ -59,7 +59,7 @@ class Plan(NamedTuple):
                 return False
         return not self.settled()[1] and _is_finished(trained_in(self.folder))
 
-    def with_settings(self, settings: Values) -> "Plan":
+    def with_settings(self, settings: Values) -> "LaunchPlan":
         values = self.settled()[0] if self.values is None else self.values
         values = merge(values, {SETTINGS_KEY: settings}) if settings else values
         read_settings(values)
@@ -139,8 +139,8 @@ def plan_launch(
     sweep: Sequence[str],
     root: PathLike | None,
     anew: Anew = Anew.IF_EDITED,
-) -> list[Plan]:
-    plans: dict[Path, Plan] = {}
+) -> list[LaunchPlan]:
+    plans: dict[Path, LaunchPlan] = {}
     chooser = _Chooser(anew, name is not None, bool(sweep))
     if experiments.is_script(experiment):
         for pairs, filled in arguments.swept(overrides, sweep):
@@ -165,7 +165,7 @@ def _launched(
     name: str | None,
     root: PathLike | None,
     chooser: _Chooser,
-) -> Plan:
+) -> LaunchPlan:
     experiment = experiments.load(experiments.find(command[0]), command[1:])
     first = named_run(experiments.run_name(experiment, command[1:], combination, name), root)
     values = credentials.hide_values(experiment.values)
@@ -179,7 +179,7 @@ def _launched(
     if is_as_launched and current and (changes := diff(values, current)):
         notice(f"{folder} keeps what `resume` changed: {'; '.join(map(str, changes))}")
         values = without_settings(current) | {k: v for k, v in values.items() if k == SETTINGS_KEY}
-    return Plan(folder, values, origin)
+    return LaunchPlan(folder, values, origin)
 
 
 def _launched_script(
@@ -189,7 +189,7 @@ def _launched_script(
     name: str | None,
     root: PathLike | None,
     chooser: _Chooser,
-) -> Plan:
+) -> LaunchPlan:
     entry, script = new_script(file, words)
     name = read_settings({SETTINGS_KEY: script.settings}).name if name is None else name
     own = (
@@ -230,7 +230,7 @@ def _script_settings(before: Values, overrides: Sequence[str]) -> Values:
     return values[SETTINGS_KEY]
 
 
-def script_plan(folder: RunFolder, origin: Origin, script: ScriptRecord) -> Plan:
+def script_plan(folder: RunFolder, origin: Origin, script: ScriptRecord) -> LaunchPlan:
     """The plan for a script.
 
     It keeps the stored hyperparameters, as new ones show only at run time.
@@ -243,10 +243,10 @@ def script_plan(folder: RunFolder, origin: Origin, script: ScriptRecord) -> Plan
         else:  # The command already includes the added arguments.
             script = replace(script, arguments=last.arguments, added=last.added)
     values = launcher.with_settings(launcher.stored_values(folder), script)
-    return Plan(folder, values, origin._replace(script=script))
+    return LaunchPlan(folder, values, origin._replace(script=script))
 
 
-def _restarted(command: list[str], name: str | None, root: PathLike | None) -> Plan | None:
+def _restarted(command: list[str], name: str | None, root: PathLike | None) -> LaunchPlan | None:
     """The plan of a requeued job, which finds its run by the job's id.
 
     The YAML cannot be relied on: by now it may be broken, or name another run.
@@ -267,11 +267,13 @@ def _restarted(command: list[str], name: str | None, root: PathLike | None) -> P
                     f"{folder}/hparams.yaml."
                 )
                 values = None
-            return Plan(folder, values, Origin(recorded_entry(folder, record), is_resume=True))
+            return LaunchPlan(
+                folder, values, Origin(recorded_entry(folder, record), is_resume=True)
+            )
     return None
 
 
-def plan_resume(run: PathLike, overrides: Sequence[str], root: PathLike | None) -> Plan:
+def plan_resume(run: PathLike, overrides: Sequence[str], root: PathLike | None) -> LaunchPlan:
     fetch_missing(run, root)
     folder = find_run(run, root)
     record = read_record(folder)
@@ -289,7 +291,7 @@ def plan_resume(run: PathLike, overrides: Sequence[str], root: PathLike | None) 
             f"{folder} was not made by `runmgr launch`, so its code is not known. Run its script "
             f"again, or name the code: runmgr resume {folder.argument()} runmgr.entry=FILE.py:main"
         )
-    return Plan(
+    return LaunchPlan(
         folder,
         values if overrides else None,
         Origin(entry, is_resume=True),

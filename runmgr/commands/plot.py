@@ -1,15 +1,16 @@
 """`plot`: the curves of many runs, and their labels."""
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from runmgr.commands import curves, summaries
+from runmgr.commands import curves, parallel, summaries
 from runmgr.commands.curves import Chart, Curve, Points
 from runmgr.commands.fields import Condition, Fields, Report, filtered, names_in, rank, spelled
-from runmgr.commands.groups import Group, grouped, labelling
+from runmgr.commands.groups import RunGroup, grouped, labelling
 from runmgr.commands.listing import Names
 from runmgr.commands.selection import select
 from runmgr.config.hparams import ABSENT
@@ -48,7 +49,11 @@ def plot(
     over = names_in(mean_over)
     groups = grouped(fields, over) if over else _one_for_each_run(fields)
     metrics, known = names_in(metric) or fields.main_metrics()[:1], dict(fields.metrics)
-    read = [_read(run, metrics if x == "step" else [*metrics, x], known) for run in fields.runs]
+    wanted = metrics if x == "step" else [*metrics, x]
+    seconds = sum(run["step"] for run in fields.runs) / 2e6
+    logged = parallel.mapped(functools.partial(_read, wanted), fields.runs, seconds)
+    known |= {name: None for names, _ in logged for name in names}
+    read = [each for _, each in logged]
     axes = [_axis(run, x, own) for run, own in zip(fields.runs, read, strict=True) if x != "step"]
     if not metrics:
         raise ConfigError("These runs have not logged any metric yet.")
@@ -94,14 +99,14 @@ def _runs(
     return runs
 
 
-def _one_for_each_run(fields: Fields) -> list[Group]:
+def _one_for_each_run(fields: Fields) -> list[RunGroup]:
     differing = fields.differing()
     differing.sort(key=lambda field: field.name == "seed")
     order = sorted(range(len(fields.runs)), key=lambda i: [rank(f.values[i]) for f in differing])
-    return [Group(fields.runs[index]["name"], [index], []) for index in order]
+    return [RunGroup(fields.runs[index]["name"], [index], []) for index in order]
 
 
-def _labels(fields: Fields, groups: list[Group]) -> list[str]:
+def _labels(fields: Fields, groups: list[RunGroup]) -> list[str]:
     """The hyperparameters in which the groups differ, or their names if those say too little."""
     differing = sorted(labelling(fields, groups), key=lambda field: field.name == "seed")
     labels = [
@@ -117,12 +122,11 @@ def _labels(fields: Fields, groups: list[Group]) -> list[str]:
     return labels if is_clear else [group.name for group in groups]
 
 
-def _read(run: Report, metrics: list[str], known: dict[str, None]) -> dict[str, Points]:
-    """Those of the metrics that this run has. The names of all that it has go into `known`."""
+def _read(metrics: list[str], run: Report) -> tuple[list[str], dict[str, Points]]:
+    """The names of all its metrics, and the points of those that are asked for."""
     folder = RunFolder(run["path"])
     found = logs.read_curves(folder, read_annotations(folder).rows())
-    known |= dict.fromkeys(found)
-    return {name: curves.points(*found[name]) for name in metrics if name in found}
+    return list(found), {name: curves.points(*found[name]) for name in metrics if name in found}
 
 
 def _axis(run: Report, name: str, read: dict[str, Points]) -> Points:
@@ -151,7 +155,7 @@ def _report_gaps(chart: Chart, runs: list[Report], found: dict[int, Points]) -> 
 
 
 def _curve(
-    chart: Chart, runs: list[Report], found: dict[int, Points], group: Group, label: str
+    chart: Chart, runs: list[Report], found: dict[int, Points], group: RunGroup, label: str
 ) -> list[Curve]:
     """The group's curve, if it has one. Unfinished runs count only if none has finished."""
     finished = [index for index in group.finished if index in found]

@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._pytree import tree_leaves
 
 from runmgr.adopting.rewriting import HOOKS
-from runmgr.attempt.loops import Observer
+from runmgr.attempt.attempt import Observer
 from runmgr.commands.entry import call_entry
 from runmgr.commands.scripts import call_script, no_run_opened
 from runmgr.config import yaml_io

@@ -30,7 +30,7 @@ _FEWEST_STEPS = 6
 _SCRATCH = "runmgr-rehearsal-"
 
 
-class Verdict(NamedTuple):
+class Rehearsal(NamedTuple):
     """The result of a rehearsal."""
 
     outcome: str  # exact, nondeterministic or inexact.
@@ -39,7 +39,7 @@ class Verdict(NamedTuple):
     culprit: str | None = None  # What differs at that step.
 
 
-class _Trace(NamedTuple):
+class _Observed(NamedTuple):
     """What one run of a rehearsal has shown."""
 
     records: dict[int, dict[str, Any]]  # The state after each step, and the next batch.
@@ -56,7 +56,7 @@ class _Trace(NamedTuple):
     gradients: list[str]  # Of an adopted script: a digest of each loss that it has differentiated.
 
 
-def rehearse(experiment: PathLike, overrides: Sequence[str] = (), *, steps: int = 18) -> Verdict:
+def rehearse(experiment: PathLike, overrides: Sequence[str] = (), *, steps: int = 18) -> Rehearsal:
     """Run `steps` steps unbroken, twice, and then with interruptions, and compare them all.
 
     Passes over the data are cut to a third of `steps`, so that epochs end. `experiment` may be a
@@ -91,7 +91,7 @@ def rehearse(experiment: PathLike, overrides: Sequence[str] = (), *, steps: int 
                 f"{experiment} trains otherwise under runmgr than under plain python, from its "
                 f"call number {number} of backward on."
             )
-            return Verdict("inexact", text, None, "the loss")
+            return Rehearsal("inexact", text, None, "the loss")
         *most, last = (f"step {step} ({place})" for step, place in stops.items())
         plan = f"{', '.join(most)} and {last}" if most else last
         notice(f"running with stops after {plan}")
@@ -109,7 +109,7 @@ def rehearse(experiment: PathLike, overrides: Sequence[str] = (), *, steps: int 
         done = f"{max(unbroken.records)} steps, stopped after {plan}"
         lines = [f"{experiment} resumes exactly: {done}.", *_unseen(unbroken)]
         lines[0] += " Its losses are the same as under plain python." * bool(unbroken.gradients)
-        verdict = Verdict("exact", "\n  Not seen: ".join(lines))
+        verdict = Rehearsal("exact", "\n  Not seen: ".join(lines))
     return verdict._replace(text=verdict.text + _what_was_said(unbroken, resumed))
 
 
@@ -122,7 +122,7 @@ def _first_unlike_python(job: dict[str, Any], scratch: Path) -> int | None:
     return next((number for number, (a, b) in pairs if a != b), None)
 
 
-def _perform(job: dict[str, Any], folder: Path, stops: list[int]) -> _Trace:
+def _perform(job: dict[str, Any], folder: Path, stops: list[int]) -> _Observed:
     trace = folder.with_suffix(".jsonl")
     trace.touch()
     failure = None
@@ -150,7 +150,7 @@ def _perform(job: dict[str, Any], folder: Path, stops: list[int]) -> _Trace:
     def noted(key: str) -> list[Any]:
         return [note[key] for note in notes if key in note]
 
-    return _Trace(
+    return _Observed(
         records={note["step"]: note for note in notes if "step" in note},
         rows={step: list(group) for step, group in rows},
         unseeded=list(dict.fromkeys(noted("unseeded"))),
@@ -166,7 +166,7 @@ def _perform(job: dict[str, Any], folder: Path, stops: list[int]) -> _Trace:
     )
 
 
-def _stops(trace: _Trace) -> dict[int, str]:
+def _stops(trace: _Observed) -> dict[int, str]:
     """Where to stop: after an epoch's last step, and after an odd and an even step within one."""
     records = trace.records
     usable = [step for step in records if {step - 1, step + 1} <= records.keys()]
@@ -184,7 +184,7 @@ def _stops(trace: _Trace) -> dict[int, str]:
     return dict(sorted(stops.items()))
 
 
-def _other_start(a: _Trace, b: _Trace) -> tuple[str, str] | None:
+def _other_start(a: _Observed, b: _Observed) -> tuple[str, str] | None:
     """What differs between two starts of a script but must not, and the advice for it."""
     if a.own_path != b.own_path:
         found = f"it opened {a.own_path}, and then {b.own_path}"
@@ -200,7 +200,7 @@ def _other_start(a: _Trace, b: _Trace) -> tuple[str, str] | None:
     return None
 
 
-def _first_difference(a: _Trace, b: _Trace) -> tuple[int, str] | None:
+def _first_difference(a: _Observed, b: _Observed) -> tuple[int, str] | None:
     for step in sorted(a.records.keys() | b.records.keys()):
         if step not in a.records or step not in b.records:
             return step, "the number of steps"
@@ -221,13 +221,13 @@ def _first_difference(a: _Trace, b: _Trace) -> tuple[int, str] | None:
     return None
 
 
-def _failure(outcome: str, headline: str, step: int, culprit: str, cause: str) -> Verdict:
+def _failure(outcome: str, headline: str, step: int, culprit: str, cause: str) -> Rehearsal:
     when = f"at step {step}" if step else "before the first step"
     text = f"{headline}\n  First difference: {culprit}, {when}.\n  Likely cause: {cause}"
-    return Verdict(outcome, text, step, culprit)
+    return Rehearsal(outcome, text, step, culprit)
 
 
-def _unseeded_generators(a: _Trace, b: _Trace, until: int) -> dict[str, str]:
+def _unseeded_generators(a: _Observed, b: _Observed, until: int) -> dict[str, str]:
     """The generators in use that differ by step `until`, with their classes."""
     return {
         name: kind
@@ -241,7 +241,7 @@ def _named(suspects: dict[str, str]) -> str:
     return listed(f"`{name}` ({kind})" for name, kind in suspects.items())
 
 
-def _why_nondeterministic(a: _Trace, b: _Trace, step: int, culprit: str) -> str:
+def _why_nondeterministic(a: _Observed, b: _Observed, step: int, culprit: str) -> str:
     generators = _unseeded_generators(a, b, step)
     remedy = "Seed it."
     if a.unseeded and generators:
@@ -265,7 +265,7 @@ def _why_nondeterministic(a: _Trace, b: _Trace, step: int, culprit: str) -> str:
     )
 
 
-def _why_inexact(resumed: _Trace, culprit: str) -> str:
+def _why_inexact(resumed: _Observed, culprit: str) -> str:
     if resumed.suspects:
         return f"{listed(resumed.suspects)} cannot be put back. See below."
     if resumed.warnings or resumed.failure:
@@ -281,7 +281,7 @@ def _why_inexact(resumed: _Trace, culprit: str) -> str:
     )
 
 
-def _what_was_said(unbroken: _Trace, resumed: _Trace) -> str:
+def _what_was_said(unbroken: _Observed, resumed: _Observed) -> str:
     """The warnings of the unbroken run, and what the first resume that found anything found."""
     places = [re.search(r"resumed at step \d+, but (not exactly. )?", t) for t in resumed.warnings]
     pairs = list(zip(resumed.warnings, places, strict=True))
@@ -294,7 +294,7 @@ def _what_was_said(unbroken: _Trace, resumed: _Trace) -> str:
     return "".join(f"\n\n{textwrap.indent(text, '  ')}" for text in dict.fromkeys(texts))
 
 
-def _unseen(trace: _Trace) -> list[str]:
+def _unseen(trace: _Observed) -> list[str]:
     """What the steps have not put to the test."""
     first, last = trace.records[min(trace.records)], trace.records[max(trace.records)]
     steps = f"in these {last['step']} steps"

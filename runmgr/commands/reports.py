@@ -6,7 +6,13 @@ from typing import TYPE_CHECKING
 
 from runmgr.commands.fields import Report
 from runmgr.commands.listing import Names, listing
-from runmgr.commands.summaries import Saved, add_jobs, saved_in_mirror, saved_on_disk, summary
+from runmgr.commands.summaries import (
+    KeptCheckpoints,
+    add_jobs,
+    saved_in_mirror,
+    saved_on_disk,
+    summary,
+)
 from runmgr.config.settings import read_settings
 from runmgr.store import health, logs, own_files, retention, usage
 from runmgr.store.paths import PathLike, RunFolder, existing_run, find_run
@@ -14,7 +20,7 @@ from runmgr.store.record import read_record, status
 from runmgr.store.snapshot import read_snapshot
 
 if TYPE_CHECKING:
-    from runmgr.mirror.view import View
+    from runmgr.mirror.view import MirrorView
 
 
 def is_under_way(folder: RunFolder) -> bool:
@@ -55,12 +61,12 @@ def history(run: PathLike, *, root: PathLike | None = None) -> list[Report]:
     return _history(folder, saved_on_disk(folder, read_record(folder)))
 
 
-def _mirrored_history(found: "View") -> list[Report]:
+def _mirrored_history(found: "MirrorView") -> list[Report]:
     rows = _history(found, saved_in_mirror(found))
     return [row | {"path": f"{found}@{row['step']}"} for row in rows]
 
 
-def _history(folder: RunFolder, saved: Saved) -> list[Report]:
+def _history(folder: RunFolder, saved: KeptCheckpoints) -> list[Report]:
     entries, annotations = saved
     settings = read_settings(read_snapshot(folder) or {})
     best = retention.best([entry.manifest for entry in entries], settings)

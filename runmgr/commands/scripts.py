@@ -14,7 +14,7 @@ from runmgr import credentials
 from runmgr.adopting.script import run_as_main
 from runmgr.cluster import retries
 from runmgr.commands.entry import search_path
-from runmgr.commands.plans import Plan
+from runmgr.commands.plans import LaunchPlan
 from runmgr.config import hydra
 from runmgr.config.experiment import entry_file
 from runmgr.errors import ConfigError, RunBusyError
@@ -84,7 +84,7 @@ def call_script(launch: Launch, host: Host, is_driven: bool = True) -> None:
         send_late_files()
 
 
-def run_script(plan: Plan) -> RunFolder | None:
+def run_script(plan: LaunchPlan) -> RunFolder | None:
     """Returns the folder that the script trained in, or None if it was called with --help."""
     assert plan.origin.script
     path, name = str(plan.folder.path), plan.folder.name

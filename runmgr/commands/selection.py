@@ -21,14 +21,14 @@ T = TypeVar("T")
 _WILDCARD = re.compile(r"[*?\[]")
 
 
-class Selection(NamedTuple):
+class SelectedRuns(NamedTuple):
     """Runs by their names."""
 
     on_disk: dict[str, RunFolder]
     in_mirror: dict[str, "Address"]
 
 
-def select(patterns: Sequence[PathLike], root: PathLike | None) -> Selection:
+def select(patterns: Sequence[PathLike], root: PathLike | None) -> SelectedRuns:
     """Every run under the root, or those that a pattern matches. It warns of one that matches none.
 
     A pattern is tried as a name under the root, then as a path. A URL is a mirror.
@@ -37,20 +37,20 @@ def select(patterns: Sequence[PathLike], root: PathLike | None) -> Selection:
     if root:  # The default root is missing only because nothing has been launched yet.
         warn_if_missing(runs_root(root), "it has no runs")
     if not patterns:
-        return Selection(named, {})
-    found = Selection({}, {})
+        return SelectedRuns(named, {})
+    found = SelectedRuns({}, {})
     for pattern in [os.fspath(each) for each in patterns]:
         if urls.parse(pattern):
-            matches = Selection({}, _in_mirror(pattern))
+            matches = SelectedRuns({}, _in_mirror(pattern))
         elif names := _matching(named, pattern):
-            matches = Selection({name: named[name] for name in names}, {})
+            matches = SelectedRuns({name: named[name] for name in names}, {})
         else:
             matches = _at_paths(pattern, named)
         _add(found.on_disk, matches.on_disk)
         _add(found.in_mirror, matches.in_mirror)
         if not any(matches):
             warn(_no_match(pattern, named))
-    return Selection(dict(sorted(found.on_disk.items())), dict(sorted(found.in_mirror.items())))
+    return SelectedRuns(dict(sorted(found.on_disk.items())), dict(sorted(found.in_mirror.items())))
 
 
 def distinct_runs(runs: Sequence[PathLike], root: PathLike | None) -> list[RunFolder]:
@@ -97,14 +97,14 @@ def _split(pattern: str) -> tuple[str, str]:
     return pattern[:cut], pattern[cut:]
 
 
-def _at_paths(pattern: str, named: dict[str, RunFolder]) -> Selection:
+def _at_paths(pattern: str, named: dict[str, RunFolder]) -> SelectedRuns:
     """The runs at and under each folder that the pattern names. A folder may be a mirror."""
     import glob
 
     path = os.path.expanduser(pattern)
     tops = [path] if os.path.isdir(path) or "/" not in path else sorted(glob.glob(path))
     names = {folder.path: name for name, folder in named.items()}
-    found = Selection({}, {})
+    found = SelectedRuns({}, {})
     for top in filter(os.path.isdir, tops):
         folders = [each for each in (RunFolder(top), *all_runs(top).values()) if each.exists()]
         found.on_disk.update({names.get(each.path) or str(each): each for each in folders})

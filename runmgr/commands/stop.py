@@ -101,7 +101,7 @@ def _bytes_being_written(folder: RunFolder) -> int:
     return total
 
 
-def _no_answer(folder: RunFolder, holder: lease.Holder) -> RunError:
+def _no_answer(folder: RunFolder, holder: lease.LeaseHolder) -> RunError:
     if (job := slurm.read_job(folder)) and _last_ran_in(folder, job):
         way = shlex.join(slurm.cancel_command(job.id))
     else:

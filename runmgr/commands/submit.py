@@ -11,7 +11,7 @@ from runmgr.cluster import frozen
 from runmgr.cluster import slurm as cluster
 from runmgr.cluster.script import Script, compose
 from runmgr.commands.entry import check_entry
-from runmgr.commands.plans import Anew, Plan, plan_launch, plan_resume
+from runmgr.commands.plans import Anew, LaunchPlan, plan_launch, plan_resume
 from runmgr.config import experiment as experiments
 from runmgr.config.hparams import plain
 from runmgr.config.settings import SlurmSettings, read_settings
@@ -62,7 +62,7 @@ def submit(
         if not dry_run:
             stack.enter_context(_taking_turns(root))
         results = _under_way(plans, dry_run)
-        groups: dict[SlurmSettings, list[Plan]] = {}
+        groups: dict[SlurmSettings, list[LaunchPlan]] = {}
         for plan in plans:
             if plan.folder.path not in results:
                 groups.setdefault(_checked(plan), []).append(plan)
@@ -91,7 +91,7 @@ def _plans(
     sweep: Sequence[str],
     root: PathLike | None,
     anew: Anew,
-) -> list[Plan]:
+) -> list[LaunchPlan]:
     if not experiments.is_script(target) or existing_run(target, root):
         try:
             experiments.find(target)
@@ -117,7 +117,7 @@ def _taking_turns(root: PathLike | None) -> Iterator[None]:
         yield
 
 
-def _under_way(plans: list[Plan], dry_run: bool) -> dict[PathLike, Submission]:
+def _under_way(plans: list[LaunchPlan], dry_run: bool) -> dict[PathLike, Submission]:
     ids = {
         plan.folder.path: cluster.job_ids(plan.folder, read_record(plan.folder)) for plan in plans
     }
@@ -134,7 +134,7 @@ def _under_way(plans: list[Plan], dry_run: bool) -> dict[PathLike, Submission]:
     return found
 
 
-def _checked(plan: Plan) -> SlurmSettings:
+def _checked(plan: LaunchPlan) -> SlurmSettings:
     """The plan's Slurm settings. Raises now for mistakes that would show only after queueing."""
     check_entry(plan.entry)
     settings, script = read_settings(values := plan.settled()[0]), plan.origin.script
@@ -144,7 +144,7 @@ def _checked(plan: Plan) -> SlurmSettings:
     return settings.slurm
 
 
-def _prepare(plan: Plan, script: Script, source: frozen.Source | None, refresh: bool) -> None:
+def _prepare(plan: LaunchPlan, script: Script, source: frozen.Source | None, refresh: bool) -> None:
     folder = plan.folder
     with claimed(folder) as claim, failing_to(f"write to {folder}"):
         # Code that has not trained anything yet is not worth keeping.

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from runmgr.commands import parallel
 from runmgr.commands.fields import Report, metrics_among
 from runmgr.config.hparams import SETTINGS_KEY, Values, without_settings
 from runmgr.config.settings import Settings, read_settings
@@ -20,9 +21,7 @@ from runmgr.store.snapshot import checkpoint_hparams, read_snapshot
 
 if TYPE_CHECKING:
     from runmgr.mirror.address import Address
-    from runmgr.mirror.view import View
-
-_RUNS_FOR_A_PROCESS, _MOST_PROCESSES = 150, 8
+    from runmgr.mirror.view import MirrorView
 
 
 class Needs(NamedTuple):
@@ -30,30 +29,31 @@ class Needs(NamedTuple):
 
     names: Sequence[str] = ()  # The metrics among these are searched for in the whole log.
     size: bool = True
-    may_fork: bool = False  # Only the command line may: a program can have threads, or a GPU.
 
 
-class Saved(NamedTuple):
+class KeptCheckpoints(NamedTuple):
     """A run's sound checkpoints, oldest first, and its pins, notes and later scores."""
 
     entries: list[Entry]
     annotations: Annotations
 
 
-def saved_on_disk(folder: RunFolder, record: RunRecord) -> Saved:
+def saved_on_disk(folder: RunFolder, record: RunRecord) -> KeptCheckpoints:
     found = catalog.scan(folder, record.id)
     for problem in (*found.broken.values(), *found.annotations.problems):
         warn(str(problem))
-    return Saved(found.entries, found.annotations)
+    return KeptCheckpoints(found.entries, found.annotations)
 
 
-def saved_in_mirror(found: "View") -> Saved:
+def saved_in_mirror(found: "MirrorView") -> KeptCheckpoints:
     for cause in found.damage.values():
         warn(cause)
-    return Saved(found.entries, read_annotations(found))
+    return KeptCheckpoints(found.entries, read_annotations(found))
 
 
-def _latest(folder: RunFolder, saved: Saved, names: list[str], end: int | None) -> logs.Row:
+def _latest(
+    folder: RunFolder, saved: KeptCheckpoints, names: list[str], end: int | None
+) -> logs.Row:
     """The run's step, and the last value of each metric, whether it was logged or scored later."""
     later = saved.annotations.rows()
     rows: list[logs.Row] = [{**m.metrics, "step": m.step} for _, m in saved.entries]
@@ -74,7 +74,7 @@ def summary(
     name: str,
     folder: RunFolder,
     record: RunRecord,
-    saved: Saved,
+    saved: KeptCheckpoints,
     names: Sequence[str] = (),
     state: str | None = None,
     unfetched: int = 0,
@@ -200,16 +200,7 @@ def _one_on_disk(
 
 
 def on_disk(runs: Mapping[str, RunFolder], needs: Needs) -> list[Report]:
-    read = functools.partial(_one_on_disk, needs)
-    workers = min(len(runs) // _RUNS_FOR_A_PROCESS, os.cpu_count() or 1, _MOST_PROCESSES)
-    if needs.may_fork and workers > 1:
-        import multiprocessing
-        from concurrent.futures import ProcessPoolExecutor
-
-        with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
-            found = list(pool.map(read, runs.items(), chunksize=_RUNS_FOR_A_PROCESS // 2))
-    else:
-        found = list(map(read, runs.items()))
+    found = parallel.mapped(functools.partial(_one_on_disk, needs), runs.items(), len(runs) / 1000)
     add_jobs(each for each in found if len(each) == 3)
     return [each[0] for each in found]
 
@@ -227,7 +218,7 @@ def in_mirror(runs: Mapping[str, "Address"], needs: Needs) -> list[Report]:
     return list(stores.in_parallel(one, runs))
 
 
-def _mirrored(name: str, found: "View", needs: Needs) -> Report:
+def _mirrored(name: str, found: "MirrorView", needs: Needs) -> Report:
     log, unfetched = found.head.logs.get(found.metrics.name, []), 0
     if log and metrics_among(needs.names, read_snapshot(found) or {}):
         found.fetch_log(found.metrics.name, found.metrics)
@@ -241,7 +232,7 @@ def _mirrored(name: str, found: "View", needs: Needs) -> Report:
     return report | {"path": str(found)} | ({"size": _mirrored_size(found)} if needs.size else {})
 
 
-def _mirrored_size(found: "View") -> int:
+def _mirrored_size(found: "MirrorView") -> int:
     """What the run takes on a disk. The mirror may need less, as it stores equal pieces once."""
     texts = [*found.head.texts.values(), *(index.manifest for index in found.indexes.values())]
     sizes = [len(text.encode(errors="surrogateescape")) for text in texts]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from runmgr.commands.groups import Group, Mean
+from runmgr.commands.groups import Mean, RunGroup
 from runmgr.commands.listing import Listing, Names, cell_of, is_averaged, listing
 from runmgr.config.hparams import ABSENT
 from runmgr.errors import ConfigError
@@ -27,7 +27,7 @@ def _of_runs(table: Listing) -> list[tuple[str, Sequence[Any]]]:
     ]
 
 
-def _of_groups(table: Listing, groups: list[Group]) -> list[tuple[str, Sequence[Any]]]:
+def _of_groups(table: Listing, groups: list[RunGroup]) -> list[tuple[str, Sequence[Any]]]:
     columns: list[tuple[str, Sequence[Any]]] = [
         ("runs", [group.name for group in groups]),
         ("finished", [len(group.finished) for group in groups]),

@@ -22,7 +22,7 @@ from runmgr.interchange.average import Average
 from runmgr.interchange.exporting import lightning_content, write_folder
 from runmgr.interchange.weights import write_torch_file, write_weights
 from runmgr.messages import failing_to, listed, notice, number, warn
-from runmgr.store.paths import MANIFEST, PathLike, RunFolder, find_run, shown
+from runmgr.store.paths import MANIFEST, PathLike, RunFolder, find_run, shown, split_reference
 from runmgr.store.record import read_record
 from runmgr.tracked.published import within
 from runmgr.tracked.reader import Saved
@@ -65,7 +65,7 @@ def export(
 
 def _best_of_many(reference: PathLike, root: PathLike | None) -> Checkpoint | None:
     """For `PATTERN@best`: the best checkpoint of all the runs that it matches."""
-    pattern, _, which = os.fspath(reference).rpartition("@")
+    pattern, which = split_reference(reference)
     if which != "best" or not is_pattern(pattern, root):
         return None
     runs = listing([pattern], (), "run", (), None, False, root).fields.runs

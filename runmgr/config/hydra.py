@@ -11,7 +11,7 @@ from runmgr import credentials, patching
 _RESOLVER = re.compile(r"\$\{\s*[\w.-]+\s*:")
 
 
-class Job(NamedTuple):
+class HydraJob(NamedTuple):
     """The job that Hydra is running in this process."""
 
     directory: str  # Where the script was started. Hydra may have changed folder since.
@@ -20,7 +20,7 @@ class Job(NamedTuple):
     dated_output: Path | None  # Its output folder, if that has the time in its name.
 
 
-def current_job() -> Job | None:
+def current_job() -> HydraJob | None:
     module = sys.modules.get("hydra.core.hydra_config")
     if not (module and module.HydraConfig.initialized()):
         return None
@@ -31,7 +31,7 @@ def current_job() -> Job | None:
     output = OmegaConf.to_container(config.sweep if is_one_of_many else config.run)
     folder = OmegaConf.select(config, "runtime.output_dir", default=None)
     dated = Path(folder) if folder and "${now:" in str(output) else None
-    return Job(config.runtime.cwd, list(config.overrides.task), is_one_of_many, dated)
+    return HydraJob(config.runtime.cwd, list(config.overrides.task), is_one_of_many, dated)
 
 
 def default_output_to(folder: Path) -> None:

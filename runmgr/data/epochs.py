@@ -33,7 +33,7 @@ class Calls:
     is_live: bool = False  # Whether it was made or called by code that is not being replayed.
 
 
-class _Watch:
+class _Patched:
     """The methods that have been replaced, and the calls that they have seen."""
 
     def __init__(self) -> None:
@@ -45,7 +45,7 @@ class _Watch:
         self.giving: Any = None  # The object whose `set_epoch` we are calling.
 
 
-_watch = _Watch()
+_watch = _Patched()
 
 
 def has_set_epoch(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """The data of one `run.steps`: beginning its passes, and checking those that follow a resume."""
 
+import functools
 import inspect
 import weakref
 from collections.abc import Callable
@@ -115,11 +116,7 @@ class Feed:
         if plan.is_old or not self.is_skippable:
             return self._read_stream(self._source, current, plan, opening)
         reader = Skipping(self._source, current, plan, self._report)
-
-        def rewind() -> None:
-            self._around.unnamed.rewind_pass(current.opening)
-            self.epochs.give(current, plan, again=self.prepared is not None)
-
+        rewind = functools.partial(self._rewind, current, plan)
         if opening is None:
             self.epochs.give(current, plan)
             return reader.resume(rewind, None)
@@ -128,6 +125,10 @@ class Feed:
             reader.note(waits=False)  # The loader was opened before it had its epoch.
             return reader.begin_again(rewind)
         return reader.begin(opening)
+
+    def _rewind(self, current: Pass, plan: Plan) -> None:
+        self._around.unnamed.rewind_pass(current.opening)
+        self.epochs.give(current, plan, again=self.prepared is not None)
 
     def _as_older_releases_skipped(self) -> Any:
         """The map-style loader to finish an old pass with, or None for a stream."""
@@ -152,8 +153,7 @@ class Feed:
         sampler = loader._index_sampler
 
         def rewind() -> None:
-            self._around.unnamed.rewind_pass(current.opening)
-            self.epochs.give(current, plan, again=self.prepared is not None)
+            self._rewind(current, plan)
             seeds.seed_samplers(self.epochs.settable)
 
         self.epochs.give(current, plan)

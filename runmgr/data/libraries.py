@@ -1,34 +1,32 @@
 """What we know of tqdm, Accelerate, `datasets` and webdataset. None of them is imported here."""
 
 import random
-import sys
 from collections.abc import Iterable
 from typing import Any
 
+from runmgr.compat import is_instance
 from runmgr.objects.loaders.components import attributes
 
 
-def _is(value: Any, module: str, name: str) -> bool:
-    return issubclass(type(value), getattr(sys.modules.get(module), name, ()))
-
-
 def is_bar(value: Any) -> bool:
-    return _is(value, "tqdm.std", "tqdm") and attributes(value).get("iterable") is not None
+    return is_instance(value, "tqdm.std", "tqdm") and attributes(value).get("iterable") is not None
 
 
 def is_prepared(value: Any) -> bool:
     """Whether it is a loader from `accelerator.prepare`."""
-    return _is(value, "accelerate.data_loader", "DataLoaderAdapter")
+    return is_instance(value, "accelerate.data_loader", "DataLoaderAdapter")
 
 
 def only_passes_on(value: Any) -> bool:
     """Whether it is a prepared loader that yields the very batches of the plain one inside."""
-    return _is(value, "accelerate.data_loader", "DataLoaderShard") and not value.skip_batches
+    return (
+        is_instance(value, "accelerate.data_loader", "DataLoaderShard") and not value.skip_batches
+    )
 
 
 def is_hugging_face(value: Any) -> bool:
     """Whether it is a Hugging Face stream, which starts every pass from its last loaded state."""
-    return _is(value, "datasets.iterable_dataset", "IterableDataset")
+    return is_instance(value, "datasets.iterable_dataset", "IterableDataset")
 
 
 def given_state(stream: Any) -> Any:
@@ -37,12 +35,14 @@ def given_state(stream: Any) -> Any:
 
 def has_shuffle_buffer(found: Iterable[Any]) -> bool:
     """Whether a Hugging Face stream has a shuffle buffer, whose content its state leaves out."""
-    return any(_is(x, "datasets.iterable_dataset", "BufferShuffledExamplesIterable") for x in found)
+    return any(
+        is_instance(x, "datasets.iterable_dataset", "BufferShuffledExamplesIterable") for x in found
+    )
 
 
 def counts_epochs(value: Any) -> bool:
     """Whether it is a stage of a webdataset whose only state is its count of passes."""
-    return _is(value, "webdataset.filters", "detshuffle") or _is(
+    return is_instance(value, "webdataset.filters", "detshuffle") or is_instance(
         value, "webdataset.shardlists", "ResampledShards"
     )
 
@@ -66,9 +66,12 @@ class _DrawnSeed:
 def replace_clock_seeds(found: Iterable[Any]) -> None:
     """Make an unseeded webdataset use Python's global generator, as it would use the clock."""
     for stage in found:
-        if _is(stage, "webdataset.filters", "FilterFunction"):
+        if is_instance(stage, "webdataset.filters", "FilterFunction"):
             is_shuffle = getattr(stage.f, "__name__", "") == "_shuffle" and len(stage.args) < 3
             if is_shuffle and stage.kw.get("rng") is None and stage.kw.get("seed") is None:
                 stage.kw["rng"] = _GlobalRandom()
-        elif _is(stage, "webdataset.shardlists", "ResampledShards") and not stage.deterministic:
+        elif (
+            is_instance(stage, "webdataset.shardlists", "ResampledShards")
+            and not stage.deterministic
+        ):
             stage.deterministic, stage.worker_seed = True, _DrawnSeed()

@@ -71,7 +71,7 @@ def _dismiss(dismissal: Connection) -> None:
         dismissal.send_bytes(b"")
 
 
-class _Start:
+class _WorkerInit:
     """A worker's `worker_init_fn`."""
 
     def __init__(self, loader: Any, dismissal: Connection) -> None:
@@ -103,7 +103,7 @@ def _shielded(start: Callable[[Any], Any]) -> Callable[[Any], Any]:
         # Workers inherit the mask, which covers them until they have their handlers.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
         try:
-            with taps.changed(loader, {"worker_init_fn": _Start(loader, listening)}):
+            with taps.changed(loader, {"worker_init_fn": _WorkerInit(loader, listening)}):
                 iterator = start(loader)
         except BaseException:
             _dismiss(dismissal)

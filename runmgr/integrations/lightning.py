@@ -20,7 +20,7 @@ except ModuleNotFoundError as error:
 from runmgr.integrations._lightning import evaluation as _evaluation
 from runmgr.integrations._lightning import starting as _starting
 from runmgr.integrations._lightning.fit import Fit as _Fit
-from runmgr.integrations._lightning.place import Place as _Place
+from runmgr.integrations._lightning.place import RunChoice as _Place
 
 __all__ = ["RunMixin", "Trainer"]
 

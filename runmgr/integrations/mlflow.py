@@ -35,7 +35,7 @@ class _Keys(dict[str, str]):
         return key
 
 
-class _Client:
+class _MlflowClient:
     """The MLflow run that carries our run's id as a tag."""
 
     def __init__(self, subject: Subject) -> None:
@@ -115,9 +115,9 @@ def _create_database(uri: str) -> None:
         files.discard(scratch)
 
 
-def connect(subject: Subject) -> _Client:
+def connect(subject: Subject) -> _MlflowClient:
     # No blind retries: a request whose answer was lost may have been carried out. Our own retry
     # first asks the server what it has.
     os.environ["MLFLOW_HTTP_REQUEST_MAX_RETRIES"] = "0"
     _create_database(get_tracking_uri())
-    return _Client(subject)
+    return _MlflowClient(subject)

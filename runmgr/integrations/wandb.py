@@ -44,7 +44,7 @@ def _init(first_id: str, **options: Any) -> Any:
                 raise
 
 
-class _Client:
+class _WandbClient:
     """The W&B run that has our run's id, with our steps as its steps."""
 
     def __init__(self, subject: Subject) -> None:
@@ -119,7 +119,7 @@ def _renamed(step: Step) -> dict[str, float]:
     return {name + "_" * (name in _RESERVED): value for name, value in step.values.items()}
 
 
-def connect(subject: Subject) -> _Client:
+def connect(subject: Subject) -> _WandbClient:
     for name in _OF_ANOTHER_RUN:
         os.environ.pop(f"WANDB_{name}", None)
-    return _Client(subject)
+    return _WandbClient(subject)

@@ -1,6 +1,5 @@
 """A checkpoint that `warm_start` names in a mirror: `URL`, `URL@best` or `URL@STEP`."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,22 +8,25 @@ from runmgr.checkpoint import Checkpoint, find_checkpoint
 from runmgr.errors import DamagedCheckpointError, RunError
 from runmgr.messages import failing_to
 from runmgr.mirror import address
-from runmgr.mirror.view import View, look_at
+from runmgr.mirror.view import MirrorView, look_at
 from runmgr.store import files
 from runmgr.store.catalog import Entry
-from runmgr.store.paths import RunFolder
+from runmgr.store.paths import RunFolder, split_reference
 
 
 def _split(reference: str) -> tuple[str, str]:
-    match = re.fullmatch(r"(.+)@(best|latest|[0-9]+)", reference, re.DOTALL)
-    return (match[1], match[2]) if match else (reference, "latest")
+    """A run's own name may hold an @, and no disk is there to tell."""
+    run, which = split_reference(reference)
+    return (
+        (run, which) if which in ("best", "latest") or which.isdecimal() else (reference, "latest")
+    )
 
 
 def is_mirrored(reference: str) -> bool:
     return address.is_mirrored(_split(reference)[0])
 
 
-def _pick(view: View, which: str) -> Entry:
+def _pick(view: MirrorView, which: str) -> Entry:
     try:
         found = find_checkpoint(f"{view.path}@{which}")
     except RunError as error:
@@ -47,7 +49,7 @@ def source(folder: RunFolder, reference: str) -> Iterator[tuple[Checkpoint, str]
     run, which = _split(reference)
     copy = folder.path / files.scratch_name()  # The run's disk has room for a checkpoint.
 
-    def fetch(view: View) -> tuple[Checkpoint, str]:
+    def fetch(view: MirrorView) -> tuple[Checkpoint, str]:
         entry = _pick(view, which)
         with failing_to(f"write to {folder}"):
             files.make_folder(folder.path)

@@ -10,7 +10,7 @@ from runmgr.config.settings import Settings
 from runmgr.errors import ConfigError
 from runmgr.interchange import mirrored
 from runmgr.messages import listed, notice, suggestion
-from runmgr.store.paths import MANIFEST, RunFolder, all_runs, runs_root, shown
+from runmgr.store.paths import MANIFEST, RunFolder, all_runs, runs_root, shown, split_reference
 from runmgr.tensors import model_folder
 
 if TYPE_CHECKING:
@@ -31,10 +31,10 @@ def find_source(folder: RunFolder, reference: str) -> Path | Checkpoint:
         return Path(reference)
     if os.path.isfile(Path(reference, MANIFEST)):
         return find_checkpoint(reference)
-    name, at, which = reference.rpartition("@")
+    name, which = split_reference(reference)
     for place in _places(folder):
         # A run's own name may hold an @.
-        for run, suffix in [(reference, ""), *([(name, at + which)] if name else [])]:
+        for run, suffix in [(reference, ""), *([(name, f"@{which}")] if which else [])]:
             found = RunFolder(place / run)
             if found.exists() and found.path != folder.path:
                 return find_checkpoint(f"{found.path}{suffix}")

@@ -13,7 +13,7 @@ _FIRST_LINE_SECONDS = 5.0
 _LONGEST_SILENCE = 120.0
 
 
-class Progress:
+class ProgressLine:
     """The line that says how far training has got."""
 
     def __init__(self, output: Output) -> None:

@@ -11,7 +11,7 @@ from runmgr.mirror import layout, own_files, shared, sides
 from runmgr.mirror.offer import log_sizes
 from runmgr.mirror.sides import Side, identity
 from runmgr.mirror.stores import StoreError
-from runmgr.mirror.view import View
+from runmgr.mirror.view import MirrorView
 from runmgr.store import catalog, files, logs, retention
 from runmgr.store.catalog import Entry
 from runmgr.store.claim import Claim
@@ -46,7 +46,7 @@ class Fetcher:
             self._checked[path] = None if is_usable else found[damaged[0]]
         return self._checked[entry.path]
 
-    def fetch(self, view: View) -> None:
+    def fetch(self, view: MirrorView) -> None:
         """Bring the folder to whichever side is further on, with the checkpoints of both."""
         with failing_to(f"write to {self._folder}"):
             self._take_annotations(view)
@@ -72,7 +72,7 @@ class Fetcher:
             if is_ahead or wanted:
                 self._claim.reload()
 
-    def _take_annotations(self, view: View) -> None:
+    def _take_annotations(self, view: MirrorView) -> None:
         """They come first, since pins and scores decide which checkpoints are wanted."""
         claim = self._claim
         sides.require_same_run(self._folder, self.local_side(verify=False), view)
@@ -83,7 +83,7 @@ class Fetcher:
             claim.annotations.write(view.annotated.lines)
             claim.rescan()
 
-    def _wanted(self, local: Side, view: View) -> list[Entry]:
+    def _wanted(self, local: Side, view: MirrorView) -> list[Entry]:
         mirrored = sides.in_mirror(view)
         present = set(map(identity, local.entries))
         if sides.is_mirror_ahead(self._folder, local, view):
@@ -98,7 +98,7 @@ class Fetcher:
         expired = {entry.path for entry in retention.expired(scored, rules, known.pins)}
         return [entry for entry in extra if entry.path not in expired]
 
-    def _has_all(self, local: Side, view: View) -> bool:
+    def _has_all(self, local: Side, view: MirrorView) -> bool:
         """False if a checkpoint turns out damaged, which may change what is needed."""
         missing = [each for each in self._wanted(local, view) if identity(each) not in self._staged]
         if missing:
@@ -125,7 +125,7 @@ class Fetcher:
         is_staged = source.path.parent == self._scratch  # Then it was verified as it arrived.
         return is_staged or not self._verifier.damage(source.path, name, source.manifest)
 
-    def _adopt(self, local: Side, view: View) -> None:
+    def _adopt(self, local: Side, view: MirrorView) -> None:
         """Take the mirror's logs and texts. A kill does no harm: the mirror then is still ahead."""
         folder, fence, mirrored = self._folder, self._claim.lease.check, sides.in_mirror(view)
         staged = {name: self._scratch / files.scratch_name() for name in view.head.logs}

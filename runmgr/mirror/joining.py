@@ -17,8 +17,8 @@ from runmgr.mirror.offer import log_sizes, offer_of
 from runmgr.mirror.own_files import are_all_in
 from runmgr.mirror.sender import Sender
 from runmgr.mirror.stores import StoreError
-from runmgr.mirror.view import MovedOnError, Remote, View, head_of_run, viewing
-from runmgr.mirror.writer import Writer
+from runmgr.mirror.view import MirrorView, MovedOnError, Remote, head_of_run, viewing
+from runmgr.mirror.writer import MirrorWriter
 from runmgr.store import catalog, code, own_files, provenance, snapshot
 from runmgr.store.annotations import read_annotations
 from runmgr.store.claim import Claim, Origin, claimed
@@ -41,7 +41,7 @@ def _address(folder: RunFolder, given: Values | None) -> Address | None:
     return addresses.of_run(folder, values)
 
 
-def _require_same_project(found: View, folder: RunFolder, origin: Origin) -> None:
+def _require_same_project(found: MirrorView, folder: RunFolder, origin: Origin) -> None:
     """Two projects may each have a train.py. On another machine, the same one has the same text."""
     known = found.known
     if origin.is_resume or not (origin.entry and known.entry_digest) or known.entry == origin.entry:
@@ -57,7 +57,7 @@ def _require_same_project(found: View, folder: RunFolder, origin: Origin) -> Non
 
 
 def _values_for(
-    found: View, folder: RunFolder, given: Values | None, origin: Origin, allow_changes: bool
+    found: MirrorView, folder: RunFolder, given: Values | None, origin: Origin, allow_changes: bool
 ) -> Values | None:
     """The hyperparameters to go on with. Wrong ones are refused before the mirror is taken over."""
     if given is None and read_record(folder).id != found.known.id:
@@ -80,7 +80,7 @@ def _values_for(
 
 
 def _meet(
-    claim: Claim, writer: Writer, given: Values | None, origin: Origin, allow_changes: bool
+    claim: Claim, writer: MirrorWriter, given: Values | None, origin: Origin, allow_changes: bool
 ) -> Values | None:
     """Take the mirror, and make the folder follow it if it is further on."""
     folder, remote = claim.folder, writer.remote
@@ -118,7 +118,7 @@ def mirroring(
     if not (address := _address(claim.folder, given)):
         yield None, given
         return
-    writer = Writer(Remote(address), claim.folder)
+    writer = MirrorWriter(Remote(address), claim.folder)
     writer.own_files.may_send = _any
     given = _meet(claim, writer, given, origin, allow_changes)
     with closing(Sender(claim, writer)) as sender:
@@ -152,7 +152,7 @@ def update(
     folder = claim.folder
     if not (address := _address(folder, None)):
         return True
-    writer = Writer(remote := Remote(address), folder)
+    writer = MirrorWriter(remote := Remote(address), folder)
     if own:
         writer.own_files.may_send = own
 
@@ -254,7 +254,7 @@ def catch_up(
             if origin.script:  # Only its attempt will know the hyperparameters.
                 pull(claim, remote)
             else:
-                given = _meet(claim, Writer(remote, folder), given, origin, allow_changes)
+                given = _meet(claim, MirrorWriter(remote, folder), given, origin, allow_changes)
     elif is_finished and not is_same:
         with claimed(folder) as claim:
             update(claim, own=_any)

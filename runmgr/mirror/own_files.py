@@ -10,7 +10,7 @@ from runmgr import credentials
 from runmgr.messages import listed, notice, warn
 from runmgr.mirror import layout
 from runmgr.mirror.layout import OwnFile, Piece
-from runmgr.mirror.view import View
+from runmgr.mirror.view import MirrorView
 from runmgr.store import files, own_files
 from runmgr.store.paths import RunFolder
 from runmgr.store.record import RunRecord
@@ -30,7 +30,7 @@ def _is_same(known: OwnFile | None, stat: os.stat_result) -> bool:
     return known is not None and (known.modified, known.size) == (stat.st_mtime_ns, stat.st_size)
 
 
-def are_all_in(view: View, folder: RunFolder, record: RunRecord) -> bool:
+def are_all_in(view: MirrorView, folder: RunFolder, record: RunRecord) -> bool:
     here = own_files.listing(folder, record)
     known = view.own_files() if here else {}
     return all(_is_same(known.get(name), stat) for name, stat in here.items())
@@ -89,7 +89,7 @@ class OwnFiles:
             notice(f"{self._folder}/{name} holds a credential, so it is not mirrored")
 
 
-def fetch(view: View, folder: RunFolder) -> None:
+def fetch(view: MirrorView, folder: RunFolder) -> None:
     """Those that the folder lacks, or has in an older form."""
     damaged = []
     for name, each in view.own_files().items():

@@ -14,7 +14,7 @@ from runmgr.mirror import sides, view
 from runmgr.mirror.offer import Offer
 from runmgr.mirror.stores import RefusedError, StoreError
 from runmgr.mirror.view import viewing
-from runmgr.mirror.writer import Writer
+from runmgr.mirror.writer import MirrorWriter
 from runmgr.store import pruning
 from runmgr.store.catalog import Entry
 from runmgr.store.claim import Claim
@@ -31,7 +31,7 @@ class _BehindError(RunError):
 class Sender:
     """The newest offer, the checkpoints that are on their way, and how the last try went."""
 
-    def __init__(self, claim: Claim, writer: Writer) -> None:
+    def __init__(self, claim: Claim, writer: MirrorWriter) -> None:
         self.error: RunError | None = None  # Why the attempt should not train on.
         self.busy_until = 0.0  # Infinite during an upload. A store that fails costs no time.
         self._claim = claim

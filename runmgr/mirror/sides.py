@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from runmgr.errors import ConfigError
-from runmgr.mirror.view import View
+from runmgr.mirror.view import MirrorView
 from runmgr.store import catalog, logs
 from runmgr.store.catalog import Entry
 from runmgr.store.paths import RunFolder
@@ -79,12 +79,12 @@ def on_disk(
     return Side(record, entries, _reach(folder, entries, sizes))
 
 
-def in_mirror(view: View) -> Side:
+def in_mirror(view: MirrorView) -> Side:
     sizes = {name: sum(piece.size for piece in each) for name, each in view.head.logs.items()}
     return Side(view.known, view.entries, _reach(view, view.entries, sizes))
 
 
-def is_mirror_ahead(folder: RunFolder, local: Side, view: View) -> bool:
+def is_mirror_ahead(folder: RunFolder, local: Side, view: MirrorView) -> bool:
     """Raises if the two are different runs of one name."""
     mirrored = in_mirror(view)
     if not view.head.texts:
@@ -93,7 +93,7 @@ def is_mirror_ahead(folder: RunFolder, local: Side, view: View) -> bool:
     return mirrored.progress() > local.progress() or not (local.entries or folder.exists())
 
 
-def require_same_run(folder: RunFolder, local: Side, view: View) -> None:
+def require_same_run(folder: RunFolder, local: Side, view: MirrorView) -> None:
     mirrored = in_mirror(view)
     if view.head.texts and local.id != mirrored.id and local.has_work and mirrored.has_work:
         raise ConfigError(

@@ -76,7 +76,7 @@ class Remote:
             raise RunError(f"Cannot read the mirror {self}: {error}. {advice}".rstrip()) from None
 
 
-class View(RunFolder):
+class MirrorView(RunFolder):
     """A mirrored run as one head has it: all but the weights and the logs, which it can fetch."""
 
     def __init__(self, path: Path, remote: Remote, head: Head) -> None:
@@ -210,9 +210,9 @@ class View(RunFolder):
 
 
 @contextmanager
-def viewing(remote: Remote, head: Head) -> Iterator[View]:
+def viewing(remote: Remote, head: Head) -> Iterator[MirrorView]:
     with tempfile.TemporaryDirectory(prefix="runmgr-mirror-") as scratch:
-        yield View(Path(scratch), remote, head)
+        yield MirrorView(Path(scratch), remote, head)
 
 
 def head_of_run(remote: Remote) -> Head:
@@ -224,7 +224,7 @@ def head_of_run(remote: Remote) -> Head:
     return head
 
 
-def look_at(address: Address, read: Callable[[View], T]) -> T:
+def look_at(address: Address, read: Callable[[MirrorView], T]) -> T:
     """What `read` makes of a run. It starts again if a writer gets in its way."""
     remote = Remote(address)
 

@@ -17,7 +17,7 @@ from runmgr.mirror.offer import Offer
 from runmgr.mirror.own_files import OwnFiles
 from runmgr.mirror.sides import Side, in_mirror
 from runmgr.mirror.stores import AT_ONCE, StoreError, Version, in_parallel
-from runmgr.mirror.view import MovedOnError, Remote, View
+from runmgr.mirror.view import MirrorView, MovedOnError, Remote
 from runmgr.store import catalog, files, manifest, retention
 from runmgr.store.annotations import Annotations
 from runmgr.store.catalog import Entry
@@ -37,7 +37,7 @@ class _Sent(NamedTuple):
     piece: Piece  # Of the index.
 
 
-class Writer:
+class MirrorWriter:
     """One attempt's hold on a mirror, and what it knows to be there."""
 
     def __init__(self, remote: Remote, folder: RunFolder) -> None:
@@ -104,7 +104,7 @@ class Writer:
                 break
         raise MovedOnError("another writer keeps changing it")
 
-    def learn(self, found: View, local: Side) -> None:
+    def learn(self, found: MirrorView, local: Side) -> None:
         """Note what the mirror has that need not be sent again."""
         sizes = self.list_pieces()
 

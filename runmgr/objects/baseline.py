@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from runmgr.objects import parts
-from runmgr.objects.parts import ABSENT, Facet, Role, Shape
+from runmgr.objects.parts import ABSENT, Facet, Shape, Treatment
 from runmgr.tensors import bulk
 from runmgr.tensors.bulk import Numbers
 
@@ -54,7 +54,7 @@ def read(facet: Facet, objects: Objects) -> tuple[Numbers, list[Objects]]:
 
 def _places_of_objects(values: Objects) -> Numbers:
     """Where the values are no constants."""
-    kinds = {k for k in set(map(type, values)) if parts.shape_of(k).role is not Role.CONSTANT}
+    kinds = {k for k in set(map(type, values)) if parts.shape_of(k).role is not Treatment.CONSTANT}
     if not kinds:
         return np.zeros(0, np.int64)
     is_object = np.fromiter(map(kinds.__contains__, map(type, values)), bool, len(values))
@@ -187,7 +187,7 @@ class Baseline:
                 level = self._below(level, known, apart)
         for group in self.groups[count:]:
             # An iterator's parts are other objects at each look, so it is always stored.
-            if group.is_roots or group.shape.role is Role.ITERATOR:
+            if group.is_roots or group.shape.role is Treatment.ITERATOR:
                 self.is_gone[group.first : group.first + len(group.addresses)] = True
         self._number_columns()
         return self.groups[count + 1 :]

@@ -86,7 +86,7 @@ def _process_ids(assigned: dict[str, Any]) -> dict[str, Composed]:
     """An object may note which process has made its parts. If those come back, it is the next."""
     found = [k for k, v in assigned.items() if k.endswith("pid") and type(v) is int]
     roles = {parts.shape_of(type(each)).role for each in assigned.values()} if found else set()
-    if roles & {parts.Role.SERVICE, parts.Role.FOREIGN}:
+    if roles & {parts.Treatment.SERVICE, parts.Treatment.FOREIGN}:
         return {}
     return {name: Composed("process", []) for name in found if assigned[name] == os.getpid()}
 

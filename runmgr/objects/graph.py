@@ -23,7 +23,7 @@ from runmgr.errors import CheckpointError
 from runmgr.objects import digests, names, packing, parts, rng
 from runmgr.objects.baseline import Path, label
 from runmgr.objects.memory import Owners
-from runmgr.objects.parts import ABSENT, Leaf, Role
+from runmgr.objects.parts import ABSENT, Leaf, Treatment
 from runmgr.objects.records import (
     RECORDS,
     TAGS,
@@ -76,7 +76,7 @@ class Scope(NamedTuple):
     stand_ins: Mapping[int, Any] = {}  # By id: what to store for an object that others store.
 
 
-class Writer(Protocol):
+class NodeEncoder(Protocol):
     """The encoder, which knows the values that have no identity."""
 
     is_for_comparing: bool
@@ -90,7 +90,7 @@ class Writer(Protocol):
 class Graph:
     """One object's state while it is encoded."""
 
-    def __init__(self, encoder: Writer, root: Any, scope: Scope, shared: Shared) -> None:
+    def __init__(self, encoder: NodeEncoder, root: Any, scope: Scope, shared: Shared) -> None:
         self._encoder = encoder
         self._root = root
         self._scope = scope
@@ -138,7 +138,7 @@ class Graph:
     def encode(self, value: Any, path: str) -> Any:
         kind, key, scope = type(value), id(value), self._scope
         is_record = kind in (Later, Placeholder, *RECORDS) and kind not in _SHARED_RECORDS
-        if is_record or parts.shape_of(kind).role is Role.CONSTANT:
+        if is_record or parts.shape_of(kind).role is Treatment.CONSTANT:
             return self._encoder.by_type(value, path)
         is_root, self._is_at_root = self._is_at_root and value is self._root, False
         if kind is Whole:
@@ -157,7 +157,7 @@ class Graph:
         is_data = isinstance(value, torch.Tensor) and not (window or self._is_marked(value))
         if not is_data and (same := self._same(key)):
             return same
-        has_identity = parts.shape_of(kind).role in (Role.OBJECT, Role.ITERATOR)
+        has_identity = parts.shape_of(kind).role in (Treatment.OBJECT, Treatment.ITERATOR)
         if not (has_identity or kind in (*_SHARED_RECORDS, types.FunctionType)):
             return self._first_time(value, path, is_root)
         self._shared.kept.append(value)
@@ -214,8 +214,8 @@ class Graph:
         # A new list may have the address of one that is dead, and whose changes are not stored.
         if where and not (kind in (list, dict) and scope.is_left(label(where))):
             is_kept = scope.is_unnamed and parts.shape_of(kind).role not in (
-                Role.CODE,
-                Role.SERVICE,
+                Treatment.CODE,
+                Treatment.SERVICE,
             )
             return (
                 Kept(where, kind.__name__) if is_kept else Supplied(names.description(value), where)
@@ -463,16 +463,16 @@ class Graph:
             )
         if kind in _COMPOSED:
             return Composed(_COMPOSED[kind], parts.items(value))
-        if shape.role is Role.ITERATOR and (recipe := parts.items(value)):
+        if shape.role is Treatment.ITERATOR and (recipe := parts.items(value)):
             return Composed("iterator", recipe)
-        if shape.role is Role.OBJECT:
+        if shape.role is Treatment.OBJECT:
             return self._instance(value)
-        if shape.role is Role.SERVICE:
+        if shape.role is Treatment.SERVICE:
             place = shape.data and shape.data.read and shape.data.read(value)
             return (
                 Supplied(description) if place is None else Composed("file", [description, place])
             )
-        if shape.role is Role.CODE:
+        if shape.role is Treatment.CODE:
             return Supplied(description if names.is_named_code(value) else f"code {description}")
         digest = parts.digest(value) if shape.data else None
         if digest is not None and shape.data and shape.data.write:

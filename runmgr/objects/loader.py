@@ -24,7 +24,7 @@ from runmgr.errors import Misfit
 from runmgr.objects import digests, iterators, names, parts, rebuilding, records, rng, services
 from runmgr.objects.baseline import Baseline, Path, label, objects_of
 from runmgr.objects.memory import Memory, address_of
-from runmgr.objects.parts import ABSENT, SCALARS, Leaf, Role
+from runmgr.objects.parts import ABSENT, SCALARS, Leaf, Treatment
 from runmgr.objects.records import (
     Composed,
     Generator,
@@ -449,7 +449,7 @@ class Loader:
             self._program.on_unreadable(path, name)
         is_data = saved.content not in (None, -1) or name != saved.description
         kind = names.find_class(name) if saved.path and not is_data else None
-        is_data |= kind is not None and parts.shape_of(kind).role is not Role.SERVICE
+        is_data |= kind is not None and parts.shape_of(kind).role is not Treatment.SERVICE
         raise (Misfit if is_data else NoService)(
             f"{path} is {name}, which no checkpoint can hold, and the program has not made the "
             "same again by the time that training resumes. Make it before the loop, or give the "
@@ -476,7 +476,7 @@ class Loader:
             result.default_factory = factory
             self._fill(result, defaultdict, live, pieces[1], path)
             return result
-        has_pieces = parts.shape_of(type(live)).role in (Role.VALUE, Role.ITERATOR)
+        has_pieces = parts.shape_of(type(live)).role in (Treatment.VALUE, Treatment.ITERATOR)
         built = self._items(parts.items(live) if has_pieces else None, pieces, path)
         match how:
             case "iterator":
@@ -635,7 +635,7 @@ def _can_take(live: Any, saved: Any, is_root: bool = False) -> bool:
                 return True
             # Compare only the bare names, so that a class may move to another module.
             is_same = type(live).__qualname__.split(".")[-1] == _last_word(saved.class_name)
-            return parts.shape_of(type(live)).role in (Role.OBJECT, Role.FOREIGN) and (
+            return parts.shape_of(type(live)).role in (Treatment.OBJECT, Treatment.FOREIGN) and (
                 is_same or (is_root and saved.tag == "dataclass")
             )
         case dict():

@@ -37,7 +37,7 @@ def _constants(value: Any) -> dict[str, Any]:
 
 
 def note(sources: Iterable[Any]) -> list[Earlier]:
-    usable = (e for e in sources if parts.shape_of(type(e)).role is parts.Role.OBJECT)
+    usable = (e for e in sources if parts.shape_of(type(e)).role is parts.Treatment.OBJECT)
     usable = (e for e in usable if not (records.is_supplied(type(e)) or rng.is_global(e)))
     return [Earlier(each, _constants(each), _content(each)) for each in usable]
 

@@ -71,7 +71,7 @@ def _per_class(function: Callable[[Any], Answer]) -> Callable[[Any], Answer]:
     return functools.lru_cache(4096)(function)
 
 
-class Role(enum.Enum):
+class Treatment(enum.Enum):
     CONSTANT = enum.auto()  # A number, a text or the like.
     SERVICE = enum.auto()  # Left as the code makes it.
     CODE = enum.auto()  # Never made from a checkpoint, though its parts may be put back.
@@ -92,7 +92,7 @@ class Facet(NamedTuple):
 
 
 class Shape(NamedTuple):
-    role: Role
+    role: Treatment
     attributes: Facet | None = None
     items: Facet | None = None
     data: Facet | None = None
@@ -145,7 +145,9 @@ def is_constant(value: Any) -> bool:
 def are_constants(values: Iterable[Any]) -> bool:
     """Whether they are constants, or tuples of them at any depth."""
     values = values if isinstance(values, list | np.ndarray) else list(values)
-    kinds = {kind for kind in set(map(type, values)) if shape_of(kind).role is not Role.CONSTANT}
+    kinds = {
+        kind for kind in set(map(type, values)) if shape_of(kind).role is not Treatment.CONSTANT
+    }
     if not all(issubclass(kind, tuple) for kind in kinds):
         return False
     inner = (tuple.__iter__(each) for each in values if type(each) in kinds)
@@ -155,7 +157,9 @@ def are_constants(values: Iterable[Any]) -> bool:
 @_per_class
 def is_plain(kind: type) -> bool:
     """Whether it is a class written in Python, of whose instances we see every part."""
-    return kind not in CONTENT_TYPES and shape_of(kind).role is Role.OBJECT and _is_python(kind)
+    return (
+        kind not in CONTENT_TYPES and shape_of(kind).role is Treatment.OBJECT and _is_python(kind)
+    )
 
 
 def _is_python(kind: type) -> bool:
@@ -184,7 +188,7 @@ def is_service(value: Any) -> bool:
     if type(value) is torch.nn.modules.module._WrappedHook:
         return is_service(value.hook)
     is_method = type(value) is types.MethodType
-    return shape_of(type(value.__self__ if is_method else value)).role is Role.SERVICE
+    return shape_of(type(value.__self__ if is_method else value)).role is Treatment.SERVICE
 
 
 def is_users(code: Any) -> bool:
@@ -200,28 +204,28 @@ def is_users(code: Any) -> bool:
 @_per_class
 def shape_of(kind: type) -> Shape:
     if issubclass(kind, _CONSTANTS) and kind is not np.void:
-        return Shape(Role.CONSTANT)
-    for kinds, shape in _SHAPES:
+        return Shape(Treatment.CONSTANT)
+    for kinds, shape in SHAPES:
         if issubclass(kind, kinds):
             return shape
     if kind is object or kind.__module__ == "typing" or issubclass(kind, random.SystemRandom):
-        return Shape(Role.CODE)
+        return Shape(Treatment.CODE)
     is_module = issubclass(kind, torch.nn.Module)
     if not is_module and services.is_service(kind):
-        return Shape(Role.SERVICE)
+        return Shape(Treatment.SERVICE)
     if issubclass(kind, io.IOBase):
-        return Shape(Role.SERVICE, data=Facet(_position, _seek))
+        return Shape(Treatment.SERVICE, data=Facet(_position, _seek))
     if issubclass(kind, rng.GENERATOR_TYPES):
-        return Shape(Role.OBJECT, data=Facet(rng.generator_state, rng.set_generator_state))
+        return Shape(Treatment.OBJECT, data=Facet(rng.generator_state, rng.set_generator_state))
     if services.is_closed(kind):
-        return Shape(Role.FOREIGN, data=Facet(_nothing, digest=_nothing))
+        return Shape(Treatment.FOREIGN, data=Facet(_nothing, digest=_nothing))
     if _is_python(kind) and not services.is_whole(kind):
         mode = _MODE if is_module and not services.is_wrapper(kind) else None
-        return Shape(Role.OBJECT, _attributes_of(kind), _items_of(kind), mode)
+        return Shape(Treatment.OBJECT, _attributes_of(kind), _items_of(kind), mode)
     if hasattr(kind, "__next__") and kind.__module__ in ("builtins", "itertools", "_collections"):
-        return Shape(Role.ITERATOR, items=Facet(iterators.recipe))
+        return Shape(Treatment.ITERATOR, items=Facet(iterators.recipe))
     write = _set_state if hasattr(kind, "__setstate__") and not services.is_whole(kind) else None
-    return Shape(Role.FOREIGN, data=Facet(_state, write, digest=digests.of_pickle))
+    return Shape(Treatment.FOREIGN, data=Facet(_state, write, digest=digests.of_pickle))
 
 
 # Attributes.
@@ -562,20 +566,14 @@ def _set_state(value: Any, state: Any) -> None:
     value.__setstate__(state)
 
 
-def _held() -> Any:
-    from runmgr.objects.loaders import held  # It needs this module.
-
-    return held
-
-
 _MODE = Facet(operator.attrgetter("training"), lambda m, mode: set_attribute(m, "training", mode))
 _MODE = _MODE._replace(digest=lambda module: int(vars(module).get("training", True)))
-_SHAPES: list[tuple[Any, Shape]] = [
-    (_CODE, Shape(Role.CODE)),
+SHAPES: list[tuple[Any, Shape]] = [
+    (_CODE, Shape(Treatment.CODE)),
     (
         torch.Tensor,
         Shape(
-            Role.OBJECT,
+            Treatment.OBJECT,
             Facet(_tensor_attributes, _set_tensor_attribute, dict.values),
             data=Facet(leaf_of, set_leaf, digest=digests.of_tensor),
         ),
@@ -583,61 +581,52 @@ _SHAPES: list[tuple[Any, Shape]] = [
     (
         np.ndarray,
         Shape(
-            Role.OBJECT,
+            Treatment.OBJECT,
             Facet(_array_base, values=dict.values),
             Facet(_elements, _set_elements),
             Facet(np.asarray, _set_array, digest=_array_digest),
         ),
     ),
-    (tuple, Shape(Role.VALUE, items=Facet(lambda value: list(tuple.__iter__(value))))),
-    (frozenset, Shape(Role.VALUE, items=Facet(None, has_places=False))),
-    ((bytearray, array.array), Shape(Role.OBJECT, data=Facet(lambda v: v[:], _set_slice))),
+    (tuple, Shape(Treatment.VALUE, items=Facet(lambda value: list(tuple.__iter__(value))))),
+    (frozenset, Shape(Treatment.VALUE, items=Facet(None, has_places=False))),
+    ((bytearray, array.array), Shape(Treatment.OBJECT, data=Facet(lambda v: v[:], _set_slice))),
     (
         io.BytesIO,
         Shape(
-            Role.OBJECT,
+            Treatment.OBJECT,
             data=Facet(lambda v: None if v.closed else (v.getvalue(), v.tell()), _set_stream),
         ),
     ),
-    ((type, types.ModuleType), Shape(Role.CODE, Facet(_namespace, _assign, dict.values))),
+    ((type, types.ModuleType), Shape(Treatment.CODE, Facet(_namespace, _assign, dict.values))),
     (
         types.FunctionType,
         Shape(
-            Role.CODE,
+            Treatment.CODE,
             Facet(_function_attributes, _set_function_attribute, dict.values),
             Facet(_globals, lambda f, content: f.__globals__.update(content), dict.values),
         ),
     ),
     (
         _CACHED_FUNCTION,
-        Shape(Role.CODE, None, Facet(_cache_of), Facet(_nothing, digest=_cache_digest)),
+        Shape(Treatment.CODE, None, Facet(_cache_of), Facet(_nothing, digest=_cache_digest)),
     ),
-    (types.BuiltinFunctionType, Shape(Role.CODE, items=Facet(_owner))),
-    (_SEALED, Shape(Role.CODE, items=Facet(gc.get_referents))),
-    (types.CellType, Shape(Role.OBJECT, Facet(_cell, _assign, dict.values))),
-    (types.MethodType, Shape(Role.VALUE, items=Facet(lambda m: [m.__func__, m.__self__]))),
-    (weakref.ref, Shape(Role.VALUE, items=Facet(lambda reference: [reference()]))),
-    (functools.partial, Shape(Role.VALUE, items=Facet(lambda p: [p.func, p.args, p.keywords]))),
-    (Selection, Shape(Role.OBJECT, Facet(_selected, _set_selected, dict.values))),
+    (types.BuiltinFunctionType, Shape(Treatment.CODE, items=Facet(_owner))),
+    (_SEALED, Shape(Treatment.CODE, items=Facet(gc.get_referents))),
+    (types.CellType, Shape(Treatment.OBJECT, Facet(_cell, _assign, dict.values))),
+    (types.MethodType, Shape(Treatment.VALUE, items=Facet(lambda m: [m.__func__, m.__self__]))),
+    (weakref.ref, Shape(Treatment.VALUE, items=Facet(lambda reference: [reference()]))),
+    (
+        functools.partial,
+        Shape(Treatment.VALUE, items=Facet(lambda p: [p.func, p.args, p.keywords])),
+    ),
+    (Selection, Shape(Treatment.OBJECT, Facet(_selected, _set_selected, dict.values))),
     (
         types.GeneratorType,
         Shape(
-            Role.OBJECT,
+            Treatment.OBJECT,
             Facet(iterators.variables_of, iterators.assign, dict.values),
             Facet(iterators.loops_of, iterators.require_loops, has_places=False),
             Facet(iterators.offset_of, iterators.advance),
-        ),
-    ),
-    (
-        _BaseDataLoaderIter,
-        Shape(
-            Role.OBJECT,
-            items=Facet(lambda it: _held().loader_of(it), lambda iterator, loader: None),
-            data=Facet(
-                lambda it: (*_held().loader_of(it), _held().place_of(it)),
-                lambda it, data: _held().wind(it, *data),
-                digest=lambda it: digests.of_pickle(_held().mark_of(it)),
-            ),
         ),
     ),
 ]

@@ -40,7 +40,7 @@ def blank(kind: Any, saved: Instance, path: str) -> Any:
         return types.CellType()
     if issubclass(kind, _BaseDataLoaderIter):
         return object.__new__(kind)
-    is_foreign = parts.shape_of(kind).role is parts.Role.FOREIGN and saved.data
+    is_foreign = parts.shape_of(kind).role is parts.Treatment.FOREIGN and saved.data
     if is_foreign:
         with suppress(TypeError):  # As pickle makes it, before its `__setstate__`.
             return kind.__new__(kind)

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from runmgr.objects import parts
-from runmgr.objects.parts import SCALARS, Leaf, Role
+from runmgr.objects.parts import SCALARS, Leaf, Treatment
 from runmgr.tensors import sharded
 
 
@@ -173,7 +173,7 @@ RECORDS = (Instance, Packed, *TAGS)
 def is_supplied(kind: type) -> bool:
     """Whether a named object refers to such a part, instead of storing it with itself."""
     role = parts.shape_of(kind).role
-    is_data = role in (Role.CONSTANT, Role.OBJECT) or issubclass(kind, tuple | frozenset)
+    is_data = role in (Treatment.CONSTANT, Treatment.OBJECT) or issubclass(kind, tuple | frozenset)
     return not is_data or issubclass(kind, (DataLoader, *parts.MOVING))
 
 

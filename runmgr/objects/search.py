@@ -9,7 +9,7 @@ import torch
 
 from runmgr.objects import parts
 from runmgr.objects.baseline import Baseline, Group, Objects, Table, addresses, objects_of, read
-from runmgr.objects.parts import Role
+from runmgr.objects.parts import Treatment
 from runmgr.tensors import bulk
 from runmgr.tensors.bulk import Numbers
 
@@ -184,7 +184,7 @@ class Search:
         if len(rows) and not table.is_attributes:
             is_own = ~bulk.search(self._contents, addresses(objects))[0]
             rows, objects = rows[is_own], objects[is_own]
-        is_bulk = len(rows) > _MOST_ONE_BY_ONE and group.shape.role is Role.OBJECT
+        is_bulk = len(rows) > _MOST_ONE_BY_ONE and group.shape.role is Treatment.OBJECT
         is_bulk &= not (group.shape.data or self.baseline.holds_on)
         if len(rows) and (table.facet.write is None or is_bulk):
             self._stale.append(group.first + rows)

@@ -43,7 +43,7 @@ class Unpacker:
             self._done[id(packed)] = packed, (columns := [])
             try:
                 with bulk.no_collection():
-                    reading = _Reading(packed, finish, blanks, shared)
+                    reading = _Unpacking(packed, finish, blanks, shared)
                     columns += [reading.column(each, packed.length) for each in packed.columns]
             except Misfit:
                 del self._done[id(packed)]
@@ -73,7 +73,7 @@ def _cut(values: Any, lengths: Numbers) -> Iterator[Any]:
     return map(values.__getitem__, map(slice, [0, *ends], ends))
 
 
-class _Reading:
+class _Unpacking:
     """One pack while it is unpacked."""
 
     def __init__(

@@ -62,7 +62,7 @@ def is_choice_of_gpus_ignored() -> bool:
     return any(then != os.environ.get("CUDA_VISIBLE_DEVICES") for then in _visible_gpus)
 
 
-def _store_at(place: meeting.Place, size: int) -> Any:
+def _store_at(place: meeting.MeetingPlace, size: int) -> Any:
     options: dict[str, Any] = {"timeout": timedelta(seconds=meeting.TIMEOUT)}
     if place.reservation:
         # Left to itself, torch would listen on every address of the host.
@@ -77,7 +77,7 @@ def backend_for(device: torch.device) -> str:
     return own if own == "gloo" else f"cpu:gloo,{device.type}:{own}"
 
 
-def _start_default_group(place: meeting.Place | None, rank: int, size: int) -> None:
+def _start_default_group(place: meeting.MeetingPlace | None, rank: int, size: int) -> None:
     device = local_device()
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)

@@ -136,7 +136,7 @@ class Lead(Role):
         self._code: code.Noting | None = None
         self._entry_digest: str | None = None
         self._is_withdrawn = False
-        self._progress: progress.Writer | None = None
+        self._progress: progress.ProgressWriter | None = None
         self._claim = claim
         self._settings = settings
         self._mirror = mirror
@@ -260,7 +260,7 @@ class Lead(Role):
         with failing_to(f"write the logs of {self.folder}"):
             logs.cut_back(self.folder, cut, fence)
             writer = LogWriter(self.folder, step + 1 if step else 0, values, fence)
-        self._progress = progress.Writer(self.folder, step)
+        self._progress = progress.ProgressWriter(self.folder, step)
         if self._mirror:  # Not sooner: from here on the logs only grow.
             self._mirror.offer(self._offer())
         return writer

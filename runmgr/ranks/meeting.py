@@ -21,7 +21,7 @@ TIMEOUT = 600.0
 ROUTES = Path("/proc/net/route")
 
 
-class Place(NamedTuple):
+class MeetingPlace(NamedTuple):
     """Where this process has arranged to meet the other ranks."""
 
     host: str
@@ -36,7 +36,7 @@ class Place(NamedTuple):
             self.note.unlink(missing_ok=True)
 
 
-_place: Place | None = None
+_place: MeetingPlace | None = None
 
 
 def reserve_port(host: str) -> socket.socket:
@@ -81,7 +81,7 @@ def choose_interface() -> None:
                 os.environ["GLOO_SOCKET_IFNAME"] = name  # That of the default route.
 
 
-def take_place() -> Place | None:
+def take_place() -> MeetingPlace | None:
     """What `introduce` has arranged. It serves for one meeting."""
     global _place
     place, _place = _place, None
@@ -95,15 +95,15 @@ def _tasks_on_this_node() -> int | None:
     return dict(enumerate(counts)).get(int(os.environ.get("SLURM_NODEID") or 0))
 
 
-def _leave_note(note: Path) -> Place:
+def _leave_note(note: Path) -> MeetingPlace:
     reservation = reserve_port(socket.gethostbyname(socket.gethostname()))
     host, port = reservation.getsockname()
     files.make_folder(note.parent)
     files.replace_json(note, [socket.gethostname(), host, port])
-    return Place(host, port, reservation, note)
+    return MeetingPlace(host, port, reservation, note)
 
 
-def _read_note(folder: RunFolder, note: Path) -> Place:
+def _read_note(folder: RunFolder, note: Path) -> MeetingPlace:
     deadline = time.monotonic() + TIMEOUT
     while note.name not in files.fresh_listing(folder.path):
         if time.monotonic() > deadline:
@@ -116,4 +116,4 @@ def _read_note(folder: RunFolder, note: Path) -> Place:
             "that address. Set MASTER_ADDR, MASTER_PORT and GLOO_SOCKET_IFNAME in "
             "runmgr.slurm.setup."
         )
-    return Place(host, port)
+    return MeetingPlace(host, port)

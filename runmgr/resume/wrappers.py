@@ -195,7 +195,7 @@ class Wrappers:
             "line": f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}",
         }
         is_fixed = all(
-            type(e) in _COUNTING or parts.shape_of(type(e)).role is parts.Role.ITERATOR
+            type(e) in _COUNTING or parts.shape_of(type(e)).role is parts.Treatment.ITERATOR
             for e in placed
         )
         if zip in hopeless or (call == "epochs" and not is_fixed):

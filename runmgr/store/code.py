@@ -88,7 +88,7 @@ def digest_of_entry(entry: str | None) -> str | None:
     return None
 
 
-class Stored:
+class StoredCode:
     """What a run holds of its code."""
 
     def __init__(self, folder: RunFolder) -> None:
@@ -129,7 +129,7 @@ def is_same(name: str, a: str | None, b: str | None) -> bool:
     return a is not None and b is not None and _meaning(name, a) == _meaning(name, b)
 
 
-def differing(a: Stored, one: Version, b: Stored, other: Version) -> Iterator[str]:
+def differing(a: StoredCode, one: Version, b: StoredCode, other: Version) -> Iterator[str]:
     """Among the files that both have. An attempt may end before it has imported them all."""
     for name in sorted(one.keys() & other.keys()):
         if one[name] != other[name] and not is_same(name, a.text(one[name]), b.text(other[name])):
@@ -174,7 +174,7 @@ class Project:
             map(self._name, [*(f for f in found if type(f) is str and is_code(f)), *also_read])
         )
 
-    def edited(self, stored: Stored, version: Version) -> list[str]:
+    def edited(self, stored: StoredCode, version: Version) -> list[str]:
         """The files of that version which mean something else now, or are gone."""
         now = ((name, self.text(name)) for name in version)
         return [
@@ -199,7 +199,7 @@ class Noting:
     def __init__(self, folder: RunFolder, project: Project, before: str | None) -> None:
         """`before`: the version that the run has last trained with."""
         self._project = project
-        self._stored = Stored(folder)
+        self._stored = StoredCode(folder)
         earlier = self._stored.versions.get(before or "", {})
         self.edited = project.edited(self._stored, earlier)
         self._version = {name: each for name, each in earlier.items() if name not in self.edited}

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from runmgr.store import files, lease
-from runmgr.store.lease import Holder
+from runmgr.store.lease import LeaseHolder
 from runmgr.store.paths import RunFolder
 
 _TOKEN = re.compile("[0-9a-f]{16}")
@@ -21,7 +21,7 @@ class Held(NamedTuple):
     """What a hold's file says."""
 
     path: Path
-    follower: Holder | None  # None if the file cannot be read.
+    follower: LeaseHolder | None  # None if the file cannot be read.
     first: int  # The checkpoint with this number, and all later ones, are held.
     is_live: bool
 
@@ -91,7 +91,7 @@ def _read(path: Path, clock: Callable[[], float]) -> Held | None:
     try:
         with open(path, "rb") as file:
             beat, fields = os.fstat(file.fileno()).st_mtime, json.load(file)
-        follower, first = Holder(**fields["follower"]), int(fields["first"])
+        follower, first = LeaseHolder(**fields["follower"]), int(fields["first"])
         if follower.is_surely_dead():
             return Held(path, follower, first, False)
     except (OSError, ValueError, TypeError, KeyError, OverflowError):

@@ -19,7 +19,7 @@ from runmgr.errors import ConfigError
 from runmgr.messages import notice
 from runmgr.store import provenance, series, snapshot
 from runmgr.store.claim import Origin, claimed
-from runmgr.store.paths import RunFolder, named_run, runs_root, shown
+from runmgr.store.paths import RunFolder, named_run, runs_root, shown, split_reference
 from runmgr.store.record import ScriptRecord, read_record, recorded_entry
 
 # In the environment, so that it reaches the ranks that a script starts by itself.
@@ -63,7 +63,7 @@ class Launch(NamedTuple):
         source, directory = read_settings(values).warm_start, self.script.directory
         if source and directory != os.getcwd():  # It is read later, from where the script has gone.
             path = os.path.join(directory, source)
-            if os.path.exists(path) or os.path.exists(path.rpartition("@")[0]):
+            if os.path.exists(path) or os.path.exists(split_reference(path)[0]):
                 return merge(values, {SETTINGS_KEY: {"warm_start": path}})
         return values
 

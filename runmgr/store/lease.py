@@ -20,7 +20,7 @@ _PID = "[1-9][0-9]{0,8}"
 _FIRST_NAMESPACE = 0xEFFFFFFC  # Linux's own, outside any container. filelock does not name it.
 
 
-class Holder(NamedTuple):
+class LeaseHolder(NamedTuple):
     """The process that a lease's file names."""
 
     host: str
@@ -73,14 +73,14 @@ class Holder(NamedTuple):
         return True
 
 
-def this_process(token: str) -> Holder:
-    return Holder(os.uname().nodename, os.getpid(), token, _own_namespace())
+def this_process(token: str) -> LeaseHolder:
+    return LeaseHolder(os.uname().nodename, os.getpid(), token, _own_namespace())
 
 
-class _Reading(NamedTuple):
+class _Sighting(NamedTuple):
     """A lease's file at one moment."""
 
-    holder: Holder | None = None  # None if the file is missing, blank or half written.
+    holder: LeaseHolder | None = None  # None if the file is missing, blank or half written.
     beat: float | None = None  # None if it is missing.
 
 
@@ -91,45 +91,45 @@ def _own_namespace() -> str:
     return ""
 
 
-def _read(path: Path, patience: float) -> _Reading:
+def _read(path: Path, patience: float) -> _Sighting:
     """Tries again for so many seconds, as ESTALE and its like pass. Then it raises the OSError."""
     deadline = time.monotonic() + patience
     while True:
         try:
             # Opening makes NFS ask the server, where a bare stat may answer from its cache.
             with open(path, "rb") as file:
-                return _Reading(_parse(file.read(4096)), os.fstat(file.fileno()).st_mtime)
+                return _Sighting(_parse(file.read(4096)), os.fstat(file.fileno()).st_mtime)
         except (FileNotFoundError, NotADirectoryError):
-            return _Reading()
+            return _Sighting()
         except OSError as error:
             if isinstance(error, PermissionError) or time.monotonic() > deadline:
                 raise
         time.sleep(0.05)
 
 
-def _parse(data: bytes) -> Holder | None:
+def _parse(data: bytes) -> LeaseHolder | None:
     # Not filelock's `owner`: that is None after any error, and while a backup has linked the file.
     fields = dict(re.findall(r"^(\w+)=(.+)\n", data.decode(errors="replace"), re.MULTILINE))
     if not {"host", "token"} <= fields.keys() or not re.fullmatch(_PID, fields.get("pid", "")):
         return None
     host, _, namespace = fields["host"].partition("?pidns-")
-    return Holder(host, int(fields["pid"]), fields["token"], namespace)
+    return LeaseHolder(host, int(fields["pid"]), fields["token"], namespace)
 
 
-def live_holder(path: Path) -> Holder | None:
+def live_holder(path: Path) -> LeaseHolder | None:
     """Who seems to hold the lease. For showing only: it trusts clocks to agree."""
     with suppress(OSError):
         return _live_holder(path, HEARTBEAT / 2, is_wary=False)
     return None
 
 
-def sure_holder(path: Path) -> Holder | None:
+def sure_holder(path: Path) -> LeaseHolder | None:
     """As `live_holder`, but it takes longer to be sure, and fails if it cannot read the file."""
     with failing_to(f"read {path}"):
         return _live_holder(path, DURATION, is_wary=True)
 
 
-def _live_holder(path: Path, patience: float, is_wary: bool) -> Holder | None:
+def _live_holder(path: Path, patience: float, is_wary: bool) -> LeaseHolder | None:
     holder, beat = first = _read(path, patience)
     if not holder or beat is None:
         return None
@@ -160,7 +160,7 @@ class Lease:
         self._subject = subject
         self._is_brief = is_brief
         self._brief_mark = path.with_name(f"{path.name}-brief")  # Holds the token of such a lease.
-        self._previous: Holder | None = None
+        self._previous: LeaseHolder | None = None
         self._lock = SoftFileLease(
             path, lease_duration=DURATION, heartbeat_interval=HEARTBEAT, thread_local=False
         )
@@ -170,7 +170,7 @@ class Lease:
         return self._lock.token
 
     @property
-    def dead_predecessor(self) -> Holder | None:
+    def dead_predecessor(self) -> LeaseHolder | None:
         """The process that this lease was taken from, if that is known to write nothing more."""
         previous = self._previous
         # An old filelock records no namespace, so the pid might be one in another container.
@@ -181,7 +181,7 @@ class Lease:
         """The time of the last renewal: about now, by the file server's clock."""
         return _read(self._path, DURATION).beat
 
-    def _is_held_briefly(self, holder: Holder) -> bool:
+    def _is_held_briefly(self, holder: LeaseHolder) -> bool:
         with suppress(OSError):
             return self._brief_mark.read_bytes() == str(holder.token).encode()
         return False
@@ -230,14 +230,14 @@ class Lease:
             return True
         return False
 
-    def _might_evict(self, holder: Holder, silence: float) -> bool:
+    def _might_evict(self, holder: LeaseHolder, silence: float) -> bool:
         """The cases in which filelock could take the lease from a live holder."""
         if holder.has_died():
             return compat.filelock_trusts_pids() and silence < _MISSED_BEATS * HEARTBEAT
         # Our clock may be ahead of the file server's.
         return compat.filelock_trusts_clocks() and silence < DURATION
 
-    def _is_abandoned(self, holder: Holder | None, silence: float) -> bool:
+    def _is_abandoned(self, holder: LeaseHolder | None, silence: float) -> bool:
         """The cases in which filelock would go on waiting."""
         if silence <= 2 * HEARTBEAT:
             return False

@@ -230,3 +230,9 @@ def find_run(run: PathLike, root: PathLike | None) -> RunFolder:
             names = {str(near): RunFolder(near)}
     advice = suggestion(run, names) or (f" There are: {listed(names)}." if names else "")
     raise ConfigError(f"No run {run}, under {runs_root(root)} or as a path.{advice}")
+
+
+def split_reference(reference: PathLike) -> tuple[str, str]:
+    """`RUN@which` gives the run and which checkpoint. That is empty if the text names none."""
+    run, _, which = os.fspath(reference).rpartition("@")
+    return (run, which) if run and "/" not in which else (os.fspath(reference), "")

@@ -17,7 +17,7 @@ class Marks(NamedTuple):
     epochs: dict[int, int]  # How many were complete after it.
 
 
-class Writer:
+class ProgressWriter:
     """A line is a step, the seconds since the line before, and the count of epochs if one ended.
 
     An attempt begins with a line that has only the step at which it goes on.

@@ -53,7 +53,7 @@ def edited_since_finishing(folder: RunFolder, entry: str | None) -> list[str]:
     record = read_record(folder := trained_in(folder))
     if not (is_over(record) and record.code):
         return []
-    stored = code.Stored(folder)
+    stored = code.StoredCode(folder)
     return code.Project(folder, entry).edited(stored, stored.versions.get(record.code, {}))
 
 

@@ -58,10 +58,17 @@ class Joined:
                 target[start // size : end // size].copy_(together)
 
     def parts(self) -> Iterator[torch.Tensor]:
-        """The block, a few megabytes at a time."""
+        """The block, a few megabytes at a time. Each part overwrites the one before.
+
+        glibc cannot give a freed aligned block to the next of its size, so new ones would pile up.
+        """
+        size = max(end - start for _, start, end in self._batches()) // self.dtype.itemsize
+        buffer = torch.empty(size, dtype=self.dtype, device="cpu")
         for pieces, _, _ in self._batches():
             sizes = np.array([piece.nbytes // piece.itemsize for piece in pieces])
-            yield Joined(pieces, sizes, self._is_uniform).tensor()
+            part = Joined(pieces, sizes, self._is_uniform)
+            part.copy_into(target := buffer[: part.shape[0]])
+            yield target
 
     def tensor(self) -> torch.Tensor:
         self.copy_into(whole := torch.empty(self.shape, dtype=self.dtype, device="cpu"))

@@ -41,7 +41,7 @@ class Sharing(NamedTuple):
     record: dict[str, dict[str, Sums]]  # A `_Known` for each module's own file.
 
 
-class Plan(NamedTuple):
+class SplitFiles(NamedTuple):
     """One checkpoint's files, with the frozen tensors taken out of the modules' own."""
 
     documents: Documents
@@ -128,9 +128,9 @@ class Shelf:
                 found[file] = _without(documents[file], known.shared if known else set(names))
         return found
 
-    def plan(self, documents: Documents, frozen: Mapping[str, list[str]]) -> Plan:
+    def plan(self, documents: Documents, frozen: Mapping[str, list[str]]) -> SplitFiles:
         """`frozen` names, for each module's file, the tensors that take no gradient."""
-        plan = Plan(dict(documents), {}, sharing := Sharing([], [], {}))
+        plan = SplitFiles(dict(documents), {}, sharing := Sharing([], [], {}))
         for file, names in frozen.items():
             if not _is_worth_sharing(document := documents[file], names):
                 continue

@@ -31,7 +31,7 @@ class Late(NamedTuple):
     names: list[str]
 
 
-class Needs(NamedTuple):
+class MemoryNeeds(NamedTuple):
     """The memory that one file needs."""
 
     outline: Outline
@@ -121,7 +121,7 @@ class Buffers:
         self._images |= new
         return {name: self._images[name] for name in files}
 
-    def prepare(self, files: dict[str, Needs]) -> None:
+    def prepare(self, files: dict[str, MemoryNeeds]) -> None:
         """Do ahead of time what the first save would otherwise wait for."""
         try:
             with forks.held_off():
@@ -140,9 +140,9 @@ class Buffers:
         for name, document in documents.items():
             self._memory[name].pin(self._gpu_of(document))
 
-    def needs(self, documents: Documents) -> dict[str, Needs]:
+    def needs(self, documents: Documents) -> dict[str, MemoryNeeds]:
         return {
-            name: Needs(tensorfile.outline(document.tensors), self._gpu_of(document))
+            name: MemoryNeeds(tensorfile.outline(document.tensors), self._gpu_of(document))
             for name, document in documents.items()
         }
 

@@ -29,7 +29,7 @@ _madvise = ctypes.CDLL(None).madvise
 Test = Callable[[str], bool]  # Of a tensor's name.
 
 
-class Contents(NamedTuple):
+class FileContents(NamedTuple):
     metadata: dict[str, str]
     tensors: dict[str, torch.Tensor]
     digest: Digest | None  # None if the file was not hashed.
@@ -135,7 +135,7 @@ def read(
     wanted: Test | None = None,
     views: Views | None = None,
     private: Callable[[dict[str, str]], Test] | None = None,
-) -> Contents:
+) -> FileContents:
     """The `wanted` tensors, in memory of their own. Raises ValueError if it is not safetensors.
 
     With `views`, they are views of the file instead, except for those that `private` picks, given
@@ -169,11 +169,11 @@ def read(
         if views and mapped:
             data = _mapped(file)[offset:]
             tensors |= {slot.name: views.tensor(data, slot) for slot in mapped}
-    return Contents(metadata, tensors, Digest(size, hasher.hexdigest()))
+    return FileContents(metadata, tensors, Digest(size, hasher.hexdigest()))
 
 
 @torch.inference_mode(False)
-def view(content: Any, views: Views) -> Contents:
+def view(content: Any, views: Views) -> FileContents:
     """The tensors of a file's content, or of the file at this path, without a hash."""
     if isinstance(content, Path):
         with open(content, "rb") as file:
@@ -182,4 +182,4 @@ def view(content: Any, views: Views) -> Contents:
     offset = 8 + int.from_bytes(whole[:8], "little")
     metadata, slots = parse(bytes(whole[8:offset]), len(whole) - offset)
     data = whole[offset:]
-    return Contents(metadata, {slot.name: views.tensor(data, slot) for slot in slots}, None)
+    return FileContents(metadata, {slot.name: views.tensor(data, slot) for slot in slots}, None)

@@ -41,7 +41,7 @@ def read(saved: Saved, name: str, within: tuple[str, ...] = ()) -> Any:
             return None if (found := read(saved, other, (*within, name))) is MISSING else found
 
         state = Saved(saved.path, saved.manifest).only(name) if within else saved.only(name)
-        return _Reading(referred).plain(state, name)
+        return _Flattening(referred).plain(state, name)
     owners = [owner for owner in names if name.startswith((f"{owner}.", f"{owner}/"))]
     if not owners:
         return MISSING
@@ -56,7 +56,7 @@ def _fields(value: Any) -> Any:
     return value if isinstance(value, dict) else getattr(value, "__dict__", {})
 
 
-class _Reading:
+class _Flattening:
     """One object's records, turned into plain data."""
 
     def __init__(self, referred: Callable[[str], Any]) -> None:

@@ -17,7 +17,7 @@ from runmgr.store.frozen_names import frozen_files, is_frozen
 from runmgr.store.manifest import Manifest
 from runmgr.store.paths import TRAINER_STATE, state_file
 from runmgr.tensors import parity, sharded, tensorread
-from runmgr.tensors.tensorread import Contents, Test, Views
+from runmgr.tensors.tensorread import FileContents, Test, Views
 from runmgr.tracked.kinds.base import MODULE, OPTIMIZER
 
 Place = Callable[[torch.Tensor, str], torch.Tensor]
@@ -92,7 +92,7 @@ class Saved:
             self._files[name] = _File(tree, tensors, offsets)
         return self._files[name]
 
-    def _contents(self, name: str, wanted: Test | None, is_others: bool) -> Contents:
+    def _contents(self, name: str, wanted: Test | None, is_others: bool) -> FileContents:
         manifests.check_size(self.path, name, self.manifest)
         views = self._views if self._device or is_others else None
         try:
@@ -113,7 +113,7 @@ class Saved:
         shards = json.loads(metadata["offsets"])
         return lambda tensor: tensor.startswith(prefixes) and tensor not in shards
 
-    def _part(self, file: str, part: str, wanted: Test | None, is_others: bool) -> Contents:
+    def _part(self, file: str, part: str, wanted: Test | None, is_others: bool) -> FileContents:
         try:
             return self._contents(part, wanted, is_others)
         except DamagedCheckpointError as error:

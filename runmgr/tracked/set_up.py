@@ -59,7 +59,7 @@ class SetUp:
 
     def has_foreign_parts(self, root: str) -> bool:
         roots = [index for index, name in enumerate(self.baseline.roots) if name == root]
-        foreign = (g for g in self.baseline.groups if g.shape.role is parts.Role.FOREIGN)
+        foreign = (g for g in self.baseline.groups if g.shape.role is parts.Treatment.FOREIGN)
         return self.is_over or any(np.isin(group.roots, roots).any() for group in foreign)
 
     def note_settings(self, values: Iterable[Any]) -> None:

@@ -410,7 +410,7 @@ def _or_else(where: str) -> str:
 def _can_be_stored(data: Any) -> bool:
     """An iterator is read again from the start of its pass, and a service is never stored."""
     return parts.shape_of(type(data)).role in (
-        parts.Role.OBJECT,
-        parts.Role.VALUE,
-        parts.Role.CONSTANT,
+        parts.Treatment.OBJECT,
+        parts.Treatment.VALUE,
+        parts.Treatment.CONSTANT,
     ) and not hasattr(type(data), "__next__")

@@ -5,6 +5,7 @@ import tempfile
 import warnings
 from pathlib import Path
 
+import numpy.ma  # noqa: F401
 import torch
 import torch._dynamo  # Optimizers import it; once here spares every process.
 from filelock import SoftFileLease  # noqa: F401  No way is timed on its imports.
@@ -19,6 +20,7 @@ from benchmarks import (
     overhead,
     preempted,
     reading,
+    restarts,
     saving,
     transitions,
     unedited,
@@ -37,6 +39,7 @@ WITHOUT_OPTIONS = {
     "reading": reading,
     "unedited": unedited,
     "kills": kills,
+    "restarts": restarts,
 }
 PARTS = ("saving", *WITHOUT_OPTIONS, "preempted", "overhead", "mirror")
 

@@ -28,7 +28,7 @@ class _Done(Exception):
     """Leaves a run without the save that a clean exit makes."""
 
 
-def _save(name: str, folder: Path, gigabytes: float, tensors: int, saves: int) -> Samples:
+def save(name: str, folder: Path, gigabytes: float, tensors: int, saves: int) -> Samples:
     work, found, in_hooks = Workload(gigabytes, tensors), defaultdict(list), []
     work.step(), work.step()
     memory = reset_peak_memory()
@@ -94,7 +94,7 @@ def compare(
         for name in names:
             with tempfile.TemporaryDirectory(dir=scratch) as folder:
                 arguments = name, Path(folder), gigabytes, tensors
-                for key, values in in_new_process(_save, *arguments, saves).items():
+                for key, values in in_new_process(save, *arguments, saves).items():
                     samples[name][key] += values
                 for _ in range(_RESTORES if WAYS[name].can_restore else 0):
                     samples[name]["restore"].append(in_new_process(_restore, *arguments))

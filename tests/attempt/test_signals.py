@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from runmgr import Run
 from runmgr.store import commit
-from runmgr.store.lease import Holder
+from runmgr.store.lease import LeaseHolder
 from runmgr.store.record import read_record
 from tests.support import in_child, outcome, signal_own_group, wait_until, write
 from tests.trainings import train
@@ -146,5 +146,5 @@ def test_workers_do_not_outlive_a_parent_that_is_killed_as_they_start():
             list(run.steps(DataLoader(range(4), num_workers=1, worker_init_fn=stuck)))
 
     in_child(train, code=-9)
-    worker = Holder(os.uname().nodename, int(Path("pid").read_text()), None)
+    worker = LeaseHolder(os.uname().nodename, int(Path("pid").read_text()), None)
     wait_until(worker.has_died, 20)

@@ -10,7 +10,7 @@ import pytest
 from runmgr import Run
 from runmgr.mirror import layout
 from runmgr.mirror.folder import Folder
-from runmgr.mirror.view import View
+from runmgr.mirror.view import MirrorView
 from runmgr.store import catalog
 from runmgr.store.claim import Origin, claimed
 from runmgr.store.paths import RunFolder
@@ -207,7 +207,7 @@ def test_a_writer_that_was_replaced_ends_and_changes_nothing(mirror):
 
 def test_a_writer_that_commits_all_the_time_is_replaced_all_the_same(mirror, monkeypatch):
     stopped("other/run", 5)
-    store, look = Folder(Path(mirror)), View.__init__
+    store, look = Folder(Path(mirror)), MirrorView.__init__
     owner = layout.decode_head(store.head()[0], mirror).owner
 
     def slowly(*arguments):
@@ -216,7 +216,7 @@ def test_a_writer_that_commits_all_the_time_is_replaced_all_the_same(mirror, mon
             store.swap(data, version)
         look(*arguments)
 
-    monkeypatch.setattr(View, "__init__", slowly)
+    monkeypatch.setattr(MirrorView, "__init__", slowly)
     assert "resuming at step 5" in finish()
 
 

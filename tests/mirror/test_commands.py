@@ -87,14 +87,14 @@ def test_pull_follows_a_live_run_without_taking_it(mirror):
 
 def test_pull_starts_again_if_the_writer_prunes_under_it(mirror, monkeypatch):
     count("run", 1, keep_last=1)
-    fetch = view.View.fetch_checkpoint
+    fetch = view.MirrorView.fetch_checkpoint
 
     def overtaken(*arguments):
-        monkeypatch.setattr(view.View, "fetch_checkpoint", fetch)
+        monkeypatch.setattr(view.MirrorView, "fetch_checkpoint", fetch)
         in_child(count, "run", 3, keep_last=1)
         return fetch(*arguments)
 
-    monkeypatch.setattr(view.View, "fetch_checkpoint", overtaken)
+    monkeypatch.setattr(view.MirrorView, "fetch_checkpoint", overtaken)
     assert pull(mirror, root="copy").step == 3
 
 

@@ -139,6 +139,6 @@ def test_random_faults_change_nothing(url, server):
 
 
 def test_chaos_notices_a_missing_fence(url, server, monkeypatch):
-    monkeypatch.setattr(writer.Writer, "_require_own", lambda self, head: None)
+    monkeypatch.setattr(writer.MirrorWriter, "_require_own", lambda self, head: None)
     with pytest.raises(AssertionError, match="a writer that was replaced changed the mirror"):
         chaos(50, 1, seed=0, kinds=["far rival"], epochs=3, mirror=url, server=server)

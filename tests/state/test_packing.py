@@ -400,8 +400,7 @@ def test_a_save_makes_no_further_copy_of_packed_arrays(in_background, copies):
             run.restore(buffer=deque(frames))
             run.save()
 
-    # A copy is 100 MB. The rest takes 15 to 65 MB, depending on what the process has done before.
-    assert memory_growth(save_once) < (copies + 0.9) * 100e6
+    assert memory_growth(save_once) < (copies + 0.6) * 100e6
     assert_alike(list(runmgr.Run("run").latest().load("buffer")), frames)
 
 

@@ -231,7 +231,7 @@ class Fit:
         self._tracking.track_learners()
         loop.epoch_loop.reset()
         # A rehearsal shortens the epochs, and each must still end with its validation.
-        longest = self._attempt.loops._observer.longest_pass * trainer.accumulate_grad_batches
+        longest = self._attempt.loops.longest_pass * trainer.accumulate_grad_batches
         if longest < loop.max_batches:
             loop.max_batches = longest
             trainer.val_check_batch = trainer.val_check_batch and min(

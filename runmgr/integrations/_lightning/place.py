@@ -16,7 +16,7 @@ from runmgr.run import Run, entered_runs
 from runmgr.store.paths import PathLike
 
 # For each run that this process has fitted to the end: the last Trainer's place and module.
-_fitted: dict[str, tuple["weakref.ref[Place]", "weakref.ref[Any]"]] = {}
+_fitted: dict[str, tuple["weakref.ref[RunChoice]", "weakref.ref[Any]"]] = {}
 _unnamed = Counter[str]()  # For the script's run: how many Trainers had no folder.
 
 
@@ -31,7 +31,7 @@ def _command_of_the_fit() -> list[str]:
     return [script, *(word for group in groups for word in group)]
 
 
-class Place:
+class RunChoice:
     """What the user has said about which run a Trainer is to use."""
 
     def __init__(self, run: Run | None, root: PathLike | None) -> None:

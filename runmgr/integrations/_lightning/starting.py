@@ -33,7 +33,7 @@ from runmgr.integrations import opening
 from runmgr.integrations._lightning import tables
 from runmgr.integrations._lightning.fit import Fit
 from runmgr.integrations._lightning.loaders import numbers_of
-from runmgr.integrations._lightning.place import Place
+from runmgr.integrations._lightning.place import RunChoice
 from runmgr.integrations._lightning.state import plain_hparams
 from runmgr.ranks.group import local_device
 from runmgr.run import Run
@@ -50,7 +50,7 @@ def is_training(trainer: Any) -> bool:
     return not (trainer.fast_dev_run or is_tuning)
 
 
-def refuse_unsupported(trainer: Any, place: Place) -> None:
+def refuse_unsupported(trainer: Any, place: RunChoice) -> None:
     """Raise for what cannot resume exactly. Called before Lightning starts other processes."""
     strategy, advice = trainer.strategy, 'Use strategy="ddp" or a single device'
     is_ddp = isinstance(strategy, DDPStrategy)
@@ -107,7 +107,7 @@ def best_settings(trainer: Any, run: Run | None = None) -> dict[str, Any]:
     return {}
 
 
-def _seed(trainer: Any, place: Place) -> int | None:
+def _seed(trainer: Any, place: RunChoice) -> int | None:
     """The user's seed, if any, so that it shows among the hyperparameters."""
     if "PL_GLOBAL_SEED" in os.environ:
         return int(os.environ["PL_GLOBAL_SEED"])
@@ -118,7 +118,7 @@ def _seed(trainer: Any, place: Place) -> int | None:
     return torch.initial_seed() if is_chosen else None
 
 
-def _hparams(trainer: Any, module: Any, place: Place) -> Values:
+def _hparams(trainer: Any, module: Any, place: RunChoice) -> Values:
     values = plain_hparams({**getattr(trainer.datamodule, "hparams", {}), **module.hparams})
     values.pop("_instantiator", None)  # From LightningCLI.
     if values.get("seed") is None and (seed := _seed(trainer, place)) is not None:
@@ -139,7 +139,7 @@ def _of_the_trainer(trainer: Any, module: Any) -> Values:
     return plain_hparams(values)
 
 
-def begin(trainer: Any, module: Any, place: Place, stack: ExitStack) -> tuple[Run, Fit]:
+def begin(trainer: Any, module: Any, place: RunChoice, stack: ExitStack) -> tuple[Run, Fit]:
     """Enter the run, for as long as `stack` lasts."""
     if is_param_in_hook_signature(module.training_step, "dataloader_iter", explicit=True):
         raise _refusal("training_step(dataloader_iter)", "Have it take a batch")

@@ -6,9 +6,10 @@ from contextlib import suppress
 from typing import Any
 
 import xxhash
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from runmgr.errors import Misfit
-from runmgr.objects import openings
+from runmgr.objects import digests, openings, parts
 from runmgr.objects.loaders import taps
 from runmgr.objects.loaders.draws import Draws
 
@@ -79,3 +80,14 @@ def _wind_forward(iterator: Any, place: taps.Place) -> None:
     taps.load(iterator, place["taken"])
     if mark_of(iterator) != (place["taken"], place["order"]):
         _refuse("gives other batches, or has other workers, than before")
+
+
+_LOADER = parts.Facet(loader_of, lambda iterator, loader: None)
+_PLACE = parts.Facet(
+    lambda iterator: (*loader_of(iterator), place_of(iterator)),
+    lambda iterator, data: wind(iterator, *data),
+    digest=lambda iterator: digests.of_pickle(mark_of(iterator)),
+)
+parts.SHAPES.append(
+    (_BaseDataLoaderIter, parts.Shape(parts.Treatment.OBJECT, None, _LOADER, _PLACE))
+)

@@ -55,7 +55,7 @@ class Listener:
         """That many batches have to be loaded again."""
 
 
-class _Watch:
+class _Tapping:
     def __init__(self) -> None:
         self.listeners = [Listener()]
         self.is_in_stream = False  # Whether a caller notes the draws of the loaders that it opens.
@@ -65,7 +65,7 @@ class _Watch:
         self.placed = weakref.WeakSet[Any]()  # The loaders whose workers a resume has put in place.
 
 
-watch = _Watch()
+watch = _Tapping()
 
 
 def is_plain(loader: Any) -> bool:

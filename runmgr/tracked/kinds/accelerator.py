@@ -1,9 +1,9 @@
 """Accelerate's `Accelerator`, and what it has prepared. Accelerate is not imported here."""
 
-import sys
 from collections.abc import Iterator
 from typing import Any
 
+from runmgr.compat import is_instance
 from runmgr.tracked.kinds.base import Lookup, Stored
 from runmgr.tracked.kinds.stateful import TrackedStateful
 
@@ -16,15 +16,15 @@ _PREPARED = {
 }
 
 
-def _is(value: Any, module: str, name: str) -> bool:
-    return issubclass(type(value), getattr(sys.modules.get(f"accelerate.{module}"), name, ()))
-
-
 def unwrapped(value: Any) -> Any:
     """The optimizer or scheduler inside one that is prepared, which alone has a state."""
-    if _is(value, "optimizer", "AcceleratedOptimizer"):
+    if is_instance(value, "accelerate.optimizer", "AcceleratedOptimizer"):
         return unwrapped(value.optimizer)
-    return value.scheduler if _is(value, "scheduler", "AcceleratedScheduler") else value
+    return (
+        value.scheduler
+        if is_instance(value, "accelerate.scheduler", "AcceleratedScheduler")
+        else value
+    )
 
 
 class TrackedAccelerator(TrackedStateful):
@@ -34,7 +34,7 @@ class TrackedAccelerator(TrackedStateful):
 
     @staticmethod
     def accepts(value: Any) -> bool:
-        return _is(value, "accelerator", "Accelerator")
+        return is_instance(value, "accelerate.accelerator", "Accelerator")
 
     def refusal(self) -> str | None:
         if (kind := self.value.distributed_type.value) in _OWN_CHECKPOINTS:
