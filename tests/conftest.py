@@ -7,6 +7,7 @@ import tempfile
 # Those that need a GPU start a new process with the environment as it was.
 os.environ.setdefault("TEST_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
 os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
+os.environ["TEST_QUICK_START"] = "1"  # See scripts/setup.
 _OUTSIDE = "SLURM_", "RUNMGR_ROOT", "RUNMGR_MIRROR", "WANDB_", "MLFLOW_"
 for name in [name for name in os.environ if name.startswith(_OUTSIDE)]:
     del os.environ[name]
@@ -55,6 +56,7 @@ def pytest_collection_finish():
     torch.optim.SGD(
         [torch.zeros(1, requires_grad=True)]
     ).step()  # Its first step imports much of torch.
+    gc.set_threshold(700)  # Python's own, for all that is forked.
     gc.collect()
     gc.freeze()  # Or each child's collector would copy the pages that it shares with us.
 

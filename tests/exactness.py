@@ -3,23 +3,17 @@
 import signal
 
 from runmgr import Run
-from tests.support import IS_THOROUGH, curve, in_child, outcome
+from tests.support import curve, in_child, outcome
 from tests.trainings import train
 
 
-def stop_at_every_step(training, how=signal.SIGTERM, workers=(0, 2), sample=1, **options):
-    """With each number of workers in turn. Returns what the resumes said.
-
-    Outside a full sweep it takes one step in `sample`, and others for a kill than for SIGTERM.
-    """
+def stop_at_every_step(training, how=signal.SIGTERM, workers=(0, 2), **options):
+    """With each number of workers in turn. Returns what the resumes said."""
     for count in set(workers):
         in_child(train, f"unbroken{count}", training, workers=count, **options)
     last, said = outcome(f"unbroken{workers[0]}")["step"], ""
     assert last >= 6
-    stride = 1 if IS_THOROUGH else sample
-    for turn, step in enumerate(
-        range(last - (stride // 2 if how == signal.SIGTERM else 0), 0, -stride)
-    ):
+    for turn, step in enumerate(range(last, 0, -1)):
         path, count = f"at{step}", workers[turn % 2]
         if step > outcome(unbroken := f"unbroken{count}")["step"]:
             continue

@@ -7,7 +7,7 @@ import sys
 from types import SimpleNamespace
 
 from runmgr.commands import rehearse as command
-from tests.support import IS_THOROUGH, Child, expect, in_child, run_main
+from tests.support import Child, expect, in_child, run_main
 
 
 def _probe(request):
@@ -22,8 +22,7 @@ def _forked(words, input, env, **options):
 
 def rehearsal(*words, code=0, env=None):
     def main():
-        if not IS_THOROUGH:
-            command.subprocess = SimpleNamespace(run=_forked, PIPE=None, STDOUT=None)
+        command.subprocess = SimpleNamespace(run=_forked, PIPE=None, STDOUT=None)
         run_main("rehearse", *words)
 
     return expect(Child(main, env=env).wait(600), code)

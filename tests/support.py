@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import pytest
 import torch
 
 import runmgr.attempt.lifetime
@@ -27,8 +26,6 @@ from runmgr.objects.compare import fingerprint
 from tests.old_torch import let_fsdp_run_on_the_cpu
 
 REPOSITORY = Path(__file__).parents[1]
-IS_THOROUGH = bool(os.environ.get("RUNMGR_FULL_SWEEPS"))  # Else long sweeps take a sample.
-thorough = pytest.mark.skipif(not IS_THOROUGH, reason="set RUNMGR_FULL_SWEEPS=1")
 _children = []
 let_fsdp_run_on_the_cpu()
 
@@ -43,11 +40,6 @@ TORCHRUN = """if True:
     store = torch.distributed.TCPStore("127.0.0.1", port, is_master=True, **options)
     torch.distributed.run.main(["--master-addr=127.0.0.1", f"--master-port={port}", *sys.argv[1:]])
 """
-
-
-def costly(*values, id=None):
-    """A case of a parametrized test that only the full sweeps run, so that CI keeps its time."""
-    return pytest.param(*values, id=id, marks=thorough)
 
 
 def _show_warning(message, category, filename, line_number, file=None, line=None):

@@ -1,6 +1,6 @@
 """What runmgr knows of libraries' classes: which are services, and which attributes are plumbing.
 
-docs/state.md shows the same list to users.
+docs/guides/state.md shows the same list to users.
 """
 
 import functools

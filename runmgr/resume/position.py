@@ -5,7 +5,7 @@ from typing import Any
 
 from runmgr.data.passes import Pass
 
-# The record's keys, which docs/format.md explains, and the attributes that they are read into.
+# The record's keys, and the attributes that they are read into.
 _KEYS = {
     "step": "step",
     "epoch": "epoch",

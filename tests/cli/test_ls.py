@@ -3,6 +3,7 @@ import io
 import json
 import math
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -306,3 +307,16 @@ def test_a_bare_ls_prints_the_same_table_without_the_slowest_import(sweep):
     assert done.stdout == cli("ls", "--root=runs").out
     assert "runmgr.cli.main" in done.stderr
     assert "pydantic" not in done.stderr
+
+
+def test_many_runs_are_read_on_several_cores_with_the_same_result():
+    with Run("runs/0", {"lr": 1}) as run:
+        for step in run.steps(until=2):
+            run.log(loss=step)
+    for index in range(1, 300):
+        shutil.copytree("runs/0", f"runs/{index}")
+    Path("runs/7/run.json").write_text("{")
+    printed = cli("ls", "--json")
+    assert "runs/7/run.json is damaged" in printed.err
+    with pytest.warns(RunWarning, match="is damaged"):
+        assert json.loads(printed.out) == ls()

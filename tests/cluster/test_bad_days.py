@@ -24,12 +24,10 @@ from tests.cluster.jobs import (
 )
 from tests.support import (
     cli,
-    costly,
     in_child,
     on_ranks,
     outcome,
     refused,
-    thorough,
     wait_until,
     write,
 )
@@ -104,7 +102,6 @@ def test_a_hung_rank_ends_bit_identical():
     assert outcome(RUN) == outcome("unbroken")
 
 
-@thorough
 def test_a_controller_that_times_out_does_not_end_the_chain():
     # The job's first srun gets no answer either.
     failing = f'[ "$SLURM_RESTART_COUNT" ] || srun() {{ echo {TIMED_OUT}; return 1; }}'
@@ -205,7 +202,7 @@ def test_what_is_typed_into_an_interactive_step_is_one_rank_unless_srun_starts_i
     assert found == {"typed": ["1"], "nested": ["2"] * 2, "direct": ["4"] * 4}
 
 
-@pytest.mark.parametrize("grace", [costly(20), 0])
+@pytest.mark.parametrize("grace", [20, 0])
 def test_a_job_that_preemption_cancels_comes_back(grace):
     ask("scontrol", "update", "partition=spare", f"gracetime={grace}")
     experiment("3 wait_for('preempted')")

@@ -20,7 +20,6 @@ from tests.support import (
     outcome,
     refused,
     run_main,
-    thorough,
     wait_until,
     write,
 )
@@ -74,7 +73,6 @@ def ends_like_an_unbroken_run(run=RUN):
     assert outcome(run) == outcome("unbroken")
 
 
-@thorough
 def test_three_preemptions_an_outside_requeue_and_a_kill_change_nothing():
     job = submit()
     for restart in range(3):
@@ -160,7 +158,6 @@ def test_scancel_also_during_the_save_and_stop_leave_a_sound_checkpoint_and_no_j
     assert "ZeroDivisionError" in cli("logs", "failing").out
 
 
-@thorough
 def test_one_task_of_a_sweep_requeues_alone_and_only_the_unfinished_are_submitted_again():
     last = submit("--sweep", "seed=1,0")
     training(0, "runs/job_seed1"), training(0)
@@ -212,9 +209,8 @@ def test_what_slurm_refuses_is_said_at_submission_and_a_queued_job_can_be_stoppe
     drained()
 
 
-@thorough
 def test_a_batch_script_of_ones_own_from_the_docs_resumes_whatever_happens_to_the_yaml():
-    page = (Path(os.environ["PYTHONPATH"]) / "docs/clusters.md").read_text()
+    page = (Path(os.environ["PYTHONPATH"]) / "docs/guides/clusters.md").read_text()
     script = "#!/bin/bash" + page.split("```bash\n#!/bin/bash")[1].split("```")[0]
     write("own.sbatch", script.replace("charlm", "job"))
     subprocess.run(

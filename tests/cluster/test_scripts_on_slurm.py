@@ -8,7 +8,7 @@ import pytest
 
 from runmgr.store.paths import RunFolder
 from runmgr.store.record import read_record
-from tests.support import cli, costly, outcome, wait_until, write
+from tests.support import cli, outcome, wait_until, write
 from tests.userscripts import CONFIG, HELPER, arguments, write_script
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("slurm"), pytest.mark.xdist_group(__name__)]
@@ -31,7 +31,7 @@ def ask(*command):
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
 
 
-@pytest.mark.parametrize("kind", ["argparse", costly("hydra")])
+@pytest.mark.parametrize("kind", ["argparse", "hydra"])
 def test_a_sweep_is_requeued_on_its_frozen_code_and_ends_like_unbroken_runs(kind):
     write_script(kind)
     write("helper.py", WAITING)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import cli, thorough, wait_until, write
+from tests.support import cli, wait_until, write
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("slurm")]
 
@@ -32,7 +32,6 @@ def ask(*command):
 
 
 @pytest.mark.parametrize("nodes", [1, 2])
-@thorough
 def test_a_preempted_trainer_ends_like_an_unbroken_one(nodes):
     from tests import tuning
 

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.rehearsing import rehearsal
-from tests.support import REPOSITORY, costly, write
+from tests.support import REPOSITORY, write
 
 pytestmark = pytest.mark.slow
 
@@ -27,7 +27,7 @@ def main(run):
 """
 
 
-@pytest.mark.parametrize("name", ["digits", costly("charlm"), costly("numerals"), "cartpole"])
+@pytest.mark.parametrize("name", ["digits", "charlm", "numerals", "cartpole"])
 def test_each_example_resumes_exactly(name, tmp_path):
     result = rehearsal(REPOSITORY / f"experiments/{name}.yaml", "--steps=9")
     assert "resumes exactly" in result.out

@@ -22,7 +22,6 @@ from tests.support import (
     outcome,
     refused,
     same_weights,
-    thorough,
     write,
 )
 from tests.userscripts import CONFIG, KINDS, arguments, source, write_script
@@ -227,7 +226,6 @@ def test_a_script_may_keep_a_path_of_its_own():
     assert not Path("runs").exists()
 
 
-@thorough
 def test_a_planned_run_points_to_the_scripts_own_path():
     write_script("argparse")
     change("train.py", "Run(hparams=", "Run(f'out/{args.lr}', hparams=")
@@ -237,7 +235,6 @@ def test_a_planned_run_points_to_the_scripts_own_path():
     assert launch(*command).out.count("already finished") == 2
 
 
-@thorough
 def test_ranks_share_the_run():
     write_script("argparse")
     wrapped = "model = torch.nn.parallel.DistributedDataParallel(model)\n        run.restore("

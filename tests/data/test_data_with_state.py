@@ -239,7 +239,7 @@ ALL = [
 @pytest.mark.parametrize("training", ALL, ids=lambda training: training.__name__)
 @pytest.mark.slow
 def test_a_stop_at_any_step_changes_nothing(training):
-    assert "Warning" not in stop_at_every_step(training, sample=2)
+    assert "Warning" not in stop_at_every_step(training)
 
 
 def take(until, tracked=None, **options):

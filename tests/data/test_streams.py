@@ -9,7 +9,6 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from tests.data.attempts import assert_exact, attempt, over, plain_loop, resumed
-from tests.support import IS_THOROUGH, costly
 from tests.trainings import Cursor, NoisyStream
 
 pytestmark = pytest.mark.slow
@@ -38,7 +37,7 @@ LOADERS = {
 
 
 @pytest.mark.parametrize("sets_epoch", [False, True], ids=["", "set_epoch"])
-@pytest.mark.parametrize("is_shuffled", [costly(False), True], ids=["in order", "shuffled"])
+@pytest.mark.parametrize("is_shuffled", [False, True], ids=["in order", "shuffled"])
 @pytest.mark.parametrize("loader", LOADERS)
 def test_a_hugging_face_stream_gives_the_plain_loops_batches(loader, is_shuffled, sets_epoch):
     def loop(run):
@@ -49,7 +48,6 @@ def test_a_hugging_face_stream_gives_the_plain_loops_batches(loader, is_shuffled
             yield from run.steps(data)
 
     stops = (3, 12, 17) if loader == "bare" else (3, 4, 5)
-    stops = stops[1 + is_shuffled :][:1] if "workers" in loader and not IS_THOROUGH else stops
     assert assert_exact(loop, stops) == plain_loop(loop)
 
 

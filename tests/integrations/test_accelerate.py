@@ -16,7 +16,7 @@ from runmgr import CheckpointError, Run
 from runmgr.data import epochs
 from tests import stops
 from tests.rehearsing import rehearsal
-from tests.support import IS_THOROUGH, REPOSITORY, in_child, on_ranks, outcome, write
+from tests.support import REPOSITORY, in_child, on_ranks, outcome, write
 
 accelerate = pytest.importorskip("accelerate")
 
@@ -116,7 +116,7 @@ def training(data=Points, workers=0, group=None, named=True, length=2, **config)
     ids=str,
 )
 def test_a_stop_at_any_step_resumes_exactly(options):
-    stops.assert_exact(training(**options), places=14 if IS_THOROUGH else 3)
+    stops.assert_exact(training(**options), places=14)
 
 
 class Rotating(Sampler):

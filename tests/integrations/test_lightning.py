@@ -28,7 +28,6 @@ from tests.support import (
     in_child,
     run_main,
     same_weights,
-    thorough,
     write,
 )
 
@@ -410,7 +409,7 @@ def test_an_exported_checkpoint_opens_with_load_from_checkpoint():
     assert weights(Net.load_from_checkpoint("net.ckpt")) == weights(trainer.lightning_module)
 
 
-@thorough
+@pytest.mark.slow
 def test_a_script_is_rehearsed_and_leaves_no_file():
     write(
         "train.py", "from tests.integrations import lit\nlit.everything(None, max_time={'days': 1})"

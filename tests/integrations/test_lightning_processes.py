@@ -11,14 +11,12 @@ import pytest
 from tests.integrations import lit
 from tests.stops import attempts
 from tests.support import (
-    IS_THOROUGH,
     REPOSITORY,
     Child,
     expect,
     in_child,
     on_ranks,
     signal_own_group,
-    thorough,
     write,
 )
 
@@ -52,7 +50,7 @@ def assert_same(folder, results, ranks=1):
 
 def test_signals_and_kills_to_the_workers_too_change_nothing():
     in_child(train, "unbroken", workers=2)
-    for stop in range(1, 13) if IS_THOROUGH else [3, 8]:
+    for stop in range(1, 13):
         for how, code in [(signal.SIGTERM, 75), (signal.SIGKILL, -9)]:
             first = in_child(train, folder := f"at{stop}-{how}", stop, how, workers=2, code=code)
             assert_same(folder, [first, in_child(train, folder, workers=2)])
@@ -60,7 +58,7 @@ def test_signals_and_kills_to_the_workers_too_change_nothing():
 
 def test_two_ranks_that_are_stopped_or_killed_end_as_unbroken_ones():
     on_ranks(2, train, "unbroken", **DDP)
-    stops = [(stop, signal.SIGTERM) for stop in (range(1, 13) if IS_THOROUGH else [8])]
+    stops = [(stop, signal.SIGTERM) for stop in range(1, 13)]
     for stop, how in [*stops, (10, signal.SIGKILL)]:
         code = 75 if how == signal.SIGTERM else None
         first = on_ranks(2, train, folder := f"at{stop}-{how}", stop, how, code=code, **DDP)
@@ -75,7 +73,6 @@ train("run", int(sys.argv[1]), **DDP)
 """
 
 
-@thorough
 def test_the_ranks_that_lightning_starts_stop_together_and_resume():
     def rank_zero(stop_at):
         sys.argv, sys.modules["__main__"].__spec__ = ["train.py", str(stop_at)], None

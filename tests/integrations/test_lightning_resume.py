@@ -9,11 +9,10 @@ from runmgr.integrations.lightning import Trainer
 from tests.integrations.lit import assert_exact, attempt, everything, fit, weights
 from tests.integrations.lit_variants import VARIANTS
 from tests.stops import Crash
-from tests.support import IS_THOROUGH
 
 
 def test_a_signal_in_every_batch_changes_nothing():
-    hows = (signal.SIGTERM, Crash) if IS_THOROUGH else (signal.SIGTERM,)
+    hows = (signal.SIGTERM, Crash)
     assert assert_exact(everything, hows=hows)["counts"] == [6, 2]
 
 
@@ -22,7 +21,7 @@ def test_each_way_to_use_lightning_resumes_exactly(name):
     def training(folder, tick):
         return fit(folder, tick, **VARIANTS[name]())
 
-    result = assert_exact(training, None if IS_THOROUGH else lambda ticks: [ticks - 3])
+    result = assert_exact(training, None)
     assert attempt(training, "unbroken")[:2] == (result, [])
 
 

@@ -20,24 +20,20 @@ from transformers import EarlyStoppingCallback, TrainerCallback
 from runmgr import Run, RunWarning
 from runmgr.integrations.transformers import RunMixin, Trainer
 from tests import tuning
-from tests.support import IS_THOROUGH, in_child, thorough
+from tests.support import in_child
 from tests.tuning import Stream, Texts, assert_as_transformers, assert_resumes, attempt, gpt, seen
 
 BY_EPOCH = dict.fromkeys(("eval_strategy", "save_strategy", "logging_strategy"), "epoch")
 EVERY_STEP = range(1, 7)
 
 
-def some(steps, *sample):
-    return steps if IS_THOROUGH else sample
-
-
 def test_a_signal_at_every_step_and_kills_change_nothing():
-    assert_resumes(EVERY_STEP, some(EVERY_STEP, 3, 6), dataloader_num_workers=2)
+    assert_resumes(EVERY_STEP, EVERY_STEP, dataloader_num_workers=2)
     names = {name for row in Run("unbroken").metrics() for name in row}
     assert {"loss", "grad_norm", "learning_rate", "eval_loss", "train_loss"} < names
 
 
-@thorough
+@pytest.mark.slow
 @pytest.mark.parametrize("step", EVERY_STEP)
 def test_a_single_signal_or_kill_changes_nothing(step):
     assert_resumes([step], [step], dataloader_num_workers=2)
@@ -47,7 +43,7 @@ def test_two_ranks_resume_after_a_signal_to_one_of_them():
     def parts():
         return {"train_dataset": Texts(19)}
 
-    assert_resumes(some(EVERY_STEP, 1, 3), some(EVERY_STEP, 5), ranks=2, parts=parts)
+    assert_resumes(EVERY_STEP, EVERY_STEP, ranks=2, parts=parts)
 
 
 def lora():
@@ -104,7 +100,7 @@ SHAPES = {
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_it_resumes_exactly(shape):
-    assert_resumes(some(range(1, 6), 4), some(range(1, 6)), **SHAPES[shape])
+    assert_resumes(range(1, 6), range(1, 6), **SHAPES[shape])
 
 
 def test_the_best_model_of_a_stream_that_ends_in_a_short_step_is_their_trainers():
@@ -337,7 +333,7 @@ def test_modules_that_a_subclass_holds_come_back():
 
 
 def test_what_training_changes_on_callbacks_data_and_a_subclass_comes_back():
-    assert_resumes(some(EVERY_STEP, 1, 3, 4), some(EVERY_STEP, 6), kind=Weighted, parts=changing)
+    assert_resumes(EVERY_STEP, EVERY_STEP, kind=Weighted, parts=changing)
 
 
 def test_a_collator_keeps_its_own_generator():

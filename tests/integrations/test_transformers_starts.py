@@ -26,7 +26,6 @@ from tests.support import (
     in_child,
     run_main,
     same_weights,
-    thorough,
     write,
 )
 from tests.tuning import Texts, attempt, attempts, gpt, result, seen
@@ -167,7 +166,7 @@ trainer.save_model()
 """
 
 
-@thorough
+@pytest.mark.slow
 def test_a_script_is_rehearsed():
     write("train.py", SCRIPT)
     command = run_main, "rehearse", "train.py", "--steps=6"

@@ -30,7 +30,6 @@ from tests.support import (
     on_ranks,
     outcome,
     signal_own_group,
-    thorough,
     wait_until,
 )
 
@@ -138,7 +137,6 @@ def test_stops_kills_and_another_disk_give_one_run_with_each_step_once(both, mon
     assert "Warning" not in result.err and "may lack" not in result.err
 
 
-@thorough
 def test_a_fork_is_another_run_and_changed_hparams_are_shown(both):
     wandb, mlflow = both
     in_child(train, both, lr=0.01, net={"depth": 2, "sizes": [1, 2]})
@@ -199,7 +197,6 @@ def test_a_signal_ends_the_wait_for_the_last_steps(both):
     assert read_record(RunFolder("run")).attempts[-1].ending == "finished"
 
 
-@thorough
 def test_a_request_whose_answer_is_lost_is_not_repeated(both):
     mlflow = both[1]
 
@@ -241,7 +238,6 @@ def test_a_misconfigured_tracker_is_named_and_training_finishes(both):
     assert Run("run").latest().epoch == 2
 
 
-@thorough
 def test_odd_names_and_values_arrive_and_a_resume_adds_to_the_last_step(both):
     wandb, mlflow = both
     odd = {"acc@1": 1, "acc#1": True, "../up": float("nan"), "_step": 7.0, "a//b": 10**30}
@@ -289,7 +285,6 @@ def offline_points():
     return sorted(points)
 
 
-@thorough
 def test_without_a_server_there_is_one_offline_folder_and_one_local_run():
     def fail():
         raise ZeroDivisionError
@@ -388,7 +383,6 @@ def test_wandb_can_be_disabled():
     assert not list(Path().glob("**/*.wandb"))
 
 
-@thorough
 def test_a_sender_or_its_helper_that_is_killed_is_replaced(both):
     def kill(step, victims):
         def act():
@@ -407,7 +401,6 @@ def test_a_sender_or_its_helper_that_is_killed_is_replaced(both):
     assert_complete(both)
 
 
-@thorough
 def test_a_disk_that_is_lost_before_the_first_checkpoint_makes_no_second_run(both, monkeypatch):
     monkeypatch.setenv("RUNMGR_MIRROR", os.path.abspath("mirror"))
     in_child(train, both, {2: stop_once(have(both, 1), signal.SIGKILL)}, code=-9)
@@ -418,7 +411,6 @@ def test_a_disk_that_is_lost_before_the_first_checkpoint_makes_no_second_run(bot
     assert_complete(both)
 
 
-@thorough
 def test_runs_that_start_together_share_a_new_local_store():
     for child in [Child(train, ["mlflow"], path=path) for path in "abc"]:
         expect(child.wait())
@@ -426,7 +418,6 @@ def test_runs_that_start_together_share_a_new_local_store():
         assert_complete([remotes.Mlflow(".")], path)
 
 
-@thorough
 def test_a_rehearsal_sends_nothing(both):
     trainings.experiment(settings="{trackers: mlflow}")
     count = both[1].query("select count(*) from runs")

@@ -22,14 +22,12 @@ from tests.support import (
     TORCHRUN,
     Child,
     cli,
-    costly,
     expect,
     flip_bit,
     in_child,
     on_ranks,
     outcome,
     run_main,
-    thorough,
     wait_until,
     write,
 )
@@ -39,9 +37,7 @@ def ends(path, count):
     return outcome(path), [Path(f"{path}.rank{rank}").read_text() for rank in range(count)]
 
 
-@pytest.mark.parametrize(
-    ("kind", "count"), [("ddp", 2), costly("ddp", 3), costly("fsdp", 2), ("fsdp", 3)]
-)
+@pytest.mark.parametrize(("kind", "count"), [("ddp", 2), ("ddp", 3), ("fsdp", 2), ("fsdp", 3)])
 @pytest.mark.slow
 def test_a_signal_to_one_rank_stops_all_at_one_step_and_the_resume_is_exact(kind, count):
     on_ranks(count, train, "unbroken", kind)
@@ -218,7 +214,6 @@ def test_under_torchrun():
 
 
 @pytest.mark.slow
-@thorough
 def test_with_nproc():
     environment = ranked_experiment()
     launcher = Child(run_main, "launch", "ranked", "--nproc=2", env=environment | {"HOLD_AT": "2"})

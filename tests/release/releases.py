@@ -1,4 +1,4 @@
-"""The code of earlier releases, from git."""
+"""The code and the manuals of earlier releases, from git."""
 
 import shutil
 import subprocess
@@ -10,10 +10,19 @@ from tests.support import REPOSITORY
 COMMITS = {"format 1": "5ed73c6", "format 2": "c8805ab"}
 
 
-def unpack(release, folder):
+def _from_git(command, name, *more):
     if not shutil.which("git"):
         pytest.skip("git is not installed")
-    command = ["git", "-C", REPOSITORY, "archive", COMMITS[release], "runmgr"]
-    if (archive := subprocess.run(command, capture_output=True)).returncode:
-        pytest.skip(f"git cannot give {COMMITS[release]}: {archive.stderr.decode().strip()}")
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    done = subprocess.run(["git", "-C", REPOSITORY, command, name, *more], capture_output=True)
+    if done.returncode:
+        pytest.skip(f"git cannot give {name}: {done.stderr.decode().strip()}")
+    return done.stdout
+
+
+def unpack(release, folder):
+    archive = _from_git("archive", COMMITS[release], "runmgr")
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+
+
+def text_of(release, path):
+    return _from_git("show", f"{COMMITS[release]}:{path}").decode()

@@ -2,19 +2,17 @@ import pytest
 
 from runmgr.store import lease, manifest
 from tests.chaos import FAULTS, chaos
-from tests.support import costly, thorough
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::runmgr.RunWarning")]
 
 
-@pytest.mark.parametrize("ranks", [costly(1), 2])
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_random_faults_change_nothing(ranks):
     done, _ = chaos(16, ranks, seed=ranks, epochs=5)
     assert done.total() == 16
     assert done.keys() <= set(FAULTS)
 
 
-@thorough
 def test_it_notices_a_missing_hash_check(monkeypatch):
     monkeypatch.setattr(manifest, "check_digest", lambda *arguments: None)
     with pytest.raises(AssertionError, match=r"differs from plain|CheckpointError"):

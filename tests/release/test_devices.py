@@ -24,7 +24,6 @@ from tests.support import (
     REPOSITORY,
     Result,
     cli,
-    costly,
     expect,
     in_child,
     on_ranks,
@@ -181,7 +180,7 @@ def test_a_checksum_is_the_same_wherever_its_sums_are_computed(device):
     assert found("run")["is_as_on_the_cpu"]
 
 
-@pytest.mark.parametrize("kind", [costly("lazy"), "xla"])
+@pytest.mark.parametrize("kind", ["lazy", "xla"])
 @pytest.mark.slow
 def test_a_device_that_computes_lazily_resumes_exactly(kind):
     if not (python := os.environ.get("XLA_PYTHON") if kind == "xla" else sys.executable):

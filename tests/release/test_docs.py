@@ -1,154 +1,124 @@
-"""Each page's examples, in order, in one folder.
+"""The manual is the public surface: what it shows works, and goes on working."""
 
-- A block that starts with a path is that file. Other Python blocks add up to one program.
-- Each line of a `bash` block is run. Its comment may ask for Ctrl-C, or give an exit status.
-- A `console` block is one command and what it prints. Measured numbers may differ.
-"""
-
+import importlib
 import os
 import re
-import runpy
-import shlex
-import signal
-import subprocess
-import sys
+from pathlib import Path
 
 import pytest
-import yaml
-from safetensors.torch import load_file
-from torch.optim.optimizer import register_optimizer_step_post_hook
+import typer.main
 
-from runmgr import Run
+import runmgr
+from runmgr.cli.main import app
 from runmgr.commands.reports import show
-from runmgr.config.settings import read_settings
-from tests.support import REPOSITORY, in_child, run_main, thorough, write
+from runmgr.config.settings import Settings
+from tests.release import releases
+from tests.release.examples import blocks, run_page
+from tests.support import REPOSITORY
 
-PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
-NEEDED = {name: [name] for name in ("accelerate", "lightning", "transformers")}
-NEEDED |= {name: ["transformers", "lightning"] for name in ("README", "interchange")}
-NEEDED |= {"trackers": ["wandb"], "recipes": ["optuna"], "results": ["matplotlib"]}
-# The README's loop is long enough for a person to interrupt.
-SHORTER = "range(500)", "range(2)"
-CTRL_C_AT = 11
-
-
-def blocks(page):
-    return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-
-
-def python(*arguments):
-    sys.argv = list(arguments)
-    try:
-        runpy.run_path(arguments[0], run_name="__main__")
-    except KeyboardInterrupt:
-        sys.exit(130)
-
-
-def with_ctrl_c(program, *arguments):
-    steps = []
-
-    def count(*_):
-        steps.append(None)
-        if len(steps) == CTRL_C_AT:
-            os.kill(os.getpid(), signal.SIGINT)
-
-    register_optimizer_step_post_hook(count)
-    program(*arguments)
-
-
-def run_line(line):
-    """Returns what it printed."""
-    name, *arguments = shlex.split(line, comments=True)
-    if name in ("runmgr", "python"):
-        if arguments[0] == "submit":  # Real submissions are in the tests of Slurm.
-            arguments.insert(1, "--dry-run")
-        program = run_main if name == "runmgr" else python
-        if "# Press Ctrl-C" in line:
-            return without_warnings(in_child(with_ctrl_c, program, *arguments, code=130))
-        status = re.search(r"# Exits with status (\d+)", line)
-        return without_warnings(in_child(program, *arguments, code=int(status[1]) if status else 0))
-    if name in ("cp", "mkdir", "mv"):
-        subprocess.run([name, *arguments], check=True)
-    elif name == "pip":  # Installing is in the tests of packaging.
-        extras = re.fullmatch(r"\.(?:\[([\w,]+)\])?", arguments[1])[1] or ""
-        declared = re.findall(r"^(\w+) =$", (REPOSITORY / "setup.cfg").read_text(), re.MULTILINE)
-        assert set(re.findall(r"\w+", extras)) <= set(declared)
-    else:
-        assert os.access(REPOSITORY / name, os.X_OK)
-    return ""
-
-
-def without_warnings(result):
-    assert not re.search("runmgr: warning|RunWarning", result.err), result.err
-    return result.out
-
-
-def words(text):
-    """Without what depends on the hardware or the clock: fractions, times and sizes."""
-    return re.sub(r"-?\d+\.\d+(e-?\d+)?|\d+(-\d+-|:\d+:)\d+|\d+ [kMG]?B\b", "#", text).split()
-
-
-def run_page(page):
-    for name in NEEDED.get(page.stem, ()):
-        pytest.importorskip(name)
-    program = ""
-    for language, text in blocks(page):
-        if path := re.match(r"# (\S+\.(py|yaml))\n", text):
-            write(path[1], text.replace(*SHORTER))
-        elif language == "python":
-            program += text
-            without_warnings(in_child(exec, program, {}))
-        elif language == "yaml":
-            read_settings(yaml.safe_load(text))
-        elif language == "console":
-            command, _, shown = text.removeprefix("$ ").partition("\n")
-            printed = run_line(command)
-            assert words(printed) == words(shown), printed
-        elif language == "bash" and not text.startswith("#!"):  # That one runs on Slurm.
-            for line in text.splitlines():
-                run_line(line)
-        else:
-            assert language in ("text", "bash")
-
-
-@pytest.mark.parametrize(
-    "page",
-    [
-        # A rehearsal starts Python six times.
-        pytest.param(
-            page, id=page.name, marks=[pytest.mark.slow, thorough] * (page.stem == "commands")
+PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/**/*.md"))]
+LAST_RELEASE = "format 2"
+RELEASED_PAGES = """
+    README accelerate checkpoints checks clusters commands configuration data frozen gpu interchange
+    keeping lightning loop mirror recipes results scripts solver state trackers transformers trouble
+"""
+# The steps of CHANGELOG.md that its examples need, by page: a text, and its new form.
+UPGRADES = {
+    # Variables come back, so the example of a forgotten counter resumes exactly.
+    "commands": [
+        (
+            "console\n$ runmgr rehearse broken   # Exits with status 1.",
+            "bash\nrunmgr rehearse broken\n```\n```text",
         )
-        for page in PAGES
-        if blocks(page) and page.stem != "recipes"
-    ],
-)
+    ]
+}
+
+
+def name_of(page):
+    return str(page.relative_to(REPOSITORY))
+
+
+def reference(name):
+    return (REPOSITORY / f"docs/reference/{name}.md").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p.read_text())], ids=name_of)
 def test_every_example_runs(page):
+    run_page(page.read_text())
+    if page.stem == "tutorial":
+        assert [each["verdict"] for each in show("train")["attempts"]] == [None, "exact"]
+        assert show("train.2")["status"] == "finished" and Path("curves.pdf").exists()
+    if page.stem == "recipes":
+        assert sorted(os.listdir("runs/search")) == ["0", "1", "2"]
+        assert [each["ending"] for each in show("search/0")["attempts"]] == ["stopped", "finished"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RELEASED_PAGES.split())
+def test_the_last_releases_examples_still_run(name):
+    page = releases.text_of(LAST_RELEASE, "README.md" if name == "README" else f"docs/{name}.md")
+    for old, new in UPGRADES.get(name, ()):
+        assert old in page
+        page = page.replace(old, new)
     run_page(page)
 
 
-def test_the_recipes_do_what_they_say():
-    run_page(REPOSITORY / "docs/recipes.md")
-    folds = [Run(f"runs/folds_fold={fold}_seed0") for fold in range(3)]
-    assert len({run.best().metrics["val_loss"] for run in folds}) == 3
-
-    assert sorted(os.listdir("runs/search")) == ["0", "1", "2"]
-    assert [each["ending"] for each in show("search/0")["attempts"]] == ["stopped", "finished"]
-
-    assert load_file("ema.safetensors").keys() == {"weight", "bias"}
-
-    fast, careful = Run("runs/fast").metrics(), Run("runs/careful").metrics()
-    assert careful[:2] == fast[:2] and careful[-1]["val_loss"] < fast[-1]["val_loss"]
-
-    assert len(show("archive/final")["attempts"]) == 2
-    assert Run("archive/final").metrics() == folds[0].metrics()
+def flags():
+    commands = typer.main.get_command(app).commands
+    names = {
+        name: (p.opts + p.secondary_opts for p in each.params) for name, each in commands.items()
+    }
+    return {
+        name: [set(each) for each in found if each[0][0] == "-"] for name, found in names.items()
+    }
 
 
-def test_the_readme_shows_the_sweep_that_the_manual_does():
-    (sweep,) = [block for block in blocks(PAGES[0]) if "--sweep" in block[1]]
-    assert sweep in blocks(REPOSITORY / "docs/results.md")
+def test_the_reference_has_every_command_and_flag_and_no_other():
+    rows = re.findall(r"^\| (`[a-z]+[ `].*?) \|(.*)", reference("commands"), re.MULTILINE)
+    shown = {
+        name: set(re.findall(r"`(--[\w-]+)", rest))
+        for cell, rest in rows
+        for name in re.findall(r"`(\w+)", cell)
+    }
+    for name, spellings in flags().items():
+        assert all(each & {"--root", *shown[name]} for each in spellings), name
+    known = set().union(*(each for spellings in flags().values() for each in spellings))
+    assert set().union(*shown.values()) <= known
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_reference_has_every_setting_and_public_name():
+    assert all(f"`{name}`" in reference("settings") for name in set(Settings._fields))
+    classes = runmgr.Run, runmgr.Checkpoint, runmgr.Solver
+    names = {*runmgr.__all__, *(name for each in classes for name in vars(each) if name[0] != "_")}
+    assert names <= set(re.findall(r"`(?:runmgr\.)?(\w+)", reference("python")))
+
+
+@pytest.mark.parametrize("is_released", [False, True])
+def test_the_functions_that_the_manual_lists_exist(is_released):
+    page = (
+        releases.text_of(LAST_RELEASE, "docs/commands.md") if is_released else reference("python")
+    )
+    rows = page.partition("| module in `runmgr.commands`")[2].splitlines()[2:]
+    assert len(rows) > 5
+    for modules, functions in (
+        [re.findall(r"`(\w+)`", cell) for cell in row.split("|")[1:3]] for row in rows
+    ):
+        for name in modules:
+            module = importlib.import_module(f"runmgr.commands.{name}")
+            assert all(callable(getattr(module, each)) for each in functions or [name])
+
+
+def test_the_last_releases_flags_and_settings_remain():
+    known = set().union(*(each for spellings in flags().values() for each in spellings))
+    commands = releases.text_of(LAST_RELEASE, "docs/commands.md")
+    assert set(re.findall(r"`(--[\w-]+)", commands)) - known == {"--help"}
+    table = releases.text_of(LAST_RELEASE, "docs/configuration.md").partition("| setting |")[2]
+    settings = re.findall(r"^\| `(\w+)`", table.partition("\n\n")[0], re.MULTILINE)
+    assert settings and set(settings) <= set(Settings._fields)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_every_link_leads_somewhere(page):
     for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
         target = page.parent / file if file else page
@@ -159,6 +129,6 @@ def test_every_link_leads_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_no_page_installs_from_pypi_where_runmgr_is_not(page):
     assert not re.search(r"runmgr\[|pip install runmgr", page.read_text())

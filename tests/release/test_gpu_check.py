@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from tests.support import REPOSITORY, thorough
+from tests.support import REPOSITORY
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.11", reason="it needs torch 2.11")
 
@@ -33,7 +33,7 @@ def test_it_keeps_to_its_time_limit():
     assert code == 2 and "nothing was checked" in report
 
 
-@thorough
+@pytest.mark.slow
 def test_it_reports_the_tests_and_the_benchmark():
     code, report = gpu_check("--cpu", "-k", "out_of_range", "--gigabytes", "0.01")
     assert code == 0, report

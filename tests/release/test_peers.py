@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader, Dataset
 
 from runmgr import Run
-from tests.support import in_child, same_weights, thorough
+from tests.support import in_child, same_weights
 
 L = pytest.importorskip("lightning")
 accelerate = pytest.importorskip("accelerate")
@@ -23,7 +23,7 @@ stateful_dataloader = pytest.importorskip("torchdata.stateful_dataloader")
 from runmgr.integrations.lightning import Trainer as OurLightning  # noqa: E402
 from runmgr.integrations.transformers import Trainer as OurTransformers  # noqa: E402
 
-pytestmark = thorough  # It measures other libraries.
+pytestmark = pytest.mark.slow
 
 EPOCHS, BATCH, STEPS_PER_EPOCH, SAVED_AT = 3, 4, 8, 11
 CASES = {

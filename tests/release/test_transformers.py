@@ -1,9 +1,5 @@
-"""A model that we did not write. It downloads distilgpt2, so it is opt-in:
+"""A model that we did not write. It downloads distilgpt2."""
 
-scripts/setup peers && TEST_TRANSFORMERS=1 scripts/test tests/release/test_transformers.py
-"""
-
-import os
 import signal
 from pydoc_data.topics import topics
 
@@ -17,7 +13,7 @@ from tests.support import cli, in_child, outcome, same_weights
 NAME = "distilbert/distilgpt2"
 
 
-@pytest.mark.skipif(not os.environ.get("TEST_TRANSFORMERS"), reason="set TEST_TRANSFORMERS=1")
+@pytest.mark.slow
 def test_distilgpt2_resumes_exactly_and_its_export_loads_in_transformers():
     import transformers
 

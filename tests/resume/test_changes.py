@@ -186,6 +186,7 @@ def test_a_longer_run_keeps_the_decay_that_followed_a_warm_up(by_hand):
 @pytest.fixture
 def timm_schedulers(monkeypatch):
     """Without the rest of timm, which needs torchvision."""
+    monkeypatch.syspath_prepend(f"{sys.prefix}/timm")  # Where scripts/setup puts it.
     if (spec := importlib.util.find_spec("timm")) is None:
         pytest.skip("timm is not installed")
     monkeypatch.setitem(sys.modules, "timm", importlib.util.module_from_spec(spec))

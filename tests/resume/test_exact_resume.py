@@ -6,7 +6,7 @@ import pytest
 from runmgr import Run
 from tests import trainings
 from tests.exactness import stop_at_every_step
-from tests.support import costly, in_child, outcome
+from tests.support import in_child, outcome
 from tests.trainings import train
 
 ALL = [
@@ -29,23 +29,23 @@ ALL = [
 ]
 
 
-@pytest.mark.parametrize("how", [costly(signal.SIGTERM), signal.SIGKILL], ids=lambda how: how.name)
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=lambda how: how.name)
 @pytest.mark.parametrize("training", ALL, ids=lambda training: training.__name__)
 @pytest.mark.slow
 def test_a_stop_at_any_step_changes_nothing(training, how):
-    stop_at_every_step(training, how, sample=5)
+    stop_at_every_step(training, how)
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=lambda how: how.name)
 @pytest.mark.slow
 def test_the_same_with_no_background_saves(how):
     settings = {"background_save": False}
-    stop_at_every_step(trainings.classic, how, workers=(2, 0), sample=5, settings=settings)
+    stop_at_every_step(trainings.classic, how, workers=(2, 0), settings=settings)
 
 
 @pytest.mark.parametrize(
     "training",
-    [costly(each) if "in_workers" in each.__name__ else each for each in ALL],
+    ALL,
     ids=lambda training: training.__name__,
 )
 @pytest.mark.slow

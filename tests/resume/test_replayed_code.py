@@ -114,7 +114,7 @@ def makes_an_optimizer_for_each_epoch(run, tick, workers):
 )
 @pytest.mark.slow
 def test_a_stop_at_any_step_changes_nothing(training):
-    assert "Warning" not in stop_at_every_step(training, sample=2)
+    assert "Warning" not in stop_at_every_step(training)
 
 
 def test_added_groups_survive_one_resume_after_another():

@@ -9,9 +9,9 @@ import sys
 import pytest
 
 from tests.state.graphs import NAMES
-from tests.support import IS_THOROUGH, REPOSITORY, write
+from tests.support import REPOSITORY, write
 
-SEEDS = range(150 if IS_THOROUGH else 30)
+SEEDS = range(150)
 PROGRAM = """
 def program{seed}(steps, restore):
     draw, known = random.Random({seed}), []

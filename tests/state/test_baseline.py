@@ -1,12 +1,15 @@
 """What the baseline costs: it stores nothing that is unchanged, and keeps nothing alive."""
 
 import weakref
+from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
 from runmgr import Run
+from tests.stops import attempt
 
 
 def size_beside(data, path):
@@ -32,3 +35,29 @@ def test_a_tensor_that_the_program_drops_is_freed():
                 alone = teacher = inside["pair"] = None
                 assert [each() for each in alive] == [None, None, None]
     assert run.step == 3
+
+
+ROW_EDITS = {
+    "a value": lambda rows: rows[1500].update(label=7),
+    "only a type": lambda rows: rows[1].update(label=1.0),
+    "a key": lambda rows: rows[2].update(name=rows[2].pop("label")),
+    "an array in it": lambda rows: rows[3].update(label=np.zeros(2)),
+    "what marshal refuses": lambda rows: rows[4].update(label=Path("a")),
+    "an item moves to the next row": lambda rows: rows[6].update(moved=rows[5].pop("text")),
+}
+
+
+@pytest.mark.parametrize("edit", ROW_EDITS)
+def test_a_change_in_one_of_many_plain_rows_comes_back(edit):
+    def training(run, tick):
+        rows = [{"text": str(index), "label": index} for index in range(2000)]
+        for step in run.steps(until=6):
+            if step == 3:
+                ROW_EDITS[edit](rows)
+            tick()
+        return repr(rows)
+
+    unbroken = attempt(training, "unbroken").result
+    for stop in (2, 2, 1):
+        assert attempt(training, stop_at=stop).result is None
+    assert attempt(training)[:2] == (unbroken, "")

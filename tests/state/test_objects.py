@@ -12,6 +12,7 @@ from torch.optim import lr_scheduler as schedulers
 
 from runmgr import CheckpointError, ConfigError, Run, RunWarning
 from runmgr.objects.compare import fingerprint
+from tests.state.resuming import load, save
 from tests.support import same_weights
 
 OPTIMIZERS = [
@@ -36,18 +37,6 @@ SCHEDULERS = {
     "SequentialLR": lambda o: ([schedulers.LinearLR(o), schedulers.ExponentialLR(o, 0.9)], [4]),
     "ChainedScheduler": None,
 }
-
-
-def save(**objects):
-    with Run("run") as run:
-        run.restore(**objects)
-        run.save()
-    return run.latest()
-
-
-def load(**objects):
-    with Run("run") as run:
-        return run.restore(**objects)
 
 
 def resumes_exactly(build):

@@ -26,7 +26,7 @@ from runmgr.objects.compare import fingerprint
 from runmgr.objects.records import children
 from runmgr.tensors.tensorfile import as_bytes
 from tests.state.resuming import attempt, each, load, resumes_exactly, save
-from tests.support import IS_THOROUGH, memory_growth
+from tests.support import memory_growth
 
 MANY = 1200
 TRAINER = "trainer_state.safetensors"
@@ -279,7 +279,7 @@ def packs_early(monkeypatch):
     monkeypatch.setattr(packing, "_FEWEST_ROWS", 2)
 
 
-@pytest.mark.parametrize("seed", range(400 if IS_THOROUGH else 20))
+@pytest.mark.parametrize("seed", range(400))
 def test_any_structure_comes_back_and_counts_as_unchanged(seed, packs_early):
     draw, made = random.Random(seed), []
     values = {
@@ -471,3 +471,11 @@ def test_a_change_to_one_packed_value_is_seen():
     assert fingerprint([(each.copy(), i) for each, i in items], {}) == before
     items[700][0][1] += 1
     assert fingerprint(items, {}) != before
+
+
+@pytest.mark.parametrize("odd", [-0.0, float("inf"), 1, True, np.float64(1), b"g" * 4, Path("g")])
+@pytest.mark.parametrize("at", [1, 1024, 2999])
+def test_one_other_value_among_floats_keeps_its_type(odd, at):
+    values = [index / 7 for index in range(3000)]
+    values[at] = odd
+    assert repr(save(values=values).load("values")) == repr(values)

@@ -17,9 +17,7 @@ from runmgr import DamagedCheckpointError, Run, RunError, RunWarning, compat
 from runmgr.store import commit
 from tests.store import faults
 from tests.support import (
-    IS_THOROUGH,
     Child,
-    costly,
     curve,
     files_in,
     in_child,
@@ -32,7 +30,6 @@ from tests.trainings import fit, network
 pytestmark = pytest.mark.slow
 
 RUN = "disk/run"
-FAULTS = signal.SIGKILL, errno.ENOSPC, errno.EIO
 
 
 def train(path=RUN, kill_at=None, **settings):
@@ -70,11 +67,11 @@ def check_recovery(expected, context):
     ("start", "fault"),
     [
         pytest.param("new", signal.SIGKILL, id="new-SIGKILL"),
-        costly("new", errno.ENOSPC, id="new-ENOSPC"),
-        costly("new", errno.EIO, id="new-EIO"),
+        pytest.param("new", errno.ENOSPC, id="new-ENOSPC"),
+        pytest.param("new", errno.EIO, id="new-EIO"),
         pytest.param("resumed", signal.SIGKILL, id="resumed-SIGKILL"),
         pytest.param("resumed", errno.ENOSPC, id="resumed-ENOSPC"),
-        costly("resumed", errno.EIO, id="resumed-EIO"),
+        pytest.param("resumed", errno.EIO, id="resumed-EIO"),
     ],
 )
 def test_a_fault_at_any_operation_loses_nothing(start, fault):
@@ -87,8 +84,7 @@ def test_a_fault_at_any_operation_loses_nothing(start, fault):
 
     expected, seen = prepare(start), set()
     shutil.copytree("disk", "start")
-    # Outside a full sweep, each operation meets one of the three faults.
-    for number in itertools.count() if IS_THOROUGH else itertools.count(FAULTS.index(fault), 3):
+    for number in itertools.count():
         result = in_child(faulty, number, code=None)
         if not Path("fired").exists():
             break
@@ -101,7 +97,7 @@ def test_a_fault_at_any_operation_loses_nothing(start, fault):
         shutil.rmtree("disk")
         shutil.copytree("start", "disk")
     kinds = set(faults.OPERATIONS) - ({"ftruncate"} if start == "new" else set())
-    assert seen >= kinds if IS_THOROUGH else len(seen) > len(kinds) / 2
+    assert seen >= kinds
 
 
 def test_a_writer_frozen_at_any_operation_changes_nothing_once_it_is_replaced():
@@ -116,7 +112,7 @@ def test_a_writer_frozen_at_any_operation_changes_nothing_once_it_is_replaced():
     Path(RUN, "tensorboard/events.out.tfevents.0000000002.runmgr").touch()
     Path(RUN, ".lease").unlink()
     shutil.copytree("disk", "start")
-    for number in itertools.count(step=1 if IS_THOROUGH else 2):
+    for number in itertools.count():
         sleeper = Child(frozen, number)
         wait_until(lambda child=sleeper: not child.is_alive or child.is_frozen, pause=0.005)
         if not sleeper.is_alive:
@@ -190,7 +186,9 @@ def test_a_power_cut_at_any_moment_loses_no_committed_checkpoint(start):
     [
         "*.safetensors",
         "*/checkpoints",
-        *map(costly, ["*/checkpoint.json", "*/metrics.jsonl", "*.tfevents.*"]),
+        "*/checkpoint.json",
+        "*/metrics.jsonl",
+        "*.tfevents.*",
     ],
 )
 @pytest.mark.filterwarnings("ignore::runmgr.RunWarning")
