@@ -9,7 +9,7 @@ from typing import cast
 from runmgr.checkpoint import Checkpoint
 from runmgr.errors import RunBusyError, RunError
 from runmgr.messages import failing_to, notice, warn
-from runmgr.mirror import joining
+from runmgr.mirror import upkeep
 from runmgr.store import catalog, lease, pruner, pruning
 from runmgr.store.annotations import Annotations
 from runmgr.store.claim import claimed
@@ -124,7 +124,7 @@ def _prune_what_was_held(folder: RunFolder) -> None:
         with failing_to(f"prune {folder}"):
             for place in pruner.take_out(claim, rules, pruner.plan(claim, rules)).values():
                 pruning.delete(place)
-        joining.update(claim)
+        upkeep.update(claim)
 
 
 def _follow(folder: RunFolder) -> Generator[Checkpoint | None, None, None]:

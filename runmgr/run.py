@@ -49,10 +49,10 @@ def send_late_files() -> None:
     while _ended:
         path, (process, directory, moment) = _ended.popitem()
         if process == os.getpid():
-            from runmgr.mirror import joining
+            from runmgr.mirror import upkeep
 
             with suppress(FileNotFoundError), chdir(directory):  # A mirror's path may be relative.
-                joining.send_late_files(RunFolder(path), moment)
+                upkeep.send_late_files(RunFolder(path), moment)
 
 
 @atexit.register

@@ -8,7 +8,7 @@ from runmgr.commands.reports import is_under_way
 from runmgr.commands.selection import distinct_runs
 from runmgr.errors import ConfigError, RunBusyError, RunError
 from runmgr.messages import failing_to, listed
-from runmgr.mirror import address, joining
+from runmgr.mirror import address, upkeep
 from runmgr.mirror.view import Remote
 from runmgr.run import Run
 from runmgr.store import files, own_files
@@ -35,13 +35,13 @@ def removable(runs: Sequence[PathLike], root: PathLike | None) -> dict[RunFolder
     folders = sorted(distinct_runs(runs, root), key=lambda each: each.path, reverse=True)
     for folder in folders:
         _require_movable(folder, folders)
-    return {folder: joining.remote_of(folder) for folder in folders}
+    return {folder: upkeep.remote_of(folder) for folder in folders}
 
 
 def remove(folder: RunFolder, remote: Remote | None) -> None:
     with failing_to(f"delete {folder}"), claimed(folder):
         if remote:  # First, or the same command would fetch the run again.
-            joining.erase(remote)
+            upkeep.erase(remote)
         files.discard(folder.path.resolve())
         folder.path.unlink(missing_ok=True)  # A link to it.
 
@@ -60,14 +60,14 @@ def mv(run: PathLike, name: str, *, root: PathLike | None = None) -> Run:
     _require_movable(old)
     if os.path.lexists(new.path) or new.path.is_relative_to(old.path):
         raise ConfigError(f"{new} is taken. Choose another name.")
-    remote = joining.remote_of(old)
+    remote = upkeep.remote_of(old)
     if target := address.of_run(new, read_snapshot(old)):
         with (there := Remote(target)).reading():
             if there.patiently(there.read_head)[0].texts:
                 raise ConfigError(f"The mirror has a run at {there}. Choose another name.")
     with failing_to(f"move {old} to {new}"):
         with claimed(old) as claim:
-            own = joining.pull(claim, remote) if remote else set()
+            own = upkeep.pull(claim, remote) if remote else set()
             entry, script = recorded_entry(old, claim.record), recorded_script(old, claim.record)
         files.make_folder(new.path.parent)
         os.rename(old.path, new.path)
@@ -75,8 +75,8 @@ def mv(run: PathLike, name: str, *, root: PathLike | None = None) -> Run:
         claim.record.script, claim.record.follows = script, None
         claim.record.set_entry(entry, new)
         claim.write()
-        if remote and not joining.update(claim, own=own.__contains__):
+        if remote and not upkeep.update(claim, own=own.__contains__):
             raise RunError(f"{old} is now {new}, but the mirror still has it as {remote}.")
     if remote:
-        joining.erase(remote)
+        upkeep.erase(remote)
     return Run(new.path)

@@ -12,7 +12,7 @@ from runmgr.commands.selection import distinct_runs
 from runmgr.commands.summaries import best_of
 from runmgr.errors import ConfigError, DamagedCheckpointError, RunBusyError, RunError
 from runmgr.messages import failing_to, listed, suggestion
-from runmgr.mirror import joining
+from runmgr.mirror import upkeep
 from runmgr.store import catalog, lease, pruner, pruning, retention
 from runmgr.store.annotations import Annotations
 from runmgr.store.catalog import Entry
@@ -118,7 +118,7 @@ def prune_run(
         try:
             with claimed(folder, is_brief=True) as claim:
                 done = _remove(claim, rules := _rules(folder, claim.entries, keep_last, keep_best))
-                joining.update(claim, rules)
+                upkeep.update(claim, rules)
                 return done
         except RunBusyError:
             if not (holder := lease.live_holder(folder.lease)):
@@ -162,8 +162,8 @@ def _strip(folder: RunFolder, only: str, dry_run: bool) -> Pruned:
     if (state := status(folder, read_record(folder))) != "finished":
         raise RunError(f"{folder} is {state}, and needs its last checkpoint to finish.")
     with failing_to(f"prune {folder}"), claimed(folder, is_brief=True) as claim:
-        remote = joining.remote_of(folder)
-        own = joining.pull(claim, remote) if remote and not dry_run else set()
+        remote = upkeep.remote_of(folder)
+        own = upkeep.pull(claim, remote) if remote and not dry_run else set()
         stored = _rules(folder, claim.entries, None, int(only == "best"))
         rules = Rules(stored.settings._replace(keep_last=0, keep_every=None), heeds_needs=False)
         decision = pruner.plan(claim, rules)
@@ -175,6 +175,6 @@ def _strip(folder: RunFolder, only: str, dry_run: bool) -> Pruned:
         claim.write()
         done = _remove(claim, rules)
         if remote:  # It would count as further on than the folder.
-            joining.erase(remote)
-            joining.update(claim, own=own.__contains__)
+            upkeep.erase(remote)
+            upkeep.update(claim, own=own.__contains__)
         return done

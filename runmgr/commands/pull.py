@@ -1,7 +1,7 @@
 """`pull`: copying a mirrored run onto this disk."""
 
 from runmgr.errors import ConfigError, RunError
-from runmgr.mirror import address, joining
+from runmgr.mirror import address, upkeep
 from runmgr.mirror.view import Remote, head_of_run
 from runmgr.run import Run
 from runmgr.store.claim import claimed
@@ -23,5 +23,5 @@ def pull(url: PathLike, *, name: str | None = None, root: PathLike | None = None
         ) from None
     remote.address.require_apart(folder)
     with claimed(folder) as claim:
-        joining.pull(claim, remote)
+        upkeep.pull(claim, remote)
     return Run(folder.path)

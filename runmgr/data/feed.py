@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from runmgr.data import epochs, prepared, sources
 from runmgr.data.finder import Finder
-from runmgr.data.history import History, carried_state
+from runmgr.data.history import History
 from runmgr.data.holders import Holder
 from runmgr.data.iterated import Iterated, Rebatched
 from runmgr.data.older import Seeds
@@ -21,7 +21,7 @@ from runmgr.data.readers import Reader
 from runmgr.data.skipping import Skipping
 from runmgr.data.sources import END
 from runmgr.data.streams import Stream
-from runmgr.objects.loaders import components, orders, taps
+from runmgr.objects.loaders import components, taps
 from runmgr.objects.loaders.batches import Digest, hashed, is_same
 from runmgr.ranks.group import Ranks
 from runmgr.ranks.lead import Role
@@ -226,35 +226,17 @@ class Feed:
             )
             plan.length, self.history.steady = length, -1
 
-    def _carried(self) -> dict[str, int]:
-        data = self.data
-        if self.holder is not None:
-            return {}
-        if self.is_skippable:
-            samplers = (each for loader in self._loaders for each in orders.samplers(loader))
-            found = components.parts(*samplers, without=[each.dataset for each in self._loaders])
-        else:
-            found = components.parts(data)
-        tracked = [each.value for each in self._around.tracker.objects.values()]
-        return carried_state(found, tracked)
-
     def _begin(self, sizes: int) -> None:
         """Note a new pass.
 
         The first after a resume has no batch to compare, so check the history.
         """
-        history, carried = self.history, self._carried()
-        if self.is_unchecked and (lost := history.lost(carried)):
-            self._report(
-                f"starts over: earlier passes had changed {', '.join(lost)}, and that change was "
-                "lost in the resume. Give the class state_dict() and load_state_dict(). If it is a "
-                "sampler or a generator, also pass it to run.restore."
-            )
-        elif self.is_unchecked and history.iterator == "place":
+        history = self.history
+        if self.is_unchecked and history.iterator == "place":
             self._report_iterator()
         if self.is_unchecked and history.workers not in (None, self.workers):
             taps.watch.listeners[-1].on_change(taps.other_workers(history.workers, self.workers))
-        history.begin(sizes, carried)
+        history.begin(sizes)
 
     def _report_iterator(self) -> None:
         self._report(
@@ -363,7 +345,6 @@ class Feed:
         if reader := self._reader():
             reader.note(waits=True)
         history.workers = self.workers
-        history.carried = self._carried()
         history.iterator = self.lasting_iterator(is_between_passes and bool(self._slot))
 
     @property

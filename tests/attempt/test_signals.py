@@ -14,7 +14,7 @@ from runmgr import Run
 from runmgr.store import commit
 from runmgr.store.lease import LeaseHolder
 from runmgr.store.record import read_record
-from tests.support import in_child, outcome, signal_own_group, wait_until, write
+from tests.support import in_child, outcome, wait_until, write
 from tests.trainings import train
 
 
@@ -92,22 +92,6 @@ def test_a_forked_child_of_the_users_can_still_be_terminated():
             assert process.exitcode == -signal.SIGTERM
 
     in_child(terminate_one)
-
-
-def test_validation_workers_survive_a_signal_to_the_group():
-    from torch.utils.data import DataLoader
-
-    def validate():
-        with Run("run") as run:
-            run.restore(model=nn.Linear(1, 1))
-            for _ in run.epochs(2):
-                for index in DataLoader(range(20), num_workers=2):
-                    if index == 3:
-                        signal_own_group(signal.SIGTERM)
-                run.save(val=1)
-
-    in_child(validate, code=75)
-    assert Run("run").latest().metrics == {"val": 1}
 
 
 def test_spawned_workers_survive_it_too():

@@ -119,45 +119,6 @@ def code_of(function: types.FunctionType) -> types.CodeType:
     return code_of(inner) if type(inner) is types.FunctionType else function.__code__
 
 
-def _instructions(code: types.CodeType) -> list[dis.Instruction]:
-    nested = [each for each in code.co_consts if type(each) is types.CodeType]
-    return [*dis.get_instructions(code), *itertools.chain(*map(_instructions, nested))]
-
-
-@functools.lru_cache(256)
-def carried_attributes(kind: type) -> dict[str, bool]:
-    """The attributes that the class's code reads but never resets, so that they outlast a pass.
-
-    A counter that is only incremented, or a position that `__iter__` resets, cannot affect the next
-    pass. Each name maps to whether the code may shuffle that attribute in place.
-    """
-    used, reset, shuffled = set[str](), set[str](), set[str]()
-    for function in (each for base in kind.__mro__ for each in vars(base).values()):
-        if type(function) is not types.FunctionType or function.__name__ == "__init__":
-            continue
-        if function.__name__ in ("state_dict", "load_state_dict", "__repr__"):
-            continue
-        steps = _instructions(code_of(function))
-        read: list[str] = []
-        for index, step in enumerate(steps):
-            name = step.argval
-            if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-                if name in ("seed", "manual_seed") and steps[index - 1].opname == "LOAD_ATTR":
-                    reset.add(steps[index - 1].argval)
-                read.append(name)
-            elif step.opname == "STORE_ATTR" and name not in read:
-                reset.add(name)
-            elif step.opname == "STORE_ATTR":
-                if any(each.opname == "BINARY_OP" for each in steps[max(0, index - 3) : index]):
-                    read.remove(name)  # That read was only part of an increment.
-                else:
-                    reset.add(name)
-        used.update(read)
-        if "shuffle" in read:
-            shuffled.update(read)
-    return {name: name in shuffled for name in used - reset}
-
-
 def outlives_the_loop(value: Any) -> bool:
     """Whether a variable of the user's holds it that is assigned only outside the running loop."""
     frame: types.FrameType | None = sys._getframe(1)
