@@ -46,9 +46,11 @@ def test_a_datasets_child_process_can_be_terminated(start):
     in_child(check)
 
 
-def test_workers_survive_a_signal_to_the_group_without_sigtimedwait():
+@pytest.mark.parametrize("has_sigtimedwait", [True, False])
+def test_validation_workers_survive_a_signal_to_the_group(has_sigtimedwait):
     def train():
-        without_sigtimedwait()
+        if not has_sigtimedwait:
+            without_sigtimedwait()
         with Run("run") as run:
             run.restore(state={})
             for _ in run.epochs(2):
