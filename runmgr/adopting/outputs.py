@@ -15,6 +15,7 @@ import json
 import os
 import shutil
 import sys
+import tempfile
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
@@ -49,6 +50,12 @@ def _is_for_a_library() -> bool:
     ):
         frame = frame.f_back
     return bool(frame.f_globals.get("__name__", "").startswith(_CACHING))
+
+
+def _throwaway(name: str, flags: int) -> int:
+    """Not `os.memfd_create`, which conda's builds of Python lack."""
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
 
 
 class _Entries:
@@ -198,7 +205,7 @@ class Outputs:
         if (path := self._before_writing(file)) is None:
             return original(file, mode, *more, **options)
         if self._is_guarded(path):
-            options["opener"] = lambda name, flags: os.memfd_create("replayed")
+            options["opener"] = _throwaway
             opened = original(file, mode, *more, **options)
             self._held_back.append((weakref.ref(opened), path, mode))
         else:
