@@ -119,13 +119,11 @@ class RunMixin(_Base):
         except KeyboardInterrupt:
             raise _CtrlC from None
         except Stopped:
-            number, job = _starting.requeue_signal(self), provenance.job_id()
             if (
                 fit
-                and number
-                and job
-                and fit._attempt.signals.received == number
+                and fit.is_to_be_requeued()
                 and self.is_global_zero
+                and (job := provenance.job_id())
             ):
                 notice(f"requeueing job {job}")
                 slurm.requeue(job)

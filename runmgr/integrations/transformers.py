@@ -85,7 +85,7 @@ class RunMixin(_Base):
             if opening.is_rehearsal():
                 self.args.output_dir = str(run.path)  # Keeps `save_model` off the real output.
             stack.enter_context(replaced(self.args, "ignore_data_skip", False))
-            self._training = training = Training(self, run, ignore_keys_for_eval)
+            self._training = training = Training(self, run, stack, ignore_keys_for_eval)
             stack.callback(setattr, self, "_training", None)  # Frees a copy of the weights.
             foreign = training.foreign_checkpoint(resume_from_checkpoint)
             return super().train(

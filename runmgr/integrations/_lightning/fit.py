@@ -2,16 +2,13 @@
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from datetime import datetime
 from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
 
-from runmgr.attempt.attempt import Attempt
-from runmgr.attempt.boundary import Due, Place
-from runmgr.attempt.loops import ENDLESS
+from runmgr.attempt.steering import ENDLESS, Steering
 from runmgr.config.settings import read_settings
 from runmgr.errors import ConfigError
 from runmgr.integrations._lightning import averaging
@@ -19,31 +16,28 @@ from runmgr.integrations._lightning.files import Files
 from runmgr.integrations._lightning.loaders import Loaders
 from runmgr.integrations._lightning.state import clear_restart
 from runmgr.integrations._lightning.swaps import swapped
-from runmgr.integrations._lightning.tracking import Tracking, has_own_state
-from runmgr.patching import replaced
-from runmgr.store.record import read_record
+from runmgr.integrations._lightning.tracking import Tracking
+from runmgr.run import Run
 
 
 class Fit:
     """The loop that stands in for Lightning's. Each batch and each hook is still Lightning's."""
 
-    def __init__(self, trainer: Any, attempt: Attempt, stack: ExitStack, stays_open: bool) -> None:
+    def __init__(
+        self, trainer: Any, run: Run, steering: Steering, stack: ExitStack, stays_open: bool
+    ) -> None:
         """`stack` is closed when the fit ends. With `stays_open`, the run outlasts the fit."""
         self.has_trained = False
+        self.is_to_be_requeued: Callable[[], bool] = lambda: False
         self._trainer = trainer
-        self._attempt = attempt
+        self._open_run = run
+        self._steering = steering
         self._stack = stack
         self._stays_open = stays_open
         self._loop = loop = trainer.fit_loop
-        self._files = Files(trainer, attempt.role.folder.path)
+        self._files = Files(trainer, run.path)
         self._loaders = Loaders(trainer, stack)
-        stack.enter_context(replaced(attempt.feeds, "sets_epochs", False))  # Lightning does that.
-        self._tracking = Tracking(trainer, attempt, self._files, self._loaders)
-        attempt.replay.asks_again = True
-        has_state = has_own_state(trainer.datamodule)
-        attempt.identity.is_data_fixed = not (
-            has_state or trainer.reload_dataloaders_every_n_epochs
-        )
+        self._tracking = Tracking(trainer, steering, self._files, self._loaders)
         self._takes_requests = self._has_noted = self._is_first_after_their_file = False
         self._metric_names: Any = None
 
@@ -68,15 +62,10 @@ class Fit:
     def _after_setup(self, *arguments: Any) -> None:
         self._load_theirs(*arguments)
         self._tracking.track_contents()
-        if checkpoint := self._attempt.start.checkpoint:
-            self._files.replace_those_after(checkpoint.created, self._stack)
-        elif began := self._attempt.ranks.first(self._start_of_earlier_attempts):
-            self._files.replace_those_after(datetime.fromisoformat(began), self._stack)
+        past = self._steering.past
+        if moment := past.checkpoint.created if past.checkpoint else past.began:
+            self._files.replace_those_after(moment, self._stack)
         averaging.keep_users_scheduler(self._trainer, self._stack)
-
-    def _start_of_earlier_attempts(self) -> str | None:
-        attempts = read_record(self._attempt.role.folder).attempts
-        return attempts[0].started if len(attempts) > 1 else None
 
     def _after_fit_start(self) -> None:
         # Track them before Lightning loads them, as a resume compares how they were built.
@@ -85,8 +74,8 @@ class Fit:
         self._load_their_optimizers()
 
     def _ask_for_checkpoint(self) -> None:
-        if self._takes_requests and not self._attempt.replay.is_replaying:
-            self._attempt.boundary.ask(Due.ASKED)
+        if self._takes_requests:
+            self._steering.save()
 
     @contextmanager
     def writing_file(self) -> Iterator[None]:
@@ -94,9 +83,8 @@ class Fit:
 
         Its hooks may draw random numbers, and the clock may decide when it is written.
         """
-        before = self._attempt.generators.global_state()
-        yield
-        self._attempt.generators.set_global_state(before)
+        with self._steering.same_random_state():
+            yield
         # Our last checkpoint may name a `.ckpt` file that is now deleted.
         self._ask_for_checkpoint()
 
@@ -105,7 +93,7 @@ class Fit:
         self._ask_for_checkpoint()
         if self._takes_requests and self._loop._should_accumulate() and not self._has_noted:
             self._has_noted = True
-            self._attempt.role.note(
+            self._steering.role.note(
                 "validation falls between two optimizer steps, so its scores are stored with the "
                 "checkpoint of the next step"
             )
@@ -138,7 +126,7 @@ class Fit:
         tracking.track_the_rest()
         if tracking.resumes and not tracking.progress.is_loaded:
             self._take_counts_from_run()
-        self._loaders.rebuild(read_settings(self._attempt.values).seed)
+        self._loaders.rebuild(read_settings(self._steering.values).seed)
         is_idle = not tracking.resumes and loop.skip
         if not is_idle:
             with self._in_lightning():
@@ -161,16 +149,18 @@ class Fit:
         batches = self._loop.epoch_loop.batch_progress
         is_inside = epochs.started > epochs.processed
         if is_inside and not batches.is_last_batch:
-            self._attempt.role.say(f"{trainer.ckpt_path} is from mid-epoch; that epoch starts over")
+            self._steering.role.say(
+                f"{trainer.ckpt_path} is from mid-epoch; that epoch starts over"
+            )
         self._set_epochs_done(epochs.processed + (is_inside and batches.is_last_batch))
         clear_restart(self._loop)
         self._is_first_after_their_file = True
-        if not self._attempt.position.loop:
-            self._attempt.replay.start_at(trainer.global_step, trainer.current_epoch)
+        if not self._steering.position.loop:
+            self._steering.start_at(trainer.global_step, trainer.current_epoch)
 
     def _take_counts_from_run(self) -> None:
         """Set Lightning's counts from the run's step and epoch, all that an import records."""
-        position, inner = self._attempt.position, self._loop.epoch_loop
+        position, inner = self._steering.position, self._loop.epoch_loop
         self._set_epochs_done(position.epoch)
         inner._batches_that_stepped = position.step
         inner.automatic_optimization.optim_progress.optimizer.step.increment_by(position.step)
@@ -181,9 +171,9 @@ class Fit:
         trainer = self._trainer
         if trainer.max_epochs == -1:  # Add `max_steps`, so that raising it raises the limit.
             return ENDLESS + trainer.max_steps
-        position = self._attempt.position
+        position = self._steering.position
         # If an earlier fit ended in mid-epoch, that epoch is counted once this fit begins.
-        is_pending = bool(position.inner) and self._attempt.replay.loops >= position.loop
+        is_pending = bool(position.inner) and self._steering.loops_begun >= position.loop
         return int(position.epoch + is_pending + max(0, trainer.max_epochs - trainer.current_epoch))
 
     def _is_over(self) -> bool:
@@ -192,16 +182,16 @@ class Fit:
         return bool(has_all_steps or (trainer.should_stop and self._loop._can_stop_early))
 
     def _run_epochs(self) -> None:
-        loop, attempt, progress = self._loop, self._attempt, self._tracking.progress
-        if self._trainer.progress_bar_callback:  # One bar is enough.
-            self._stack.enter_context(swapped(attempt.boundary, "on_tick", lambda: None))
-        for _ in attempt.epochs(self._epochs_in_all()):
-            if not attempt.replay.is_replaying and loop.done:
+        loop, steering, progress = self._loop, self._steering, self._tracking.progress
+        if self._trainer.progress_bar_callback:
+            steering.hide_progress()
+        for _ in self._open_run.epochs(self._epochs_in_all()):
+            if not steering.is_replaying and loop.done:
                 break
             self._takes_requests = True
             self._begin_epoch()
-            if attempt.replay.is_replaying and self._is_over():
-                attempt.replay.reach_step()
+            if steering.is_replaying and self._is_over():
+                steering.end_replay()
                 is_left = True
             else:
                 is_left = self._run_steps()
@@ -216,13 +206,13 @@ class Fit:
             if self._is_over():
                 self._ask_for_checkpoint()
         self._takes_requests = False
-        attempt.loops.close()
+        steering.close_loops()
 
     def _begin_epoch(self) -> None:
         trainer, loop = self._trainer, self._loop
         with self._in_lightning(), ExitStack() as stack:
             # These hooks gave their warnings in an earlier attempt.
-            if self._attempt.replay.is_replaying:
+            if self._steering.is_replaying:
                 stack.enter_context(warnings.catch_warnings())
                 warnings.filterwarnings("ignore", module=r"(pytorch_)?lightning\.")
             else:
@@ -231,7 +221,7 @@ class Fit:
         self._tracking.track_learners()
         loop.epoch_loop.reset()
         # A rehearsal shortens the epochs, and each must still end with its validation.
-        longest = self._attempt.loops.longest_pass * trainer.accumulate_grad_batches
+        longest = self._steering.longest_pass * trainer.accumulate_grad_batches
         if longest < loop.max_batches:
             loop.max_batches = longest
             trainer.val_check_batch = trainer.val_check_batch and min(
@@ -240,18 +230,18 @@ class Fit:
 
     def _run_steps(self) -> bool:
         """Train one epoch, an optimizer step at a time. Returns whether it ended in mid-epoch."""
-        trainer, attempt, inner = self._trainer, self._attempt, self._loop.epoch_loop
+        trainer, steering, inner = self._trainer, self._steering, self._loop.epoch_loop
         fetcher = self._loop._data_fetcher
         # Weight averaging adds an epoch with no optimizer step. Read that one batch at a time.
         size = 1 if self._loop._skip_backward else trainer.accumulate_grad_batches
         length = min(sized_len(fetcher.combined_loader) or math.inf, self._loop.max_batches)
         is_opened_anew = trainer.current_epoch > 0 and not self._is_first_after_their_file
         self._is_first_after_their_file = False
-        for batch in attempt.steps(fetcher.data(is_opened_anew), None, None):
+        for batch in self._open_run.steps(fetcher.data(is_opened_anew)):
             self.has_trained = True
-            attempt.loops.total_steps = trainer.max_steps if trainer.max_steps > 0 else None
+            steering.expect_steps(trainer.max_steps if trainer.max_steps > 0 else None)
             # Each batch is fetched when Lightning would fetch it, as that may draw random numbers.
-            feed, batches, is_over, is_last = attempt.feeds.current, [batch], False, False
+            feed, batches, is_over, is_last = steering.batches, [batch], False, False
             del batch
             for left in reversed(range(size)):
                 is_last = inner.batch_progress.current.ready + 1 >= length
@@ -262,11 +252,11 @@ class Fit:
                     break
             self._tracking.track_learners()
             if is_over and self._is_over() and not inner._num_ready_batches_reached():
-                attempt.boundary.answer(attempt.boundary.vote(Place.BEFORE_STEP, Due.ASKED))
+                steering.save(is_between_steps=True)
                 return True
             if is_over:
                 feed.end_here()
-        if attempt.position.is_finished:
+        if steering.position.is_finished:
             trainer.should_stop = True
         return False
 

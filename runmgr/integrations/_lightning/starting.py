@@ -1,7 +1,6 @@
 """Before `fit` trains: what is refused, which run it works in, and how the ranks meet."""
 
 import os
-import signal
 import warnings
 from contextlib import ExitStack
 from typing import Any
@@ -24,11 +23,11 @@ from lightning.pytorch.strategies import (
 )
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
-from runmgr.attempt.attempt import Attempt
+from runmgr.attempt.steering import Steering
 from runmgr.cluster.retries import SUPERVISED
 from runmgr.config.hparams import SETTINGS_KEY, Values
 from runmgr.config.settings import read_settings
-from runmgr.errors import ConfigError, RunError
+from runmgr.errors import ConfigError
 from runmgr.integrations import opening
 from runmgr.integrations._lightning import tables
 from runmgr.integrations._lightning.fit import Fit
@@ -154,17 +153,17 @@ def begin(trainer: Any, module: Any, place: RunChoice, stack: ExitStack) -> tupl
     if not stays_open:
         stack.enter_context(run)
     _require_same_ranks(trainer, run)
-    if not isinstance(attempt := run._attempt, Attempt):
-        raise RunError("Trainer.fit cannot be used while the run is in test mode.")
-    if number := requeue_signal(trainer):
-        attempt.signals.catch(signal.Signals(number))
-    attempt.saver.default_to(share_frozen=True, **best_settings(trainer, run))
+    steering = Steering(run._attempt, stack)
+    steering.default_to(**best_settings(trainer, run))
     if opening.is_rehearsal():
         _keep_files_in(trainer, str(run.path))
-    if attempt.ranks.first(lambda: attempt.role.previous_attempt() is not None):
+    if steering.past.began:
         _expect_earlier_files(trainer, stack)
-    tables.carry_on(trainer, attempt)
-    return run, Fit(trainer, attempt, stack, stays_open)
+    tables.carry_on(trainer, steering)
+    fit = Fit(trainer, run, steering, stack, stays_open)
+    if number := _requeue_signal(trainer):
+        fit.is_to_be_requeued = steering.stop_on(number)
+    return run, fit
 
 
 def _keep_files_in(trainer: Any, folder: str) -> None:
@@ -185,7 +184,7 @@ def _expect_earlier_files(trainer: Any, stack: ExitStack) -> None:
     warnings.filterwarnings("ignore", "Experiment logs directory .* exists and is not empty")
 
 
-def requeue_signal(trainer: Any) -> int | None:
+def _requeue_signal(trainer: Any) -> int | None:
     """The signal on which Lightning would requeue the job. Our batch script does that itself."""
     environment = trainer._accelerator_connector.cluster_environment
     is_due = isinstance(environment, SLURMEnvironment) and environment.auto_requeue

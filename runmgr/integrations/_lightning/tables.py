@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning.fabric.loggers import CSVLogger
 
-from runmgr.attempt.attempt import Attempt
+from runmgr.attempt.steering import Steering
 
 
 def _rows(path: str, most: int | None = None) -> list[dict[str, str]]:
@@ -23,15 +23,13 @@ def _place(logger: Any) -> tuple[str, int]:
     return os.path.abspath(writer.metrics_file_path), len(_rows(writer.metrics_file_path))
 
 
-def carry_on(trainer: Any, attempt: Attempt) -> None:
+def carry_on(trainer: Any, steering: Steering) -> None:
     """Call this before Lightning sets its loggers up, as that deletes a table that is there."""
     loggers = [each for each in trainer.loggers if isinstance(each, CSVLogger)]
-    if not loggers or attempt.ranks.rank:
+    if not loggers or not trainer.is_global_zero:
         return
-    fit, stored = str(attempt.replay.loops), attempt.start.records.get("tables", {})
-    for logger, place in zip(loggers, stored.get(fit, ()), strict=False):
+    stored = steering.record("tables", lambda: list(map(_place, loggers)))
+    for logger, place in zip(loggers, stored or (), strict=False):
         rows = _rows(*place)
         logger.experiment.metrics[:0] = rows
         logger.save()
-    of_earlier_fits = attempt.records.get("tables", dict)()
-    attempt.records["tables"] = lambda: stored | of_earlier_fits | {fit: list(map(_place, loggers))}

@@ -5,14 +5,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from lightning.pytorch import Callback, LightningDataModule
-from lightning.pytorch.callbacks import (
-    BaseFinetuning,
-)
+from lightning.pytorch.callbacks import BaseFinetuning
 from lightning.pytorch.core.optimizer import _MockOptimizer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from runmgr.attempt.attempt import Attempt
-from runmgr.integrations import _format2
+from runmgr.attempt.steering import Steering
 from runmgr.integrations._lightning import averaging
 from runmgr.integrations._lightning.files import Files
 from runmgr.integrations._lightning.loaders import Loaders, numbers_of
@@ -39,11 +36,11 @@ def has_own_state(value: Any) -> bool:
 class Tracking:
     """The names of one fit's objects. A run's second fit has names that end in `_2`."""
 
-    def __init__(self, trainer: Any, attempt: Attempt, files: Files, loaders: Loaders) -> None:
+    def __init__(self, trainer: Any, steering: Steering, files: Files, loaders: Loaders) -> None:
         endings = itertools.chain([""], (f"_{number}" for number in itertools.count(2)))
-        self._ending = next(e for e in endings if f"lightning{e}" not in attempt.tracker.objects)
+        self._ending = next(e for e in endings if not steering.is_tracked(f"lightning{e}"))
         self._trainer = trainer
-        self._attempt = attempt
+        self._steering = steering
         self._loaders = loaders
         self._learners: dict[str, Any] = {}
         self.contents = Contents(trainer, files)
@@ -52,23 +49,18 @@ class Tracking:
     @property
     def resumes(self) -> bool:
         """Whether the attempt's checkpoint is from this fit, from a later one, or imported."""
-        start = self._attempt.start
-        stateful = start.names_of(STATEFUL)
-        return f"lightning{self._ending}" in stateful or (
-            not self._ending and "model" in start.names_of(MODULE)
+        kinds = self._steering.past.kinds
+        return kinds.get(f"lightning{self._ending}") == STATEFUL or (
+            not self._ending and kinds.get("model") == MODULE
         )
 
-    def _track(self, named: dict[str, Any], per_rank: Iterable[str] = ()) -> None:
-        known = self._attempt.tracker.names_of
-        new = {f"{name}{self._ending}": v for name, v in named.items() if not known([v])}
-        if new:
-            learners = (name for name, each in new.items() if each in self._learners.values())
-            self._attempt.unnamed.out_of_reach.update(learners)
-            self._attempt.restore(new, {f"{name}{self._ending}" for name in per_rank})
+    def _track(self, named: dict[str, Any], is_per_rank: bool = False) -> None:
+        named = self._ended(named)
+        self._steering.track(named, named if is_per_rank else (), list(self._learners.values()))
 
     def track_contents(self) -> None:
         """Callbacks and DataModules count on having their state before `on_fit_start`."""
-        self._attempt.unnamed.hold_at_once(self._ended(self._users_objects()), has_own_state)
+        self._steering.hold_callbacks(self._ended(self._users_objects()), has_own_state)
         self._track({"lightning": self.contents})
 
     def _ended(self, named: dict[str, Any]) -> dict[str, Any]:
@@ -89,10 +81,10 @@ class Tracking:
         self._track(new)
 
     def track_the_rest(self) -> None:
-        trainer, attempt = self._trainer, self._attempt
-        self.progress = Progress(trainer, self._loaders, bool(attempt.start.changes))
+        trainer, steering = self._trainer, self._steering
+        self.progress = Progress(trainer, self._loaders, steering.past.has_changes)
         self._learners = self._find_learners()  # First: a load may make a callback replace one.
-        self._track({"lightning_progress": self.progress}, per_rank=["lightning_progress"])
+        self._track({"lightning_progress": self.progress}, is_per_rank=True)
         for optimizer, count in zip(trainer.optimizers, self._groups(), strict=False):
             del optimizer.param_groups[count:]
         self._track({"model": trainer.lightning_module, **self._learners})
@@ -101,20 +93,22 @@ class Tracking:
             "val_loader": self._loaders.of("validation"),
         }
         found = {k: v for name, each in loaders.items() for k, v in _numbered(name, each).items()}
-        self._roots = self._users_objects() | _numbered(
+        roots = self._users_objects() | _numbered(
             "dataset", (getattr(e, "dataset", None) for e in loaders["loader"])
         )
         # `Progress` has the Trainer's numbers, which callbacks may change.
         left_out = frozenset({*numbers_of(trainer), *_NOT_THE_USERS})
-        attempt.unnamed.hold(
-            self._ended(self._roots | found | {"trainer": Selection(trainer, left_out)})
+        steering.hold(
+            self._ended(roots | found | {"trainer": Selection(trainer, left_out)}),
+            stop_flag=Selection(trainer, frozenset(vars(trainer)) - {"should_stop"}),
+            is_data_fixed=not (
+                has_own_state(trainer.datamodule) or trainer.reload_dataloaders_every_n_epochs
+            ),
         )
-        attempt.handlers.also_watch(Selection(trainer, frozenset(vars(trainer)) - {"should_stop"}))
-        self._roots |= {"model": trainer.lightning_module}
-        self._track(_format2.named_parts(attempt, self._roots, self._ending))
-        if f"lightning_attributes{self._ending}" in attempt.start.names_of(STATEFUL):
-            older = {"lightning_attributes": _format2.Attributes(attempt, self._roots)}
-            self._track(older, per_rank=older)
+        self._older = steering.of_format_2(roots | {"model": trainer.lightning_module})
+        self._track(self._older.named_parts(self._ending))
+        if f"lightning_attributes{self._ending}" in steering.past.kinds:
+            self._track({"lightning_attributes": self._older}, is_per_rank=True)
 
     def _groups(self) -> list[int]:
         """How many parameter groups each optimizer keeps before the replay.
@@ -122,7 +116,7 @@ class Tracking:
         BaseFinetuning restores all groups, including those that the replay will add again.
         """
         has_put_back = any(isinstance(each, BaseFinetuning) for each in self._trainer.callbacks)
-        return self.progress.groups if has_put_back and self._attempt.position.inner else []
+        return self.progress.groups if has_put_back and self._steering.position.inner else []
 
     def _users_objects(self) -> dict[str, Any]:
         trainer = self._trainer
@@ -136,7 +130,7 @@ class Tracking:
 
     def begin(self) -> None:
         """After `on_train_start`, in which callbacks may have made modules of their own."""
-        self._track(_format2.named_parts(self._attempt, self._roots, self._ending))
+        self._track(self._older.named_parts(self._ending))
         self.contents.begin()
         self.progress.begin()
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +10,11 @@ import transformers
 from accelerate import skip_first_batches
 from transformers.trainer_utils import get_last_checkpoint, has_length
 
-from runmgr.attempt.attempt import Attempt
+from runmgr.attempt.steering import Steering
 from runmgr.checkpoint import Checkpoint
 from runmgr.config.hparams import SETTINGS_KEY
 from runmgr.data import epochs
-from runmgr.errors import ConfigError, RunError
-from runmgr.integrations import _format2
+from runmgr.errors import ConfigError
 from runmgr.integrations._transformers.arguments import best_metric_of
 from runmgr.integrations._transformers.state import (
     TrainerProgress,
@@ -65,16 +64,16 @@ class _Pass:
 class Training:
     """The run's side of one training: where it starts, its loops, and which checkpoints stay."""
 
-    def __init__(self, trainer: Any, run: Run, ignore_keys: list[str] | None) -> None:
+    def __init__(
+        self, trainer: Any, run: Run, stack: ExitStack, ignore_keys: list[str] | None
+    ) -> None:
         self.run = run
         self._trainer = trainer
         self._ignore_keys = ignore_keys
-        if not isinstance(attempt := run._active("epochs"), Attempt):
-            raise RunError("Trainer.train cannot be used while the run is in test mode.")
-        self._attempt = attempt
-        self._role = self._attempt.role
+        self._steering = steering = Steering(run._attempt, stack)
+        self._role = steering.role
         self._foreign: str | None = None  # A checkpoint of Transformers' own to start from.
-        if self._attempt.replay.loops:
+        if steering.loops_begun:
             raise ConfigError(
                 f"{shown(run.path)} has already had a training loop, and a Trainer needs a run to "
                 "itself. Give this Trainer another run:  Trainer(..., run=runmgr.Run(PATH))"
@@ -85,15 +84,12 @@ class Training:
                 f"{trainer.args.world_size}, so they would not train one model. On the CPU, set "
                 "use_cpu=True in the TrainingArguments."
             )
-        settings = self._attempt.values.get(SETTINGS_KEY) or {}
+        settings = steering.values.get(SETTINGS_KEY) or {}
         self._has_own_retention = "keep_last" in settings
-        self._attempt.boundary.on_tick = lambda: None  # The Trainer shows its own progress.
-        self._attempt.replay.asks_again = True
-        self._attempt.feeds.sets_epochs = False  # The Trainer does that.
-        self._attempt.saver.default_to(keep_last=1)  # Besides those that `save` names.
-        self._attempt.saver.default_to(share_frozen=True)
+        steering.hide_progress()
+        steering.default_to(keep_last=1)  # Besides those that `save` names.
         if settings.get("best_metric") == best_metric_of(trainer.args):
-            self._attempt.saver.default_to(keep_best=0)  # `save` names the best as well.
+            steering.default_to(keep_best=0)  # `save` names the best as well.
         if trainer.args.push_to_hub and trainer.args.hub_strategy != "end":
             self._role.say("checkpoints are not pushed to the Hub; save_model still pushes")
 
@@ -101,7 +97,7 @@ class Training:
 
     def foreign_checkpoint(self, asked: Any) -> str | None:
         """The checkpoint that the Trainer must load itself for `resume_from_checkpoint`, if any."""
-        run, own = self.run, self._attempt.start.checkpoint
+        run, own = self.run, self._steering.past.checkpoint
         if not asked:
             return None
         if asked is True:
@@ -130,13 +126,13 @@ class Training:
         # Accelerate may have been imported inside the run, whose watch then misses `set_epoch`.
         epochs.watch([loader, *parts(loader)])
         trainer.state.compute_steps(trainer.args, trainer.state.max_steps)
-        self.progress = progress = TrainerProgress(trainer, self._attempt, self._length)
-        self._attempt.unnamed.hold_at_once(callbacks(trainer))
-        self._attempt.unnamed.hold(users_objects(trainer) | {"loader": loader})
+        self.progress = progress = TrainerProgress(trainer, self._steering, self._length)
+        self._steering.hold_callbacks(callbacks(trainer))
+        self._steering.hold(users_objects(trainer) | {"loader": loader})
         checkpoint = self._track()
         self._keep_tokenizer()
         if self._foreign:
-            self._attempt.replay.start_at(*self._take_over(trainer.state.global_step))
+            self._steering.start_at(*self._take_over(trainer.state.global_step))
             self._role.say(f"starting at step {progress.first_step} from {self._foreign}")
         elif checkpoint and not progress.is_loaded:
             self._begin_after_import(checkpoint)
@@ -153,7 +149,7 @@ class Training:
 
     def _track(self) -> Checkpoint | None:
         self._trained = trained_objects(self._trainer)
-        older = _format2.named_parts(self._attempt, older_roots(self._trainer))
+        older = self._steering.of_format_2(older_roots(self._trainer)).named_parts()
         named = self._trained | older | {"trainer": self.progress}
         return self.run.restore(named, per_rank="trainer")
 
@@ -168,12 +164,12 @@ class Training:
         return step, epoch
 
     def _begin_after_import(self, checkpoint: Checkpoint) -> None:
-        if self._attempt.position.loop:
+        if self._steering.position.loop:
             raise ConfigError(
                 f"{shown(self.run.path)} was trained by a loop other than a Trainer's. Use another "
                 "run, and start from these weights with the setting runmgr.warm_start."
             )
-        self._attempt.replay.start_at(*self._take_over(checkpoint.step))
+        self._steering.start_at(*self._take_over(checkpoint.step))
 
     # The loops.
 
@@ -193,9 +189,9 @@ class Training:
             if trainer.control.should_training_stop and epoch + 1 < limit:
                 run.finish()
         if progress.opening:
-            self._attempt.loops.close()
+            self._steering.close_loops()
             run.save()
-        if trainer.state.global_step == first_step and self._attempt.start.was_finished:
+        if trainer.state.global_step == first_step and self._steering.past.was_finished:
             self._role.say(
                 f"{shown(run.path)} has finished at step {first_step}, so nothing was trained. To "
                 "train from the start, use another folder. To train further, change one of the "
@@ -252,8 +248,8 @@ class Training:
 
     def save(self) -> None:
         """Ask for a checkpoint, and keep those that the Trainer would have kept."""
-        state, progress, saver = self._trainer.state, self.progress, self._attempt.saver
-        steps = list(dict.fromkeys([*saver.needs, now := self._attempt.position.step]))
+        state, progress, steering = self._trainer.state, self.progress, self._steering
+        steps = list(dict.fromkeys([*steering.kept_steps, now := steering.position.step]))
         if now != state.global_step:
             progress.run_steps[state.global_step] = now
         if (
@@ -264,7 +260,7 @@ class Training:
             limit = 1 if self._has_own_retention else len(steps)
         protected = {step for step in steps if step in (steps[-1], progress.best)}
         others = [step for step in steps if step not in protected]
-        saver.needs = tuple(sorted([*protected, *others[max(len(steps) - limit, 0) :]]))
+        steering.kept_steps = tuple(sorted([*protected, *others[max(len(steps) - limit, 0) :]]))
         self.run.save()
 
     # The end.
@@ -274,7 +270,7 @@ class Training:
         if (step := self.progress.best) is None:
             return None
         at_step = [str(each.path) for each in self.run.checkpoints() if each.step == step]
-        if not (found := self._attempt.ranks.first(lambda: at_step)):
+        if not (found := self._steering.on_rank_zero(lambda: at_step)):
             self._role.warn_once(f"The best checkpoint, of step {step}, is not in this run.")
         return found[-1] if found else None
 

@@ -8,8 +8,7 @@ from typing import Any
 from accelerate.optimizer import AcceleratedOptimizer
 from transformers.trainer_callback import ExportableState
 
-from runmgr.attempt.attempt import Attempt
-from runmgr.integrations import _format2
+from runmgr.attempt.steering import Steering
 from runmgr.objects.parts import Selection
 
 _COUNTS = (
@@ -67,7 +66,7 @@ def older_roots(trainer: Any) -> dict[str, Any]:
 class TrainerProgress:
     """The Trainer's counts, and its place in the epoch."""
 
-    def __init__(self, trainer: Any, attempt: Attempt, batches_per_epoch: int | None) -> None:
+    def __init__(self, trainer: Any, steering: Steering, batches_per_epoch: int | None) -> None:
         self._trainer = trainer
         self._lengths = {batches_per_epoch}  # The lengths that an epoch has had, over all attempts.
         self.is_loaded = False
@@ -79,7 +78,7 @@ class TrainerProgress:
         # The run's step at a save, by `global_step`, where they differ. In older versions, the last
         # few batches of a stream make no optimizer step.
         self.run_steps: dict[int, int] = {}
-        self._older = _format2.Attributes(attempt, older_roots(trainer))
+        self._older = steering.of_format_2(older_roots(trainer))
 
     @property
     def was_resized(self) -> bool:

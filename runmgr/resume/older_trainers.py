@@ -4,8 +4,9 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from runmgr.attempt.attempt import Attempt
 from runmgr.objects import changes, parts
+from runmgr.resume.start import Start
+from runmgr.tracked.unnamed import Unnamed
 
 
 def _at(roots: Mapping[str, Any], path: str) -> Any:
@@ -16,19 +17,19 @@ def _at(roots: Mapping[str, Any], path: str) -> Any:
     return value
 
 
-def named_parts(attempt: Attempt, roots: Mapping[str, Any], ending: str = "") -> dict[str, Any]:
-    """The modules and generators in these objects that such a run has under names of their own."""
-    names = attempt.start.restorer.given_names() if attempt.start.restorer else []
-    paths = (name.removesuffix(ending) for name in names if "." in name and name.endswith(ending))
-    return {path: value for path in paths if (value := _at(roots, path)) is not None}
+class Objects:
+    """Loads the attributes that training had changed. From then on, they are unnamed state."""
 
-
-class Attributes:
-    """Those that training had changed. Once they are loaded, they are unnamed state."""
-
-    def __init__(self, attempt: Attempt, roots: Mapping[str, Any]) -> None:
-        self._attempt = attempt
+    def __init__(self, start: Start, unnamed: Unnamed, roots: Mapping[str, Any]) -> None:
+        self._start = start
+        self._unnamed = unnamed
         self._roots = roots
+
+    def named_parts(self, ending: str = "") -> dict[str, Any]:
+        """The modules and generators in them that such a run has under names of their own."""
+        names = self._start.restorer.given_names() if self._start.restorer else []
+        paths = (n.removesuffix(ending) for n in names if "." in n and n.endswith(ending))
+        return {path: value for path in paths if (value := _at(self._roots, path)) is not None}
 
     def state_dict(self) -> dict[str, Any]:
         return {}
@@ -43,8 +44,6 @@ class Attributes:
                 live[:] = value
             else:
                 parts.set_attribute(owner, name, value)
-            selections = (
-                s for s in self._attempt.unnamed.held.values() if type(s) is parts.Selection
-            )
+            selections = (s for s in self._unnamed.held.values() if type(s) is parts.Selection)
             owner = next((each for each in selections if each.owner is owner), owner)
-            changes.keep(self._attempt.tracker.set_up.baseline, owner, name)
+            changes.keep(self._unnamed.tracker.set_up.baseline, owner, name)
