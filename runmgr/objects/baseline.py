@@ -29,7 +29,6 @@ Path = list[str]  # A root's name, then `.attribute` or `[key]` for each step.
 Objects = np.ndarray[Any, Any]
 _chain = itertools.chain.from_iterable
 _ROOTS = parts.shape_of(dict)
-_MANY = 1000
 
 
 def objects_of(values: Iterable[Any], count: int = -1) -> Objects:
@@ -137,20 +136,6 @@ class Group:
         self.tables = [
             Table(self, facet, is_attributes) for facet, is_attributes in facets if facet
         ]
-        # Many rows of plain data, as a dataset has, are quicker to hash than to take apart.
-        is_plain = len(self.objects) >= _MANY and set(self.kinds) <= {dict, list}
-        is_plain = is_plain and all(
-            set(map(type, each.values)) <= parts.SCALARS for each in self.tables[0].columns
-        )
-        self.hashes = list(bulk.hashes(self.objects)) if is_plain else []
-
-    def is_untouched(self, objects: Objects) -> bool:
-        """Whether these are all of its objects, and have the content that they had."""
-        if not self.hashes or len(objects) != len(self.addresses):
-            return False
-        if not all(map(operator.eq, self.hashes, bulk.hashes(objects))):
-            self.hashes = []
-        return bool(self.hashes)
 
 
 class Baseline:

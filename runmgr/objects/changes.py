@@ -230,7 +230,7 @@ def apply(
             _mark(table, row, assigned)
         elif delta.items is not None:
             loader.put_items(target, target, delta.items, where)
-            table.is_marked[row], group.hashes = True, []
+            table.is_marked[row] = True
             continue
         _set_parts(table, target, wanted, where, is_left)
 
@@ -250,7 +250,7 @@ def _mark(table: Table, row: int, keys: dict[Any, Any]) -> None:
     """These stay changed, even if this attempt's set-up happens to have given them such values."""
     span = table.span(row)
     is_marked = np.fromiter(map(keys.__contains__, table.columns[0].values[span]), bool)
-    table.columns[1].addresses[span][is_marked], table.group.hashes = 0, []
+    table.columns[1].addresses[span][is_marked] = 0
 
 
 def keep(baseline: Baseline, owner: Any, name: str) -> None:

@@ -140,8 +140,6 @@ class Search:
         self._is_seen[numbers] = True
         below: list[tuple[Numbers, Objects]] = []
         for group, span in self.baseline.by_group(numbers):
-            if group.is_untouched(objects[span]):
-                continue
             rows, alike = numbers[span] - group.first, objects[span]
             if not group.references:  # Another kind of object may have taken the address.
                 kinds = objects_of(map(type, alike), len(alike))

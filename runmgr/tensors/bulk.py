@@ -2,14 +2,14 @@
 
 import gc
 import itertools
-import marshal
+import operator
+import struct
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-import xxhash
 
 Numbers = np.ndarray[Any, Any]
 _AT_ONCE = 1024
@@ -66,32 +66,15 @@ def coded(values: Iterable[Any], distinct: Iterable[Any], count: int) -> Numbers
     return numbers(map(dict(zip(distinct, itertools.count())).__getitem__, values), count)
 
 
-def _marshalled(values: list[Any] | Numbers) -> Iterator[bytes]:
-    """A few at a time: each value with its exact type, in one pass. It is never loaded again."""
-    for start in range(0, len(values), _AT_ONCE):
-        some = values[start : start + _AT_ONCE]
-        try:  # Later versions of the format depend on reference counts.
-            yield marshal.dumps(some if isinstance(some, list) else some.tolist(), 2)
-        except ValueError:
-            yield b""
-
-
-def hashes(values: Numbers) -> Iterator[int]:
-    """Of the content of lists and dicts that hold numbers and texts."""
-    return map(xxhash.xxh3_64_intdigest, _marshalled(values))
-
-
 def floats(values: list[Any]) -> Numbers | None:
-    """None unless all are Python's floats, each of which marshal writes as `g` and eight bytes."""
-    if not values or type(values[0]) is not float:
-        return None
-    found = np.empty(len(values))
-    for index, piece in enumerate(_marshalled(values)):
-        part = found[index * _AT_ONCE :][:_AT_ONCE]
-        if piece[5::9] != b"g" * len(part):
+    """None unless all are Python's floats."""
+    found = np.empty(count := len(values))
+    for start in range(0, count, _AT_ONCE):  # A few at a time, so that they stay in the cache.
+        some, size = values[start : start + _AT_ONCE], min(_AT_ONCE, count - start)
+        if not len(some) == size == operator.countOf(map(type, some), float):
             return None
-        part[:] = np.ndarray(len(part), "<f8", piece, 6, 9)
-    return found
+        struct.pack_into(f"{size}d", found.data, 8 * start, *some)
+    return found if count else None
 
 
 def everywhere(values: Collection[Any]) -> Numbers:
