@@ -7,6 +7,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -316,6 +317,7 @@ def test_many_runs_are_read_on_several_cores_with_the_same_result():
     for index in range(1, 300):
         shutil.copytree("runs/0", f"runs/{index}")
     Path("runs/7/run.json").write_text("{")
+    warnings.simplefilter("always", RunWarning)
     printed = cli("ls", "--json")
     assert "runs/7/run.json is damaged" in printed.err
     with pytest.warns(RunWarning, match="is damaged"):

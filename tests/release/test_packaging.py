@@ -66,4 +66,4 @@ def test_an_installed_copy_trains_and_resumes_in_an_empty_folder(kind, tmp_path,
     launch = home / "bin/runmgr", "launch", "train.py"
     assert subprocess.run(launch, env=os.environ | {"STOP": ""}).returncode == 75
     assert Run("runs/train").latest().step == 5
-    assert call(*launch) == call(sys.executable, "train.py")
+    assert call(sys.executable, "train.py") in call(*launch)

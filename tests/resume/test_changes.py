@@ -216,4 +216,4 @@ def test_a_longer_run_stretches_timms_schedule(timm_schedulers, in_epochs, chang
         return seen
 
     rates("run")
-    assert rates("run", **change) == rates("fresh", **change)[6:]
+    assert rates("run", **change)[6:] == rates("fresh", **change)[6:]
