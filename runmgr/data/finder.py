@@ -92,7 +92,7 @@ class Finder:
     def restore(self, holder: Holder, state: Any) -> None:
         """Continue in mid-pass from the data's own state, or replay if that state does not work."""
         is_trusted = not holder.can_start_over
-        if is_trusted and self._stream.draws.has_drawn:
+        if is_trusted and (self._stream.draws.has_drawn or self._plan.worker_draws):
             # Accelerate's state would have a batch loaded again with other random numbers.
             if self._plan.number:  # Only the first pass has the iterator that came with the loader.
                 holder.value.load_state_dict({})
@@ -120,7 +120,10 @@ class Finder:
         first = stream.next_with_digest()[1]
         if self._plan.upcoming and not is_same(first, self._plan.upcoming):
             return False
-        if first and self._count and not holder.is_hugging_face and not stream.has_workers:
+        _, given = stream.in_workers()
+        if self._plan.worker_draws & ~given:  # The state leaves out their random numbers.
+            return False
+        if first and self._count and not holder.is_hugging_face and not stream.workers:
             self._look_for_stickiness(holder, state, first)
         verdict = self._survives_a_round_trip(holder) if first else None
         if verdict is None:  # Too near the end to tell.
@@ -139,6 +142,7 @@ class Finder:
             holder.resumed_with = batch
 
     def _survives_a_round_trip(self, holder: Holder) -> bool | None:
+        self._stream.digests(self._stream.workers - 1)  # So that each worker has moved.
         count, state = self._stream.count, holder.state()
         numbers = draws.snapshot(own := self._stream.draws.own)
         if not (ahead := self._stream.digests(_TRIAL)):

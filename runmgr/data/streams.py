@@ -25,7 +25,7 @@ class Stream:
     ) -> None:
         """`seeds`: for a pass that an earlier release began."""
         self.data = data
-        self.has_workers = current.workers > 0
+        self.workers = current.workers
         self.count = 0  # The number of the next batch.
         # After a change of batch size it yields uncollated lists of samples, in the old size.
         size = batch_size_of(data)
@@ -97,6 +97,9 @@ class Stream:
         if (batch := self.next()) is END:
             return END, None
         return batch, digest(self.data.collate_fn(copy.deepcopy(batch)) if self.is_raw else batch)
+
+    def in_workers(self) -> tuple[int, int]:
+        return taps.in_workers(sources.loaders_in(self.data))
 
     def digests(self, most: int) -> list[Digest]:
         found: list[Digest] = []

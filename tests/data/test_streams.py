@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from runmgr import Run, RunError, Stopped
 from tests.data.attempts import assert_exact, attempt, over, plain_loop, resumed
 from tests.trainings import Cursor, NoisyStream
 
@@ -152,6 +153,64 @@ def test_a_pass_that_was_left_early_is_followed_as_in_an_unbroken_run(make):
 
 def test_random_numbers_in_the_workers_of_a_stateful_loader_are_replayed():
     assert_exact(over(lambda: StatefulDataLoader(NoisyStream(), 3, num_workers=1), 2), (1, 6))
+
+
+class Seldom(Counting):
+    """Only samples 1 and 40 draw a random number, so few batches show what a worker has lost."""
+
+    def __iter__(self):
+        for index in super().__iter__():
+            yield index + (torch.rand(1).item() if index in (1, 40) else 0.0)
+
+
+class KeepsItsNumbers(Seldom):
+    def state_dict(self):
+        return super().state_dict() | {"random": torch.get_rng_state()}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        torch.set_rng_state(state["random"])
+
+
+class OwnNumbers(Counting):
+    def __iter__(self):
+        numbers = random.Random(0)
+        return (index + numbers.random() for index in super().__iter__())
+
+
+@pytest.mark.parametrize(("kind", "replays"), [(Seldom, True), (KeepsItsNumbers, False)])
+def test_a_state_is_trusted_only_if_it_has_the_numbers_that_workers_drew(kind, replays, capfd):
+    loop = over(lambda: StatefulDataLoader(kind(size=44), 2, num_workers=1), 1)
+    assert assert_exact(loop, [3]) == plain_loop(loop)
+    assert ("replaying 3 batches" in capfd.readouterr().err) == replays
+
+
+def test_a_state_is_tried_on_every_worker():
+    loop = over(lambda: StatefulDataLoader(OwnNumbers(size=2), 1, num_workers=10), 1)
+    assert assert_exact(loop, [1]) == plain_loop(loop)
+
+
+@pytest.mark.parametrize("stop_at", [2, 4, 6, 8])
+def test_persistent_workers_that_seldom_draw_are_not_taken_for_unchanged(stop_at):
+    def train(path, stop_at=None):
+        loader, seen = DataLoader(Seldom(size=9), num_workers=1, persistent_workers=True), []
+        with Run(path) as run:
+            for _ in run.epochs(3):
+                for batch in run.steps(loader):
+                    seen.append(batch.item())
+                    if run.step == stop_at:
+                        run.stop()
+                    if batch == 3:  # The pass is left before its end.
+                        break
+        return seen
+
+    with pytest.raises(Stopped):
+        train("run", stop_at)
+    if stop_at < 4:
+        assert train("run") == train("unbroken")
+    else:
+        with pytest.raises(RunError, match="persistent workers"):
+            train("run")
 
 
 class Numbers(IterableDataset):

@@ -19,6 +19,7 @@ from runmgr.objects import rng
 T = TypeVar("T")
 States = dict[str, Any]  # By the generator's name. Plain values, which `==` compares quickly.
 
+GLOBAL = "torch", "python", "numpy"
 _MOST_NOTED = 4096  # Calls. Beyond that, the first few and the latest are kept.
 _FIRST_FEW = 16
 _WORDS = struct.Struct("<625I")  # A Mersenne Twister's key and position.
@@ -67,7 +68,7 @@ def _frozen_numpy(generator: Any) -> Any:
 
 
 def _with_globals(own: Mapping[str, Any]) -> dict[str, Any]:
-    names = "torch", "python", "numpy", *map(str, range(len(torch.cuda.default_generators)))
+    names = *GLOBAL, *map(str, range(len(torch.cuda.default_generators)))
     generators = *rng.global_generators(), *torch.cuda.default_generators
     return dict(zip(names, generators, strict=True)) | dict(own)
 

@@ -40,6 +40,10 @@ def _numbers(owners: dict[str, Any]) -> dict[tuple[str, str], Any]:
     }
 
 
+def _moved(before: draws.States, after: draws.States) -> int:
+    return sum((before[name] != after[name]) << bit for bit, name in enumerate(draws.GLOBAL))
+
+
 def _moving(owners: dict[str, Any]) -> set[int]:
     """The iterators and generators among their attributes."""
     held = (value for each in owners.values() for value in components.attributes(each).values())
@@ -69,6 +73,10 @@ class Pool:
         self.depth = loader.prefetch_factor + 2 if counts_batches else 1
         self.memory: Any = multiprocessing.RawArray("B", size * self.depth * _SLOT)
         self.varies: Any = multiprocessing.RawArray("b", size)  # Whether loading changes a worker.
+        # For each worker, a bit for each global generator: whether loading has drawn from it, and
+        # whether the data's own state set it before that.
+        self.drawn: Any = multiprocessing.RawArray("b", size)
+        self.given: Any = multiprocessing.RawArray("b", size)
         self._init = loader.worker_init_fn
 
     def slot(self, worker: int, number: int) -> memoryview:
@@ -112,6 +120,7 @@ class _Recorder:
         self._pool = pool
         self._worker = worker
         self._batches = 0
+        self._born = draws.snapshot({})
 
     def begin(self, dataset: Any, collate: Any) -> None:
         state, self._to_load = self._pool.first[self._worker]
@@ -121,40 +130,46 @@ class _Recorder:
         # A copy touches every item, and so every page that the worker shares with its parent.
         has_lists = self._pool.is_persistent and isinstance(dataset, IterableDataset)
         self._lists = {k: v[:] for k, v in owners.items() if has_lists and type(v) is list}
-        self._start = self._state()
+        self._start = self._state(draws.snapshot(self._generators))
         draws.put((state := state or {}).get("random", {}), self._generators)
+        if state:
+            self._born = draws.snapshot({})
         for (owner, name), value in state.get("numbers", {}).items():
             components.attributes(owners.get(owner))[name] = value
         for name in state.get("lists", {}).keys() & self._lists.keys():
             owners[name][:] = state["lists"][name]
 
     def follow(self, fetcher: Any, passes: int) -> Any:
-        fetch, is_first = fetcher.fetch, True
+        fetch, pool, worker = fetcher.fetch, self._pool, self._worker
+        first: draws.States = {}  # The generators, before the first batch.
         while self._to_load:
             with suppress(Exception):  # Nobody was given these batches, or their errors.
                 fetch(self._to_load.pop(0))
 
         def recorded(indices: Any) -> Any:
-            nonlocal is_first
+            if is_first := not first:
+                first.update(draws.snapshot(self._generators))
+                pool.given[worker] = _moved(self._born, first)
             try:
                 return fetch(indices)
             except StopIteration:
-                if not self._pool.counts_batches:
-                    self._write(passes)
+                if not pool.counts_batches:
+                    self._write(passes, draws.snapshot(self._generators))
                 raise
             finally:
                 self._batches += 1
-                if self._pool.counts_batches:
-                    self._write(self._batches)
-                elif is_first and self._state() != self._start:
-                    self._pool.varies[self._worker] = 1
-                is_first = False
+                now = draws.snapshot(self._generators)
+                pool.drawn[worker] |= _moved(first, now)
+                if pool.counts_batches:
+                    self._write(self._batches, now)
+                elif now != first or (is_first and self._state(now) != self._start):
+                    pool.varies[worker] = 1
 
         fetcher.fetch = recorded
         return fetcher
 
-    def _state(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"random": draws.snapshot(self._generators)}
+    def _state(self, random: draws.States) -> dict[str, Any]:
+        state: dict[str, Any] = {"random": random}
         if not self._pool.is_persistent:  # If it lacks something, its batches can be loaded again.
             return state
         lists = {
@@ -168,8 +183,8 @@ class _Recorder:
             return LOST
         return state | {"numbers": _numbers(self._owners), "lists": lists}
 
-    def _write(self, number: int) -> None:
-        data = pickle.dumps(self._state())
+    def _write(self, number: int, random: draws.States) -> None:
+        data = pickle.dumps(self._state(random))
         data = data if len(data) <= _SLOT - _HEADER.size else pickle.dumps(LOST)
         slot = self._pool.slot(self._worker, number)
         slot[_HEADER.size :][: len(data)] = data

@@ -5,6 +5,7 @@ and its sampler, and a `Pool` notes the state of its workers.
 """
 
 import functools
+import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -61,6 +62,7 @@ class _Tapping:
         self.is_in_stream = False  # Whether a caller notes the draws of the loaders that it opens.
         self.awaited: dict[int, list[Callable[[Any], Any]]] = {}  # How a loader is to be opened.
         self.first: list[Worker] | None = None  # For the pool that is being started.
+        self.pools = weakref.WeakKeyDictionary[Any, Pool]()  # Each loader's latest.
         self.persistent = weakref.WeakSet[Any]()
         self.placed = weakref.WeakSet[Any]()  # The loaders whose workers a resume has put in place.
 
@@ -192,6 +194,15 @@ def memory_of(loader: Any) -> Memory | None:
     return {"seed": tap and tap.seed, "workers": workers}
 
 
+def in_workers(loaders: Iterable[Any]) -> tuple[int, int]:
+    """As bits: the global generators that their workers drew from, and those that a state set."""
+    drawn = given = 0
+    for pool in filter(None, map(watch.pools.get, loaders)):
+        drawn = functools.reduce(operator.or_, pool.drawn, drawn)
+        given = functools.reduce(operator.or_, pool.given, given)
+    return drawn, given
+
+
 def start_from(loader: Any, memory: Memory | None) -> None:
     """Have its next pass start new workers, as persistent ones with this memory would go on."""
     if is_persistent(loader):
@@ -204,7 +215,10 @@ def _remembered(loader: Any, memory: Memory) -> list[Worker] | None:
     if len(workers) != loader.num_workers:
         listener.on_change(other_workers(len(workers), loader.num_workers))
         return None
-    if any(state == LOST for state, _ in workers) and not listener.is_replaying():
+    is_lost = any(state == LOST for state, _ in workers)
+    if is_lost and memory["seed"] is None and listener.is_replaying():
+        listener.on_doubt()  # They had no tap, so the pass's next batch is all there is to go by.
+    elif is_lost:
         listener.on_loss(
             f"The DataLoader over {type(loader.dataset).__name__} has persistent workers whose "
             "state cannot be restored: they were started before the run was entered, or left "
@@ -243,9 +257,9 @@ def with_pool(start: Callable[[Any], Any], loader: Any) -> Any:
             own = {name: each for name, each in own.items() if each is loader.generator}
             stack.callback(draws.put, draws.snapshot(own), own)
             first = memory and _remembered(loader, memory)
-        if loader.num_workers and (counts_batches or loader.persistent_workers):
+        if loader.num_workers:
             is_idle = is_tapped and loader._index_sampler.order is None
-            pool = Pool(loader, first, counts_batches, is_idle)
+            watch.pools[loader] = pool = Pool(loader, first, counts_batches, is_idle)
             stack.enter_context(changed(loader, {"worker_init_fn": pool}))
         iterator = start(loader)
     vars(iterator)[_POOL] = pool
