@@ -174,7 +174,7 @@ def test_the_users_epoch_holds_if_accelerate_is_imported_inside_the_run(monkeypa
 
     def train(run, tick):
         # As if the class were younger than the attempt.
-        epochs._watch.originals.pop((shard, "set_epoch"))
+        epochs._watch.patched.remove((shard, "set_epoch"))
         shard.set_epoch = original
         monkeypatch.setitem(sys.modules, f"late{len(sys.modules)}", sys)
         loader = new_accelerator().prepare(DataLoader(range(6), 1, sampler=Rotating(6)))

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from runmgr import Run
-from runmgr.attempt.loops import Observer
+from runmgr.attempt.attempt import Observer
 from runmgr.commands.fork import fork
 from runmgr.logs import trackers
 from runmgr.run import for_command
