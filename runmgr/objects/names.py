@@ -33,7 +33,7 @@ def by_name(name: str) -> Any:
     found: Any = sys.modules.get(module)
     for part in qualified.split("."):
         found = getattr(found, "__dict__", {}).get(part)
-    return found
+    return found.__func__ if type(found) is staticmethod else found
 
 
 def descendants(base: type) -> Iterator[type]:

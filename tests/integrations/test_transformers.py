@@ -82,6 +82,11 @@ SHAPES = {
         "metric_for_best_model": "loss",
         "eval_steps": 1,
     },
+    "persistent workers for two evaluations that are alike": {
+        "parts": lambda: {"eval_dataset": {"one": Texts(4), "other": Texts(4)}},
+        "dataloader_num_workers": 1,
+        "dataloader_persistent_workers": True,
+    },
     "model_init": {"parts": lambda: {"model": None, "model_init": lambda: gpt()}},
     "extras": {
         "bf16": True,

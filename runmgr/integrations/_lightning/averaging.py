@@ -39,9 +39,9 @@ def state_of(trainer: Any) -> list[Any]:
 def load(trainer: Any, states: list[Any]) -> None:
     module, count = trainer.lightning_module, trainer.fit_loop.epoch_progress.current
     for each, state in zip(_callbacks(trainer), states, strict=False):
-        if (epoch := count.completed) > each.swa_end and not each._initialized:
-            # The callback makes its scheduler only up to this epoch.
-            count.completed = each.swa_end
+        if each._scheduler_state is not None and not each._initialized:
+            # It gives the Trainer its scheduler, and does no more in an epoch that it has averaged.
+            epoch, count.completed = count.completed, each._latest_update_epoch
             each.on_train_epoch_start(trainer, module)
             count.completed = epoch
         if state["accumulate"] is not None:

@@ -15,7 +15,7 @@ from runmgr.data import older
 from runmgr.data.opening import Opening
 from runmgr.integrations._lightning.swaps import swapped
 from runmgr.objects import rng
-from runmgr.objects.loaders import draws, orders
+from runmgr.objects.loaders import draws, memories, orders
 
 
 class Handover(_DataFetcher):
@@ -156,10 +156,12 @@ class Loaders:
 
     def state_dict(self) -> dict[str, Any]:
         states = [{"generators": list(map(rng.generator_state, e))} for e in self._generators()]
-        return {"built": self._built, "validation": states}
+        workers = memories.of(*self.of("validation"))
+        return {"built": self._built, "validation": states, "workers": workers}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._built = state["built"]
+        memories.give(state.get("workers", []), *self.of("validation"))
         for generators, then in zip(self._generators(), state["validation"], strict=False):
             for generator, saved in zip(generators, then["generators"], strict=False):
                 rng.set_generator_state(generator, saved)

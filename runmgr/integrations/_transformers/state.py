@@ -9,6 +9,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 from transformers.trainer_callback import ExportableState
 
 from runmgr.attempt.steering import Steering
+from runmgr.objects.loaders import memories
 from runmgr.objects.parts import Selection
 
 _COUNTS = (
@@ -85,14 +86,15 @@ class TrainerProgress:
         return len(self._lengths) > 1
 
     def state_dict(self) -> dict[str, Any]:
-        state = self._trainer.state
+        state, kept = self._trainer.state, getattr(self._trainer, "_eval_dataloaders", {})
         return {
             **{name: getattr(state, name) for name in _COUNTS},
             "log_history": [repeatable(logs) for logs in state.log_history],
             "place": (self.first_step, self.skipped, self.opening, self.best),
             "lengths": self._lengths,
             "run_steps": self.run_steps,
-            "kept_loaders": list(getattr(self._trainer, "_eval_dataloaders", ())),
+            "kept_loaders": list(kept),
+            "workers": memories.of(*kept.values()),
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
@@ -102,7 +104,7 @@ class TrainerProgress:
         self.run_steps = saved.get("run_steps", {})
         for name in (*_COUNTS, "log_history"):
             setattr(self._trainer.state, name, saved[name])
-        for name in saved.get("kept_loaders", ()):  # Their persistent workers get their state back.
-            is_named = isinstance(self._trainer.eval_dataset, dict)
-            self._trainer.get_eval_dataloader(name if is_named else None)
+        is_named = isinstance(self._trainer.eval_dataset, dict)
+        names = [name if is_named else None for name in saved.get("kept_loaders", ())]
+        memories.give(saved.get("workers", []), *map(self._trainer.get_eval_dataloader, names))
         self._older.load_state_dict(saved.get("attributes", {}))

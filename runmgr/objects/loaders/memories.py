@@ -4,13 +4,13 @@ For the moment of a save it is an attribute of the loader, and so comes back lik
 """
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from runmgr.objects.loaders import taps
+from runmgr.objects.loaders import components, taps
 from runmgr.objects.loaders.taps import MEMORY, Memory
 
 
@@ -28,41 +28,60 @@ def _likeness(loader: Any) -> tuple[Any, ...]:
     )
 
 
+def _memory(loader: Any) -> Memory | None:
+    memory = taps.memory_of(loader)
+    return memory and memory | {"loader": _likeness(loader)}
+
+
+def _persistent(values: Iterable[Any]) -> list[Any]:
+    return [
+        x for x in values if issubclass(type(x), DataLoader) and vars(x).get("persistent_workers")
+    ]
+
+
+def of(*data: Any) -> list[Memory | None]:
+    """For a Trainer, which builds loaders during training and knows which is which."""
+    return [_memory(each) for each in _persistent(components.parts(*data))]
+
+
+def give(stored: list[Memory | None], *data: Any) -> None:
+    """The reverse of `of`."""
+    for loader, memory in zip(_persistent(components.parts(*data)), stored, strict=False):
+        vars(loader).update({MEMORY: memory} if memory else {})
+
+
 @contextmanager
 def attached() -> Iterator[list[Memory]]:
     """Around a save. Yields them all, for loaders that are no part of the stored state."""
-    found = {each: taps.memory_of(each) for each in taps.watch.persistent}
-    found = {each: memory | {"loader": _likeness(each)} for each, memory in found.items() if memory}
+    found = {each: memory for each in taps.watch.persistent if (memory := _memory(each))}
     for loader, memory in found.items():
         vars(loader)[MEMORY] = memory
     try:
-        yield list(found.values())  # type: ignore[arg-type]
+        yield list(found.values())
     finally:
         for loader in (each for each in found if each._iterator is not None):
             del vars(loader)[MEMORY]
 
 
 def take_effect(stored: list[Memory]) -> None:
-    """A resume goes live. Workers that the replay has started give way to the checkpoint's."""
+    """A resume goes live. Workers that the replay has started give way to the checkpoint's.
+
+    A loader that has not got its memory with the state gets the one that was left by its like.
+    """
     if not stored:
         return
-    loaders = [
-        x
-        for x in gc.get_objects()
-        if issubclass(type(x), DataLoader) and vars(x).get("persistent_workers")
-    ]
-    taken = [vars(each).get(MEMORY) for each in loaders]
-    for loader, memory in zip(loaders, taken, strict=True):
-        alike = (
-            []
-            if memory
-            else [
-                each for each in stored if each not in taken and each["loader"] == _likeness(loader)
-            ]
-        )
-        if loader in taps.watch.placed:
+    gc.collect()  # The loaders of an earlier run in this process are alike too.
+    loaders = {each: vars(each).get(MEMORY) for each in _persistent(gc.get_objects())}
+    left = [each for each in stored if each not in loaders.values()]
+    for loader in taps.watch.placed:
+        if loader in loaders:
+            del loaders[loader]
             vars(loader).pop(MEMORY, None)
-        elif len(alike) > 1:
+    waiting: list[Any] = [_likeness(each) for each, memory in loaders.items() if not memory]
+    for loader, memory in loaders.items():
+        likeness = None if memory else _likeness(loader)
+        alike = [each for each in left if each["loader"] == likeness]
+        if len(alike) * waiting.count(likeness) > 1:
             taps.watch.listeners[-1].on_doubt()
         elif memory or alike:
             taps.start_from(loader, memory or alike[0])
