@@ -12,9 +12,10 @@ import torch
 from lightning.pytorch import callbacks, strategies
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.tuner import Tuner
+from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch.utils.data import DataLoader
 
-from runmgr import ConfigError, Run, RunWarning
+from runmgr import CheckpointError, ConfigError, Run, RunWarning
 from runmgr.errors import Stopped
 from runmgr.integrations.lightning import RunMixin, Trainer
 from tests.integrations import lit
@@ -254,16 +255,46 @@ def test_persistent_validation_workers_keep_their_random_state():
     )
 
 
-def test_an_optimizer_that_a_callback_replaces_is_followed():
-    class Restart(L.Callback):
+def schedule(trainer):
+    epoch = trainer.current_epoch
+    slower = torch.optim.lr_scheduler.LambdaLR(trainer.optimizers[0], lambda n: 1 / (n + epoch))
+    return LRSchedulerConfig(slower)
+
+
+CHANGES = {
+    "all set up again": lambda t: t.strategy.setup_optimizers(t),
+    "another scheduler": lambda t: t.lr_scheduler_configs.__setitem__(0, schedule(t)),
+    "a second scheduler": lambda t: t.lr_scheduler_configs.append(schedule(t)),
+    "no scheduler": lambda t: t.lr_scheduler_configs.clear(),
+    "another frequency": lambda t: setattr(t.lr_scheduler_configs[0], "frequency", 7),
+}
+
+
+def changing(change):
+    class Change(L.Callback):
         def on_train_epoch_start(self, trainer, module):
             if trainer.current_epoch == 1:
-                trainer.strategy.setup_optimizers(trainer)
+                change(trainer)
 
     def training(folder, tick):
-        return fit(folder, tick, callbacks=[Restart()], max_epochs=3, limit_train_batches=2)
+        return fit(folder, tick, callbacks=[Change()], max_epochs=4, limit_train_batches=2)
 
-    lit.assert_exact(training, lambda ticks: [4, 6, 7])
+    return training
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_what_a_callback_does_to_optimizers_and_schedulers_is_followed(change):
+    lit.assert_exact(changing(CHANGES[change]), lambda ticks: [4, 6, 7])
+
+
+def test_an_optimizer_of_another_class_from_an_earlier_epoch_stops_the_resume():
+    def replace(trainer):
+        trainer.optimizers = [torch.optim.SGD(trainer.lightning_module.parameters(), 0.3)]
+        trainer.lr_scheduler_configs.clear()
+
+    lit.attempt(changing(replace), "run", 7)
+    with pytest.raises(CheckpointError, match="had been replaced with a SGD"):
+        lit.attempt(changing(replace), "run")
 
 
 class Sharded(strategies.ParallelStrategy):

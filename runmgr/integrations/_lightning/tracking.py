@@ -26,6 +26,10 @@ def _numbered(name: str, values: Iterable[Any]) -> dict[str, Any]:
     return {f"{name}{index or ''}": value for index, value in enumerate(values)}
 
 
+def _only(owner: Any, attribute: str) -> Selection:
+    return Selection(owner, frozenset(vars(owner)) - {attribute})
+
+
 def has_own_state(value: Any) -> bool:
     if isinstance(value, LightningDataModule):
         return is_overridden("state_dict", value, LightningDataModule)
@@ -56,7 +60,7 @@ class Tracking:
 
     def _track(self, named: dict[str, Any], is_per_rank: bool = False) -> None:
         named = self._ended(named)
-        self._steering.track(named, named if is_per_rank else (), list(self._learners.values()))
+        self._steering.track(named, named if is_per_rank else (), self._trainer.optimizers)
 
     def track_contents(self) -> None:
         """Callbacks and DataModules count on having their state before `on_fit_start`."""
@@ -98,9 +102,11 @@ class Tracking:
         )
         # `Progress` has the Trainer's numbers, which callbacks may change.
         left_out = frozenset({*numbers_of(trainer), *_NOT_THE_USERS})
+        found["trainer"] = Selection(trainer, left_out)
+        found["strategy"] = _only(trainer.strategy, "lr_scheduler_configs")
         steering.hold(
-            self._ended(roots | found | {"trainer": Selection(trainer, left_out)}),
-            stop_flag=Selection(trainer, frozenset(vars(trainer)) - {"should_stop"}),
+            self._ended(roots | found),
+            stop_flag=_only(trainer, "should_stop"),
             is_data_fixed=not (
                 has_own_state(trainer.datamodule) or trainer.reload_dataloaders_every_n_epochs
             ),
