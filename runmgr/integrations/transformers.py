@@ -141,11 +141,6 @@ class RunMixin(_Base):
             output = super()._finalize_training(trial, num_train_samples, start_time)
         return output._replace(training_loss=training.mean_loss())
 
-    def _maybe_log_save_evaluate(self, *arguments: Any, **options: Any) -> None:
-        super()._maybe_log_save_evaluate(*arguments, **options)
-        if self._training:
-            self._training.notice_replacements()
-
     def _save_checkpoint(self, *arguments: Any, **options: Any) -> None:
         if self._training:
             self.store_flos()

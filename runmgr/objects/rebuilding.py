@@ -22,7 +22,7 @@ from runmgr.usercode import is_users_file
 _HARMLESS = (
     *("torch.nn.functional", "torch.nn.modules.", "torch._C._nn", "torch.utils.data.", "math:"),
     *(f"builtins:{kind.__name__}." for kind in (int, float, bool, str, list, dict, set, tuple)),
-    *("collections:", "torch.optim.", "torch.amp."),
+    *("collections:", "torch.optim.", "torch.amp.", "transformers.optimization:"),
 )
 _SET_SLOT_BYTES = 16
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")

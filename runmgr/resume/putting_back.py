@@ -5,7 +5,8 @@ still make what is missing, and must not find its own work done. So until then n
 no iterator is moved, and no module's layers or hooks are touched.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -54,10 +55,20 @@ class PuttingBack:
         self._is_last = is_last
         self._loader: Loader = lookup.loader()
         self._assigned: set[str] = set()  # The settings that training has changed.
+        self._root = ""  # The root that is being worked on.
+
+    @contextmanager
+    def _within(self, path: list[str]) -> Iterator[None]:
+        self._root = path[0]
+        try:
+            yield
+        except Misfit as misfit:
+            self._lose(label(path), misfit)
+        finally:
+            self._root = ""
 
     def _lose(self, path: str, misfit: Misfit) -> None:
-        where = shown(path)
-        root = self._unnamed.tracker.objects.get(where.partition(".")[0].partition("[")[0])
+        where, root = shown(path), self._unnamed.tracker.objects.get(self._root)
         if isinstance(misfit, NoService):
             self.outcome.missing_services.append(where)
         elif not (self._unnamed.untracked(where) or (root and root.kind == STATEFUL)):
@@ -175,14 +186,8 @@ class PuttingBack:
         for number, changed in search.changed.items():
             path = baseline.path(number)
             if id(changed.value) not in targets and self._may_undo(changed.value, path, roots):
-                self._attempt(
-                    label(path),
-                    changes.undo,
-                    changed,
-                    label(path),
-                    untracked,
-                    self._rule(path, targets),
-                )
+                with self._within(path):
+                    changes.undo(changed, label(path), untracked, self._rule(path, targets))
         # Iterators last, as moving them runs code that reads the rest.
         for delta, target, place in sorted(due, key=lambda each: isinstance(each[1], parts.MOVING)):
             is_shared = not self.takes_generators and isinstance(target, rng.GENERATOR_TYPES)
@@ -191,17 +196,9 @@ class PuttingBack:
                 and id(target) not in self._lookup.exempt.whole
                 and not is_shared
             ):
-                where = label(delta.target.path)
-                self._attempt(
-                    where,
-                    changes.apply,
-                    delta,
-                    target,
-                    place,
-                    self._loader,
-                    untracked,
-                    self._rule(delta.target.path, targets),
-                )
+                with self._within(delta.target.path):
+                    rule = self._rule(delta.target.path, targets)
+                    changes.apply(delta, target, place, self._loader, untracked, rule)
                 self._unnamed.written.add(id(target))
                 self._assigned |= {setting_name(target, name) for name in delta.attributes}
                 self._unnamed.moved |= {delta.target.path[0]} if delta.data else set()
@@ -238,12 +235,6 @@ class PuttingBack:
         is_structure = isinstance(value, torch.nn.Module) or path[-1][1:] in _STRUCTURE
         return self._is_last or not is_structure
 
-    def _attempt(self, where: str, action: Callable[..., None], *arguments: Any) -> None:
-        try:
-            action(*arguments)
-        except Misfit as misfit:
-            self._lose(where, misfit)
-
     def _target(self, delta: Delta) -> tuple[Delta, Any, Any] | None:
         path = delta.target.path
         is_variable = path[0] not in self._unnamed.held and ":" in path[0]
@@ -252,7 +243,8 @@ class PuttingBack:
         if path[0] not in self._baseline.roots:
             self._lacks(path[0])
             return None
-        target = self._built(None, delta.target, label(path))
+        with self._within(path):
+            target = self._built(None, delta.target, label(path))
         return None if target is ABSENT else (delta, target, self._baseline.row_of(target))
 
     def _adopt(self, models: Mapping[str, Any]) -> None:
@@ -280,7 +272,8 @@ class PuttingBack:
                 and self._may_undo(changed.value, path, None)
                 and not isinstance(changed.value, parts.MOVING)
             ):
-                self._attempt(label(path), changes.undo_data, changed)
+                with self._within(path):
+                    changes.undo_data(changed)
         set_up = unnamed.tracker.set_up
         outcome.unreadable += [each for each in notes["unreadable"] if not unnamed.untracked(each)]
         outcome.differences += _differing(notes["settings"], set_up.settings, self._assigned)

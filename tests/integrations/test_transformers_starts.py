@@ -195,21 +195,42 @@ class Growing(TrainerCallback):
 
 
 class Restarting(TrainerCallback):
-    def on_epoch_end(self, *_, **__):
-        self.trainer.lr_scheduler = transformers.get_constant_schedule(self.trainer.optimizer)
+    def __init__(self, optimizer_for):
+        self.optimizer_for = optimizer_for
+
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == 2:
+            self.trainer.optimizer = optimizer = self.optimizer_for(self.trainer)
+            cosine = transformers.get_cosine_schedule_with_warmup(optimizer, 1, 7)
+            self.trainer.lr_scheduler = cosine
+
+
+def restarting(optimizer_for):
+    def build(path):
+        callback = Restarting(optimizer_for)
+        callback.trainer = tuning.trainer(path, parts=lambda: {"callbacks": [callback]})
+        return callback.trainer
+
+    return build
+
+
+def sgd(trainer):
+    return torch.optim.SGD(trainer.model.parameters(), 0.1, momentum=0.9)
 
 
 def test_a_global_that_a_callback_changes_comes_back():
     tuning.assert_resumes([3], parts=lambda: {"callbacks": [Growing()]})
 
 
-def test_a_scheduler_that_a_callback_replaces_is_named():
-    def build(path):
-        callback = Restarting()
-        callback.trainer = tuning.trainer(path, parts=lambda: {"callbacks": [callback]})
-        return callback.trainer
+@pytest.mark.parametrize("optimizer_for", [lambda trainer: trainer.optimizer, sgd])
+def test_a_scheduler_and_an_optimizer_that_a_callback_replaces_come_back(optimizer_for):
+    tuning.assert_resumes([2, 3, 4], build=restarting(optimizer_for))
 
-    assert "scheduler was replaced" in attempt("replaced", build=build, code=1).err
+
+def test_what_the_trainer_holds_and_cannot_get_back_stops_the_resume():
+    build = restarting(lambda trainer: trainer.accelerator.prepare(sgd(trainer)))
+    attempt("run", 3, build=build, code=75)
+    assert "trainer.optimizer: it is a accelerate" in attempt("run", build=build, code=1).err
 
 
 def test_an_exception_that_is_caught_saves_nothing_of_its_step():

@@ -148,9 +148,8 @@ class Training:
                     tokenizer.save_pretrained(scratch)
 
     def _track(self) -> Checkpoint | None:
-        self._trained = trained_objects(self._trainer)
         older = self._steering.of_format_2(older_roots(self._trainer)).named_parts()
-        named = self._trained | older | {"trainer": self.progress}
+        named = trained_objects(self._trainer) | older | {"trainer": self.progress}
         return self.run.restore(named, per_rank="trainer")
 
     def _take_over(self, step: int) -> tuple[int, int]:
@@ -237,14 +236,6 @@ class Training:
             progress.opening, progress.skipped = None, 0
 
     # What the Trainer does in a step.
-
-    def notice_replacements(self) -> None:
-        for name, value in trained_objects(self._trainer).items():
-            if value is not self._trained.get(name):
-                self._role.warn_once(
-                    f"The Trainer's {name} was replaced during training, but checkpoints hold the "
-                    "old one, so a resume will differ. Change it in place instead."
-                )
 
     def save(self) -> None:
         """Ask for a checkpoint, and keep those that the Trainer would have kept."""
