@@ -46,8 +46,6 @@ def test_the_private_names_that_we_use_are_as_we_know_them():
         "resume_from_checkpoint trial",
         "_prepare_for_training": "max_steps train_dataloader resume_from_checkpoint",
         "_finalize_training": "trial num_train_samples start_time",
-        "_maybe_log_save_evaluate": "tr_loss grad_norm model trial epoch ignore_keys_for_eval "
-        "start_time learning_rate",
         "_save_checkpoint": "model trial",
         "_load_rng_state": "checkpoint",
         "_load_best_model": "",
