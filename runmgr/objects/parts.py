@@ -105,6 +105,10 @@ class Selection:
     owner: Any
     left_out: frozenset[str]
 
+    @classmethod
+    def only(cls, owner: Any, attribute: str) -> "Selection":
+        return cls(owner, frozenset(vars(owner)) - {attribute})
+
 
 @dataclasses.dataclass(eq=False)
 class Leaf:

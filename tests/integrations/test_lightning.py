@@ -261,7 +261,23 @@ def schedule(trainer):
     return LRSchedulerConfig(slower)
 
 
+class Shake(L.Callback):
+    count = 0
+
+    def on_train_batch_end(self, trainer, module, *_):
+        self.count += 1
+        next(module.parameters()).data += self.count / 100
+
+
+def without_shake(trainer):
+    trainer.callbacks = [each for each in trainer.callbacks if not isinstance(each, Shake)]
+
+
 CHANGES = {
+    "one more callback": lambda t: t.callbacks.append(Shake()),
+    "one callback fewer": without_shake,
+    "fewer steps": lambda t: setattr(t.fit_loop.epoch_loop, "max_steps", 7),
+    "clipping": lambda t: vars(t).update(gradient_clip_val=0.01, gradient_clip_algorithm="value"),
     "all set up again": lambda t: t.strategy.setup_optimizers(t),
     "another scheduler": lambda t: t.lr_scheduler_configs.__setitem__(0, schedule(t)),
     "a second scheduler": lambda t: t.lr_scheduler_configs.append(schedule(t)),
@@ -277,14 +293,19 @@ def changing(change):
                 change(trainer)
 
     def training(folder, tick):
-        return fit(folder, tick, callbacks=[Change()], max_epochs=4, limit_train_batches=2)
+        return fit(folder, tick, callbacks=[Change(), Shake()], max_epochs=4, limit_train_batches=2)
 
     return training
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_what_a_callback_does_to_optimizers_and_schedulers_is_followed(change):
+def test_what_a_callback_does_to_the_trainer_is_followed(change):
     lit.assert_exact(changing(CHANGES[change]), lambda ticks: [4, 6, 7])
+
+
+def test_a_callback_that_raises_max_epochs_is_refused():
+    with pytest.raises(ConfigError, match="max_epochs was raised during fit"):
+        lit.attempt(changing(lambda t: setattr(t.fit_loop, "max_epochs", 5)), "run")
 
 
 def test_an_optimizer_of_another_class_from_an_earlier_epoch_stops_the_resume():

@@ -192,24 +192,26 @@ class Growing(TrainerCallback):
         model.lm_head.weight.data += SCALE[0] / 1000
 
 
-class Restarting(TrainerCallback):
-    def __init__(self, optimizer_for):
-        self.optimizer_for = optimizer_for
+def changing(change):
+    class Change(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 2:
+                change(self.trainer)
 
-    def on_step_end(self, args, state, control, **_):
-        if state.global_step == 2:
-            self.trainer.optimizer = optimizer = self.optimizer_for(self.trainer)
-            cosine = transformers.get_cosine_schedule_with_warmup(optimizer, 1, 7)
-            self.trainer.lr_scheduler = cosine
-
-
-def restarting(optimizer_for):
     def build(path):
-        callback = Restarting(optimizer_for)
-        callback.trainer = tuning.trainer(path, parts=lambda: {"callbacks": [callback]})
+        callback = Change()
+        callback.trainer = tuning.trainer(path, parts=lambda: {"callbacks": [callback, Growing()]})
         return callback.trainer
 
     return build
+
+
+def restarting(optimizer_for):
+    def restart(trainer):
+        trainer.optimizer = optimizer = optimizer_for(trainer)
+        trainer.lr_scheduler = transformers.get_cosine_schedule_with_warmup(optimizer, 1, 7)
+
+    return changing(restart)
 
 
 def sgd(trainer):
@@ -223,6 +225,11 @@ def test_a_global_that_a_callback_changes_comes_back():
 @pytest.mark.parametrize("optimizer_for", [lambda trainer: trainer.optimizer, sgd])
 def test_a_scheduler_and_an_optimizer_that_a_callback_replaces_come_back(optimizer_for):
     tuning.assert_resumes([2, 3, 4], build=restarting(optimizer_for))
+
+
+@pytest.mark.parametrize("method", ["add_callback", "remove_callback"])
+def test_a_callback_that_comes_or_goes_during_training_does_so_for_good(method):
+    tuning.assert_resumes([2, 4], build=changing(lambda t: getattr(t, method)(Growing)))
 
 
 def test_what_the_trainer_holds_and_cannot_get_back_stops_the_resume():

@@ -185,6 +185,7 @@ class Fit:
         loop, steering, progress = self._loop, self._steering, self._tracking.progress
         if self._trainer.progress_bar_callback:
             steering.hide_progress()
+        limit = self._trainer.max_epochs
         for _ in self._open_run.epochs(self._epochs_in_all()):
             if not steering.is_replaying and loop.done:
                 break
@@ -201,6 +202,11 @@ class Fit:
                 progress.stay_here()
             with self._in_lightning():
                 loop.on_advance_end()
+            if limit != -1 and not 0 <= self._trainer.max_epochs <= limit:
+                raise ConfigError(
+                    "max_epochs was raised during fit, which the run cannot follow. Start with "
+                    "max_epochs=-1, and have your callback set trainer.should_stop."
+                )
             if is_left:
                 break
             if self._is_over():

@@ -18,6 +18,7 @@ from runmgr.integrations._lightning.loaders import Loaders, numbers_of
 from runmgr.integrations._lightning.swaps import swapped
 
 _HPARAMS = {"hyper_parameters": "lightning_module", "datamodule_hyper_parameters": "datamodule"}
+_LIMITS = "min_epochs", "max_epochs", "min_steps", "max_steps"  # The Trainer's loops hold these.
 
 
 def plain_hparams(hparams: Mapping[str, Any]) -> dict[str, Any]:
@@ -152,13 +153,20 @@ class Progress(_Part):
         self.left_at: dict[str, Any] | None = None  # If training has ended in mid-epoch.
         self._loaders = loaders
         self._has_changes = has_changes
-        self._first = numbers_of(trainer) | {"should_stop": False}
+        self._first = numbers_of(trainer) | {name: getattr(trainer, name) for name in _LIMITS}
+        self._first["should_stop"] = False
         self._changed: dict[str, Any] = {}  # The Trainer's settings that the checkpoint has.
 
     def begin(self) -> None:
         """Apply the stored settings. Only after `on_train_start`, where callbacks check them."""
         super().begin()
-        vars(self._trainer).update(self._changed)
+        self._apply_changes()
+
+    def _apply_changes(self) -> None:
+        loop = self._trainer.fit_loop
+        for name, value in self._changed.items():
+            owner = loop if name.endswith("_epochs") else loop.epoch_loop
+            vars(owner if name in _LIMITS else self._trainer)[name] = value
 
     def stay_here(self) -> None:
         self.left_at = _apart(self._state())
@@ -167,7 +175,9 @@ class Progress(_Part):
         if self.left_at:
             return self.left_at
         trainer, validation = self._trainer, self._trainer.fit_loop.epoch_loop.val_loop
-        changed = {k: v for k, v in numbers_of(trainer).items() if self._first.get(k, ...) != v}
+        first = dict.fromkeys(numbers_of(trainer), ...) | self._first
+        now = ((name, getattr(trainer, name, None)) for name in first)
+        changed = {k: v for k, v in now if type(v) is not type(first[k]) or v != first[k]}
         timers = (each.time_remaining() for each in trainer.callbacks if isinstance(each, Timer))
         if any(left is not None and left <= 0 for left in timers):
             changed.pop("should_stop", None)  # The timer decides again, perhaps with more time.
@@ -190,7 +200,7 @@ class Progress(_Part):
             state["changed"].pop("should_stop", None)
         self._changed = state["changed"]
         if self.is_live:
-            vars(trainer).update(self._changed)
+            self._apply_changes()
         self.groups = state["groups"]
         logged.load(trainer, state["logged"])
         self._loaders.load_state_dict(state["loaders"])

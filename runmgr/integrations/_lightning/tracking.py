@@ -19,15 +19,11 @@ from runmgr.objects.parts import Selection
 from runmgr.objects.services import is_service
 from runmgr.tracked.kinds.base import MODULE, STATEFUL
 
-_NOT_THE_USERS = "run", "callbacks", "_place", "_fit", "_last_val_time", "_loggers"
+_NOT_THE_USERS = "run", "_place", "_fit", "_last_val_time", "_loggers"
 
 
 def _numbered(name: str, values: Iterable[Any]) -> dict[str, Any]:
     return {f"{name}{index or ''}": value for index, value in enumerate(values)}
-
-
-def _only(owner: Any, attribute: str) -> Selection:
-    return Selection(owner, frozenset(vars(owner)) - {attribute})
 
 
 def has_own_state(value: Any) -> bool:
@@ -103,10 +99,10 @@ class Tracking:
         # `Progress` has the Trainer's numbers, which callbacks may change.
         left_out = frozenset({*numbers_of(trainer), *_NOT_THE_USERS})
         found["trainer"] = Selection(trainer, left_out)
-        found["strategy"] = _only(trainer.strategy, "lr_scheduler_configs")
+        found["strategy"] = Selection.only(trainer.strategy, "lr_scheduler_configs")
         steering.hold(
             self._ended(roots | found),
-            stop_flag=_only(trainer, "should_stop"),
+            stop_flag=Selection.only(trainer, "should_stop"),
             is_data_fixed=not (
                 has_own_state(trainer.datamodule) or trainer.reload_dataloaders_every_n_epochs
             ),

@@ -57,7 +57,9 @@ def callbacks(trainer: Any) -> dict[str, Any]:
 def users_objects(trainer: Any) -> dict[str, Any]:
     """All of the Trainer and its state that `TrainerProgress` does not hold."""
     state = Selection(trainer.state, frozenset({*_COUNTS, "log_history", "stateful_callbacks"}))
-    return {"trainer": Selection(trainer, _NOT_THE_USERS), "state": state}
+    handler = Selection.only(trainer.callback_handler, "callbacks")
+    own = Selection(trainer, _NOT_THE_USERS)
+    return {"trainer": own, "state": state, "callback_handler": handler}
 
 
 def older_roots(trainer: Any) -> dict[str, Any]:
