@@ -79,7 +79,7 @@ def learn(accelerator, model, optimizer, scheduler, batch):
     return loss.item()
 
 
-def training(data=Points, workers=0, group=None, named=True, length=2, **config):
+def training(data=Points, workers=0, group=None, named=True, length=2, grows_at=None, **config):
     def train(run, tick):
         accelerator = new_accelerator(**config)
         loader = DataLoader(data(), 2, shuffle=data is Points, num_workers=workers)
@@ -92,6 +92,8 @@ def training(data=Points, workers=0, group=None, named=True, length=2, **config)
             for item in run.steps(loader, accumulate=group):
                 for batch in item if group else [item]:
                     run.log(loss=learn(accelerator, model, optimizer, scheduler, batch))
+                if run.step == grows_at:
+                    accelerator.gradient_accumulation_steps = 4
                 tick()
             model.eval()
             with torch.no_grad():
@@ -107,7 +109,7 @@ def training(data=Points, workers=0, group=None, named=True, length=2, **config)
     [
         {"workers": 2},
         {"group": 3},
-        {"named": False},
+        {"named": False, "grows_at": 3},
         {"use_stateful_dataloader": True},
         {"use_seedable_sampler": True, "length": 3},
         {"data": Flow},

@@ -28,9 +28,13 @@ def unwrapped(value: Any) -> Any:
 
 
 class TrackedAccelerator(TrackedStateful):
-    """The count of `accelerator.accumulate`, and the loss scale."""
+    """The count of `accelerator.accumulate`, its length if that has changed, and the loss scale."""
 
     is_data = False
+
+    def __init__(self, name: str, value: Any, per_rank: bool = False) -> None:
+        super().__init__(name, value, per_rank)
+        self._first_length = value.gradient_accumulation_steps
 
     @staticmethod
     def accepts(value: Any) -> bool:
@@ -43,7 +47,9 @@ class TrackedAccelerator(TrackedStateful):
 
     def state(self) -> Any:
         accelerator, scaler = self.value, self.value.scaler
+        length = accelerator.gradient_accumulation_steps
         return {
+            **({} if length == self._first_length else {"accumulate": length}),
             "step": accelerator.step,
             "sync_gradients": accelerator.sync_gradients,
             "scaler": scaler.state_dict() if scaler else {},
@@ -52,6 +58,9 @@ class TrackedAccelerator(TrackedStateful):
     def load(self, stored: Stored, lookup: Lookup) -> None:
         accelerator, state = self.value, stored.state
         accelerator.step, accelerator.sync_gradients = state["step"], state["sync_gradients"]
+        accelerator.gradient_accumulation_steps = state.get(
+            "accumulate", accelerator.gradient_accumulation_steps
+        )
         if accelerator.scaler and state["scaler"]:
             accelerator.scaler.load_state_dict(state["scaler"])
 
