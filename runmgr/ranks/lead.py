@@ -260,7 +260,7 @@ class Lead(Role):
         with failing_to(f"write the logs of {self.folder}"):
             logs.cut_back(self.folder, cut, fence)
             writer = LogWriter(self.folder, step + 1 if step else 0, values, fence)
-        self._progress = progress.ProgressWriter(self.folder, step)
+        self._progress = progress.ProgressWriter(self.folder, step, fence)
         if self._mirror:  # Not sooner: from here on the logs only grow.
             self._mirror.offer(self._offer())
         return writer

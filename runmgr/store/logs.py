@@ -189,7 +189,7 @@ def _whole_lines(path: Path, limit: int) -> int:
 def renew(folder: RunFolder, fence: Fence) -> None:
     """Replace the log files by copies, so that a frozen attempt that wakes cannot write to them."""
     newest = [event_file(folder, number) for number in event_numbers(folder)[-1:]]
-    for path in (folder.metrics, *newest):
+    for path in (folder.metrics, folder.progress, *newest):
         if path.exists():
             with files.replacing(path, fence) as copy:
                 files.write_file(copy, files.read_pieces(path))

@@ -5,6 +5,8 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
+from runmgr.errors import RunError
+from runmgr.store.files import Fence
 from runmgr.store.paths import RunFolder
 
 _FLUSH_SECONDS = 10.0
@@ -23,8 +25,9 @@ class ProgressWriter:
     An attempt begins with a line that has only the step at which it goes on.
     """
 
-    def __init__(self, folder: RunFolder, step: int) -> None:
+    def __init__(self, folder: RunFolder, step: int, fence: Fence) -> None:
         self._path = folder.progress
+        self._fence = fence
         self._began = self._last = self._flushed = time.monotonic()
         self._lines: list[list[float]] = [[step]]
 
@@ -36,7 +39,9 @@ class ProgressWriter:
             self._last = now
         if self._lines and (is_final or now - self._flushed > _FLUSH_SECONDS):
             lines, self._lines, self._flushed = self._lines, [], now
-            with suppress(OSError), open(self._path, "a", encoding="ascii") as file:
+            # A lost lease is for the next save to report, which all ranks hear of.
+            with suppress(OSError, RunError), open(self._path, "a", encoding="ascii") as file:
+                self._fence()
                 file.write("".join(f"\n{json.dumps(line)}" for line in lines))
 
 

@@ -251,7 +251,7 @@ def test_a_rehearsal_compares_with_plain_python_and_leaves_no_file():
 
 
 def test_a_rehearsal_notices_a_script_that_trains_otherwise_under_runmgr():
-    threads = "torch.randn(4, 4) * __import__('threading').active_count()"
+    threads = "torch.randn(4, 4) * min(__import__('threading').active_count(), 2)"
     lay_out(SHAPES["its own handler"].replace("torch.randn(4, 4)", threads))
     assert "than under plain python" in runmgr("rehearse", "train.py", codes=(1,))
 

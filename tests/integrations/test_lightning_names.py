@@ -41,7 +41,8 @@ OF_OTHERS = [
     (lambda trainer: callbacks.BatchSizeFinder(), "_early_exit"),
     (
         lambda trainer: trainer.callbacks[0],
-        "_swa_scheduler _initialized _clear_schedulers _accumulate_grad_batches",
+        "_swa_scheduler _initialized _clear_schedulers _accumulate_grad_batches "
+        "_scheduler_state _latest_update_epoch",
     ),
     (lambda trainer: logged_mean(trainer), "_forward_cache _computed _update_count has_reset"),
     (lambda trainer: logged_mean(trainer), "value cumulated_batch_size"),

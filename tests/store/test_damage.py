@@ -196,13 +196,14 @@ def test_reading_imports_no_torch_and_writes_nothing():
         from runmgr.cli.main import main
         run = runmgr.Run("runs/a")
         run.latest().verify(), run.best(), run.metrics(), run.hparams, run.latest().hparams
-        for command in ("ls", "history a", "show a", "verify a", "logs a", "diff a a", "launch"):
+        for command in ("ls", "history a", "verify a", "logs a", "diff a a", "launch", "show a"):
+            assert "numpy" not in sys.modules  # Only the charts of `show` need it.
             sys.argv[1:] = command.split()
             try:
                 main()
             except SystemExit as exit:
                 assert not exit.code, command
-        assert not {"torch", "numpy"} & sys.modules.keys()
+        assert "torch" not in sys.modules
     """
     subprocess.run([sys.executable, "-c", code], check=True)
     assert files_in("runs") == before

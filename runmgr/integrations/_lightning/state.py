@@ -165,7 +165,7 @@ class Progress(_Part):
     def _apply_changes(self) -> None:
         loop = self._trainer.fit_loop
         for name, value in self._changed.items():
-            owner = loop if name.endswith("_epochs") else loop.epoch_loop
+            owner = loop if name.endswith("epochs") else loop.epoch_loop
             vars(owner if name in _LIMITS else self._trainer)[name] = value
 
     def stay_here(self) -> None:
