@@ -109,6 +109,7 @@ def test_a_loader_gives_the_plain_loops_batches_after_any_stop(kind, workers):
 
 @pytest.mark.parametrize("workers", WORKERS)
 @pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.slow
 def test_so_it_does_inside_a_wrapper(wrapper, workers):
     loop = training(lambda: LOADERS["own generator"](**WORKERS[workers]), WRAPPERS[wrapper])
     assert assert_exact(loop, (1, 2, 3, 5)) == plain_loop(loop)

@@ -117,6 +117,7 @@ def training(data=Points, workers=0, group=None, named=True, length=2, grows_at=
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_stop_at_any_step_resumes_exactly(options):
     stops.assert_exact(training(**options), places=14)
 

@@ -17,6 +17,7 @@ def test_a_signal_in_every_batch_changes_nothing():
 
 
 @pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.slow
 def test_each_way_to_use_lightning_resumes_exactly(name):
     def training(folder, tick):
         return fit(folder, tick, **VARIANTS[name]())

@@ -104,6 +104,7 @@ SHAPES = {
 
 
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.slow
 def test_it_resumes_exactly(shape):
     assert_resumes(range(1, 6), range(1, 6), **SHAPES[shape])
 

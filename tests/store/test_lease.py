@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from runmgr import Run, RunBusyError, RunError
-from runmgr.store import lease
+from runmgr.store import lease, progress
 from runmgr.store.paths import RunFolder
 from runmgr.store.record import read_record
 from tests.support import Child, cli, files_in, in_child, outcome, short_lease, wait_until
@@ -203,6 +203,16 @@ def test_a_lease_that_stays_unreadable_is_called_that_and_not_lost_or_free():
                 lease.sure_holder(Path(".lease"))
 
     in_child(never)
+
+
+def test_who_has_lost_the_lease_notes_no_more_progress():
+    (folder := RunFolder("run")).logs.mkdir(parents=True)
+    with lease.Lease(folder.lease, "run") as held:
+        writer = progress.ProgressWriter(folder, 0, held.check)
+        writer.mark(1, None, is_final=True)
+        folder.lease.unlink()
+        writer.mark(2, None, is_final=True)
+    assert list(progress.read(folder).seconds) == [0, 1]
 
 
 def test_a_backup_that_links_the_lease_does_not_end_the_run():
