@@ -232,8 +232,15 @@ class Saver:
         def write(
             pieces: Files, tensors: Callable[[str], Mapping[str, Any]], is_torn: Callable[[], bool]
         ) -> None:
-            found = (snapshots.first_not_finite(tensors(file), weights[file]) for file in weights)
-            self._write(pieces, sharing, manifest, entry, is_torn, filter(None, found))
+            found: list[str | None] = []
+
+            def checked() -> Files:
+                for file, content in pieces:
+                    yield file, content
+                    if file in weights:  # Now, while the optimizer's state is still being copied.
+                        found.append(snapshots.first_not_finite(tensors(file), weights[file]))
+
+            self._write(checked(), sharing, manifest, entry, is_torn, filter(None, found))
 
         late = late if self._overlaps and not wait else []
         self._buffers.others = others = self._needed_by_others(documents | parts)

@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import operator
 import struct
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -71,7 +70,7 @@ def floats(values: list[Any]) -> Numbers | None:
     found = np.empty(count := len(values))
     for start in range(0, count, _AT_ONCE):  # A few at a time, so that they stay in the cache.
         some, size = values[start : start + _AT_ONCE], min(_AT_ONCE, count - start)
-        if not len(some) == size == operator.countOf(map(type, some), float):
+        if len(some) != size or [kind for kind, _ in itertools.groupby(some, type)] != [float]:
             return None
         struct.pack_into(f"{size}d", found.data, 8 * start, *some)
     return found if count else None
