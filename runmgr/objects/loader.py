@@ -350,6 +350,8 @@ class Loader:
         self, result: Any, live: Any, fields: Mapping[str, Any], path: str, is_new: bool = False
     ) -> None:
         likes = parts.attributes(live)
+        if is_new:  # The optimizer that it replaces keeps its state to itself.
+            likes = {k: v for k, v in likes.items() if id(v) not in self._program.keeps}
         for name, item in fields.items():
             try:
                 value = self.build(likes.get(name), item, f"{path}/{name}")

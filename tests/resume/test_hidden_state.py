@@ -1,6 +1,7 @@
 """State that no plain attribute shows, or that looks harmless, comes back all the same."""
 
 import array
+import copy
 import decimal
 import io
 import multiprocessing
@@ -19,6 +20,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from tests import stops
 from tests.stops import assert_exact, attempts, every_resume, learn, parts, resumed
 
 
@@ -90,7 +92,6 @@ CHANGES = {
     "loader ": lambda loader, **_: setattr(loader, "collate_fn", lambda batch: plain(batch)),
     "model": lambda model, **_: model[0].weight.register_hook(lambda grad: 2 * grad),
     "model ": lambda model, **_: setattr(model[1], "forward", torch.tanh),
-    "optimizer": lambda optimizer, **_: optimizer.register_step_post_hook(lambda *_: None),
     "losses": lambda losses, **_: losses.update(main=nn.L1Loss()),
     "losses ": lambda losses, **_: setattr(losses["main"], "reduction", "sum"),
     "losses  ": lambda losses, **_: losses.update(cast=torch.autocast("cpu", torch.bfloat16)),
@@ -116,6 +117,54 @@ def test_what_an_earlier_epoch_has_changed(name):
         return model
 
     assert_exact(training)
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+@pytest.mark.parametrize("copies_model", [False, True])
+def test_an_optimizer_that_replaces_another_in_an_attribute_has_its_own_state(
+    is_named, copies_model
+):
+    def training(run, tick):
+        loader, model, optimizer = parts()
+        job = types.SimpleNamespace(model=model, optimizer=optimizer)
+        if is_named:
+            run.restore(model=model, optimizer=optimizer)
+        for _ in run.epochs(3):
+            for batch in run.steps(loader):
+                learn(job.model, job.optimizer, batch)
+                if run.step == 3:
+                    job.model = copy.deepcopy(model) if copies_model else model
+                    job.optimizer = torch.optim.Adam(job.model.parameters(), 0.1)
+                tick()
+        return job.model
+
+    assert_exact(training)
+
+
+@pytest.mark.parametrize("hooks_at", [None, 1])
+def test_an_optimizers_hook_from_an_earlier_epoch_stops_the_resume(hooks_at):
+    def shrink(optimizer, *_):
+        optimizer.param_groups[0]["params"][0].data *= 0.9
+
+    def training(run, tick):
+        loader, model, optimizer = parts()
+        run.restore(model=model, optimizer=optimizer)
+        optimizer.register_step_pre_hook(shrink)
+        for epoch in run.epochs(3):
+            if epoch == hooks_at:
+                optimizer.register_step_post_hook(shrink)
+            for batch in run.steps(loader):
+                learn(model, optimizer, batch)
+                tick()
+        return model
+
+    unbroken = stops.attempt(training, "unbroken")
+    assert stops.resumed(training, 6, path="same epoch")[:2] == (unbroken.result, "")
+    later = stops.resumed(training, 10)
+    if hooks_at is None:
+        assert later[:2] == (unbroken.result, "")
+    else:
+        assert "the hooks of optimizer" in later.said and later.result != unbroken.result
 
 
 def test_state_whose_name_is_that_of_a_clock_or_a_cache():

@@ -25,6 +25,7 @@ class TrackedOptimizer(Tracked):
     shows_changes = False  # A step changes that memory too, so there is nothing to compare with.
 
     _hook: Any = None
+    _first_hooks: int | None = None  # How many of the user's it had as its first loop began.
     _watch: optimizers.Watch | None = None
     _is_in_graph = False  # Whether a CUDA graph may step it, unseen by hooks and version counters.
     _loads_when_empty = False  # Whether it has been loaded while it had no state.
@@ -64,7 +65,19 @@ class TrackedOptimizer(Tracked):
         if self._hook:
             self._hook.remove()
 
+    def _count_hooks(self) -> int:
+        held = (
+            vars(self.value).get(f"_optimizer_step_{when}_hooks", ()) for when in ("pre", "post")
+        )
+        return sum(map(len, held)) - bool(self._hook)
+
+    def has_hooks_of(self, stored: Stored) -> bool:
+        """No checkpoint holds them, so the code must add again what training had added."""
+        return bool(stored.extras.get("hooks", count := self._count_hooks()) == count)
+
     def note(self, begins_loop: bool) -> None:
+        if begins_loop and self._first_hooks is None:
+            self._first_hooks = self._count_hooks()
         self.first += optimizers.settings(self.value.param_groups[len(self.first) :])
 
     def stored(self, lookup: Lookup) -> Stored:
@@ -81,6 +94,8 @@ class TrackedOptimizer(Tracked):
             names="\0".join([key or "" for key in lookup.keys_of(held)]),
             dtypes=[[str(dtype), len(list(run))] for dtype, run in itertools.groupby(dtypes)],
         )
+        if (count := self._count_hooks()) != (self._first_hooks or 0):
+            stored.extras["hooks"] = count
         if self.replaced_in:
             stored.extras["class"] = type(self.value).__name__
         return stored
