@@ -47,6 +47,7 @@ from runmgr.objects.search import Search
 from runmgr.objects.sharing import Placed, Shared
 from runmgr.tensors import bulk
 from runmgr.tensors.bulk import Numbers
+from runmgr.tensors.snapshot import WaitingState
 
 _BY_TYPE = frozenset({*parts.CONTENT_TYPES, Members, np.ndarray, io.BytesIO})
 _SHARED_RECORDS = (Instance, Leaf, Generator, Window, Composed)
@@ -136,6 +137,8 @@ class Graph:
         shared.nodes |= self._nodes
 
     def encode(self, value: Any, path: str) -> Any:
+        if type(value) is WaitingState:  # The user's code took `optimizer.state` during a save.
+            value = value.real
         kind, key, scope = type(value), id(value), self._scope
         is_record = kind in (Later, Placeholder, *RECORDS) and kind not in _SHARED_RECORDS
         if is_record or parts.shape_of(kind).role is Treatment.CONSTANT:

@@ -172,7 +172,7 @@ def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
                 torch.cuda.current_stream(gpu).synchronize()
 
 
-class _WaitingState(MutableMapping[Any, Any]):
+class WaitingState(MutableMapping[Any, Any]):
     """Stands in for `optimizer.state` while it is being copied: any use waits for the copy."""
 
     def __init__(self, state: Any, snapshot: "Snapshot") -> None:
@@ -227,7 +227,7 @@ class Snapshot:
         buffers.pin(documents)
         self._targets: list[torch.Tensor] = []
         self._sources: list[torch.Tensor] = []
-        self._guarded: list[tuple[Optimizer, _WaitingState]] = []
+        self._guarded: list[tuple[Optimizer, WaitingState]] = []
         self._copied: Future[None] = Future()
         self._late_files = {each.file for each in late}
         self._lock = threading.Lock()
@@ -249,7 +249,7 @@ class Snapshot:
         gpus = {tensor.device for tensor in self._sources if tensor.is_cuda}
         self._events = {gpu: torch.cuda.current_stream(gpu).record_event() for gpu in gpus}
         for optimizer in {id(each.optimizer): each.optimizer for each in late}.values():
-            guard: Any = _WaitingState(optimizer.state, self)
+            guard: Any = WaitingState(optimizer.state, self)
             optimizer.state = guard
             self._guarded.append((optimizer, guard))
 

@@ -141,6 +141,21 @@ def test_an_optimizer_that_replaces_another_in_an_attribute_has_its_own_state(
     assert_exact(training)
 
 
+def test_an_optimizers_state_that_is_taken_during_a_save_and_kept():
+    def training(run, tick):
+        loader, model, optimizer = parts()
+        moments = None
+        for _ in run.epochs(3):
+            for batch in run.steps(loader):
+                moments = optimizer.state if run.step == 3 else moments
+                scale = 1 if moments is None else moments[model[0].bias]["exp_avg"].norm() + 1
+                learn(model, optimizer, batch, scale)
+                tick()
+        return model
+
+    assert_exact(training, save_every=1)
+
+
 @pytest.mark.parametrize("hooks_at", [None, 1])
 def test_an_optimizers_hook_from_an_earlier_epoch_stops_the_resume(hooks_at):
     def shrink(optimizer, *_):
