@@ -158,7 +158,7 @@ class Replay:
         if self.is_replaying:
             self._restorer.load_again(self._feeds.holders(), self._checks.wrappers.live())
             self._start.release()
-            memories.take_effect(self._start.records.get("workers", []))
+            memories.take_effect(self._start.records.get("workers", []), self._unnamed.covers)
             self._generators.set_global_state(self._start.records["rng"])
             self._seed_if_changed()
             self._checks.on_resume(is_in_loops=True)

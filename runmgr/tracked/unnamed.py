@@ -70,6 +70,11 @@ class Unnamed:
         found = self.variables.read(only_live) if found is None else found
         return {k: v for k, v in found.items() if not self.untracked(label([k]))}
 
+    def covers(self, value: Any) -> bool:
+        """After a resume: whether the checkpoint has decided all that this object holds."""
+        is_first = self.tracker.set_up.baseline.number_of(value) is not None
+        return is_first or id(value) in self.written
+
     # What the code does.
 
     def before_restore(self) -> None:

@@ -209,6 +209,15 @@ def persistent_workers_for_validation(run, tick, workers):
         run.save(val=sum(model(x)[0] for x in held_out))
 
 
+def persistent_workers_that_each_epoch_replaces(run, tick, workers):
+    _, step = prepared(run, tick)
+    loader = DataLoader(Noisy(4), 2, num_workers=1, persistent_workers=True)
+    for _ in run.epochs(3):
+        for batch in run.steps(loader):
+            step(batch)
+        loader = DataLoader(Noisy(4), 2, num_workers=1, persistent_workers=True)
+
+
 def rollouts_from_the_model(run, tick, workers):
     model, step = prepared(run, tick, rollout=(rollout := {}))
     for _ in run.epochs(2):
@@ -219,6 +228,7 @@ def rollouts_from_the_model(run, tick, workers):
 
 
 ALL = [
+    persistent_workers_that_each_epoch_replaces,
     persistent_workers_for_validation,
     rollouts_from_the_model,
     sampler_that_counts_passes,

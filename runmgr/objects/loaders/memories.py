@@ -4,7 +4,7 @@ For the moment of a save it is an attribute of the loader, and so comes back lik
 """
 
 import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -47,7 +47,7 @@ def of(*data: Any) -> list[Memory | None]:
 def give(stored: list[Memory | None], *data: Any) -> None:
     """The reverse of `of`."""
     for loader, memory in zip(_persistent(components.parts(*data)), stored, strict=False):
-        vars(loader).update({MEMORY: memory} if memory else {})
+        vars(loader)[MEMORY] = memory
 
 
 @contextmanager
@@ -63,18 +63,19 @@ def attached() -> Iterator[list[Memory]]:
             del vars(loader)[MEMORY]
 
 
-def take_effect(stored: list[Memory]) -> None:
+def take_effect(stored: list[Memory], is_restored: Callable[[Any], bool]) -> None:
     """A resume goes live. Workers that the replay has started give way to the checkpoint's.
 
-    A loader that has not got its memory with the state gets the one that was left by its like.
+    A loader that is no part of the restored state gets the memory that was left by its like.
     """
     if not stored:
         return
     gc.collect()  # The loaders of an earlier run in this process are alike too.
     loaders = {each: vars(each).get(MEMORY) for each in _persistent(gc.get_objects())}
     left = [each for each in stored if each not in loaders.values()]
-    for loader in taps.watch.placed:
-        if loader in loaders:
+    for loader, memory in list(loaders.items()):
+        is_new = not memory and (MEMORY in vars(loader) or is_restored(loader))
+        if is_new or loader in taps.watch.placed:
             del loaders[loader]
             vars(loader).pop(MEMORY, None)
     waiting: list[Any] = [_likeness(each) for each, memory in loaders.items() if not memory]
