@@ -184,7 +184,7 @@ class Loader:
             case frozenset():
                 return frozenset(self._items(None, saved, path))
         is_kept = id(live) in self._program.keeps and self._baseline.number_of(live) is None
-        if is_kept and _can_take(live, saved):
+        if is_kept and not self._is_state_dict and _can_take(live, saved):
             return self._became(saved, live)
         try:
             return self._filled(self._target(live, saved, path), live, saved, path)

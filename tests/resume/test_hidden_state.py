@@ -141,6 +141,23 @@ def test_an_optimizer_that_replaces_another_in_an_attribute_has_its_own_state(
     assert_exact(training)
 
 
+def test_a_group_that_this_epoch_has_added_gets_the_settings_that_its_steps_gave_it():
+    def training(run, tick):
+        loader, model, _ = parts()
+        optimizer = torch.optim.Adam(model[0].parameters(), 0.02)
+        run.restore(model=model, optimizer=optimizer)
+        for epoch in run.epochs(3):
+            if epoch == 1:
+                optimizer.add_param_group({"params": model[2].parameters()})
+            for batch in run.steps(loader):
+                learn(model, optimizer, batch)
+                optimizer.param_groups[-1]["lr"] *= 0.9
+                tick()
+        return model
+
+    assert_exact(training, places=6)
+
+
 def test_an_optimizers_state_that_is_taken_during_a_save_and_kept():
     def training(run, tick):
         loader, model, optimizer = parts()
