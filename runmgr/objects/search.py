@@ -73,7 +73,9 @@ class Search:
         self._contents = np.sort(exempt.content_addresses())
         self._stale: list[Numbers] = []
         numbers = baseline.numbers_at(bulk.numbers(exempt.whole, len(exempt.whole)))
-        self._is_seen[numbers[numbers >= 0]] = True
+        # Not "seen": one that is new may have the address of a dead object of the baseline.
+        self._is_exempt = self._is_seen.copy()
+        self._is_exempt[numbers[numbers >= 0]] = True
 
     def confirm(self, containers: Iterable[Any]) -> None:
         """Of containers that are stored whole: find which of their first parts they still hold."""
@@ -138,6 +140,8 @@ class Search:
             numbers, firsts = np.unique(numbers, return_index=True)
             objects = objects[firsts]
         self._is_seen[numbers] = True
+        if (is_exempt := self._is_exempt[numbers]).any():
+            numbers, objects = numbers[~is_exempt], objects[~is_exempt]
         below: list[tuple[Numbers, Objects]] = []
         for group, span in self.baseline.by_group(numbers):
             rows, alike = numbers[span] - group.first, objects[span]

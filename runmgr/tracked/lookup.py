@@ -157,7 +157,7 @@ class Lookup:
     def loader(self) -> Loader:
         if self._loader is None:
             own = [e for e in self._objects.values() if e.kind in ("optimizer", "scheduler")]
-            keeps = {id(v) for e in own for v in (*e.stored_whole(), *e.stored_contents(self))}
+            keeps = {id(v) for e in own for v in e.stored_whole()}
             self._loader = Loader(
                 self.program._replace(find=self._find, is_named=self._is_named, keeps=keeps)
             )

@@ -1,6 +1,7 @@
 """State that no plain attribute shows, or that looks harmless, comes back all the same."""
 
 import array
+import collections
 import copy
 import decimal
 import io
@@ -392,6 +393,47 @@ def test_a_teacher_that_is_given_the_memory_of_its_student():
             learn(model, optimizer, (x, y + teacher(x).detach()[:, :1]))
             if run.step % 4 == 1:
                 teacher[0].weight.data = model[0].weight.data
+            tick()
+        return model
+
+    assert_exact(training)
+
+
+def test_models_that_swap_roles_in_each_epoch_are_trained_by_the_right_optimizer():
+    def training(run, tick):
+        loader, model, _ = parts()
+        other = None
+        for _ in run.epochs(3):
+            model, other = other or parts()[1], model
+            optimizer = torch.optim.SGD(model.parameters(), 0.02, momentum=0.8)
+            for batch in run.steps(loader):
+                learn(model, optimizer, (batch[0], other(batch[0]).detach()))
+                tick()
+        return model, other
+
+    assert_exact(training, places=6)
+
+
+def test_a_new_optimizers_state_at_the_address_of_a_dead_dict_is_not_taken_for_that():
+    def update(scaler):
+        """Returns a new dict at the address of the one that an update drops, if that is free."""
+        address = id(scaler._per_optimizer_states)
+        scaler.update()
+        many = [collections.defaultdict(dict) for _ in range(10_000)]
+        return next((each for each in many if id(each) == address), many[0])
+
+    def training(run, tick):
+        loader, model, optimizer = parts()
+        scaler = torch.amp.GradScaler("cpu")
+        run.restore(model=model, scaler=scaler)
+        for x, y in run.steps(loader, until=8):
+            scaler.scale((model(x) - y).square().mean()).backward()
+            scaler.step(optimizer)
+            if run.step == 1:
+                state, optimizer = update(scaler), torch.optim.Adam(model.parameters(), 0.1)
+                optimizer.state = state
+            else:
+                scaler.update()
             tick()
         return model
 

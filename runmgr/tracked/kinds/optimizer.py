@@ -67,9 +67,10 @@ class TrackedOptimizer(Tracked):
 
     def _count_hooks(self) -> int:
         held = (
-            vars(self.value).get(f"_optimizer_step_{when}_hooks", ()) for when in ("pre", "post")
+            vars(self.value).get(f"_optimizer_step_{when}_hooks", {}) for when in ("pre", "post")
         )
-        return sum(map(len, held)) - bool(self._hook)
+        hooks = (hook for each in held for hook in each.values())
+        return sum(getattr(hook, "__module__", None) != __name__ for hook in hooks)
 
     def has_hooks_of(self, stored: Stored) -> bool:
         """No checkpoint holds them, so the code must add again what training had added."""
