@@ -66,10 +66,8 @@ class TrackedOptimizer(Tracked):
             self._hook.remove()
 
     def _count_hooks(self) -> int:
-        held = (
-            vars(self.value).get(f"_optimizer_step_{when}_hooks", {}) for when in ("pre", "post")
-        )
-        hooks = (hook for each in held for hook in each.values())
+        names = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
+        hooks = (hook for name in names for hook in vars(self.value).get(name, {}).values())
         return sum(getattr(hook, "__module__", None) != __name__ for hook in hooks)
 
     def has_hooks_of(self, stored: Stored) -> bool:
