@@ -142,7 +142,7 @@ def claimed(folder: RunFolder, is_brief: bool = False) -> Iterator[Claim]:
         with failing_to(f"write to {folder}"):
             files.make_folder(folder.checkpoints)
             lease = stack.enter_context(Lease(folder.lease, str(folder), is_brief))
-            for path in (folder.checkpoints, folder.tensorboard, folder.path):
+            for path in (folder.checkpoints, folder.tensorboard, folder.logs, folder.path):
                 files.clear_leftovers(path, lease.check)
             pruning.finish_interrupted(folder, lease.check)
             folder.keep_name()
