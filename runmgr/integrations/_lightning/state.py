@@ -18,7 +18,8 @@ from runmgr.integrations._lightning.loaders import Loaders, numbers_of
 from runmgr.integrations._lightning.swaps import swapped
 
 _HPARAMS = {"hyper_parameters": "lightning_module", "datamodule_hyper_parameters": "datamodule"}
-_LIMITS = "min_epochs", "max_epochs", "min_steps", "max_steps"  # The Trainer's loops hold these.
+# The Trainer's loops hold these.
+_EPOCH_LIMITS, _STEP_LIMITS = ("min_epochs", "max_epochs"), ("min_steps", "max_steps")
 
 
 def plain_hparams(hparams: Mapping[str, Any]) -> dict[str, Any]:
@@ -153,8 +154,8 @@ class Progress(_Part):
         self.left_at: dict[str, Any] | None = None  # If training has ended in mid-epoch.
         self._loaders = loaders
         self._has_changes = has_changes
-        self._first = numbers_of(trainer) | {name: getattr(trainer, name) for name in _LIMITS}
-        self._first["should_stop"] = False
+        limits = {name: getattr(trainer, name) for name in (*_EPOCH_LIMITS, *_STEP_LIMITS)}
+        self._first = numbers_of(trainer) | limits | {"should_stop": False}
         self._changed: dict[str, Any] = {}  # The Trainer's settings that the checkpoint has.
 
     def begin(self) -> None:
@@ -164,9 +165,9 @@ class Progress(_Part):
 
     def _apply_changes(self) -> None:
         loop = self._trainer.fit_loop
+        owners = dict.fromkeys(_EPOCH_LIMITS, loop) | dict.fromkeys(_STEP_LIMITS, loop.epoch_loop)
         for name, value in self._changed.items():
-            owner = loop if name.endswith("epochs") else loop.epoch_loop
-            vars(owner if name in _LIMITS else self._trainer)[name] = value
+            vars(owners.get(name, self._trainer))[name] = value
 
     def stay_here(self) -> None:
         self.left_at = _apart(self._state())
