@@ -109,6 +109,7 @@ def training(data=Points, workers=0, group=None, named=True, length=2, grows_at=
     [
         {"workers": 2},
         {"group": 3},
+        {"named": False},
         {"named": False, "grows_at": 3},
         {"use_stateful_dataloader": True},
         {"use_seedable_sampler": True, "length": 3},
