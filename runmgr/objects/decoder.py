@@ -9,7 +9,7 @@ import enum
 import io
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ import torch
 from runmgr.errors import CheckpointError
 from runmgr.objects import names
 from runmgr.objects.records import (
+    FACTORIES,
     TAGS,
     Instance,
     Members,
@@ -26,17 +27,18 @@ from runmgr.objects.records import (
     Reference,
     packed_in,
 )
-from runmgr.tensors import sharded
+from runmgr.tensors import layouts, sharded
 from runmgr.tensors.tensorfile import as_bytes
 
 SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
 MAPPINGS: dict[str, Any] = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
 NUMPY_KINDS = "biufcSUMm"
 _RECORD_TYPES = {tag: kind for kind, tag in TAGS.items()}
-_FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
+_FACTORIES = {kind.__name__: kind for kind in FACTORIES}
 _TORCH_DTYPES = {str(d): d for d in vars(torch).values() if isinstance(d, torch.dtype)}
 _FROM_TEXT: dict[str, Callable[[str], Any]] = {
     "float": float,
+    "hex": lambda text: int(text, 16),
     "path": Path,
     "dtype": _TORCH_DTYPES.__getitem__,
     "device": torch.device,
@@ -44,6 +46,8 @@ _FROM_TEXT: dict[str, Callable[[str], Any]] = {
     "datetime": datetime.datetime.fromisoformat,
     "date": datetime.date.fromisoformat,
 }
+# A subclass of one of these is stored as its text, if its constructor makes the same of that.
+WRITTEN = PurePath, datetime.date, datetime.timedelta, decimal.Decimal
 _FROM_BYTES: dict[str, Any] = {"bytes": bytes, "bytearray": bytearray}
 _FROM_ITEMS: dict[str, Any] = {
     "complex": complex,
@@ -157,10 +161,11 @@ class Decoder:
         tensor = self._tensors[node["name"]]
         if "dtype" in node:
             tensor = tensor.view(_TORCH_DTYPES[node["dtype"]]).view(node["shape"])
-        if order := node.get("order"):
+        if order := node.get("order"):  # Formats 1 and 2 have it in place of the strides.
             inverse = sorted(range(len(order)), key=order.__getitem__)
             tensor = tensor.permute(order).contiguous().permute(inverse)
-        return self._place(tensor, node.get("device", "cpu")) if self._place else tensor
+        tensor = self._place(tensor, node.get("device", "cpu")) if self._place else tensor
+        return layouts.laid_out(tensor, node.get("strides"))
 
     def _shards(self, node: dict[str, Any]) -> sharded.Shards:
         name, dtype = node["name"], _TORCH_DTYPES[node["dtype"]]
@@ -253,7 +258,8 @@ class Decoder:
                 return np.frombuffer(base64.b64decode(node["base64"]), numpy_dtype(node))[0]
             case "array":
                 data = bytearray(as_bytes(self._tensors[node["name"]]))
-                return np.frombuffer(data, numpy_dtype(node)).reshape(node["shape"])
+                values = np.ndarray(node["shape"], numpy_dtype(node), data)
+                return layouts.laid_out(values, node.get("strides"))
             case "numpy_dtype":
                 return numpy_dtype(node)
             case "stream":
@@ -263,6 +269,9 @@ class Decoder:
             case "enum":
                 kind, value = self._class(node, enum.Enum), self._decode(node["value"])
                 return kind(value) if kind else value
+            case "text":
+                kind = next(filter(None, (self._class(node, base) for base in WRITTEN)), str)
+                return kind(node["text"])
             case "subclass":
                 return self._subclass(node)
             case "tracked" if "name" in node:

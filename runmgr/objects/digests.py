@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import xxhash
 
-from runmgr.tensors import sharded
+from runmgr.tensors import layouts, sharded
 from runmgr.tensors.checksum import checksums
 
 
@@ -19,7 +19,7 @@ def of_tensor(tensor: torch.Tensor) -> int | None:
         return 0
     grad = tensor.grad if tensor.is_leaf else None
     with torch._C.DisableTorchFunctionSubclass():
-        outline = f"{tensor.shape} {tensor.dtype} {tensor.requires_grad}"
+        outline = f"{tensor.shape} {tensor.dtype} {tensor.requires_grad} {layouts.of(tensor)}"
     try:
         pieces = _dense(tensor) + ([] if grad is None else _dense(grad))
         return xxhash.xxh3_64_intdigest(b"".join([outline.encode(), *checksums(pieces)]))

@@ -13,7 +13,8 @@ import io
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import PurePath
+from contextlib import suppress
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -21,11 +22,12 @@ import torch
 
 from runmgr.errors import CheckpointError
 from runmgr.objects import names, parts
-from runmgr.objects.decoder import MAPPINGS, NUMPY_KINDS, SEQUENCES, Decoder
+from runmgr.objects.decoder import MAPPINGS, NUMPY_KINDS, SEQUENCES, WRITTEN, Decoder
 from runmgr.objects.graph import Graph, Scope
+from runmgr.objects.packing import LARGE
 from runmgr.objects.records import RECORDS, Later, Members, Placeholder, key_name
 from runmgr.objects.sharing import Shared
-from runmgr.tensors import sharded
+from runmgr.tensors import layouts, sharded
 from runmgr.tensors.blocks import Joined
 from runmgr.tensors.tensorfile import DTYPE_NAMES, Document, as_bytes
 
@@ -40,6 +42,8 @@ _AS_TEXT = (
     ("datetime", datetime.datetime),
     ("date", datetime.date),
 )
+
+_STOCK = {*WRITTEN, type(Path()), datetime.datetime, bytes, complex}
 
 # Context for encoding a tracked object: a Scope, or just the tracked objects' names by id.
 Around = Scope | Mapping[int, Any] | None
@@ -101,8 +105,10 @@ class Encoder:
 
     def node(self, value: Any, path: str) -> Any:
         kind = type(value)
-        if value is None or kind is int or kind is str or kind is bool:
+        if value is None or kind is str or kind is bool:
             return value
+        if kind is int:
+            return value if -LARGE < value < LARGE else self.graph.large(value, path)
         if kind is float:
             return value if math.isfinite(value) else {"$": "float", "text": repr(value)}
         if kind is tuple:
@@ -143,7 +149,9 @@ class Encoder:
 
     def _items(self, values: Iterable[Any], path: str) -> list[Any]:
         return [
-            value if type(value) is int else self.node(value, f"{path}/{index}")
+            value
+            if type(value) is int and 0 <= value < LARGE
+            else self.node(value, f"{path}/{index}")
             for index, value in enumerate(values)
         ]
 
@@ -199,6 +207,11 @@ class Encoder:
             return {"$": "dataclass", "class": names.class_name(type(value)), "fields": fields}
         if isinstance(value, deque):
             return {"$": "deque", "items": self._contents(value, path), "maxlen": value.maxlen}
+        if isinstance(value, (*WRITTEN, bytes, complex)) and type(value) not in _STOCK:
+            if _is_made_from_text(value):
+                return self.of_class("text", value) | {"text": str(value)}
+            if self._takes_objects and self.graph.is_in_object:
+                return self.graph.last_resort(value, path)
         if isinstance(value, bytes | bytearray):
             tag = "bytes" if isinstance(value, bytes) else "bytearray"
             return {"$": tag, "base64": base64.b64encode(value).decode()}
@@ -266,7 +279,12 @@ class Encoder:
         whole = value if is_usable else np.require(value, requirements=["C", "W"])
         flat = whole.reshape(-1).view(np.uint8)
         name = self._add(torch.from_numpy(flat), path)
-        return {"$": "array", "name": name, **described, "shape": list(value.shape)}
+        node = {"$": "array", "name": name, **described, "shape": list(value.shape)}
+        return node | self._layout(value)
+
+    def _layout(self, value: Any) -> dict[str, Any]:
+        layout = None if self.is_for_comparing else layouts.of(value)
+        return {"strides": list(layout)} if layout else {}
 
     def _ordinary(self, tensor: torch.Tensor, path: str) -> Any:
         """A fast path of `_tensor` for dense, contiguous tensors. None for any other."""
@@ -274,7 +292,7 @@ class Encoder:
             (tensor.is_cpu or tensor.is_cuda)
             and tensor.layout is torch.strided
             and tensor.dtype in DTYPE_NAMES
-            and tensor.is_contiguous()
+            and layouts.from_strides(tensor.shape, tensor.stride()) is None
             and (address := tensor.data_ptr())
             and address not in self._tied
             and path not in self._names
@@ -315,12 +333,9 @@ class Encoder:
         return node if first is tensor or _same_view(first, tensor) else encode(tensor, path)
 
     def _dense(self, tensor: torch.Tensor, path: str) -> Any:
-        node: dict[str, Any] = {"$": "tensor"}
+        node: dict[str, Any] = {"$": "tensor"} | self._layout(tensor)
         if not (tensor.is_cpu or self.is_for_comparing):
             node["device"] = str(tensor.device)
-        if not tensor.is_contiguous() and 0 not in tensor.stride():
-            # Fused kernels need optimizer state laid out as its channels-last parameter is.
-            node["order"] = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
         if tensor.dtype not in DTYPE_NAMES:
             node |= {"dtype": str(tensor.dtype), "shape": list(tensor.shape)}
             tensor = torch.from_numpy(np.array(as_bytes(tensor)))
@@ -360,6 +375,12 @@ class Encoder:
             "dtype": str(tensor.dtype),
             "shape": list(tensor.shape),
         }
+
+
+def _is_made_from_text(value: Any) -> bool:
+    with suppress(TypeError, ValueError):
+        return isinstance(value, WRITTEN) and bool(type(value)(str(value)) == value)  # type: ignore
+    return False
 
 
 def _is_dense(tensor: Any) -> bool:

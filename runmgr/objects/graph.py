@@ -25,10 +25,12 @@ from runmgr.objects.baseline import Path, label
 from runmgr.objects.memory import Owners
 from runmgr.objects.parts import ABSENT, Leaf, Treatment
 from runmgr.objects.records import (
+    FACTORIES,
     RECORDS,
     TAGS,
     Composed,
     Delta,
+    Derived,
     Generator,
     Instance,
     Kept,
@@ -45,16 +47,17 @@ from runmgr.objects.records import (
 )
 from runmgr.objects.search import Search
 from runmgr.objects.sharing import Placed, Shared
-from runmgr.tensors import bulk
+from runmgr.tensors import bulk, layouts
 from runmgr.tensors.bulk import Numbers
 from runmgr.tensors.snapshot import WaitingState
 
 _BY_TYPE = frozenset({*parts.CONTENT_TYPES, Members, np.ndarray, io.BytesIO})
-_SHARED_RECORDS = (Instance, Leaf, Generator, Window, Composed)
+_SHARED_RECORDS = (Instance, Leaf, Generator, Window, Composed, Derived)
 _COMPOSED = {types.MethodType: "method", weakref.ref: "weakref", functools.partial: "partial"}
 _FEWEST_BESIDE_A_PACK = 64  # For the values that a pack has left loose, which may be many.
 _DEEPEST_PACK = 3
 _DEEPEST = 32  # Below this, an object is stored empty and filled later, so nothing recurses far.
+_MOST_BITS = 2000  # Python refuses to write very long numbers as decimals.
 _CREDENTIAL = Supplied("a credential")
 _NO_ADDRESSES = np.zeros(0, np.int64)
 
@@ -156,11 +159,13 @@ class Graph:
         if search and (number := search.peek(value)) is not None:
             self.origins[path] = search.baseline.path(number)
         window = self._window(value) or self._twin(value)
+        trimmings = None if is_root else self._trimmings(value)
         # Tensors are tied by their names.
         is_data = isinstance(value, torch.Tensor) and not (window or self._is_marked(value))
-        if not is_data and (same := self._same(key)):
+        if (trimmings is not None or not is_data) and (same := self._same(key)):
             return same
         has_identity = parts.shape_of(kind).role in (Treatment.OBJECT, Treatment.ITERATOR)
+        has_identity |= trimmings is not None
         if not (has_identity or kind in (*_SHARED_RECORDS, types.FunctionType)):
             return self._first_time(value, path, is_root)
         self._shared.kept.append(value)
@@ -175,9 +180,26 @@ class Graph:
             node = self._encoder.by_type(shell, path)
         else:
             node = self.record(window, path) if window else self._first_time(value, path, is_root)
+        if trimmings is not None:
+            self._depth += 1
+            node = {"$": TAGS[Derived], "class_name": names.class_name(kind), "data": node}
+            node["attributes"] = self._encoder.fields(trimmings, path)
+            self._depth -= 1
         self._level -= 1
         self._nodes[key] = node
         return node
+
+    def _live_search(self) -> Search | None:
+        """None at the top of a `state_dict`, which is made to be read by another process."""
+        return self._scope.search if self._scope.is_container or self._depth else None
+
+    def _trimmings(self, value: Any) -> dict[str, Any] | None:
+        if not (search := self._live_search()):
+            return None
+        if type(value) is defaultdict and self._is_whole and search.peek(value) is None:
+            factory = value.default_factory
+            return None if factory in (None, *FACTORIES) else {"default_factory": factory}
+        return parts.trimmings(value)
 
     def rest_of(self, value: Any) -> Composed:
         """The content of an object that was put off, for lying too deep."""
@@ -245,11 +267,23 @@ class Graph:
 
     def keys(self, mapping: Mapping[Any, Any]) -> Iterable[Any]:
         """A key that is the `id` of an object is stored as that, since it differs next time."""
-        search = self._scope.search
-        for key in mapping:
-            is_address = search and type(key) is int and key >= 1 << 20
-            found = search.baseline.object_at(key) if search and is_address else ABSENT
-            yield key if found is ABSENT else Composed("id", [found])
+        return [self._as_id(key) if type(key) is int and key >= 1 << 20 else key for key in mapping]
+
+    def _as_id(self, number: int) -> Any:
+        search = self._live_search()
+        if not search or (found := search.baseline.object_at(number)) is ABSENT:
+            return number
+        if self._is_whole:  # It stands for the object, and holds no copy.
+            path = search.baseline.path(search.baseline.numbers_at(np.array([number]))[0])
+            found = self._reference(found, "") or Supplied(names.description(found), path)
+        return Composed("id", [found])
+
+    def large(self, number: int, path: str) -> Any:
+        """The node of a number that is large enough to be an `id` wherever it stands."""
+        if number.bit_length() > _MOST_BITS:
+            return {"$": "hex", "text": hex(number)}
+        found = self._as_id(number)
+        return number if found is number else self.record(found, path)
 
     def items(self, mapping: Mapping[Any, Any]) -> Iterable[tuple[Any, Any]]:
         """In unnamed state a credential is a service: the code gets its own in each attempt."""
@@ -322,6 +356,7 @@ class Graph:
             not updates_objects or isinstance(container, deque),
             self._loose_classes,
             None if self._is_whole else self._kept,
+            search.baseline.numbers_at if (search := self._live_search()) else None,
         )
 
     def _kept(self, values: list[Any]) -> tuple[Numbers, list[Any], Numbers]:
@@ -380,14 +415,14 @@ class Graph:
         if base.dtype != value.dtype or not is_stored:
             return None
         if kind is torch.Tensor:
-            if value.requires_grad or value.is_conj() or not base.is_contiguous():
+            if value.requires_grad or value.is_conj() or not layouts.is_dense(base):
                 return None
             if value.untyped_storage().data_ptr() != base.untyped_storage().data_ptr():
                 return None
             offset = value.storage_offset() - base.storage_offset()
             return Window(base, offset, list(value.shape), list(value.stride()))
         size, offset = value.itemsize, value.ctypes.data - base.ctypes.data
-        if base.dtype.kind not in "biufc" or not (base.flags.c_contiguous and value.size):
+        if base.dtype.kind not in "biufc" or not (layouts.is_dense(base) and value.size):
             return None
         return Window(base, offset // size, list(value.shape), [n // size for n in value.strides])
 
@@ -444,9 +479,8 @@ class Graph:
     def _marked(self, tensor: torch.Tensor) -> Any:
         if self._scope.is_unnamed and self._scope.owner_of(tensor):
             place = torch.empty(0, device=tensor.device)
-            return Weight(
-                [*tensor.shape], tensor.dtype, isinstance(tensor, torch.nn.Parameter), place
-            )
+            is_parameter = isinstance(tensor, torch.nn.Parameter)
+            return Weight([*tensor.shape], tensor.dtype, is_parameter, place, layouts.of(tensor))
         return parts.leaf_of(tensor) if tensor.is_leaf else Composed("graph", [tensor.detach()])
 
     def _code_or_resource(self, value: Any, path: str) -> Any:
@@ -475,13 +509,21 @@ class Graph:
             return (
                 Supplied(description) if place is None else Composed("file", [description, place])
             )
+        if names.is_named_code(value):
+            return Supplied(description)
         if shape.role is Treatment.CODE:
-            return Supplied(description if names.is_named_code(value) else f"code {description}")
+            which = digests.of_pickle(value) if issubclass(kind, parts.SYMBOLS) else None
+            return Supplied(f"code {description}", None, which)
         digest = parts.digest(value) if shape.data else None
         if digest is not None and shape.data and shape.data.write:
             return self._instance(value)
         self.unstored[path] = record = Supplied(description, None, -1 if digest is None else digest)
         return record
+
+    @property
+    def is_in_object(self) -> bool:
+        """If so, a value that cannot be stored is reported, and is no error."""
+        return bool(self._depth)
 
     def last_resort(self, value: Any, path: str) -> Any:
         """A node for a value of a type that the encoder does not know, or None if none can be."""
@@ -491,7 +533,7 @@ class Graph:
                 return self.encode(value, path)
             finally:
                 self.is_active = False
-        if not self._depth:
+        if not self.is_in_object:
             return None
         self.unstored[path] = record = Supplied(
             names.description(value), None, digests.of_pickle(value) or -1
@@ -502,10 +544,10 @@ class Graph:
         """Whether storing its items is enough: a resume loads it in place, and it has no more."""
         if self._depth or not isinstance(value, Mapping | deque):
             return False
-        if not isinstance(value, dict | deque):
-            return True
         search, extra = self._scope.search, parts.own_attributes(value).keys()
         is_in_place = is_root or search is None or search.peek(value) is not None
+        if not isinstance(value, dict | deque):  # Of a library's, such as a config, that is all.
+            return is_in_place and not (search and parts.is_users(type(value)))
         return is_in_place and not (extra - value.keys() if isinstance(value, dict) else extra)
 
     def _instance(self, value: Any) -> Instance:

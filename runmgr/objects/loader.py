@@ -27,6 +27,7 @@ from runmgr.objects.memory import Memory, address_of
 from runmgr.objects.parts import ABSENT, SCALARS, Leaf, Treatment
 from runmgr.objects.records import (
     Composed,
+    Derived,
     Generator,
     Instance,
     Kept,
@@ -42,7 +43,7 @@ from runmgr.objects.records import (
     packed_in,
 )
 from runmgr.objects.unpacking import Unpacker, item_of
-from runmgr.tensors import sharded
+from runmgr.tensors import layouts, sharded
 
 _WHOLE = (torch.nn.Module, torch.optim.Optimizer)  # Filled throughout, if they are filled at all.
 
@@ -121,6 +122,7 @@ class Loader:
         if self._is_by_place or _cannot_be_built(live, saved, self._is_state_dict):
             return live if self._take(live, saved) else None
         is_free = not self._is_state_dict and self._baseline.number_of(live) is None
+        is_free = is_free and (isinstance(saved, Leaf) or layouts.of(live) == layouts.of(saved))
         if is_free and _can_take(live, saved) and self._memory.claim(live):
             return live if self._take(live, saved) else None
         return None
@@ -173,6 +175,8 @@ class Loader:
                 made = self._composed(live, saved, path)
                 made = self._results.get(id(saved), (saved, made))[1]  # It may contain itself.
                 return self._became(saved, made, made is not live)
+            case Derived():
+                return self._derived(live, saved, path)
             case Weight():
                 return self._became(saved, made := self._weight(live, saved), made is not live)
             case tuple() if not isinstance(saved, torch.Size):
@@ -346,6 +350,16 @@ class Loader:
             self._write(result, name, ABSENT)
         return result
 
+    def _derived(self, live: Any, saved: Derived, path: str) -> Any:
+        value = self.build(live, saved.data, path)
+        made = rebuilding.derived(value, self._class(live, saved.class_name, path), path)
+        self._became(saved, made, made is not value)
+        facet, likes = parts.shape_of(type(made)).attributes, parts.own_dict(live)
+        for name, item in saved.attributes.items():
+            item = self.build(likes.get(name), item, f"{path}/{name}")
+            ((facet and facet.write) or parts.set_attribute)(made, name, item)
+        return made
+
     def put_attributes(
         self, result: Any, live: Any, fields: Mapping[str, Any], path: str, is_new: bool = False
     ) -> None:
@@ -399,13 +413,17 @@ class Loader:
         facet.write(result, data)
 
     def _blank(self, live: Any, saved: Instance, path: str) -> Any:
-        name = saved.class_name
-        kind: Any
+        return rebuilding.blank(self._class(live, saved.class_name, path), saved, path)
+
+    def _class(self, live: Any, name: str, path: str) -> Any:
         if names.class_name(type(live)) == name:
-            kind = type(live)
-        elif (kind := self._classes.get(name)) is None:
-            kind = self._classes[name] = names.find_class(name)
-        return rebuilding.blank(kind, saved, path)
+            return type(live)
+        if (kind := self._classes.get(name) or names.find_class(name)) is None:
+            raise Misfit(
+                f"{path} is a {name}, a class that the program has not defined by now. Define or "
+                "import it before the loop."
+            )
+        return self._classes.setdefault(name, kind)
 
     # What is not stored with the object that holds it.
 
@@ -430,9 +448,9 @@ class Loader:
         is_free = is_free and (saved.is_parameter or self._memory.claim(live))
         if is_alike and (sharded.is_sharded(live) or (is_free and live.is_leaf)):
             self._taken[id(live)] = live
-            parts.follow(live, torch.Size(saved.shape), saved.dtype)
+            parts.follow(live, torch.Size(saved.shape), saved.dtype, saved.layout)
             return live
-        blank = saved.place.new_zeros(saved.shape, dtype=saved.dtype)
+        blank = layouts.empty(saved.place, saved.shape, saved.dtype, saved.layout).zero_()
         return torch.nn.Parameter(blank, blank.is_floating_point()) if saved.is_parameter else blank
 
     def _supplied(self, live: Any, saved: Supplied, path: str) -> Any:
@@ -445,7 +463,7 @@ class Loader:
                 if saved.content == -1:
                     self._program.on_unreadable(path, name)
                 return found
-        if name != saved.description and (found := rebuilding.users_code(name)):
+        if name != saved.description and (found := rebuilding.code(name, saved.content)):
             return found
         if saved.content == -1:
             self._program.on_unreadable(path, name)

@@ -10,7 +10,7 @@ import torch
 
 from runmgr.objects.baseline import Baseline
 from runmgr.objects.records import Composed, Window
-from runmgr.tensors import sharded
+from runmgr.tensors import layouts, sharded
 
 _PLAIN = torch.Tensor, torch.nn.Parameter
 
@@ -85,12 +85,9 @@ class Owners:
 
     def add(self, values: Iterable[Any]) -> None:
         for value in filter(_has_plain_memory, values):
-            is_dense = (
-                value.flags.c_contiguous if type(value) is np.ndarray else value.is_contiguous()
-            )
             known = self._owners.get(start := _start(value))
             if (
-                is_dense
+                layouts.is_dense(value)
                 and getattr(value, "is_leaf", True)
                 and (known is None or known.nbytes < value.nbytes)
             ):

@@ -29,7 +29,7 @@ from runmgr.objects.records import (
     is_supplied,
     key_name,
 )
-from runmgr.tensors import bulk
+from runmgr.tensors import bulk, layouts
 from runmgr.tensors.blocks import Joined
 from runmgr.tensors.bulk import Numbers
 from runmgr.tensors.tensorfile import DTYPE_NAMES
@@ -37,6 +37,7 @@ from runmgr.tensors.tensorfile import DTYPE_NAMES
 Column = dict[str, Any]
 Twins = defaultdict[Any, dict[int, torch.Tensor]]  # By layout and address: the first tensor.
 
+LARGE = 1 << 32  # A number from here on may be the `id` of an object.
 FEWEST = 1000  # Values in a column.
 _MOST_UPDATED = 4096  # Up to this many objects in a state dict's list are loaded in place.
 _LARGEST_BYTES = 256 << 10  # Above this, a node of its own costs little beside the copy.
@@ -50,6 +51,7 @@ _TUPLE_METHODS = "__len__", "__iter__", "__getitem__"  # A namedtuple may have i
 _SEQUENCES: dict[type, str] = {list: "list", deque: "deque"}
 _chain = itertools.chain.from_iterable
 _SHAPE = operator.attrgetter("shape")
+_STRIDES = operator.attrgetter("strides")
 _MAPPINGS = {dict: "dict", OrderedDict: "ordered"}
 _PYTHON_NUMBERS = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
 
@@ -65,6 +67,7 @@ class Setting(NamedTuple):
     loose_classes: set[str]
     # Of many things: which are the baseline's, a record for what holds each, and its place there.
     kept: Callable[[list[Any]], tuple[Numbers, list[Any], Numbers]] | None = None
+    numbers_at: Callable[[Numbers], Numbers] | None = None  # The baseline's, for addresses.
 
 
 class Loose(NamedTuple):
@@ -165,8 +168,7 @@ def _form_of(tensor: torch.Tensor) -> tuple[torch.dtype, torch.device] | None:
         and tensor.layout is torch.strided
         and tensor.dtype in DTYPE_NAMES
         and not (tensor.is_nested or (tensor.requires_grad and tensor.is_leaf))
-        and (tensor.is_contiguous() or tensor.ndim == 1)
-        and not (tensor.is_conj() or tensor.is_neg())
+        and not (tensor.is_conj() or tensor.is_neg() or vars(tensor))
         and tensor.nbytes <= _LARGEST_BYTES
     )
     return (tensor.dtype, tensor.device) if fits else None
@@ -263,13 +265,14 @@ class Pack:
         if kind in _PYTHON_NUMBERS or (
             issubclass(kind, np.generic) and _is_number(values[0].dtype)
         ):
-            return [self._number_group(kind, values)]
+            return self._number_groups(kind, values)
         if kind is type(None):
             return [_Group(everywhere, values, lambda values, spot: {"of": "none"})]
         if kind is str or kind is bytes:
             return [_Group(everywhere, values, self._texts)]
         if kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
-            return [_Group(everywhere, values, self._tuples)]
+            has_attributes = kind.__dictoffset__ and any(map(vars, values))
+            return [] if has_attributes else [_Group(everywhere, values, self._tuples)]
         if not self._setting.kept or not len((kept := self._setting.kept(values))[0]):
             return self._new_things(kind, values, spot)
         at, holders, places = kept
@@ -291,14 +294,18 @@ class Pack:
             groups += [_Group(at, alike, make, ids)] if alike else []
         return groups
 
-    def _number_group(self, kind: type, values: list[Any]) -> _Group:
+    def _number_groups(self, kind: type, values: list[Any]) -> list[_Group]:
         at, dtype = bulk.everywhere(values), _PYTHON_NUMBERS.get(kind, kind)
         try:
             data: Any = np.fromiter(values, dtype, len(values))
         except OverflowError:
-            return _Group(at, values, self._long_numbers)
+            return [_Group(at, values, self._long_numbers)]
+        if kind is int and (find := self._setting.numbers_at) and data.max() >= LARGE:
+            at = np.flatnonzero((data < LARGE) | (find(data) < 0))  # An `id` is loose.
+            values, data = bulk.taken(values, at), data[at]
         of = "numbers" if kind in _PYTHON_NUMBERS else "numpy"
-        return _Group(at, values, lambda values, spot: {"of": of, "values": self.block(data)})
+        group = _Group(at, values, lambda values, spot: {"of": of, "values": self.block(data)})
+        return [group] if values else []
 
     def _thing_groups(
         self, kind: type, values: list[Any], spot: _Spot
@@ -316,7 +323,8 @@ class Pack:
             found = bulk.grouped(values, operator.attrgetter("maxlen"))
             return [(at, alike, self._sequences) for _, at, alike in found]
         if kind in _MAPPINGS:
-            return [(everywhere, values, self._mappings)] * are_constants(values)
+            is_bare = kind is dict or not any(map(vars, values))
+            return [(everywhere, values, self._mappings)] * (is_bare and are_constants(values))
         if kind is Instance:
             return [
                 (at, alike, functools.partial(self._objects, *label))
@@ -388,8 +396,8 @@ class Pack:
     def _first_twins(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         """`x` and `x.detach()` are two objects, and one thing."""
         form = itertools.repeat(_form_of(tensors[0]))
-        layouts = zip(form, map(_SHAPE, tensors), map(torch.Tensor.stride, tensors), strict=False)
-        tables = map(self._setting.twins.__getitem__, layouts)
+        keys = zip(form, map(_SHAPE, tensors), map(torch.Tensor.stride, tensors), strict=False)
+        tables = map(self._setting.twins.__getitem__, keys)
         addresses = (tensor.data_ptr() or id(tensor) for tensor in tensors)
         return list(map(dict.setdefault, tables, addresses, tensors))
 
@@ -422,19 +430,25 @@ class Pack:
         return column | {"values": self.block(np.frombuffer(bytearray(data), np.uint8))}
 
     def _arrays(self, values: list[Any], spot: _Spot) -> Column:
-        return {"of": "arrays"} | self._elements(values)
+        return {"of": "arrays"} | self._elements(values, _STRIDES, values[0].itemsize)
 
     def _tensors(self, values: list[Any], spot: _Spot) -> Column:
-        return {"of": "tensors", "device": str(values[0].device)} | self._elements(values)
+        column = {"of": "tensors", "device": str(values[0].device)}
+        return column | self._elements(values, torch.Tensor.stride, 0)
 
-    def _elements(self, values: list[Any]) -> Column:
-        shapes = dict.fromkeys(map(_SHAPE, values))
-        column: Column = {"shapes": list(map(list, shapes))}
+    def _elements(self, values: list[Any], strides: Callable[[Any], Any], itemsize: int) -> Column:
+        def forms() -> Iterable[Any]:
+            return zip(map(_SHAPE, values), map(strides, values), strict=True)
+
+        shapes = dict.fromkeys(forms())
+        column: Column = {"shapes": [list(shape) for shape, _ in shapes]}
+        if any(found := [layouts.from_strides(*each, itemsize) for each in shapes]):
+            column["strides"] = found
         which = np.zeros(len(values), np.int64)
         if len(shapes) > 1:
-            which = bulk.coded(map(_SHAPE, values), shapes, len(values))
+            which = bulk.coded(forms(), shapes, len(values))
             column["which"] = self.counts(which)
-        sizes = bulk.numbers(map(math.prod, shapes), len(shapes))[which]
+        sizes = bulk.numbers(map(math.prod, column["shapes"]), len(shapes))[which]
         return column | {"values": self.block(Joined(values, sizes, len(shapes) == 1))}
 
     def _tuples(self, values: list[Any], spot: _Spot) -> Column:

@@ -32,7 +32,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from runmgr.errors import Misfit
 from runmgr.objects import digests, frames, iterators, rng, services
-from runmgr.tensors import sharded
+from runmgr.tensors import layouts, sharded
 from runmgr.usercode import is_our_file, is_users_file
 
 Answer = typing.TypeVar("Answer")
@@ -46,15 +46,20 @@ _CONSTANTS = (
     *(type(None), int, float, complex, str, bytes, range, slice, enum.Enum, PurePath, np.generic),
     *(np.dtype, torch.dtype, torch.device, decimal.Decimal, datetime.date, datetime.timedelta),
 )
+# Code whose class does not say which it is: `np.sin` and `np.cos` have the same.
+SYMBOLS = (
+    *(np.ufunc, type(np.sum), torch.memory_format, torch.layout, torch.qscheme, re.Pattern),
+    *(operator.itemgetter, operator.attrgetter, operator.methodcaller, datetime.tzinfo),
+)
 # They hold no state. A checkpoint names them, and the program supplies them.
 _CODE = (
+    *SYMBOLS,
     *weakref.ProxyTypes,
-    *(types.CodeType, types.GenericAlias, types.UnionType, types.EllipsisType, re.Pattern),
+    *(types.CodeType, types.GenericAlias, types.UnionType, types.EllipsisType),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType),
     *(types.MemberDescriptorType, types.ClassMethodDescriptorType, types.MethodWrapperType),
-    *(np.ufunc, torch.memory_format, torch.layout, torch.qscheme, torch.finfo, torch.iinfo),
-    *(operator.itemgetter, operator.attrgetter, operator.methodcaller, datetime.tzinfo),
-    *(type(np.sum), type(NotImplemented), torch._ops.OpOverloadPacket, torch._ops.OperatorBase),
+    *(torch.finfo, torch.iinfo, torch._ops.OpOverloadPacket, torch._ops.OperatorBase),
+    type(NotImplemented),
     type(vars(typing.NamedTuple("Row", [("field", int)]))["field"]),
 )
 # They cannot be changed, and only the collector says what they hold.
@@ -62,13 +67,19 @@ _SEALED: tuple[type, ...] = (
     *(staticmethod, classmethod, property, types.MappingProxyType),
     *(type({}.keys()), type({}.values()), type({}.items())),
 )
+# Their data is no Python object. A subclass may have attributes beside it.
+_DATA = (np.ndarray, bytearray, array.array, *rng.GENERATOR_TYPES)
 _CACHED_FUNCTION = type(functools.cache(len))
 _FUNCTIONS = types.FunctionType, _CACHED_FUNCTION
+_PLAIN_TENSORS = torch.Tensor, torch.nn.Parameter
 _TENSOR_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
 
 
 def _per_class(function: Callable[[Any], Answer]) -> Callable[[Any], Answer]:
     return functools.lru_cache(4096)(function)
+
+
+_is_service_class = _per_class(services.is_service)
 
 
 class Treatment(enum.Enum):
@@ -177,6 +188,23 @@ def _is_python(kind: type) -> bool:
     )
 
 
+def _extends_data(kind: type) -> bool:
+    """A memory map comes back as a plain array, and a masked array is data throughout."""
+    return kind not in _DATA and not issubclass(kind, np.memmap | np.ma.MaskedArray)
+
+
+def trimmings(value: Any) -> dict[str, Any] | None:
+    """The attributes of a value that is stored as a builtin one. None if that says all of it."""
+    kind = type(value)
+    if isinstance(value, torch.Tensor):
+        found = _tensor_attributes(value)
+        return found if found or (kind not in _PLAIN_TENSORS and _is_open_tensor(value)) else None
+    if isinstance(value, _DATA):
+        return own_attributes(value) if _extends_data(kind) else None
+    has_any = isinstance(value, tuple) or kind in (OrderedDict, Counter)
+    return (has_any and dict(own_dict(value))) or None
+
+
 def content_type(kind: type) -> Any:
     return next((base for base in CONTENT_TYPES if issubclass(kind, base)), None)
 
@@ -209,18 +237,19 @@ def is_users(code: Any) -> bool:
 def shape_of(kind: type) -> Shape:
     if issubclass(kind, _CONSTANTS) and kind is not np.void:
         return Shape(Treatment.CONSTANT)
+    if issubclass(kind, random.SystemRandom):
+        return Shape(Treatment.CODE)
     for kinds, shape in SHAPES:
         if issubclass(kind, kinds):
-            return shape
-    if kind is object or kind.__module__ == "typing" or issubclass(kind, random.SystemRandom):
+            is_derived = issubclass(kind, _DATA) and _extends_data(kind)
+            return shape._replace(attributes=_attributes_of(kind)) if is_derived else shape
+    if kind is object or kind.__module__ == "typing":
         return Shape(Treatment.CODE)
     is_module = issubclass(kind, torch.nn.Module)
     if not is_module and services.is_service(kind):
         return Shape(Treatment.SERVICE)
     if issubclass(kind, io.IOBase):
         return Shape(Treatment.SERVICE, data=Facet(_position, _seek))
-    if issubclass(kind, rng.GENERATOR_TYPES):
-        return Shape(Treatment.OBJECT, data=Facet(rng.generator_state, rng.set_generator_state))
     if services.is_closed(kind):
         return Shape(Treatment.FOREIGN, data=Facet(_nothing, digest=_nothing))
     if _is_python(kind) and not services.is_whole(kind):
@@ -263,7 +292,7 @@ def _all_attributes(value: Any) -> dict[str, Any]:
 
 def set_attribute(value: Any, name: str, item: Any) -> None:
     """ABSENT deletes it."""
-    if name == "__class__":
+    if name == "__class__" or (name == "default_factory" and type(value) is defaultdict):
         object.__setattr__(value, name, item)
     elif slot := _slots(type(value)).get(name):
         slot.__set__(value, item)  # Also before a deletion, which fails if it is empty.
@@ -383,12 +412,17 @@ def _cell(cell: types.CellType) -> dict[str, Any]:
     return {}
 
 
+def _is_open_tensor(tensor: torch.Tensor) -> bool:
+    """The attributes of a wrapper, such as a DTensor, are its data."""
+    return layouts.has_own_memory(tensor) and not _is_service_class(type(tensor))
+
+
 def _tensor_attributes(tensor: torch.Tensor) -> dict[str, Any]:
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+    if type(tensor) not in _PLAIN_TENSORS and not _is_open_tensor(tensor):
         return {}
     own = vars(tensor)
     found = {k: v for k, v in own.items() if not k.startswith("_dynamo")} if own else {}
-    if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+    if (tensor._backward_hooks or tensor._post_accumulate_grad_hooks) and tensor.is_leaf:
         found |= {name: hooks for name in _TENSOR_HOOKS if (hooks := getattr(tensor, name))}
     return found
 
@@ -476,12 +510,15 @@ def leaf_of(tensor: torch.Tensor) -> Leaf:
     return Leaf(tensor.detach(), is_parameter, tensor.requires_grad and is_leaf, grad)
 
 
-def follow(tensor: torch.Tensor, shape: torch.Size, dtype: torch.dtype) -> bool:
+def follow(tensor: Any, shape: torch.Size, dtype: torch.dtype, layout: layouts.Layout) -> bool:
     """Give it new memory, if it needs that. Whoever holds the tensor sees the change."""
-    if (tensor.shape, tensor.dtype) == (shape, dtype) or sharded.is_sharded(tensor):
+    is_alike = (tensor.shape, tensor.dtype) == (shape, dtype)
+    # One with gaps is a view of something else, and must stay one.
+    is_alike = is_alike and (layouts.of(tensor) == layout or not layouts.is_dense(tensor))
+    if is_alike or sharded.is_sharded(tensor):
         return False
     tensor.grad = None
-    tensor.data = torch.empty(shape, dtype=dtype, device=tensor.device)
+    tensor.data = layouts.empty(tensor, shape, dtype, layout)
     return True
 
 
@@ -505,13 +542,8 @@ def set_leaf(tensor: torch.Tensor, leaf: Leaf) -> None:
         if tensor.is_sparse:
             tensor.data = data
         else:
-            follow(tensor, data.shape, data.dtype)
-            # Where it is expanded, all elements along that dimension are one.
-            once = tuple(slice(None if stride else 1) for stride in tensor.stride())
-            is_expanded = 0 in tensor.stride()
-            (tensor.detach()[once] if is_expanded else tensor.detach()).copy_(
-                data[once] if is_expanded else data
-            )
+            follow(tensor, data.shape, data.dtype, layouts.of(data))
+            layouts.copy(tensor.detach(), data)
     if tensor.is_leaf and not tensor.is_inference():
         tensor.requires_grad = leaf.requires_grad
         set_grad(tensor, leaf.grad)
@@ -590,6 +622,10 @@ SHAPES: list[tuple[Any, Shape]] = [
             Facet(_elements, _set_elements),
             Facet(np.asarray, _set_array, digest=_array_digest),
         ),
+    ),
+    (
+        rng.GENERATOR_TYPES,
+        Shape(Treatment.OBJECT, data=Facet(rng.generator_state, rng.set_generator_state)),
     ),
     (tuple, Shape(Treatment.VALUE, items=Facet(lambda value: list(tuple.__iter__(value))))),
     (frozenset, Shape(Treatment.VALUE, items=Facet(None, has_places=False))),

@@ -15,14 +15,14 @@ import torch
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from runmgr.errors import Misfit
-from runmgr.objects import frames, names, parts, rng, services
+from runmgr.objects import digests, frames, names, parts, rng, services
 from runmgr.objects.records import Generator, Instance
 from runmgr.usercode import is_users_file
 
 _HARMLESS = (
     *("torch.nn.functional", "torch.nn.modules.", "torch._C._nn", "torch.utils.data.", "math:"),
     *(f"builtins:{kind.__name__}." for kind in (int, float, bool, str, list, dict, set, tuple)),
-    *("collections:", "torch.optim.", "torch.amp.", "transformers.optimization:"),
+    *("collections:", "torch.optim.", "torch.amp.", "transformers.optimization:", "typing:Any."),
 )
 _SET_SLOT_BYTES = 16
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
@@ -31,18 +31,13 @@ _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 def blank(kind: Any, saved: Instance, path: str) -> Any:
     """An instance that has no attributes yet."""
     name = saved.class_name
-    if kind is None:
-        raise Misfit(
-            f"{path} is a {name}, a class that the program has not defined by now. Define or "
-            "import it before the loop."
-        )
     if kind is types.CellType:
         return types.CellType()
     if issubclass(kind, _BaseDataLoaderIter):
         return object.__new__(kind)
     is_foreign = parts.shape_of(kind).role is parts.Treatment.FOREIGN and saved.data
-    if is_foreign:
-        with suppress(TypeError):  # As pickle makes it, before its `__setstate__`.
+    if is_foreign and _is_pickled_blank(kind):
+        with suppress(TypeError):
             return kind.__new__(kind)
     if not parts.is_plain(kind) or hasattr(kind, "__del__") or services.is_wrapper(kind):
         raise Misfit(
@@ -63,6 +58,25 @@ def blank(kind: Any, saved: Instance, path: str) -> Any:
     return instance
 
 
+def _is_pickled_blank(kind: Any) -> bool:
+    """Whether pickle gives `__setstate__` an empty object. Any other may crash on one."""
+    is_default = kind.__reduce__ is object.__reduce__ and not hasattr(kind, "__getnewargs__")
+    return is_default or kind.__reduce__.__name__ == "__reduce_cython__"
+
+
+def derived(value: Any, kind: Any, path: str) -> Any:
+    """A builtin value as an instance of its subclass."""
+    if type(value) is kind:
+        return value
+    if isinstance(value, np.ndarray) and issubclass(kind, np.ndarray):
+        return value.view(kind)
+    try:
+        value.__class__ = kind
+    except TypeError:
+        raise Misfit(f"{path} is a {kind.__name__}, which only its constructor can make") from None
+    return value
+
+
 def blanks_like(first: Any, count: int) -> list[Any]:
     """As many as this of what `blank` has made, for a class that extends no container."""
     return list(map(_builtin_base(type(first)).__new__, itertools.repeat(type(first), count)))
@@ -72,12 +86,23 @@ def _builtin_base(kind: type) -> Any:
     return next(base for base in kind.__mro__ if base.__module__ in ("builtins", "types"))
 
 
+def code(name: str, digest: int | None) -> Any:
+    """What a checkpoint has described so. With a digest, it is an instance of that class."""
+    if digest is None:
+        return users_code(name)
+    known = (each for library in (torch, np) for each in list(vars(library).values()))
+    alike = (each for each in known if names.class_name(type(each)) == name)
+    return next((each for each in alike if digests.of_pickle(each) == digest), None)
+
+
 def users_code(name: str) -> Any:
     """A function or class by its name, if it is the user's own or one of torch's operations.
 
     Other libraries are excluded, or a checkpoint could name something like `os.system`.
     """
     module = name.partition(":")[0]
+    if module == "numpy":
+        return names.find_class(name, np.generic)
     if module == "torch":
         operation = name.rpartition(".")[2]  # Such as `torch.tanh`.
         is_operation = operation.isalpha() and hasattr(torch.Tensor, operation)

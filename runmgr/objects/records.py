@@ -12,7 +12,9 @@ from torch.utils.data import DataLoader
 
 from runmgr.objects import parts
 from runmgr.objects.parts import SCALARS, Leaf, Treatment
-from runmgr.tensors import sharded
+from runmgr.tensors import layouts, sharded
+
+FACTORIES = int, float, list, dict, set  # Those that a stored defaultdict knows by name.
 
 
 class Placeholder(enum.Enum):
@@ -32,6 +34,15 @@ class Instance:
     deleted: list[str] = field(default_factory=list)  # Attributes that it had when it was tracked.
     is_own_dict: bool = False  # As after `self.__dict__ = self`.
     data: list[Any] = field(default_factory=list)  # Its data, if its class has any.
+
+
+@dataclass(eq=False)
+class Derived:
+    """A tensor, an array or another builtin value that has attributes, or is of a subclass."""
+
+    class_name: str
+    data: Any
+    attributes: dict[str, Any]
 
 
 @dataclass(eq=False)
@@ -71,6 +82,7 @@ class Weight:
     dtype: torch.dtype
     is_parameter: bool
     place: torch.Tensor  # Empty, and on the same device.
+    layout: layouts.Layout = None
 
 
 @dataclass(eq=False)
@@ -136,7 +148,8 @@ class Window:
             source = base.detach() if base.requires_grad else base
             return source.as_strided(self.shape, self.strides, offset)
         strides = [stride * base.itemsize for stride in self.strides]
-        return np.ndarray(self.shape, base.dtype, base, self.offset * base.itemsize, strides)
+        memory = base if base.flags.c_contiguous else base.ravel("K")
+        return np.ndarray(self.shape, base.dtype, memory, self.offset * base.itemsize, strides)
 
 
 class Members(set[Any]):
@@ -165,7 +178,10 @@ class Packed(list[Any]):
 # The tags of those that are stored field by field.
 TAGS: dict[type, str] = {
     kind: kind.__name__.lower()
-    for kind in (Reference, Supplied, Leaf, Generator, Link, Window, Kept, Delta, Composed, Weight)
+    for kind in (
+        *(Reference, Supplied, Leaf, Generator, Link, Window),
+        *(Kept, Delta, Composed, Weight, Derived),
+    )
 }
 RECORDS = (Instance, Packed, *TAGS)
 
@@ -206,6 +222,8 @@ def children(value: Any) -> Iterable[tuple[Any, Any]]:
         return enumerate(value)
     if kind is Window:
         return [("base", value.base)]
+    if kind is Derived:
+        return [*(children(value.data) or [("data", value.data)]), *value.attributes.items()]
     if kind is Instance:
         return [*children(value.content), *value.fields.items()]
     if kind in TAGS or is_supplied(kind):
@@ -234,11 +252,15 @@ def fit_tree(saved: Any, like: Any = None, seen: set[int] | None = None) -> Any:
         return tuple(fit_tree(item, likes.get(index), seen) for index, item in enumerate(saved))
     if isinstance(saved, Leaf):
         saved.data, saved.grad = sharded.fit(saved.data, like), sharded.fit(saved.grad, like)
-    if not isinstance(saved, dict | list | Instance):
+    if not isinstance(saved, dict | list | Instance | Derived):
         return sharded.fit(saved, like)
     if id(saved) in seen:
         return saved
     seen.add(id(saved))
+    if isinstance(saved, Derived):
+        saved.data = fit_tree(saved.data, like, seen)
+        fit_tree(saved.attributes, None, seen)
+        return saved
     if isinstance(saved, Instance):
         fit_tree(saved.fields, None, seen)
         fit_tree(saved.content, None, seen)

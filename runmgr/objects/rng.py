@@ -63,11 +63,22 @@ def generator_state(generator: Any) -> Any:
     if isinstance(generator, torch.Generator):
         return generator.get_state()
     if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
+        return {**generator.bit_generator.state, **_seeds(generator)}
     if isinstance(generator, np.random.RandomState):
         return generator.get_state(legacy=False)
     version, words, gauss = generator.getstate()
     return version, np.array(words, dtype=np.uint32), gauss
+
+
+def _seeds(generator: np.random.Generator) -> dict[str, Any]:
+    """What `spawn` draws its children from."""
+    if not isinstance(seeds := generator.bit_generator.seed_seq, np.random.SeedSequence):
+        return {}
+    listed = {
+        "entropy": np.asarray(seeds.entropy, object).tolist(),
+        "spawn_key": [*seeds.spawn_key],
+    }
+    return {"seeds": seeds.state | listed}
 
 
 def set_generator_state(generator: Any, state: Any) -> None:
@@ -75,6 +86,8 @@ def set_generator_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
     elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
+        if "seeds" in state and _seeds(generator):
+            generator.bit_generator.seed_seq.__init__(**state["seeds"])  # type: ignore[misc]
     elif isinstance(generator, np.random.RandomState):
         generator.set_state(state)
     else:

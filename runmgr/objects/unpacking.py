@@ -12,7 +12,7 @@ import torch
 from runmgr.errors import CheckpointError, Misfit
 from runmgr.objects import parts
 from runmgr.objects.records import Composed, Instance, Packed
-from runmgr.tensors import bulk
+from runmgr.tensors import bulk, layouts
 from runmgr.tensors.bulk import Numbers
 from runmgr.tensors.tensorfile import as_bytes
 
@@ -126,9 +126,9 @@ class _Unpacking:
             case "same":
                 return bulk.taken(self._things, self._numbers(column["numbers"]))
             case "arrays":
-                return self._numbered(self._arrays(column, count))
+                return self._numbered(self._laid_out(column, self._arrays(column, count)))
             case "tensors":
-                return self._numbered(self._tensors(column, count))
+                return self._numbered(self._laid_out(column, self._tensors(column, count)))
             case "tuple":
                 kind = self._packed.classes[column["class"]] if "class" in column else tuple
                 return list(map(tuple.__new__, itertools.repeat(kind), self._rows(column, count)))
@@ -191,9 +191,18 @@ class _Unpacking:
         shapes = column["shapes"]
         if "which" not in column and shapes[0]:
             return flat.reshape(count, *shapes[0])
-        which = self._numbers(column["which"]) if "which" in column else np.zeros(count, np.int64)
+        which = self._which(column, count)
         sizes = np.array(list(map(math.prod, shapes)))[which]
         return map(type(flat).reshape, _cut(flat, sizes), bulk.taken(shapes, which))
+
+    def _which(self, column: Column, count: int) -> Numbers:
+        return self._numbers(column["which"]) if "which" in column else np.zeros(count, np.int64)
+
+    def _laid_out(self, column: Column, values: list[Any]) -> list[Any]:
+        if "strides" not in column:
+            return values
+        strides = bulk.taken(column["strides"], self._which(column, len(values)))
+        return list(map(layouts.laid_out, values, strides))
 
     # Each gets memory of its own, or one item that a buffer still holds would keep the whole block.
 

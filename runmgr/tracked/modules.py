@@ -13,7 +13,7 @@ from runmgr.messages import listed
 from runmgr.objects import digests
 from runmgr.objects.parts import set_grad
 from runmgr.objects.records import Placeholder, fit_tree
-from runmgr.tensors import sharded
+from runmgr.tensors import layouts, sharded
 
 _SYNCED = "require_forward_param_sync"
 # Looked up only if imported: some of these take seconds to import.
@@ -120,6 +120,11 @@ class View:
         live = self.real_state()
         real = {self.plain_key(key): key for key in live}
         tensors = self.tensors("_parameters") | self.tensors("_buffers")
+        # torch refuses to copy into one that is expanded.
+        expanded = [key for key in state if 0 in (layouts.of(tensors.get(key)) or ())]
+        for key in expanded:
+            layouts.copy(tensors[key].detach(), state[key])
+        state = {key: value for key, value in state.items() if key not in expanded}
         if self._loads_plainly() and all(_is_plain(tensors.get(k), v) for k, v in state.items()):
             # load_state_dict takes time quadratic in the number of sibling modules.
             if state:

@@ -11,6 +11,7 @@ from runmgr.objects.decoder import as_dataclass
 from runmgr.objects.parts import SCALARS
 from runmgr.objects.records import (
     Composed,
+    Derived,
     Generator,
     Instance,
     Kept,
@@ -94,7 +95,7 @@ class _Flattening:
                 return None
             case Window():
                 return value.onto(self.plain(value.base, name))
-            case Leaf():
+            case Leaf() | Derived():
                 return self.plain(value.data, name)
             case Generator():
                 return self.plain(value.state, name)
@@ -104,7 +105,7 @@ class _Flattening:
                 items = list(value.items())
                 value.clear()
                 for index, (key, item) in enumerate(items):
-                    key = index if isinstance(key, Instance | Reference | Leaf) else key
+                    key = index if isinstance(key, Instance | Reference | Leaf | Derived) else key
                     value[key] = self.plain(item, f"{name}.{key}")
                 return value
             case list() | deque():

@@ -29,5 +29,11 @@ class TrackedGenerator(Tracked):
     def begin(self, state: Any) -> None:
         self.first = {}
 
+    def stored_whole(self) -> list[Any]:
+        return []
+
+    def stored_contents(self, lookup: Lookup) -> list[Any]:
+        return [self.value]
+
     def load(self, stored: Stored, lookup: Lookup) -> None:
         rng.set_generator_state(self.value, stored.state)

@@ -11,7 +11,7 @@ from torch import nn
 from runmgr.errors import CheckpointError, Misfit
 from runmgr.objects import changes, parts, rng
 from runmgr.objects.graph import Scope
-from runmgr.tensors import sharded
+from runmgr.tensors import layouts, sharded
 from runmgr.tracked import modules, published, retune
 from runmgr.tracked.kinds.base import MODULE, Lookup, Stored, Tracked
 from runmgr.tracked.modules import View
@@ -24,6 +24,10 @@ def _signature(state: Mapping[str, Any]) -> str:
         for key, value in state.items()
     ]
     return xxhash.xxh3_64_hexdigest(repr(layout).encode())
+
+
+def _layouts(state: Mapping[str, Any]) -> set[tuple[str, layouts.Layout]]:
+    return {(key, layout) for key, value in state.items() if (layout := layouts.of(value))}
 
 
 class TrackedModule(Tracked):
@@ -55,6 +59,8 @@ class TrackedModule(Tracked):
         self._followed: dict[str, str] = {}  # For a signature that a load gave it, the stored one.
         self._rebound: set[str] = set()  # The buffers that a loop has replaced.
         self._is_retyped = False
+        self._relaid: set[str] = set()  # The tensors that training has laid out in another way.
+        self._layouts, self._has_looped = _layouts(state), False
         self._remember(view)
 
     def _remember(self, view: View) -> None:
@@ -69,7 +75,9 @@ class TrackedModule(Tracked):
         if not begins_loop:
             return
         view = View(self.value)
-        signature = _signature(view.state())
+        signature = _signature(state := view.state())
+        if not self._has_looped:
+            self._layouts, self._has_looped = _layouts(state), True
         self._at_loop = self._followed.get(signature, signature)
         self._remember(view)
 
@@ -112,6 +120,9 @@ class TrackedModule(Tracked):
         extras |= {"built": self._built, "at_loop": self._at_loop, "rebound": sorted(self._rebound)}
         if not lookup.rank and (described := published.describe(view, state)):
             extras["published"] = described
+        self._relaid |= {key for key, _ in self._layouts ^ _layouts(state)}
+        if self._relaid:
+            extras["relaid"] = sorted(self._relaid)
         if self._is_retyped:
             extras["is_retyped"] = True
         return Stored(self.kind, state, extras, self.first, self.replaced_in)
@@ -186,13 +197,17 @@ class TrackedModule(Tracked):
         for key, live in tensors.items():
             if nn.parameter.is_lazy(live) and isinstance(saved := state.get(key), torch.Tensor):
                 live.materialize(saved.shape, dtype=saved.dtype)
+        self._relaid.update(stored.extras.get("relaid", ()))
         for key, live in tensors.items() if takes_shapes or takes_dtypes else ():
             if modules.has_shape(key, live) and isinstance(saved := state.get(key), torch.Tensor):
                 shape, dtype = (
                     (saved if takes_shapes else live).shape,
                     (saved if takes_dtypes else live).dtype,
                 )
-                changed |= parts.follow(live, shape, dtype)
+                is_relaid = shape == saved.shape and (key in self._relaid or shape != live.shape)
+                changed |= parts.follow(
+                    live, shape, dtype, layouts.of(saved if is_relaid else live)
+                )
         if changed:
             self._followed[_signature(self.state())] = stored.extras["at_loop"]
         self._is_retyped |= bool(stored.extras.get("is_retyped"))

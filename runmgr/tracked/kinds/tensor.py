@@ -6,7 +6,7 @@ import torch
 
 from runmgr.errors import CheckpointError
 from runmgr.objects import parts
-from runmgr.tensors import sharded
+from runmgr.tensors import layouts, sharded
 from runmgr.tracked import modules
 from runmgr.tracked.kinds.base import TENSOR, Lookup, Stored, Tracked
 
@@ -31,15 +31,16 @@ class TrackedTensor(Tracked):
 
     def begin(self, state: Any) -> None:
         super().begin(state)
-        self._built = self._layout()
+        self._built = self._form()
 
-    def _layout(self) -> list[Any]:
-        is_lazy = torch.nn.parameter.is_lazy(self.value)
-        return [] if is_lazy else [list(self.value.shape), str(self.value.dtype)]
+    def _form(self) -> list[Any]:
+        if torch.nn.parameter.is_lazy(value := self.value):
+            return []
+        return [list(value.shape), str(value.dtype), *(layouts.of(value) or ())]
 
     def stored(self, lookup: Lookup) -> Stored:
         stored = super().stored(lookup)
-        if stored.extras and self._layout() != self._built:
+        if stored.extras and self._form() != self._built:
             stored.extras["built"] = self._built  # Training has resized or converted it in place.
         return stored
 
@@ -64,8 +65,9 @@ class TrackedTensor(Tracked):
 
     def load(self, stored: Stored, lookup: Lookup) -> None:
         if stored.extras.get("built") == self._built:
-            parts.follow(self.value, stored.state.shape, stored.state.dtype)
-        self.value.detach().copy_(sharded.fit(stored.state, self.value))
+            state = stored.state
+            parts.follow(self.value, state.shape, state.dtype, layouts.of(state))
+        layouts.copy(self.value.detach(), sharded.fit(stored.state, self.value))
         if stored.extras:
             self.value.requires_grad = stored.extras["requires_grad"]
             parts.set_grad(self.value, stored.extras["grad"])

@@ -1,0 +1,304 @@
+"""A value comes back with its class, attributes and layout, or the resume says that it cannot."""
+
+import collections
+import functools
+import operator
+import random
+import re
+import threading
+from pathlib import Path, PurePosixPath, PureWindowsPath
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from omegaconf import OmegaConf
+from torch import nn
+
+from tests.state.resuming import plainly
+from tests.stops import attempt, digest
+
+HOLDERS = "a variable", "a long list", "a named dict", "the set-up", "a dict named in the set-up"
+
+
+class Boxes(torch.Tensor):
+    pass
+
+
+class Scaled(nn.Parameter):
+    pass
+
+
+class Series(np.ndarray):
+    pass
+
+
+class Dice(random.Random):
+    pass
+
+
+class Stream(np.random.Generator):
+    pass
+
+
+class Blob(bytes):
+    pass
+
+
+class Buffer(bytearray):
+    pass
+
+
+class Cache(collections.UserDict):
+    pass
+
+
+class Pair(collections.namedtuple("Pair", "left right")):
+    pass
+
+
+def noted(value):
+    value.note = [1.5]
+    return value
+
+
+def hooked(tensor):
+    tensor.register_hook(double)
+    return tensor
+
+
+def double(grad):
+    return 2 * grad
+
+
+def spawned(generator):
+    generator.spawn(2)
+    return generator
+
+
+def array():
+    return np.arange(48, dtype="f4").reshape(2, 4, 6)
+
+
+def tensor():
+    return torch.arange(48.0).reshape(2, 4, 2, 3).clone()
+
+
+def same(value):
+    return value
+
+
+def layout(shape, strides, size):
+    """All that a kernel goes by: the order of the sides, their directions, and where gaps are."""
+    sides = sorted((abs(by), side) for side, by in enumerate(strides) if by and shape[side] > 1)
+    ends = [size, *(by * shape[side] for by, side in sides)]
+    gaps = [(side, by != end) for (by, side), end in zip(sides, ends, strict=False)]
+    is_dense = all(strides) and not any(gap for _, gap in gaps)
+    signs = [np.sign(by).item() for by, length in zip(strides, shape, strict=True) if length > 1]
+    return gaps, signs, is_dense and size == 1 and list(strides)
+
+
+def describe(value):
+    """It uses nothing of runmgr's."""
+    match value:
+        case torch.Tensor():
+            hooks = [hook.__name__ for hook in (value._backward_hooks or {}).values()]
+            own = value.tolist(), value.requires_grad, layout(value.shape, value.stride(), 1), hooks
+        case np.ndarray():
+            own = value.tolist(), layout(value.shape, value.strides, value.itemsize)
+        case random.Random():
+            own = hash(value.getstate()[1])
+        case np.random.Generator():
+            own = value.bit_generator.state, value.bit_generator.seed_seq.state
+        case np.random.BitGenerator():
+            own = value.state
+        case collections.defaultdict():
+            own = describe(dict(value)), value.default_factory and value.default_factory()
+        case dict():
+            own = [(key, describe(item)) for key, item in value.items()]
+        case list() | tuple():
+            own = list(map(describe, value))
+        case int():
+            own = hex(value)
+        case type() | np.ufunc():
+            return repr(value)
+        case _ if type(value).__repr__ is object.__repr__ or isinstance(value, functools.partial):
+            own = None
+        case _:
+            own = repr(value)
+    attributes = getattr(value, "__dict__", {})
+    return type(value).__name__, own, [(k, describe(attributes[k])) for k in sorted(attributes)]
+
+
+# How each is made, and what training then does to it.
+VALUES = {
+    "a Fortran array": (lambda: np.asfortranarray(array()), same),
+    "a transposed array": (lambda: array().transpose(1, 2, 0), same),
+    "a reversed array": (lambda: array()[:, ::-1], same),
+    "every third column": (lambda: array()[..., ::3], same),
+    "a broadcast array": (lambda: np.broadcast_to(array()[0], (3, 4, 6)), same),
+    "a channels-last tensor": (lambda: tensor().to(memory_format=torch.channels_last), same),
+    "one channel, last": (
+        lambda: tensor()[:, :1].clone(memory_format=torch.channels_last),
+        same,
+    ),
+    "a column of a tensor": (lambda: tensor().view(8, 6)[:, 1].detach(), same),
+    "a crop": (lambda: tensor()[..., 1:].detach(), same),
+    "an expanded tensor": (lambda: torch.arange(3.0).expand(4, 3).detach(), same),
+    "a transposed parameter": (lambda: nn.Parameter(torch.ones(3, 2).t()), same),
+    "a tensor with a note": (tensor, noted),
+    "a parameter with a note": (lambda: nn.Parameter(tensor()), noted),
+    "a parameter with a hook": (lambda: nn.Parameter(tensor()), hooked),
+    "a tensor's subclass": (lambda: tensor().as_subclass(Boxes), noted),
+    "a parameter's subclass": (lambda: Scaled(tensor()), noted),
+    "an array's subclass": (lambda: array().view(Series), noted),
+    "a record array": (lambda: np.rec.array([(1, 2.0)], "i4,f8"), same),
+    "a state dict": (lambda: nn.Linear(1, 1).state_dict(), same),
+    "a generator's subclass": (lambda: Dice(1), noted),
+    "a generator that has spawned": (lambda: np.random.default_rng(5), spawned),
+    "a namedtuple with a note": (lambda: noted(Pair(1, 2.0)), same),
+    "a defaultdict with a lambda": (lambda: collections.defaultdict(lambda: 0.5, a=1), same),
+    "a ChainMap": (lambda: collections.ChainMap({"a": 1}, {"a": 2}), same),
+    "a mapping of the user's": (lambda: Cache(a=1), noted),
+    "pure paths": (lambda: (PurePosixPath("a/b"), PureWindowsPath("c:/d"), Path("e")), same),
+    "pandas' times": (lambda: (pd.Timestamp(1234567891, unit="ns"), pd.Timedelta(7)), same),
+    "a number of 5,000 digits": (lambda: 7**6000, same),
+}
+# Only objects, and not named containers, may hold these.
+CODE = {
+    "a ufunc": (lambda: np.sin, lambda _: np.cos),
+    "a NumPy type": (lambda: np.float32, lambda _: np.int8),
+    "a memory format": (lambda: torch.contiguous_format, lambda _: torch.channels_last),
+}
+LOST = {
+    "a bit generator": (lambda: None, lambda _: np.random.PCG64(3)),
+    "a subclass of NumPy's generator": (lambda: None, lambda _: Stream(np.random.PCG64(3))),
+    "a subclass of bytearray": (lambda: None, lambda _: Buffer(b"ab")),
+    "a subclass of bytes": (lambda: None, lambda _: Blob(b"ab")),
+    "another pattern": (lambda: re.compile("a"), lambda _: re.compile("b")),
+    "another key": (lambda: operator.itemgetter(0), lambda _: operator.itemgetter(1)),
+}
+
+
+def training_with(holder, make, change):
+    def training(run, tick):
+        torch.manual_seed(0)
+        held = make() if holder == "the set-up" else None
+        state = {"held": make() if holder == "a dict named in the set-up" else None}
+        run.restore(state=state)
+        for step in run.steps(until=5):
+            if step == 1 and holder == "a long list":
+                held = [change(make()) for _ in range(1001)]
+            elif step == 1 and "named" in holder:
+                state["held"] = change(state["held"] if "set-up" in holder else make())
+            elif step == 1:
+                held = change(held if "set-up" in holder else make())
+            tick()
+        return repr(describe([held[::500] if holder == "a long list" else held, state]))
+
+    return training
+
+
+def twice_resumed(training):
+    """Whether it ends as under plain loops, and what was said."""
+    expected, _ = plainly(training)
+    outcomes = [attempt(training, stop_at=stop, background_save=False) for stop in (2, 1, None)]
+    return outcomes[-1].result == (digest(expected), []), "".join(each.said for each in outcomes)
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+@pytest.mark.parametrize("name", VALUES)
+def test_it_comes_back_as_it_was(name, holder):
+    assert twice_resumed(training_with(holder, *VALUES[name])) == (True, "")
+
+
+@pytest.mark.parametrize("holder", ["a variable", "a long list", "the set-up"])
+@pytest.mark.parametrize("name", CODE)
+def test_a_librarys_constant_comes_back(name, holder):
+    assert twice_resumed(training_with(holder, *CODE[name])) == (True, "")
+
+
+@pytest.mark.parametrize("holder", ["a variable", "a long list", "the set-up"])
+@pytest.mark.parametrize("name", LOST)
+def test_what_cannot_be_made_again_stops_the_resume(name, holder):
+    is_same, said = twice_resumed(training_with(holder, *LOST[name]))
+    assert not is_same and "cannot be put back as it was:\n  held" in said
+
+
+@pytest.mark.parametrize("count", [3, 1200])
+@pytest.mark.parametrize("is_named", [False, True])
+def test_the_id_of_an_object_is_that_of_the_same_object_again(count, is_named):
+    earlier = threading.local()  # Kept alive, so that the next attempt has other addresses.
+    earlier.rows = []
+
+    def training(run, tick):
+        rows, state = [torch.zeros(1) for _ in range(count)], {}
+        earlier.rows.append(rows)
+        run.restore(**{"state": state} if is_named else {})
+        for step in run.steps(until=5):
+            if step == 1:
+                state |= {"keys": {id(row): 0 for row in rows}, "set": set(map(id, rows))}
+                state |= {"pairs": {(id(row), 0): 0 for row in rows}, "list": [*map(id, rows)]}
+            tick()
+        ids = [*map(id, rows)]
+        pairs = [key for key, _ in state["pairs"]]
+        return [*state["keys"]] == pairs == state["list"] == ids, state["set"] == set(ids)
+
+    assert twice_resumed(training) == (True, "")
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_weights_keep_the_layout_that_training_gave_them(is_named):
+    def training(run, tick):
+        model, loose = nn.Sequential(nn.Conv2d(2, 3, 2), nn.Linear(3, 3)), torch.ones(3, 3)
+        model.register_buffer("mask", torch.ones(2, 2))
+        optimizer = torch.optim.SGD(model.parameters())
+        run.restore(**{"model": model, "optimizer": optimizer, "loose": loose} if is_named else {})
+        for step in run.steps(until=5):
+            if step == 1:
+                model[0].to(memory_format=torch.channels_last)
+                model[1].weight.data = torch.linalg.qr(model[1].weight.data).Q
+                model.mask, loose.data = torch.arange(2.0).expand(2, 2), loose.data.t()
+                model.append(nn.Conv2d(3, 2, 2).to(memory_format=torch.channels_last))
+            tick()
+        return repr(describe([*model.parameters(), model.mask, loose]))
+
+    assert twice_resumed(training) == (True, "")
+
+
+def test_a_layout_that_the_set_up_has_gained_stays():
+    def training(run, tick):
+        model = nn.Conv2d(2, 3, 2)
+        run.restore(model=model)
+        model.to(memory_format=torch.channels_last if run.step else torch.contiguous_format)
+        for _ in run.steps(until=3):
+            tick()
+        assert model.weight.is_contiguous(memory_format=torch.channels_last)
+
+    attempt(training, stop_at=1)
+    assert attempt(training).result == (digest(None), [])
+
+
+def test_a_view_into_a_new_fortran_array_is_a_view_again():
+    def training(run, tick):
+        whole = row = None
+        for step in run.steps(until=5):
+            if step == 1:
+                row = (whole := array().transpose(1, 2, 0).copy("K"))[1]
+            row += 1
+            tick()
+        return whole.tolist()
+
+    assert twice_resumed(training) == (True, "")
+
+
+def test_a_config_of_a_library_that_training_puts_into_a_named_dict():
+    def training(run, tick):
+        run.restore(state=(state := {}))
+        for step in run.steps(until=5):
+            if step == 1:
+                state["config"] = OmegaConf.create({"rate": 0.5, "inner": {"twice": "${rate}"}})
+            tick()
+        return state["config"].inner.twice
+
+    assert twice_resumed(training) == (True, "")
