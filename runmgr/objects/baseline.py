@@ -155,11 +155,18 @@ class Baseline:
 
     # Building it.
 
-    def add(self, roots: Mapping[str, Any], apart: Collection[int] = ()) -> list[Group]:
-        """Note what these lead to, apart from what is known and the objects with these ids."""
+    def add(
+        self, roots: Mapping[str, Any], apart: Collection[int] = (), kept: Collection[int] = ()
+    ) -> list[Group]:
+        """Note what these lead to, apart from what is known and the objects with these ids.
+
+        A root that it has already is noted anew, but for the objects that are `kept`.
+        """
         if not roots:
             return []
-        self.forget(roots)
+        staying = self.numbers_at(bulk.numbers(kept, len(kept)))
+        self._forget(roots)
+        self.is_gone[staying[staying >= 0]] = False
         self.holds_on, self._steps = True, {}
         nowhere = np.full(1, -1)
         count, known = len(self.groups), len(self.roots)
@@ -219,8 +226,7 @@ class Baseline:
                 column.numbers = self.numbers_at(column.addresses[column.at])
                 column.addresses[column.at[column.numbers < 0]] = 0
 
-    def forget(self, names: Iterable[str]) -> None:
-        """The next `add` notes anew what these roots led to."""
+    def _forget(self, names: Iterable[str]) -> None:
         names = set(names) & self._root_places.keys()
         if roots := [index for index, name in enumerate(self.roots) if name in names]:
             for group in self.groups:

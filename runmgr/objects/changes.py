@@ -91,26 +91,30 @@ def _process_ids(assigned: dict[str, Any]) -> dict[str, Composed]:
     return {name: Composed("process", []) for name in found if assigned[name] == os.getpid()}
 
 
-def _delta(baseline: Baseline, changed: Changed, is_left: Untracked) -> Delta | None:
+def _delta(search: Search, changed: Changed, is_left: Untracked) -> Delta | None:
     value, row = changed.value, changed.row
-    path = baseline.path(changed.group.first + row)
+    path = search.baseline.path(changed.group.first + row)
+    exempt = search.exempt.attributes.get(id(value), ())
     if is_left(where := label(path)):
         return None
     delta = Delta(Kept(path, type(value).__name__), {}, [], None, [], None, [])
     for table in changed.tables:
+        is_first = not (table.is_attributes or table.lengths[row])
+        is_hooks = parts.has_our_hook(value)
         if not table.facet.values or (
-            not table.is_attributes and not table.lengths[row] and parts.content_type(type(value))
+            is_first and parts.content_type(type(value)) and not is_hooks
         ):
             delta.items = Whole(value)
-        else:
-            assigned, gone, order = _differences(table, row, _entries(table, value))
-            for key in [k for k in assigned if is_left(_label(table, where, k))] if is_left else ():
-                del assigned[key]
-            if table.is_attributes:
-                delta.attributes = assigned | _process_ids(assigned)
-                delta.deleted = [name for name, _ in gone]
-            else:
-                delta.items, delta.removed, delta.order = assigned, gone, order
+            continue
+        assigned, gone, order = _differences(table, row, _entries(table, value))
+        for key in [k for k in assigned if is_left(_label(table, where, k))] if is_left else ():
+            del assigned[key]
+        if table.is_attributes:
+            assigned = {name: item for name, item in assigned.items() if name not in exempt}
+            delta.attributes = assigned | _process_ids(assigned)
+            delta.deleted = [name for name, _ in gone]
+        elif (assigned := parts.without_ours(assigned) if is_hooks else assigned) or gone or order:
+            delta.items, delta.removed, delta.order = assigned, gone, order
     data = changed.group.shape.data
     if changed.twin_of is not None:
         delta.data = [Composed("detached", [changed.twin_of])]
@@ -118,7 +122,8 @@ def _delta(baseline: Baseline, changed: Changed, is_left: Untracked) -> Delta | 
     elif data and data.read and (changed.has_new_data or isinstance(value, types.GeneratorType)):
         delta.data = [data.read(value)]
         changed.group.digests.pop(row, None)  # It stays changed, and needs no more hashing.
-    return delta
+    is_empty = delta.items is None and not (delta.attributes or delta.deleted or delta.data)
+    return None if is_empty else delta
 
 
 def deltas(
@@ -128,9 +133,7 @@ def deltas(
     while due := sorted(search.changed.keys() - done):
         done.update(due)
         for changed in map(search.changed.__getitem__, due):
-            if not is_stored(changed.value) and (
-                delta := _delta(search.baseline, changed, is_left)
-            ):
+            if not is_stored(changed.value) and (delta := _delta(search, changed, is_left)):
                 yield delta
 
 

@@ -166,6 +166,7 @@ class Encoder:
 
     def _mapping(self, value: Mapping[Any, Any], path: str, may_pack: bool = True) -> Any:
         prefix, has_text_keys = f"{path}/" if path else "", False
+        value = parts.without_ours(value) if parts.has_our_hook(value) else value
         if may_pack and (packed := self.graph.packed(value, path)):
             keys, values = [{"$": Placeholder.COLUMNS.value}], [packed]
         elif has_text_keys := set(map(type, value)) <= _TEXT:

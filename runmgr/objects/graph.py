@@ -494,10 +494,10 @@ class Graph:
             kind is types.FunctionType
             and names.by_name(description.removeprefix("code ")) is not value
         ):
-            return Composed(
-                "closure",
-                [description, names.signature(value.__code__), Whole(parts.attributes(value))],
-            )
+            # Not its `__module__`, which a wrapper takes from the function that it wraps.
+            home = f"code {value.__globals__.get('__name__')}:{value.__code__.co_qualname}"
+            fields = Whole(parts.attributes(value))
+            return Composed("closure", [home, names.signature(value.__code__), fields])
         if kind in _COMPOSED:
             return Composed(_COMPOSED[kind], parts.items(value))
         if shape.role is Treatment.ITERATOR and (recipe := parts.items(value)):

@@ -317,11 +317,18 @@ def _attribute_facet(plumbing: frozenset[str], is_wrapper: bool) -> Facet:
         if is_wrapper:
             return {name: item for name, item in found.items() if name in services.WRAPPED}
         for name in plumbing:
-            found.pop(name, None)
+            if name in found and not _is_users_callable(found[name]):
+                del found[name]
         found["__class__"] = type(value)  # It leads to the class's own attributes, and may change.
         return found
 
     return Facet(read, set_attribute, dict.values)
+
+
+def _is_users_callable(value: Any) -> bool:
+    """Such as their own wrapper of `optimizer.step`, where libraries put theirs too."""
+    function = value.__func__ if type(value) is types.MethodType else value
+    return is_users(function) if type(function) is types.FunctionType else callable(value)
 
 
 def _own_dicts(values: list[Any]) -> Iterator[dict[str, Any]]:
@@ -376,6 +383,14 @@ def _namespace(code: Any) -> dict[str, Any]:
 
 def _is_our_patch(item: Any) -> bool:
     return type(item) is types.FunctionType and is_our_file(item.__code__.co_filename)
+
+
+def has_our_hook(value: Any) -> bool:
+    return type(value) is OrderedDict and any(map(_is_our_patch, value.values()))
+
+
+def without_ours(hooks: Any) -> Any:
+    return type(hooks)(each for each in hooks.items() if not _is_our_patch(each[1]))
 
 
 def _assign(code: Any, name: str, item: Any) -> None:

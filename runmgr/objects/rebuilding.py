@@ -130,9 +130,8 @@ def closure_code(
     outer = users_code(f"{module}:{qualified.partition('.<locals>')[0]}")
     homes = [(outer.__code__, outer.__globals__)] if type(outer) is types.FunctionType else []
     homes += [(frame.f_code, frame.f_globals) for frame in _users_frames()]
-    homes += [
-        (e.__code__, e.__globals__) for e in others if e.__module__ == module and parts.is_users(e)
-    ]
+    others = (each for each in others if each.__globals__.get("__name__") == module)
+    homes += [(e.__code__, e.__globals__) for e in others if parts.is_users(e)]
     known += [(each, space) for code, space in homes for each in frames.nested(code)]
     named = {code: space for code, space in reversed(known) if code.co_qualname == qualified}
     same = [code for code in reversed(named) if names.signature(code) == signature]

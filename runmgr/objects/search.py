@@ -1,6 +1,6 @@
 """Finding which objects of the baseline have changed, among those that code can still reach."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ class Exempt(NamedTuple):
     whole: Collection[int] = ()  # Not looked into.
     contents: Collection[int] = ()  # Only their attributes count, and what their items lead to.
     weight_behind: Callable[[Any], Any] = lambda tensor: None  # The one whose memory a tensor has.
+    attributes: Mapping[int, Collection[str]] = {}  # Only their other attributes count.
 
     def content_addresses(self) -> Numbers:
         return bulk.numbers(self.contents, len(self.contents))

@@ -2,7 +2,7 @@
 
 This happens more than once in a resume. Before the last time, code that has yet to run again may
 still make what is missing, and must not find its own work done. So until then nothing is reported,
-no iterator is moved, and no module's layers or hooks are touched.
+no iterator is moved, and no layers or hooks are touched.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -17,16 +17,18 @@ from runmgr.objects import changes, iterators, openings, parts, rng
 from runmgr.objects.baseline import label
 from runmgr.objects.loader import Loader, NoService
 from runmgr.objects.parts import ABSENT
-from runmgr.objects.records import Delta
+from runmgr.objects.records import Composed, Delta
 from runmgr.objects.search import Search
 from runmgr.tracked.kinds.base import STATEFUL
 from runmgr.tracked.lookup import Lookup
 from runmgr.tracked.set_up import is_setting, setting_name
 from runmgr.tracked.unnamed import DATA, Unnamed, shown
 
-_STRUCTURE = [
-    name for name, item in vars(torch.nn.Module()).items() if isinstance(item, dict | set)
-]
+_LAYERS_AND_HOOKS = {k for k, v in vars(torch.nn.Module()).items() if isinstance(v, dict | set)}
+
+
+def _is_structure(attribute: Any) -> bool:
+    return attribute in _LAYERS_AND_HOOKS or str(attribute).startswith("_optimizer_")
 
 
 class Outcome:
@@ -179,15 +181,16 @@ class PuttingBack:
         spared = set() if self._is_last else _structures(baseline, [target for _, target, _ in due])
         spared |= {
             id(target)
-            for _, target, _ in due
-            if not self._is_last and isinstance(target, parts.MOVING)
+            for delta, target, _ in due
+            if not self._is_last and (isinstance(target, parts.MOVING) or _wraps_step(delta))
         }
         targets = {id(target) for _, target, _ in due}
         for number, changed in search.changed.items():
             path = baseline.path(number)
             if id(changed.value) not in targets and self._may_undo(changed.value, path, roots):
                 with self._within(path):
-                    changes.undo(changed, label(path), untracked, self._rule(path, targets))
+                    rule = self._rule(changed.value, path, targets)
+                    changes.undo(changed, label(path), untracked, rule)
         # Iterators last, as moving them runs code that reads the rest.
         for delta, target, place in sorted(due, key=lambda each: isinstance(each[1], parts.MOVING)):
             is_shared = not self.takes_generators and isinstance(target, rng.GENERATOR_TYPES)
@@ -197,7 +200,7 @@ class PuttingBack:
                 and not is_shared
             ):
                 with self._within(delta.target.path):
-                    rule = self._rule(delta.target.path, targets)
+                    rule = self._rule(target, delta.target.path, targets)
                     changes.apply(delta, target, place, self._loader, untracked, rule)
                 self._unnamed.written.add(id(target))
                 self._assigned |= {setting_name(target, name) for name in delta.attributes}
@@ -210,8 +213,10 @@ class PuttingBack:
         named = self._unnamed.tracker.objects.get(root)
         return named.kind == STATEFUL if named else root in self._unnamed.self_loading
 
-    def _rule(self, path: list[str], targets: set[int]) -> changes.MayUndo:
+    def _rule(self, value: Any, path: list[str], targets: set[int]) -> changes.MayUndo:
         """What a `load_state_dict` has set stays, unless it is a setting or we fill the old one."""
+        if (loaded := self._lookup.exempt.attributes.get(id(value))) is not None:
+            return lambda key, first: key not in loaded
         if not self._loads_itself(path[0]):
             return lambda key, first: True
         return lambda key, first: (
@@ -232,7 +237,7 @@ class PuttingBack:
             return False
         if root and roots is not None and root.kind != STATEFUL:
             return False
-        is_structure = isinstance(value, torch.nn.Module) or path[-1][1:] in _STRUCTURE
+        is_structure = isinstance(value, torch.nn.Module) or _is_structure(path[-1][1:])
         return self._is_last or not is_structure
 
     def _target(self, delta: Delta) -> tuple[Delta, Any, Any] | None:
@@ -299,12 +304,17 @@ def _differing(then: Mapping[str, int], now: Mapping[str, int], apart: Iterable[
     return [key for key in then if now.get(key, then[key]) != then[key] and key not in apart]
 
 
+def _wraps_step(delta: Delta) -> bool:
+    """A scheduler that the code has yet to build would take that for the optimizer's own method."""
+    return type(delta.attributes.get("step")) is Composed
+
+
 def _structures(baseline: Any, targets: list[Any]) -> set[int]:
-    """The modules whose layers, weights or hooks are among these, with all their own containers."""
+    """The owners of the layers, weights or hooks among these, with all their own containers."""
     changed, found = set(map(id, targets)), set[int]()
-    for _, module in baseline.of_kind(torch.nn.Module) if changed else ():
-        own = {id(item) for name, item in vars(module).items() if name in _STRUCTURE}
-        found |= {id(module), *own} if own & changed else set()
+    for _, owner in baseline.of_kind((torch.nn.Module, torch.optim.Optimizer)) if changed else ():
+        own = {id(item) for name, item in vars(owner).items() if _is_structure(name)}
+        found |= {id(owner), *own} if own & changed else set()
     return found
 
 

@@ -351,11 +351,6 @@ class Restorer:
         self._load(waiting, lookup)
         if putting:
             putting.compare(has_same_setup=self._same_ranks and not self._changes)
-            for each in self._optimizers():
-                if (then := (ready | waiting).get(each.name)) and not each.has_hooks_of(then):
-                    putting.outcome.losses[f"the hooks of {each.name}"] = (
-                        "training has added or removed one. Register it before the loop"
-                    )
         lookup.close()
 
     def _optimizers(self) -> list[TrackedOptimizer]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Protocol
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
 from runmgr.objects import rng
 from runmgr.objects.baseline import Baseline
@@ -29,6 +30,7 @@ class Named(Protocol):
     def weights(self, lookup: "Lookup") -> dict[str, Any]: ...
     def stored_whole(self) -> list[Any]: ...
     def stored_contents(self, lookup: "Lookup") -> list[Any]: ...
+    def stored_attributes(self) -> dict[int, set[str]]: ...
 
 
 class Lookup:
@@ -61,7 +63,9 @@ class Lookup:
         whole = [*rng.global_generators(), *self.left_alone]
         whole += [value for each in named for value in each.stored_whole()]
         contents = {id(value) for each in named for value in each.stored_contents(self)}
-        return Exempt(set(map(id, whole)), contents, functools.partial(_behind, self._by_address))
+        attributes = {k: v for each in named for k, v in each.stored_attributes().items()}
+        behind = functools.partial(_behind, self._by_address)
+        return Exempt(set(map(id, whole)), contents, behind, attributes)
 
     @functools.cached_property
     def search(self) -> Search:
@@ -149,14 +153,14 @@ class Lookup:
     def _is_named(self, value: Any, only_models: bool) -> bool:
         if isinstance(value, torch.Tensor) and address_of(value) in self._by_address.weights:
             return True
-        is_model = isinstance(value, torch.nn.Module | torch.optim.Optimizer)
+        is_model = isinstance(value, torch.nn.Module | torch.optim.Optimizer | LRScheduler)
         # Unnamed state fills a model that was named late with all but its weights.
         is_due = is_model and self.has_structure and self.baseline.number_of(value) is None
         return id(value) in self.names and (is_model or not only_models) and not is_due
 
     def loader(self) -> Loader:
         if self._loader is None:
-            own = [e for e in self._objects.values() if e.kind in ("optimizer", "scheduler")]
+            own = [e for e in self._objects.values() if e.kind == "optimizer"]
             keeps = {id(v) for e in own for v in e.stored_whole()}
             self._loader = Loader(
                 self.program._replace(find=self._find, is_named=self._is_named, keeps=keeps)

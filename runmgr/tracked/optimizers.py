@@ -1,14 +1,16 @@
 """Optimizers, loaded so that their state is exactly what an unbroken run would hold."""
 
 import copy
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
-from runmgr import compat
+from runmgr import compat, patching
 from runmgr.objects import parts
 from runmgr.objects.parts import SCALARS
 from runmgr.objects.records import children
@@ -16,6 +18,7 @@ from runmgr.tensors import cuda_graphs, sharded
 from runmgr.tracked.in_place import InPlace
 
 _NOT_SETTINGS = ("params", "param_names")
+_hook_keys = itertools.count(-1, -1)
 
 
 def is_torchs_own(optimizer: Optimizer) -> bool:
@@ -44,6 +47,12 @@ def has_own_loader(optimizer: Optimizer) -> bool:
 def has_hooks(optimizer: Optimizer) -> bool:
     """Wrappers often inherit from Optimizer without calling its constructor."""
     return hasattr(optimizer, "_optimizer_step_pre_hooks")
+
+
+def hook(register: Callable[..., Any], function: Callable[..., Any], **options: Any) -> Any:
+    """Ours take no running number, so the user's have the same keys in every attempt."""
+    with patching.replaced(RemovableHandle, "next_id", next(_hook_keys)):
+        return register(function, **options)
 
 
 def settings(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -250,7 +259,7 @@ def _keeping_containers(optimizer: Optimizer) -> Iterator[None]:
                 old.update(new)
         vars(loaded).update(state=state, param_groups=groups)
 
-    with optimizer.register_load_state_dict_post_hook(take_back, prepend=True):
+    with hook(optimizer.register_load_state_dict_post_hook, take_back, prepend=True):
         yield
 
 

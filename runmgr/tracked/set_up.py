@@ -1,6 +1,6 @@
 """What the set-up has built: the baseline, and digests that tell if it builds the same again."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -32,10 +32,12 @@ class SetUp:
         self._values: dict[str, set[str]] = {}  # Of each setting, in all objects of its class.
 
     @contextmanager
-    def noting(self, roots: Mapping[str, Any]) -> Iterator[list[Numbers]]:
+    def noting(
+        self, roots: Mapping[str, Any], kept: Collection[int] = ()
+    ) -> Iterator[list[Numbers]]:
         """Add these. The block lists the addresses of those whose data is stored in any case."""
         baseline, stored = self.baseline, [np.zeros(0, np.int64)]
-        groups = [] if self.is_over else baseline.add(roots, set(map(id, self.loaded)))
+        groups = [] if self.is_over else baseline.add(roots, set(map(id, self.loaded)), kept)
         self._held_outside = {} if groups else self._held_outside
         try:
             yield stored

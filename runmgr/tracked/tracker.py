@@ -124,7 +124,9 @@ class Tracker:
                 if isinstance(tracked, TrackedStateful):
                     tracked.has_foreign_parts = self.set_up.has_foreign_parts(name)
             stored_whole.append(lookup.exempt.content_addresses())
-        self.set_up.note_settings(e.value for e in new.values() if not e.stored_whole())
+        self.set_up.note_settings(
+            e.value for e in new.values() if not (e.stored_whole() or e.stored_attributes())
+        )
         for tracked in new.values():
             self._put(tracked)
         for name, each in found.items():

@@ -131,15 +131,16 @@ class Unnamed:
         named = {
             name: each for name, each in tracker.objects.items() if name in set_up.baseline.roots
         }
-        # The set-up may have given a module hooks or settings since it was named.
+        # The set-up may have given a module or an optimizer hooks or settings since it was named.
         again = {
             n: e.value
             for n, e in named.items()
-            if e.kind == MODULE and not self.has_settled_modules
+            if e.kind in MODELS and not self.has_settled_modules
         }
         earlier = set(set_up.baseline.roots)
         held = {name: value for name, value in self.held.items() if name not in earlier}
-        with set_up.noting(again | held | variables | {DATA: self.data}) as stored:
+        states = [id(each) for name in again for each in named[name].stored_whole()]
+        with set_up.noting(again | held | variables | {DATA: self.data}, states) as stored:
             self.naming.name_all(variables, earlier)
             stored.append(tracker.lookup().exempt.content_addresses())
         set_up.note_settings(())
@@ -198,7 +199,7 @@ class Unnamed:
         lookup, named = self.lookup(), self.tracker.objects.values()
         roots = {**variables, DATA: self.data, **self.held}
         known = [value for name, value in roots.items() if lookup.baseline.is_root(name, value)]
-        known += [value for each in named for value in (each.value, *each.leads_to())]
+        known += [each.value for each in named]
         lookup.search.reach(known, are_known=True)
         lookup.search.reach(roots.values())
         return lookup
@@ -320,10 +321,7 @@ class Unnamed:
         }
         for each in self.tracker.objects.values():
             for value in each.stored_whole() if each.kind == OPTIMIZER else ():
-                is_state = value is each.value.state
-                stand_ins[id(value)] = (
-                    Composed("defaultdict", [dict, {}]) if is_state else type(value)()
-                )
+                stand_ins[id(value)] = Composed("defaultdict", [dict, {}])
         names = {key: name for key, name in lookup.names.items() if name not in models}
         return Scope(
             names,

@@ -119,7 +119,6 @@ OWNERS = {
     "_num_yielded": lambda: iter(torch.utils.data.DataLoader([])),
     "_optimizer_state_dict_post_hooks": optimizer,
     "_optimizer_state_dict_pre_hooks": optimizer,
-    "_optimizer_step_post_hooks": optimizer,
     "_optimizer_step_pre_hooks": optimizer,
     "_orig": pruned,
     "_orig_mod": compiled,

@@ -21,7 +21,6 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from tests import stops
 from tests.stops import assert_exact, attempts, every_resume, learn, parts, resumed
 
 
@@ -172,32 +171,6 @@ def test_an_optimizers_state_that_is_taken_during_a_save_and_kept():
         return model
 
     assert_exact(training, save_every=1)
-
-
-@pytest.mark.parametrize("hooks_at", [None, 1])
-def test_an_optimizers_hook_from_an_earlier_epoch_stops_the_resume(hooks_at):
-    def shrink(optimizer, *_):
-        optimizer.param_groups[0]["params"][0].data *= 0.9
-
-    def training(run, tick):
-        loader, model, optimizer = parts()
-        run.restore(model=model, optimizer=optimizer)
-        optimizer.register_step_pre_hook(shrink)
-        for epoch in run.epochs(3):
-            if epoch == hooks_at:
-                optimizer.register_step_post_hook(shrink)
-            for batch in run.steps(loader):
-                learn(model, optimizer, batch)
-                tick()
-        return model
-
-    unbroken = stops.attempt(training, "unbroken")
-    assert stops.resumed(training, 6, path="same epoch")[:2] == (unbroken.result, "")
-    later = stops.resumed(training, 10)
-    if hooks_at is None:
-        assert later[:2] == (unbroken.result, "")
-    else:
-        assert "the hooks of optimizer" in later.said and later.result != unbroken.result
 
 
 def test_state_whose_name_is_that_of_a_clock_or_a_cache():

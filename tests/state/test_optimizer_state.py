@@ -1,5 +1,6 @@
 import collections
 import copy
+import threading
 import weakref
 
 import numpy as np
@@ -93,10 +94,13 @@ def tensors_of(optimizer):
 class Copies(torch.optim.Adam):
     """It loads copies of what it is given, as the optimizers of bitsandbytes do."""
 
+    seen = threading.local()  # A resume holds on to all that an attribute leads to, even weakly.
+
     def load_state_dict(self, state):
-        self.alive_at_load = [each for each in getattr(self, "loaded", ()) if each() is not None]
+        seen = self.seen
+        seen.alive_at_load = [each for each in getattr(seen, "loaded", ()) if each() is not None]
         super().load_state_dict(copy.deepcopy(state))
-        self.loaded = [weakref.ref(each["exp_avg"]) for each in self.state.values()]
+        seen.loaded = [weakref.ref(each["exp_avg"]) for each in self.state.values()]
 
 
 class Listed(torch.optim.Optimizer):
@@ -166,10 +170,10 @@ def test_a_third_partys_state_is_not_held_twice(make):
     with Run("run") as run:
         optimizer = make(list((model := nn.Linear(2, 2)).parameters()))
         run.restore(model=model, optimizer=optimizer)
-        first = [weakref.ref(tensor) for tensor in tensors_of(optimizer)]
+        first = [weakref.ref(tensor) for tensor in tensors_of(optimizer) if make is Listed]
         for _ in run.steps(until=3):
             if make is Copies:
-                assert len(optimizer.loaded) == 2 and not optimizer.alive_at_load
+                assert len(Copies.seen.loaded) == 2 and not Copies.seen.alive_at_load
             else:
                 assert {id(each()) for each in first} == set(map(id, tensors_of(optimizer)))
 

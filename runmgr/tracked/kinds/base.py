@@ -108,9 +108,9 @@ class Tracked:
         """Further objects whose items and data its state holds, but not their attributes."""
         return []
 
-    def leads_to(self) -> list[Any]:
-        """What is reached through it although it is stored whole."""
-        return []
+    def stored_attributes(self) -> dict[int, set[str]]:
+        """By the id of further objects: those of their attributes that its state holds."""
+        return {}
 
     def learned(self, graph: Graph, lookup: Lookup) -> dict[str, Any]:
         """Further extras, from what was met while its state was encoded."""

@@ -25,7 +25,6 @@ class TrackedOptimizer(Tracked):
     shows_changes = False  # A step changes that memory too, so there is nothing to compare with.
 
     _hook: Any = None
-    _first_hooks: int | None = None  # How many of the user's it had as its first loop began.
     _watch: optimizers.Watch | None = None
     _is_in_graph = False  # Whether a CUDA graph may step it, unseen by hooks and version counters.
     _loads_when_empty = False  # Whether it has been loaded while it had no state.
@@ -58,25 +57,19 @@ class TrackedOptimizer(Tracked):
             before_step(optimizer)
 
         self._is_in_graph = bool(self.value.state) and cuda_graphs.exist()
+        self._on_step = on_step
+        self._hook_in()
+
+    def _hook_in(self) -> None:
+        self.close()
         if optimizers.has_hooks(self.value):
-            self._hook = self.value.register_step_pre_hook(on_step)
+            self._hook = optimizers.hook(self.value.register_step_pre_hook, self._on_step)
 
     def close(self) -> None:
         if self._hook:
             self._hook.remove()
 
-    def _count_hooks(self) -> int:
-        names = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
-        hooks = (hook for name in names for hook in vars(self.value).get(name, {}).values())
-        return sum(getattr(hook, "__module__", None) != __name__ for hook in hooks)
-
-    def has_hooks_of(self, stored: Stored) -> bool:
-        """No checkpoint holds them, so the code must add again what training had added."""
-        return bool(stored.extras.get("hooks", count := self._count_hooks()) == count)
-
     def note(self, begins_loop: bool) -> None:
-        if begins_loop and self._first_hooks is None:
-            self._first_hooks = self._count_hooks()
         self.first += optimizers.settings(self.value.param_groups[len(self.first) :])
 
     def stored(self, lookup: Lookup) -> Stored:
@@ -93,8 +86,6 @@ class TrackedOptimizer(Tracked):
             names="\0".join([key or "" for key in lookup.keys_of(held)]),
             dtypes=[[str(dtype), len(list(run))] for dtype, run in itertools.groupby(dtypes)],
         )
-        if (count := self._count_hooks()) != (self._first_hooks or 0):
-            stored.extras["hooks"] = count
         if self.replaced_in:
             stored.extras["class"] = type(self.value).__name__
         return stored
@@ -104,8 +95,7 @@ class TrackedOptimizer(Tracked):
         return super().scope(lookup)._replace(joins_containers=True)
 
     def stored_whole(self) -> list[Any]:
-        own = vars(self.value)
-        return [own[name] for name in own if name == "state" or name.startswith("_optimizer_")]
+        return [own["state"]] if "state" in (own := vars(self.value)) else []
 
     def stored_contents(self, lookup: Lookup) -> list[Any]:
         groups = self.value.param_groups
@@ -201,6 +191,8 @@ class TrackedOptimizer(Tracked):
             if not cuda_graphs.exist():  # It must take those very tensors, and not their values.
                 self.value.state.clear()
         self._make_room()
+        if self._hook and self._hook.id not in self._hook.hooks_dict_ref():
+            self._hook_in()  # It has been given the hooks that it had in the checkpoint.
         optimizers.load(
             self.value,
             stored.state,

@@ -20,6 +20,13 @@ def has_state(value: Any) -> bool:
     )
 
 
+def _in_state(schedule: Any) -> set[str]:
+    """The attributes that its `state_dict` holds. That has none of its functions."""
+    own = parts.own_attributes(schedule)
+    held = {k: own[k] for k in own.keys() & schedule.state_dict().keys()}
+    return {k for k, v in held.items() if not any(map(callable, v if type(v) is list else [v]))}
+
+
 class TrackedStateful(Tracked):
     """Whatever its own `state_dict` gives."""
 
@@ -38,14 +45,11 @@ class TrackedStateful(Tracked):
 
     def stored_whole(self) -> list[Any]:
         """A `state_dict` of the user's may leave something out, so the rest is looked after too."""
-        is_trusted = self.has_foreign_parts or retune.is_schedule(self.value)
-        return [self.value] if is_trusted or not parts.is_users(type(self.value)) else []
+        is_trusted = self.has_foreign_parts or not parts.is_users(type(self.value))
+        return [self.value] if is_trusted and not retune.is_schedule(self.value) else []
 
-    def leads_to(self) -> list[Any]:
-        """A schedule's functions."""
-        held = parts.own_attributes(self.value).values() if retune.is_schedule(self.value) else ()
-        found = [each for item in held for each in (item if type(item) is list else [item])]
-        return [each for each in found if callable(each) and not isinstance(each, torch.nn.Module)]
+    def stored_attributes(self) -> dict[int, set[str]]:
+        return {id(self.value): _in_state(self.value)} if retune.is_schedule(self.value) else {}
 
     def load(self, stored: Stored, lookup: Lookup) -> None:
         if isinstance(self.value, torch.amp.GradScaler) and not stored.state:
@@ -78,11 +82,11 @@ class TrackedScheduler(TrackedStateful):
         return super().scope(lookup)._replace(keeps_sharing=False)
 
     def stored_whole(self) -> list[Any]:
-        return [self.value, *retune.inner_schedulers(self.value)]
+        return []
 
-    def leads_to(self) -> list[Any]:
-        inner = (TrackedScheduler("", each) for each in retune.inner_schedulers(self.value))
-        return super().leads_to() + [found for each in inner for found in each.leads_to()]
+    def stored_attributes(self) -> dict[int, set[str]]:
+        schedulers = self.value, *retune.inner_schedulers(self.value)
+        return {id(each): _in_state(each) for each in schedulers}
 
     def begin(self, state: Any) -> None:
         self.first = retune.schedule_settings(self.value, state)
