@@ -59,7 +59,7 @@ class Loops:
         self._replay = replay
         self._boundary = boundary
         self._keeper = keeper
-        self._wrappers = checks.wrappers
+        self._wrappers, self._copies = checks.wrappers, checks.copies
         self._on_step = on_step
         self._epochs: _Call | None = None  # The loops that are running.
         self._steps: _Call | None = None
@@ -100,6 +100,8 @@ class Loops:
     def _before_yield(self, call: _Call, name: str) -> None:
         if not call.has_yielded or call is self._epochs:
             self._wrappers.before_item(name, call.is_plain, not call.has_yielded)
+        if not call.has_yielded and call is self._steps:
+            self._copies.before_steps()
         self._wrappers.driver = None
 
     def _after_yield(self, call: _Call) -> None:

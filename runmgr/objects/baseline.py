@@ -165,7 +165,7 @@ class Baseline:
         if not roots:
             return []
         staying = self.numbers_at(bulk.numbers(kept, len(kept)))
-        self._forget(roots)
+        self.forget(roots)
         self.is_gone[staying[staying >= 0]] = False
         self.holds_on, self._steps = True, {}
         nowhere = np.full(1, -1)
@@ -226,7 +226,7 @@ class Baseline:
                 column.numbers = self.numbers_at(column.addresses[column.at])
                 column.addresses[column.at[column.numbers < 0]] = 0
 
-    def _forget(self, names: Iterable[str]) -> None:
+    def forget(self, names: Iterable[str]) -> None:
         names = set(names) & self._root_places.keys()
         if roots := [index for index, name in enumerate(self.roots) if name in names]:
             for group in self.groups:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from runmgr.credentials import is_credential
-from runmgr.objects import frames, parts
+from runmgr.objects import frames, managers, parts
 from runmgr.usercode import is_our_file, is_users_file
 
 _PASSING_ON = tuple(
@@ -33,6 +33,10 @@ def _name(scope: str, frame: FrameType, variable: str) -> str:
     """As in `train():loss` for a local variable, and `__main__:best` for a global one."""
     is_local = frames.is_local(frame.f_code, variable)
     return f"{scope if is_local else frame.f_globals.get('__name__')}:{variable}"
+
+
+def is_manager(name: str) -> bool:
+    return f":{managers.PREFIX}" in name
 
 
 class Variables:
@@ -84,6 +88,11 @@ class Variables:
                 if any(each is None or name in each for each in live):
                     found[_name(scope, frame, name)] = value
         return found
+
+    def managers(self) -> dict[str, Any]:
+        """As in `train():with frozen`. They are variables that cannot be assigned."""
+        found = ((scope, managers.around(frame)) for scope, frame in self.frames().items())
+        return {f"{scope}:{name}": value for scope, own in found for name, value in own.items()}
 
     def assign(self, values: Mapping[str, Any]) -> list[str]:
         """Returns the names that no running code has."""

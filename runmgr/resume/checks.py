@@ -12,7 +12,7 @@ from runmgr.messages import listed, number
 from runmgr.objects import frames, rng
 from runmgr.objects.compare import fingerprint
 from runmgr.ranks.lead import Role
-from runmgr.resume import putting_back, surroundings
+from runmgr.resume import autocast, putting_back, surroundings
 from runmgr.resume.findings import Findings
 from runmgr.resume.repeats import MOST_ROWS, Mismatch, Repeats, is_measurement
 from runmgr.resume.start import Start
@@ -51,6 +51,8 @@ class Checks:
         self._has_saved = False
         self._rows = 0
         warn = None if unnamed.untracked.is_all else role.warn_once
+        self._warn = warn
+        self.copies = autocast.Copies(unnamed.tracker)
         self.wrappers = Wrappers(unnamed.variables, warn, self._pulse)
         unnamed.around = self.wrappers.to_state
         if start.restorer:
@@ -64,9 +66,13 @@ class Checks:
         return self._rows, random_state, grads, modules.stamps(tracker.of_kind(MODULE))
 
     def to_record(self, is_torn: bool) -> dict[str, Any]:
+        doubts = self.wrappers.doubts() + [_TORN] * is_torn
+        if self._warn and self.copies.are_stale():
+            self._warn(autocast.STALE)
+            doubts.append(autocast.STALE)
         return {
             "surroundings": surroundings.describe(self._device),
-            "doubts": self.wrappers.doubts() + [_TORN] * is_torn,
+            "doubts": doubts,
             "first_counts": self._first_counts,
         }
 

@@ -19,6 +19,7 @@ from runmgr.objects.loader import Loader, NoService
 from runmgr.objects.parts import ABSENT
 from runmgr.objects.records import Composed, Delta
 from runmgr.objects.search import Search
+from runmgr.objects.variables import is_manager
 from runmgr.tracked.kinds.base import STATEFUL
 from runmgr.tracked.lookup import Lookup
 from runmgr.tracked.set_up import is_setting, setting_name
@@ -113,7 +114,8 @@ class PuttingBack:
         values = {n: self._baseline.root(n) for n in notes["live"] if n in now}
         values |= {} if self._lookup.has_changes else notes["derived"]
         for name, saved in state["variables"].items():
-            if not (unnamed.untracked.is_all or unnamed.untracked(label([name]))):
+            is_over = is_manager(name) and name not in now
+            if not (is_over or unnamed.untracked.is_all or unnamed.untracked(label([name]))):
                 values[name] = self._built(now.get(name), saved, f"unnamed/variables/{name}")
                 self._baseline.mark_root(name)
         is_due = around and (self._is_last or around[0] == "epochs")
@@ -131,7 +133,10 @@ class PuttingBack:
                     label([name]), Misfit(_OTHER_TURN.format(notes["turns"][name], turns[name]))
                 )
         for name in unnamed.variables.assign(values):
-            self._lacks(name)
+            if is_manager(name):
+                self._lose(label([name]), Misfit("it is another object here"))
+            else:
+                self._lacks(name)
         if not (self._is_last and unnamed.opening):
             opening = self._built(None, state["opening"], "unnamed/opening/the sampler")
             unnamed.opening = [] if opening is ABSENT else [openings.Earlier(*e) for e in opening]

@@ -84,7 +84,9 @@ def _around() -> tuple[list[Any], list[Any]]:
     # Not this frame: the cycle would keep the loop's reader, and its workers, alive.
     running = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
     running = running[: running.index(_consumers()[-1])]
-    wrappers = [each for each in gc.get_objects() if type(each) in (*_COUNTING, *_PAIRING)]
+    everything, is_wrapper = gc.get_objects(), frozenset((*_COUNTING, *_PAIRING)).__contains__
+    wrappers = list(itertools.compress(everything, map(is_wrapper, map(type, everything))))
+    del everything  # It leads back to this frame.
     near = [(found, each) for each in wrappers if (found := _distance(each, running))]
     placed, hopeless = [], []
     for _, wrapper in sorted(near, key=lambda each: each[0]):

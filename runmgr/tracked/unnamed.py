@@ -18,7 +18,7 @@ from runmgr.objects.graph import Graph, Scope
 from runmgr.objects.names import description
 from runmgr.objects.records import Composed, Delta, Later, Supplied, Whole
 from runmgr.objects.search import Exempt, Search
-from runmgr.objects.variables import Variables
+from runmgr.objects.variables import Variables, is_manager
 from runmgr.tensors import bulk
 from runmgr.tracked.kinds.base import MODULE, OPTIMIZER, SCHEDULER
 from runmgr.tracked.lookup import Lookup
@@ -68,6 +68,7 @@ class Unnamed:
             return {}
         found = self.variables.at_break if only_live else None
         found = self.variables.read(only_live) if found is None else found
+        found = found | self.variables.managers()
         return {k: v for k, v in found.items() if not self.untracked(label([k]))}
 
     def covers(self, value: Any) -> bool:
@@ -140,9 +141,13 @@ class Unnamed:
         earlier = set(set_up.baseline.roots)
         held = {name: value for name, value in self.held.items() if name not in earlier}
         states = [id(each) for name in again for each in named[name].stored_whole()]
-        with set_up.noting(again | held | variables | {DATA: self.data}, states) as stored:
+        managers = {name: variables[name] for name in filter(is_manager, variables)}
+        others = {name: value for name, value in variables.items() if name not in managers}
+        with set_up.noting(again | held | others | {DATA: self.data}, states) as stored:
             self.naming.name_all(variables, earlier)
-            stored.append(tracker.lookup().exempt.content_addresses())
+            stored.append(weights := tracker.lookup().exempt.content_addresses())
+        with set_up.noting(managers) as stored:  # Last, so that they lead only to their own.
+            stored.append(weights)
         set_up.note_settings(())
         set_up.is_over, set_up.loaded = True, []
         self._note_late(variables)
@@ -165,6 +170,11 @@ class Unnamed:
             k for k in self.after_restore if isinstance(variables[k], int | float | np.number)
         }
         self.derived = self.variables.computed_from(leads_to_loaded, numbers)
+        # One that has noted the loaded state is stored whole.
+        late = [k for k in self.after_restore if is_manager(k) and leads_to_loaded(variables[k])]
+        lookup.baseline.forget(late)
+        for name in late:
+            self.tracker.set_up.sums.pop(name, None)
 
     def begin_pass(self, noted: list[openings.Earlier]) -> None:
         self.opening, self.edits = noted, openings.Edits()

@@ -105,6 +105,7 @@ OWNERS = {
     "_get_iterator": lambda: torch.utils.data.DataLoader,
     "_has_rebuilt_buckets": ddp,
     "_indices": lambda: torch.Tensor,
+    "_is_any_autocast_enabled": lambda: torch._C,
     "_iterator": lambda: torch.utils.data.DataLoader([]),
     "_last_lr": scheduler,
     "_load_from_state_dict": module,
