@@ -108,6 +108,7 @@ class Attempt:
         cleanup.callback(tracker.close)
         self.unnamed = unnamed = Unnamed(tracker, settings.untracked, role.warn_once, role.say)
         cleanup.callback(unnamed.close)
+        cleanup.enter_context(unnamed.imports.watched())
         self.handlers = handlers = Handlers(lambda: unnamed.held)
         cleanup.enter_context(handlers.watched())
         self._shield = cleanup.enter_context(Shield(listener := _DataListener(role)))

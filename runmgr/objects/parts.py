@@ -230,7 +230,9 @@ def is_users(code: Any) -> bool:
     module = sys.modules.get(code.__module__) if isinstance(code, type) else code
     if module is None or vars(module).get("__name__") == "__main__":
         return True
-    return is_users_file(vars(module).get("__file__") or "<frozen>")
+    # A folder without `__init__.py` has no file.
+    folders = vars(module).get("__path__", ()) if type(module) is types.ModuleType else ()
+    return is_users_file(vars(module).get("__file__") or next(iter(folders), "<frozen>"))
 
 
 @_per_class

@@ -217,6 +217,14 @@ class Search:
                 self._changed(group, row, value).has_new_data = True
 
 
+def give_up_unreached(baseline: Baseline, known: Iterable[Any]) -> None:
+    """Call this before it grows: a list that it takes in may have the address of a dead one."""
+    if baseline.groups and not baseline.holds_on:
+        (search := Search(baseline, Exempt(), sees_data=False)).reach(known, are_known=True)
+        baseline.give_up(np.flatnonzero(~(search._is_seen | baseline.is_weak)))
+        baseline.settle()
+
+
 class _Confirming(Search):
     """It notes no change, and passes over containers that are long enough to be packed."""
 

@@ -20,6 +20,7 @@ from runmgr.objects.parts import ABSENT
 from runmgr.objects.records import Composed, Delta
 from runmgr.objects.search import Search
 from runmgr.objects.variables import is_manager
+from runmgr.tracked import imports
 from runmgr.tracked.kinds.base import STATEFUL
 from runmgr.tracked.lookup import Lookup
 from runmgr.tracked.set_up import is_setting, setting_name
@@ -168,7 +169,11 @@ class PuttingBack:
     def _lacks(self, root: str) -> None:
         """The code has been edited. If it has gained nothing, the value is no longer needed."""
         has_gained = not set(self._baseline.roots) <= set(self._notes["roots"])
-        if has_gained or ":" not in root:
+        if root.startswith(imports.PREFIX):
+            self._lose(
+                label([root]), Misfit("the code has not imported it; do that before the loop")
+            )
+        elif has_gained or ":" not in root:
             self._lose(label([root]), Misfit("this code has no such variable; it may be renamed"))
         elif not self._unnamed.untracked(label([root])):
             self.outcome.differences.append(label([root]))

@@ -50,6 +50,7 @@ class Restorer:
         self._unnamed, tracker = unnamed, unnamed.tracker
         tracker.set_up.awaits_state, unnamed.naming.expected = True, self._kinds
         unnamed.variables.after_loops = self._notes["after_loops"] if self._notes else {}
+        unnamed.were_imported = (self._notes or {}).get("imports", [])
         self.outcome = Outcome()
         if failure := saved.get("unnamed", "failure"):
             self._notes, self.outcome.losses["the unnamed state"] = None, failure

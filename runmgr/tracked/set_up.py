@@ -10,7 +10,7 @@ import xxhash
 
 from runmgr.objects import parts
 from runmgr.objects.baseline import Baseline
-from runmgr.objects.search import ARRAYS, note_data
+from runmgr.objects.search import ARRAYS, give_up_unreached, note_data
 from runmgr.tensors.bulk import Numbers
 
 _NUMBERS = (bool, int, float, type(None))
@@ -29,6 +29,7 @@ class SetUp:
         self._held_outside: dict[str | None, Numbers] = {}
         self.settings: dict[str, int] = {}  # By class and attribute.
         self.sums: dict[str, int] = {}  # By root: of its tensors and arrays.
+        self._roots: dict[str, Any] = {}  # Only until it is over.
         self._values: dict[str, set[str]] = {}  # Of each setting, in all objects of its class.
 
     @contextmanager
@@ -37,7 +38,10 @@ class SetUp:
     ) -> Iterator[list[Numbers]]:
         """Add these. The block lists the addresses of those whose data is stored in any case."""
         baseline, stored = self.baseline, [np.zeros(0, np.int64)]
-        groups = [] if self.is_over else baseline.add(roots, set(map(id, self.loaded)), kept)
+        if is_due := roots and not self.is_over:
+            give_up_unreached(baseline, self._roots.values())
+            self._roots |= roots
+        groups = baseline.add(roots, set(map(id, self.loaded)), kept) if is_due else []
         self._held_outside = {} if groups else self._held_outside
         try:
             yield stored
@@ -50,6 +54,18 @@ class SetUp:
         finally:
             if groups and not self.awaits_state:
                 baseline.let_go()
+
+    def end(self) -> None:
+        self.is_over, self.loaded, self._roots = True, [], {}
+
+    def add_late(self, roots: Mapping[str, Any], known: list[Any], apart: list[Any]) -> None:
+        """What a resume makes again in the same way. `known` lead to all the rest that is used."""
+        give_up_unreached(self.baseline, known)
+        groups = self.baseline.add(roots, set(map(id, apart)))
+        note_data(groups, np.zeros(0, np.int64), keeps_copies=self.awaits_state)
+        self._held_outside = {}
+        if not self.awaits_state:
+            self.baseline.let_go()
 
     def held_outside(self, root: str | None) -> Numbers:
         """The addresses of what is reached other than through this root or a named container."""

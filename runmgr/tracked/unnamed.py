@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from runmgr.objects.records import Composed, Delta, Later, Supplied, Whole
 from runmgr.objects.search import Exempt, Search
 from runmgr.objects.variables import Variables, is_manager
 from runmgr.tensors import bulk
+from runmgr.tracked import imports
 from runmgr.tracked.kinds.base import MODULE, OPTIMIZER, SCHEDULER
 from runmgr.tracked.lookup import Lookup
 from runmgr.tracked.naming import Naming
@@ -45,6 +47,9 @@ class Unnamed:
         self.variables = Variables()
         self.naming = Naming(tracker, self.untracked)
         self.held: dict[str, Any] = {}  # The user's objects in a framework, by the names of roots.
+        self.imports = imports.Imports(self._on_import)
+        self.modules: dict[str, ModuleType] = {}  # The roots that those have given.
+        self.were_imported: list[str] = []  # By the checkpoint's training.
         self.self_loading: set[str] = set()  # Those of them that load a state of their own.
         self.out_of_reach: set[str] = set()  # Names of what a service holds: never made anew.
         self.data: Any = None
@@ -119,7 +124,7 @@ class Unnamed:
         """An outermost loop begins."""
         with self._guarded():
             self._begin_loop()
-        self.tracker.set_up.is_over = True
+        self.tracker.set_up.end()
 
     def _begin_loop(self) -> None:
         tracker, set_up = self.tracker, self.tracker.set_up
@@ -146,11 +151,37 @@ class Unnamed:
         with set_up.noting(again | held | others | {DATA: self.data}, states) as stored:
             self.naming.name_all(variables, earlier)
             stored.append(weights := tracker.lookup().exempt.content_addresses())
+        while found := self._missing_modules():
+            self.modules |= found
+            with set_up.noting(found) as stored:
+                stored.append(weights)
         with set_up.noting(managers) as stored:  # Last, so that they lead only to their own.
             stored.append(weights)
         set_up.note_settings(())
-        set_up.is_over, set_up.loaded = True, []
+        set_up.end()
         self._note_late(variables)
+        self.imports.repeat(self.were_imported)
+
+    def _missing_modules(self) -> dict[str, Any]:
+        if self.untracked.is_all:
+            return {}
+        running = self.variables.frames().values()
+        found = self.imports.missing(self.tracker.set_up.baseline, running)
+        return {name: each for name, each in found.items() if not self.untracked(label([name]))}
+
+    def _on_import(self, name: str, module: ModuleType) -> None:
+        """What its own code has made is set-up, however late that has run."""
+        set_up = self.tracker.set_up
+        if not set_up.is_over or self.untracked.is_all or self.untracked(name):
+            return
+        with self._guarded():
+            self.imports.late.append(name)
+            roots = {imports.PREFIX + name: module}
+            while roots:
+                known = self._known(self.read(only_live=False))
+                set_up.add_late(roots, known, [*imports.borrowed(module)])
+                self.modules |= roots
+                roots = self._missing_modules()
 
     def _note_late(self, variables: Mapping[str, Any]) -> None:
         """On a resume, code after `run.restore` sees the checkpoint's state."""
@@ -206,13 +237,16 @@ class Unnamed:
     # A save.
 
     def search(self, variables: Mapping[str, Any]) -> Lookup:
-        lookup, named = self.lookup(), self.tracker.objects.values()
-        roots = {**variables, DATA: self.data, **self.held}
-        known = [value for name, value in roots.items() if lookup.baseline.is_root(name, value)]
-        known += [each.value for each in named]
-        lookup.search.reach(known, are_known=True)
-        lookup.search.reach(roots.values())
+        lookup = self.lookup()
+        lookup.search.reach(self._known(variables), are_known=True)
+        lookup.search.reach([*variables.values(), self.data, *self.held.values()])
         return lookup
+
+    def _known(self, variables: Mapping[str, Any]) -> list[Any]:
+        """The roots that still are what they were in the baseline."""
+        roots = {**variables, DATA: self.data, **self.held, **self.modules}
+        known = [v for name, v in roots.items() if self.tracker.set_up.baseline.is_root(name, v)]
+        return known + [each.value for each in self.tracker.objects.values()]
 
     def lookup(self) -> Lookup:
         lookup = self.tracker.lookup()
@@ -321,6 +355,7 @@ class Unnamed:
             },
             "turns": {} if self.variables.at_break else self.variables.turns(),
             "after_loops": self.variables.after_loops,
+            "imports": self.imports.late,
             "next_hook": RemovableHandle.next_id,
         }
         return {"state": node, "notes": encoder.encode(notes, "unnamed/notes")}

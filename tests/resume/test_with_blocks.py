@@ -3,13 +3,16 @@
 import contextlib
 import os
 import shutil
+import sys
 import tempfile
 
 import pytest
 import torch
 
+from runmgr.objects import managers
 from tests.state.resuming import resumes_exactly
-from tests.stops import assert_exact, attempt, every_resume, learn, parts
+from tests.stops import assert_exact, every_resume, learn, parts
+from tests.support import in_child
 
 
 @contextlib.contextmanager
@@ -96,24 +99,29 @@ def test_one_that_training_does_not_touch_stays_as_the_code_makes_it():
     assert_exact(training)
 
 
-def test_a_save_from_a_generator_that_an_exception_drops():
-    """The frame around it is half cleared by then, and reading its stack would crash."""
+def test_no_frame_is_read_while_an_exception_clears_it():
+    """Its stack holds the addresses of dead objects then, and reading those would crash."""
+    found = []
 
-    def saving(run):
+    def looking(frame):
         try:
             yield
         finally:
-            run.save()
+            found.append(managers.around(frame))
 
-    def training(run, tick):
-        loader, model, optimizer = parts()
-        for batch in run.steps(loader):
-            learn(model, optimizer, batch)
-        for _ in saving(run):
+    def failing():
+        _, model, optimizer = parts()
+        for _ in looking(sys._getframe()):
             with Lookahead(model, optimizer), slower(model, optimizer):
-                raise KeyError("the end")
+                found.append(list(managers.around(sys._getframe())))
+                raise KeyError
 
-    assert attempt(training).result == "KeyError('the end')"
+    def check():
+        with contextlib.suppress(KeyError):
+            failing()
+        assert found == [["with Lookahead", "with slower"], {}]
+
+    in_child(check)
 
 
 def under_autocast(clears=False, **options):

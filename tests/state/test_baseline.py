@@ -61,3 +61,21 @@ def test_a_change_in_one_of_many_plain_rows_comes_back(edit):
     for stop in (2, 2, 1):
         assert attempt(training, stop_at=stop).result is None
     assert attempt(training)[:2] == (unbroken, "")
+
+
+def test_a_list_that_takes_the_address_of_one_that_a_named_object_has_dropped():
+    def training(run, tick):
+        state = {"first": [], "more": [{} for _ in range(50)]}
+        run.restore(state=state)
+        state["first"] = state["more"] = None
+        lists, dicts = [[] for _ in range(200)], [{} for _ in range(200)]
+        for step in run.steps(until=4):
+            for index in range(200):
+                lists[index].append(step)
+                dicts[index][step] = index
+            tick()
+        return lists, dicts
+
+    unbroken = attempt(training, "unbroken").result
+    assert attempt(training, stop_at=2).result is None
+    assert attempt(training)[:2] == (unbroken, "")

@@ -1,0 +1,88 @@
+"""The user's modules that no variable leads to: those that a function imports as it runs."""
+
+import dis
+import functools
+import importlib.util
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from importlib.machinery import SourceFileLoader
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from runmgr import patching
+from runmgr.objects import frames, parts
+from runmgr.objects.baseline import Baseline
+from runmgr.usercode import is_users_file
+
+PREFIX = "import:"  # Of their roots.
+_BY_NAME, _ANY = {"import_module", "__import__"}, "*"
+
+
+@functools.lru_cache(4096)
+def _packages_in(code: CodeType, own: str) -> set[str]:
+    """The first part of each name that it imports. `own` is that of a relative import."""
+    found = set()
+    for each in (code, *frames.nested(code)):
+        found |= {_ANY} if _BY_NAME.intersection(each.co_names) else set()
+        steps = [step for step in dis.get_instructions(each) if step.opname != "EXTENDED_ARG"]
+        for level, step in zip(steps, steps[2:], strict=False):
+            if step.opname == "IMPORT_NAME":
+                found.add((own if level.argval else step.argval).partition(".")[0])
+    return found
+
+
+class Imports:
+    """A package leads to its modules, so only the outermost is a root."""
+
+    def __init__(self, on_import: Callable[[str, ModuleType], None]) -> None:
+        """`on_import` gets each module of the user's that this thread imports, before its use."""
+        self.late: list[str] = []  # Those that came after the first loop had begun, in order.
+        self._on_import = on_import
+        self._packages: set[str] = set()  # All that the user's code has an `import` for.
+        self._owner = os.getpid(), threading.get_ident()
+
+    def watched(self) -> Any:
+        return patching.wrapped(SourceFileLoader, "exec_module", self._execute)
+
+    def _execute(self, execute: Callable[..., None], loader: Any, module: ModuleType) -> None:
+        execute(loader, module)
+        if self._owner == (os.getpid(), threading.get_ident()) and parts.is_users(module):
+            self._on_import(loader.name, module)
+
+    def missing(self, baseline: Baseline, running: Iterable[Any]) -> dict[str, ModuleType]:
+        """Those that the baseline lacks, although its functions or these frames import them."""
+        codes = [(frame.f_code, frame.f_globals) for frame in running]
+        functions = (each for _, each in baseline.of_kind(FunctionType) if parts.is_users(each))
+        for code, space in [*codes, *((each.__code__, each.__globals__) for each in functions)]:
+            self._packages |= _packages_in(code, space.get("__package__") or "")
+        found = ((name, sys.modules.get(name)) for name in sorted(self._packages))
+        return {
+            PREFIX + name: module
+            for name, module in found
+            if module and parts.is_users(module) and baseline.number_of(module) is None
+        }
+
+    def repeat(self, names: Iterable[str]) -> None:
+        """Import these again, as far as the code itself could. A checkpoint chooses no others."""
+        for name in names:
+            if self._packages & {(package := name.partition(".")[0]), _ANY} and _is_users(package):
+                with suppress(ModuleNotFoundError):  # If its state is needed, that is reported.
+                    importlib.import_module(name)
+
+
+def _is_users(package: str) -> bool:
+    if package in sys.modules:
+        return parts.is_users(sys.modules[package])
+    spec = importlib.util.find_spec(package)
+    places = [spec.origin or "", *(spec.submodule_search_locations or ())] if spec else []
+    return any(os.path.exists(each) and is_users_file(each) for each in places)
+
+
+def borrowed(module: ModuleType) -> Iterator[Any]:
+    """What the user's other modules hold. If it is training's, importing does not make it."""
+    for other in list(sys.modules.values()):
+        if type(other) is ModuleType and other is not module and parts.is_users(other):
+            yield from parts.attributes(other).values()
