@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from runmgr.objects import parts
+from runmgr.objects import parts, versions
 from runmgr.objects.parts import ABSENT, Facet, Shape, Treatment
 from runmgr.tensors import bulk
 from runmgr.tensors.bulk import Numbers
@@ -28,7 +28,8 @@ from runmgr.tensors.bulk import Numbers
 Path = list[str]  # A root's name, then `.attribute` or `[key]` for each step.
 Objects = np.ndarray[Any, Any]
 _chain = itertools.chain.from_iterable
-_ROOTS = parts.shape_of(dict)
+_DICT = parts.shape_of(dict)
+_MANY = 1000
 
 
 def objects_of(values: Iterable[Any], count: int = -1) -> Objects:
@@ -85,10 +86,22 @@ class Table:
 
     def __init__(self, group: "Group", facet: Facet, is_attributes: bool) -> None:
         self.group, self.facet, self.is_attributes = group, facet, is_attributes
+        has_versions = group.shape == _DICT and len(group.objects) >= _MANY and versions.exist()
+        self._versions = versions.of_dicts(group.addresses) if has_versions else None
         self.lengths, columns = read(facet, group.objects)
         self.starts = np.cumsum(self.lengths) - self.lengths
         self.columns = [Column(self, each) for each in columns]
         self.is_marked = np.zeros(len(self.lengths), bool)  # Changed for good.
+        if self._versions is not None:  # The search must read these, for the objects in them.
+            at = np.concatenate([column.at for column in self.columns])
+            self._versions[np.searchsorted(self.starts, at, "right") - 1] = -1
+
+    def to_read(self, rows: Numbers, objects: Objects) -> tuple[Numbers, Objects]:
+        """Without the dicts of constants that have not been written to."""
+        if self._versions is None or not len(rows):
+            return rows, objects
+        is_due = versions.of_dicts(addresses(objects)) != self._versions[rows]
+        return (rows, objects) if is_due.all() else (rows[is_due], objects[is_due])
 
     def span(self, row: int) -> slice:
         return slice(start := int(self.starts[row]), start + int(self.lengths[row]))
@@ -170,7 +183,7 @@ class Baseline:
         self.holds_on, self._steps = True, {}
         nowhere = np.full(1, -1)
         count, known = len(self.groups), len(self.roots)
-        top = self._group(_ROOTS, objects_of([dict(roots)]), nowhere, nowhere, nowhere, True)
+        top = self._group(_DICT, objects_of([dict(roots)]), nowhere, nowhere, nowhere, True)
         self.roots += roots
         self._root_places |= {name: (top.tables[0].columns[1], i) for i, name in enumerate(roots)}
         level = [top]

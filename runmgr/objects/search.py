@@ -151,9 +151,11 @@ class Search:
                 if (is_other := addresses(kinds) != addresses(group.kinds[rows])).any():
                     self._stale.append(group.first + rows[is_other])
                     rows, alike = rows[~is_other], alike[~is_other]
-            for table in group.tables if len(rows) else ():
-                differing = self._compare(table, rows, alike, below)
-                self._note(table, rows[differing], alike[differing])
+            for table in group.tables:
+                due, read_now = table.to_read(rows, alike)
+                if len(due):
+                    differing = self._compare(table, due, read_now, below)
+                    self._note(table, due[differing], read_now[differing])
             if group.shape.data and self._sees_data:
                 self._compare_data(group, rows, alike)
         return below

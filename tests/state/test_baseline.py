@@ -1,5 +1,6 @@
 """What the baseline costs: it stores nothing that is unchanged, and keeps nothing alive."""
 
+import types
 import weakref
 from pathlib import Path
 
@@ -42,7 +43,12 @@ ROW_EDITS = {
     "only a type": lambda rows: rows[1].update(label=1.0),
     "a key": lambda rows: rows[2].update(name=rows[2].pop("label")),
     "an array in it": lambda rows: rows[3].update(label=np.zeros(2)),
-    "what marshal refuses": lambda rows: rows[4].update(label=Path("a")),
+    "a row is replaced": lambda rows: rows.__setitem__(8, rows.pop(8) and {"other": 1}),
+    "a row is emptied": lambda rows: rows[9].clear(),
+    "the order of keys": lambda rows: rows[10].update(text=rows[10].pop("text")),
+    "a list in a row": lambda rows: rows[-1]["tags"].append(1),
+    "an object's own dict": lambda rows: [setattr(rows[-1]["owner"], "n", n) for n in range(99)],
+    "a path": lambda rows: rows[4].update(label=Path("a")),
     "an item moves to the next row": lambda rows: rows[6].update(moved=rows[5].pop("text")),
 }
 
@@ -51,6 +57,8 @@ ROW_EDITS = {
 def test_a_change_in_one_of_many_plain_rows_comes_back(edit):
     def training(run, tick):
         rows = [{"text": str(index), "label": index} for index in range(2000)]
+        owner = types.SimpleNamespace(n=0)
+        rows += [vars(owner), {"tags": [], "owner": owner}]
         for step in run.steps(until=6):
             if step == 3:
                 ROW_EDITS[edit](rows)
