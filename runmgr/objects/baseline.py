@@ -30,6 +30,7 @@ Objects = np.ndarray[Any, Any]
 _chain = itertools.chain.from_iterable
 _DICT = parts.shape_of(dict)
 _MANY = 1000
+LONG = 50_000
 
 
 def objects_of(values: Iterable[Any], count: int = -1) -> Objects:
@@ -223,7 +224,7 @@ class Baseline:
         new = np.sort(firsts[is_new])
         groups = [
             self._group(shape, objects[new[at]], *(each[new[at]] for each in origin))
-            for (shape, _), at in _by_shape(objects[new])
+            for shape, at in _by_shape(objects[new])
         ]
         found = [(each.addresses, each.first + np.arange(len(each.addresses))) for each in groups]
         is_kept = ~bulk.search(distinct[is_new], self._addresses)[0]
@@ -417,11 +418,18 @@ class Baseline:
                     yield group.first + row, value
 
 
-def _by_shape(objects: Objects) -> list[tuple[tuple[Shape, bool], Numbers]]:
-    found: dict[tuple[Shape, bool], list[Numbers]] = {}
-    for kind, at, _ in bulk.grouped(objects.tolist(), type) if len(objects) else ():
-        found.setdefault((parts.shape_of(kind), bool(kind.__weakrefoffset__)), []).append(at)
-    return [(key, np.sort(np.concatenate(places))) for key, places in found.items()]
+def _by_shape(objects: Objects) -> list[tuple[Shape, Numbers]]:
+    """A long container is a group of its own, which is quick to compare whatever its like do."""
+    found: dict[tuple[Shape, Any], list[Numbers]] = {}
+    for kind, at, alike in bulk.grouped(objects.tolist(), type) if len(objects) else ():
+        shape = parts.shape_of(kind)
+        if kind in (list, tuple, dict):
+            is_long = bulk.numbers(map(len, alike), len(alike)) >= LONG
+            found |= {(shape, -1 - int(each)): [np.array([each])] for each in at[is_long]}
+            at = at[~is_long]
+        if len(at):
+            found.setdefault((shape, bool(kind.__weakrefoffset__)), []).append(at)
+    return [(shape, np.sort(np.concatenate(places))) for (shape, _), places in found.items()]
 
 
 def label(path: Path) -> str:

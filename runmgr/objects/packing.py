@@ -350,7 +350,9 @@ class Pack:
         """For each array or tensor: whether it is large, a weight, or a view into stored state."""
         setting, count = self._setting, len(values)
         if isinstance(values[0], np.ndarray):
-            found = bulk.numbers(map(operator.attrgetter("nbytes"), values), count) > _LARGEST_BYTES
+            size, found = operator.attrgetter("nbytes"), np.zeros(count, bool)
+            if max(map(size, values)) > _LARGEST_BYTES:
+                found = bulk.numbers(map(size, values), count) > _LARGEST_BYTES
             base_of = operator.attrgetter("base")
         else:
             found = np.fromiter(map(bool, map(setting.owner_of, values)), bool, count)
@@ -440,7 +442,8 @@ class Pack:
         def forms() -> Iterable[Any]:
             return zip(map(_SHAPE, values), map(strides, values), strict=True)
 
-        shapes = dict.fromkeys(forms())
+        are_alike = all(len(bulk.distinct(values, each)) == 1 for each in (_SHAPE, strides))
+        shapes = dict.fromkeys(itertools.islice(forms(), 1 if are_alike else None))
         column: Column = {"shapes": [list(shape) for shape, _ in shapes]}
         if any(found := [layouts.from_strides(*each, itemsize) for each in shapes]):
             column["strides"] = found

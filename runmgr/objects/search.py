@@ -1,6 +1,6 @@
 """Finding which objects of the baseline have changed, among those that code can still reach."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -8,7 +8,16 @@ import numpy as np
 import torch
 
 from runmgr.objects import parts
-from runmgr.objects.baseline import Baseline, Group, Objects, Table, addresses, objects_of, read
+from runmgr.objects.baseline import (
+    LONG,
+    Baseline,
+    Group,
+    Objects,
+    Table,
+    addresses,
+    objects_of,
+    read,
+)
 from runmgr.objects.parts import Treatment
 from runmgr.tensors import bulk
 from runmgr.tensors.bulk import Numbers
@@ -54,8 +63,11 @@ def note_data(groups: Iterable[Group], skipped: Numbers, keeps_copies: bool) -> 
                     group.copies[row] = facet.read(value)
 
 
-def _joined(level: list[tuple[Numbers, Objects]]) -> Iterable[Any]:
-    return level[0] if len(level) == 1 else map(np.concatenate, zip(*level, strict=True))
+def _joined(level: list[tuple[Numbers, Objects]]) -> Iterator[Iterable[Any]]:
+    """Copying a long column would touch every object in it."""
+    yield from (each for each in level if len(each[0]) >= LONG)
+    if short := [each for each in level if len(each[0]) < LONG]:
+        yield short[0] if len(short) == 1 else map(np.concatenate, zip(*short, strict=True))
 
 
 class Search:
@@ -126,7 +138,7 @@ class Search:
                 numbers = self.baseline.numbers_at(addresses(objects))
                 level = [(np.where(are_known | self._are_known(numbers), numbers, -1), objects)]
                 while level:
-                    level = self._visit(*_joined(level))
+                    level = [found for each in _joined(level) for found in self._visit(*each)]
                 if not self._stale:
                     return
                 # Whatever holds one of those has changed, so look again.

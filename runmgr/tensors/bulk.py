@@ -60,9 +60,9 @@ def among(wanted: Numbers, known: Collection[int]) -> Numbers:
     return search(np.sort(numbers(known, len(known))), wanted)[0]
 
 
-def coded(values: Iterable[Any], distinct: Iterable[Any], count: int) -> Numbers:
-    """For each value, its position in `distinct`."""
-    return numbers(map(dict(zip(distinct, itertools.count())).__getitem__, values), count)
+def coded(values: Iterable[Any], labels: Iterable[Any], count: int) -> Numbers:
+    """For each value, its position in `labels`."""
+    return numbers(map(dict(zip(labels, itertools.count())).__getitem__, values), count)
 
 
 def floats(values: list[Any]) -> Numbers | None:
@@ -80,10 +80,17 @@ def everywhere(values: Collection[Any]) -> Numbers:
     return np.arange(len(values), dtype=np.uint32)
 
 
+def distinct(values: list[Any], label: Callable[[Any], Any]) -> list[Any]:
+    """Their labels, in the order of first use. Seeing that all have one is quicker than hashing."""
+    runs = itertools.groupby(values, label)
+    first = [found for found, _ in itertools.islice(runs, 2)]
+    return first if len(first) < 2 else list(dict.fromkeys(map(label, values)))
+
+
 def grouped(values: list[Any], label: Callable[[Any], Any]) -> list[tuple[Any, Numbers, list[Any]]]:
     """Each label in the order of its first use, with the positions and the values that have it."""
-    if len(codes := dict.fromkeys(map(label, values))) == 1:
-        return [(next(iter(codes)), everywhere(values), values)]
+    if len(codes := distinct(values, label)) == 1:
+        return [(codes[0], everywhere(values), values)]
     which = coded(map(label, values), codes, len(values))
     positions = np.split(np.argsort(which, kind="stable"), np.cumsum(np.bincount(which))[:-1])
     return [(each, at, taken(values, at)) for each, at in zip(codes, positions, strict=False)]
