@@ -70,7 +70,8 @@ class Lookup:
     @functools.cached_property
     def search(self) -> Search:
         search = Search(self.baseline, self.exempt)
-        search.confirm(each.value for each in self._objects.values() if each.kind == "container")
+        if containers := [e.value for e in self._objects.values() if e.kind == "container"]:
+            search.confirm(containers)
         return search
 
     def view(self, module: torch.nn.Module) -> View:
