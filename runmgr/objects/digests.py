@@ -46,7 +46,7 @@ def of_array(array: np.ndarray[Any, Any]) -> int | None:
     outline = f"{array.shape} {array.dtype}".encode()
     if _is_read_only_file(array):
         return xxhash.xxh3_64_intdigest(outline)
-    if type(array) is np.ma.MaskedArray or array.dtype.hasobject:
+    if array.dtype.hasobject:
         return of_pickle(array)
     hasher = xxhash.xxh3_64(outline)
     hasher.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)

@@ -168,7 +168,7 @@ class Graph:
         has_identity |= trimmings is not None
         if not (has_identity or kind in (*_SHARED_RECORDS, types.FunctionType)):
             return self._first_time(value, path, is_root)
-        self._shared.kept.append(value)
+        self._shared.kept[key] = value
         self._nodes[key] = None
         self._level += 1
         if (
@@ -272,11 +272,18 @@ class Graph:
     def _as_id(self, number: int) -> Any:
         search = self._live_search()
         if not search or (found := search.baseline.object_at(number)) is ABSENT:
-            return number
+            is_new = self._scope.is_unnamed and number in self._shared.kept
+            return Composed("id", [self._shared.kept[number]]) if is_new else number
         if self._is_whole:  # It stands for the object, and holds no copy.
             path = search.baseline.path(search.baseline.numbers_at(np.array([number]))[0])
             found = self._reference(found, "") or Supplied(names.description(found), path)
         return Composed("id", [found])
+
+    def _are_ids(self, numbers: Numbers) -> Numbers:
+        search, new = self._live_search(), self._shared.kept if self._scope.is_unnamed else ()
+        return bulk.among(numbers, new) | (
+            search.baseline.numbers_at(numbers) >= 0 if search else False
+        )
 
     def large(self, number: int, path: str) -> Any:
         """The node of a number that is large enough to be an `id` wherever it stands."""
@@ -355,8 +362,8 @@ class Graph:
             self._shared.twins,
             not updates_objects or isinstance(container, deque),
             self._loose_classes,
+            self._are_ids,
             None if self._is_whole else self._kept,
-            search.baseline.numbers_at if (search := self._live_search()) else None,
         )
 
     def _kept(self, values: list[Any]) -> tuple[Numbers, list[Any], Numbers]:

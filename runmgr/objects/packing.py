@@ -65,9 +65,9 @@ class Setting(NamedTuple):
     twins: Twins
     rebuilds_objects: bool  # Else a resume would update them in place, unless they are many.
     loose_classes: set[str]
+    are_ids: Callable[[Numbers], Numbers]  # Numbers that must be loose.
     # Of many things: which are the baseline's, a record for what holds each, and its place there.
     kept: Callable[[list[Any]], tuple[Numbers, list[Any], Numbers]] | None = None
-    numbers_at: Callable[[Numbers], Numbers] | None = None  # The baseline's, for addresses.
 
 
 class Loose(NamedTuple):
@@ -300,8 +300,8 @@ class Pack:
             data: Any = np.fromiter(values, dtype, len(values))
         except OverflowError:
             return [_Group(at, values, self._long_numbers)]
-        if kind is int and (find := self._setting.numbers_at) and data.max() >= LARGE:
-            at = np.flatnonzero((data < LARGE) | (find(data) < 0))  # An `id` is loose.
+        if kind is int and data.max() >= LARGE:
+            at = np.flatnonzero((data < LARGE) | ~self._setting.are_ids(data))
             values, data = bulk.taken(values, at), data[at]
         of = "numbers" if kind in _PYTHON_NUMBERS else "numpy"
         group = _Group(at, values, lambda values, spot: {"of": of, "values": self.block(data)})

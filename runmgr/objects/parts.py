@@ -32,6 +32,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from runmgr.errors import Misfit
 from runmgr.objects import digests, frames, iterators, rng, services
+from runmgr.objects.switches import Switches
 from runmgr.tensors import layouts, sharded
 from runmgr.usercode import is_our_file, is_users_file
 
@@ -189,8 +190,8 @@ def _is_python(kind: type) -> bool:
 
 
 def _extends_data(kind: type) -> bool:
-    """A memory map comes back as a plain array, and a masked array is data throughout."""
-    return kind not in _DATA and not issubclass(kind, np.memmap | np.ma.MaskedArray)
+    """A memory map comes back as a plain array."""
+    return kind not in _DATA and not issubclass(kind, np.memmap)
 
 
 def trimmings(value: Any) -> dict[str, Any] | None:
@@ -579,7 +580,7 @@ def _array_base(values: np.ndarray[Any, Any]) -> dict[str, Any]:
 def _set_array(values: np.ndarray[Any, Any], data: np.ndarray[Any, Any]) -> None:
     if (values.shape, values.dtype) != (data.shape, data.dtype) or not values.flags.writeable:
         raise Misfit("it is an array that has another shape or type here, or is read-only")
-    values[...] = data
+    np.asarray(values)[...] = data
 
 
 def _set_slice(value: Any, data: Any) -> None:
@@ -676,6 +677,7 @@ SHAPES: list[tuple[Any, Shape]] = [
         functools.partial,
         Shape(Treatment.VALUE, items=Facet(lambda p: [p.func, p.args, p.keywords])),
     ),
+    (Switches, Shape(Treatment.OBJECT, Facet(Switches.read, Switches.write, dict.values))),
     (Selection, Shape(Treatment.OBJECT, Facet(_selected, _set_selected, dict.values))),
     (
         types.GeneratorType,

@@ -25,7 +25,7 @@ class Shared:
 
     def __init__(self) -> None:
         self.nodes: dict[int, Any] = {}  # By id of the thing: its first node.
-        self.kept: list[Any] = []  # Kept alive, or Python could reuse their ids.
+        self.kept: dict[int, Any] = {}  # By id. Kept alive, or Python could reuse their ids.
         self.in_containers: set[int] = set()
         self.packs: list[Placed] = []
         self.twins: Twins = defaultdict(dict)  # The tensors in those packs.

@@ -19,6 +19,7 @@ from runmgr.objects.loader import Loader, NoService
 from runmgr.objects.parts import ABSENT
 from runmgr.objects.records import Composed, Delta
 from runmgr.objects.search import Search
+from runmgr.objects.switches import Switches
 from runmgr.objects.variables import is_manager
 from runmgr.tracked import imports
 from runmgr.tracked.kinds.base import STATEFUL
@@ -26,6 +27,7 @@ from runmgr.tracked.lookup import Lookup
 from runmgr.tracked.set_up import is_setting, setting_name
 from runmgr.tracked.unnamed import DATA, Unnamed, shown
 
+_LAST = (*parts.MOVING, Switches)  # A `with` block on the way would note the switches.
 _LAYERS_AND_HOOKS = {k for k, v in vars(torch.nn.Module()).items() if isinstance(v, dict | set)}
 
 
@@ -192,7 +194,7 @@ class PuttingBack:
         spared |= {
             id(target)
             for delta, target, _ in due
-            if not self._is_last and (isinstance(target, parts.MOVING) or _wraps_step(delta))
+            if not self._is_last and (isinstance(target, _LAST) or _wraps_step(delta))
         }
         targets = {id(target) for _, target, _ in due}
         for number, changed in search.changed.items():
@@ -247,7 +249,7 @@ class PuttingBack:
             return False
         if root and roots is not None and root.kind != STATEFUL:
             return False
-        is_structure = isinstance(value, torch.nn.Module) or _is_structure(path[-1][1:])
+        is_structure = isinstance(value, torch.nn.Module | Switches) or _is_structure(path[-1][1:])
         return self._is_last or not is_structure
 
     def _target(self, delta: Delta) -> tuple[Delta, Any, Any] | None:

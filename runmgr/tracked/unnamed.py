@@ -19,6 +19,7 @@ from runmgr.objects.graph import Graph, Scope
 from runmgr.objects.names import description
 from runmgr.objects.records import Composed, Delta, Later, Supplied, Whole
 from runmgr.objects.search import Exempt, Search
+from runmgr.objects.switches import Switches
 from runmgr.objects.variables import Variables, is_manager
 from runmgr.tensors import bulk
 from runmgr.tracked import imports
@@ -28,6 +29,7 @@ from runmgr.tracked.naming import Naming
 from runmgr.tracked.tracker import Tracker
 
 DATA = "run.steps:data"  # The root of what the running `run.steps` was given.
+SWITCHES = "torch:switches"
 MODELS = (MODULE, OPTIMIZER, SCHEDULER)
 _WORTH_A_WORD = 10_000_000  # Bytes.
 
@@ -48,7 +50,7 @@ class Unnamed:
         self.naming = Naming(tracker, self.untracked)
         self.held: dict[str, Any] = {}  # The user's objects in a framework, by the names of roots.
         self.imports = imports.Imports(self._on_import)
-        self.modules: dict[str, ModuleType] = {}  # The roots that those have given.
+        self.modules: dict[str, Any] = {}  # As roots: those, and torch's switches.
         self.were_imported: list[str] = []  # By the checkpoint's training.
         self.self_loading: set[str] = set()  # Those of them that load a state of their own.
         self.out_of_reach: set[str] = set()  # Names of what a service holds: never made anew.
@@ -151,10 +153,12 @@ class Unnamed:
         with set_up.noting(again | held | others | {DATA: self.data}, states) as stored:
             self.naming.name_all(variables, earlier)
             stored.append(weights := tracker.lookup().exempt.content_addresses())
-        while found := self._missing_modules():
+        found: dict[str, Any] = {} if self.untracked.is_all else {SWITCHES: Switches()}
+        while found := found or self._missing_modules():
             self.modules |= found
             with set_up.noting(found) as stored:
                 stored.append(weights)
+            found = {}
         with set_up.noting(managers) as stored:  # Last, so that they lead only to their own.
             stored.append(weights)
         set_up.note_settings(())

@@ -11,7 +11,9 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
+from tests.state.resuming import resumes_exactly
 from tests.stops import assert_exact, attempts, learn, parts, resumed
+from tests.support import in_child
 
 
 def scaled_by(make):
@@ -256,3 +258,34 @@ def test_a_mode_that_is_set_before_each_use():
         return model
 
     assert_exact(training)
+
+
+def test_switches_of_torch_that_training_has_thrown():
+    def throw(is_on):
+        torch.set_float32_matmul_precision("medium" if is_on else "highest")
+        torch.use_deterministic_algorithms(is_on, warn_only=is_on)
+        torch.set_default_dtype(torch.float64 if is_on else torch.float32)
+        torch.backends.cudnn.benchmark = is_on
+
+    def seen():
+        return (
+            torch.get_float32_matmul_precision(),
+            torch.get_deterministic_debug_mode(),
+            torch.ones(1).dtype,
+            torch.backends.cudnn.benchmark,
+            torch.backends.mkldnn.enabled,
+        )
+
+    def training(run, tick):
+        throw(False)
+        history = []
+        for _ in run.epochs(3):
+            with torch.backends.mkldnn.flags(enabled=False):
+                for _ in run.steps([0, 1]):
+                    throw(True) if run.step == 2 else None
+                    history.append(seen())
+                    tick()
+            history.append(seen())
+        return history
+
+    in_child(resumes_exactly, training)

@@ -127,3 +127,15 @@ def test_it_comes_back(change, schedule, is_remade, is_named):
         return dict(model.state_dict())
 
     resumes_exactly(training)
+
+
+def test_a_key_that_training_has_taken_out_of_a_group():
+    def training(run, tick):
+        loader, model, optimizer = parts()
+        (group := optimizer.param_groups[0])["warm_up"] = 0.1
+        for batch in run.steps(loader):
+            learn(model, optimizer, batch, group.pop("warm_up", 1.0))
+            tick()
+        return dict(model.state_dict())
+
+    resumes_exactly(training)

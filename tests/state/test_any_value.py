@@ -302,3 +302,32 @@ def test_a_config_of_a_library_that_training_puts_into_a_named_dict():
         return state["config"].inner.twice
 
     assert twice_resumed(training) == (True, "")
+
+
+@pytest.mark.parametrize("layers", [2, 600])
+def test_the_ids_of_a_model_that_is_built_in_each_epoch(layers):
+    earlier = threading.local()
+    earlier.models = []
+
+    def training(run, tick):
+        for _ in run.epochs(2):
+            model = nn.Sequential(*(nn.Linear(1, 1) for _ in range(layers)))
+            rates = {id(each): index for index, each in enumerate(model.parameters())}
+            earlier.models.append(model)
+            for _ in run.steps([0, 1, 2]):
+                total = sum(rates.get(id(each), -1) for each in model.parameters())
+                tick()
+        return total
+
+    assert twice_resumed(training) == (True, "")
+
+
+def test_a_masked_array_of_the_set_up():
+    def training(run, tick):
+        scores = np.ma.array(np.zeros(6), mask=True)
+        for step in run.steps(until=5):
+            scores[step], scores[step - 2] = step, np.ma.masked
+            tick()
+        return scores.data.tolist(), scores.mask.tolist()
+
+    assert twice_resumed(training) == (True, "")

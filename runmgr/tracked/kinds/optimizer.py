@@ -51,19 +51,18 @@ class TrackedOptimizer(Tracked):
         self._owners: list[Any] = []  # Of the state that was loaded, in the stored order.
 
     def watch(self, before_step: Callable[[Any], None]) -> None:
-        def on_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-            if cuda_graphs.is_capturing():
-                self._is_in_graph = True
-            before_step(optimizer)
-
+        self._before_step = before_step
         self._is_in_graph = bool(self.value.state) and cuda_graphs.exist()
-        self._on_step = on_step
         self._hook_in()
 
     def _hook_in(self) -> None:
-        self.close()
+        def on_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+            if cuda_graphs.is_capturing():
+                self._is_in_graph = True
+            self._before_step(optimizer)
+
         if optimizers.has_hooks(self.value):
-            self._hook = optimizers.hook(self.value.register_step_pre_hook, self._on_step)
+            self._hook = optimizers.hook(self.value.register_step_pre_hook, on_step)
 
     def close(self) -> None:
         if self._hook:
@@ -203,6 +202,15 @@ class TrackedOptimizer(Tracked):
             foreign=lambda: lookup.all_parameters.values(),
         )
         self._watch = optimizers.Watch(self.value)
+        self._drop_deleted(stored)
+
+    def _drop_deleted(self, stored: Stored) -> None:
+        """The keys that training has taken out of a group. One that the code has gained stays."""
+        if optimizers.is_standard(self.value, stored.state):
+            groups = self.value.param_groups, stored.first or (), stored.state["param_groups"]
+            for live, first, saved in zip(*groups, strict=False):
+                for key in first.keys() - saved.keys():
+                    live.pop(key, None)
 
     def _make_room(self) -> None:
         """A loader of its own may copy what it is given, and the device would hold that twice."""
@@ -228,6 +236,7 @@ class TrackedOptimizer(Tracked):
         if len(owners) != len(self._owners) or not all(map(is_, owners, self._owners)):
             return False
         optimizers.load_settings(self.value, stored.state["param_groups"])
+        self._drop_deleted(stored)
         return True
 
     def drop_if_changed(self) -> bool:
