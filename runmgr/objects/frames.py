@@ -11,11 +11,11 @@ from collections.abc import Iterator, Mapping
 from types import CellType, CodeType, FrameType
 from typing import Any
 
-_GO_NO_FURTHER = frozenset(
+GO_NO_FURTHER = frozenset(
     "RETURN_VALUE RETURN_CONST RAISE_VARARGS RERAISE "  # noqa: SIM905
     "JUMP_FORWARD JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT".split()
 )
-_JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
+JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 _BY_NAME = frozenset(dis.opmap[name] for name in ("LOAD_NAME", "STORE_NAME", "DELETE_NAME"))
 _READ_ALL = frozenset({"locals", "globals", "vars", "eval", "exec"})
 
@@ -53,8 +53,8 @@ def _liveness(code: CodeType) -> dict[int, frozenset[str]]:
     handlers = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
     flow = []
     for index, step in enumerate(steps):
-        after = [] if step.opname in _GO_NO_FURTHER else [s.offset for s in steps[index + 1 :][:1]]
-        after += [step.argval] if step.opcode in _JUMPS else []
+        after = [] if step.opname in GO_NO_FURTHER else [s.offset for s in steps[index + 1 :][:1]]
+        after += [step.argval] if step.opcode in JUMPS else []
         on_error = [each.target for each in handlers if each.start <= step.offset < each.end]
         flow.append((step.offset, after, on_error, *accesses(step)))
     live = {step.offset: frozenset[str]() for step in steps}
@@ -70,13 +70,17 @@ def _liveness(code: CodeType) -> dict[int, frozenset[str]]:
 
 
 @functools.lru_cache(1024)
+def step_at(code: CodeType, offset: int) -> dis.Instruction:
+    """While a call is running, a frame may stand on one of the instruction's cache entries."""
+    return [step for step in dis.get_instructions(code) if step.offset <= max(offset, 0)][-1]
+
+
+@functools.lru_cache(1024)
 def readable(code: CodeType, offset: int) -> frozenset[str] | None:
     """The variables that may be read after this instruction. None stands for all of them."""
     if not _READ_ALL.isdisjoint(globals_of(code)):
         return None
-    live = _liveness(code)
-    # While a call is running, a frame may stand on one of the instruction's cache entries.
-    names = live[max(each for each in live if each <= max(offset, 0))]
+    names = _liveness(code)[step_at(code, offset).offset]
     shared = (name for each in nested(code) for name in globals_of(each))
     return names.union(code.co_cellvars, code.co_freevars, shared)
 
@@ -84,7 +88,7 @@ def readable(code: CodeType, offset: int) -> frozenset[str] | None:
 def loops_around(code: CodeType, offset: int) -> list[list[dis.Instruction]]:
     """The instructions of each loop that this offset lies in."""
     steps = list(dis.get_instructions(code))
-    back = (s for s in steps if s.opcode in _JUMPS and s.argval <= offset <= s.offset)
+    back = (s for s in steps if s.opcode in JUMPS and s.argval <= offset <= s.offset)
     return [[each for each in steps if s.argval <= each.offset <= s.offset] for s in back]
 
 

@@ -10,7 +10,7 @@ from types import GeneratorType
 from typing import Any
 
 from runmgr.errors import Misfit
-from runmgr.objects import frames, managers
+from runmgr.objects import frames, pending
 
 _MOST_TURNS = 10_000  # Of a generator, on the way to the `yield` at which it stood.
 
@@ -104,16 +104,18 @@ def variables_of(generator: GeneratorType) -> dict[str, Any]:
     if generator.gi_running or (frame := generator.gi_frame) is None:
         return {}
     live = frames.readable(frame.f_code, frame.f_lasti)
-    own = frames.own_variables(frame)
-    found = {name: value for name, value in own.items() if live is None or name in live}
-    return found | managers.inside(generator, set(map(id, own.values())))
+    own = {k: v for k, v in frames.own_variables(frame).items() if live is None or k in live}
+    held = set(map(id, own.values()))
+    # A manager cannot be replaced, so it is left to a variable that has it.
+    rest = pending.read(frame, generator).items()
+    return own | {k: v for k, v in rest if not (k.startswith(pending.MANAGER) and id(v) in held)}
 
 
 def assign(generator: GeneratorType, name: str, value: Any) -> None:
-    if name.startswith(managers.PREFIX):
-        raise Misfit("it is a generator, in a `with` block of another object")
-    if generator.gi_frame is not None:
-        frames.assign(generator.gi_frame, {name: value})
+    if (frame := generator.gi_frame) is not None and name.isidentifier():
+        frames.assign(frame, {name: value})
+    elif frame is not None:
+        pending.assign(frame, name, value)
 
 
 def loops_of(generator: GeneratorType) -> list[Any]:

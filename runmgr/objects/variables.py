@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from runmgr.credentials import is_credential
-from runmgr.objects import frames, managers, parts
+from runmgr.objects import frames, parts, pending
 from runmgr.usercode import is_our_file, is_users_file
 
 _PASSING_ON = tuple(
@@ -36,7 +36,11 @@ def _name(scope: str, frame: FrameType, variable: str) -> str:
 
 
 def is_manager(name: str) -> bool:
-    return f":{managers.PREFIX}" in name
+    return f":{pending.MANAGER}" in name
+
+
+def is_operand(name: str) -> bool:
+    return f":{pending.OPERAND}" in name
 
 
 class Variables:
@@ -89,9 +93,9 @@ class Variables:
                     found[_name(scope, frame, name)] = value
         return found
 
-    def managers(self) -> dict[str, Any]:
-        """As in `train():with frozen`. They are variables that cannot be assigned."""
-        found = ((scope, managers.around(frame)) for scope, frame in self.frames().items())
+    def on_stacks(self) -> dict[str, Any]:
+        """As in `train():with frozen`. Do not call this while a loop is being left."""
+        found = ((scope, pending.read(frame)) for scope, frame in self.frames().items())
         return {f"{scope}:{name}": value for scope, own in found for name, value in own.items()}
 
     def assign(self, values: Mapping[str, Any]) -> list[str]:
@@ -104,7 +108,9 @@ class Variables:
                 is_named = frames.is_local(
                     code := frame.f_code, variable
                 ) or variable in frames.globals_of(code)
-                if is_named and _name(scope, frame, variable) == name:
+                if is_operand(name) and name == f"{scope}:{variable}":
+                    pending.assign(frame, variable, left.pop(name))
+                elif is_named and _name(scope, frame, variable) == name:
                     own[variable] = left.pop(name)
             if own:
                 frames.assign(frame, own)

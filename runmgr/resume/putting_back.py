@@ -20,7 +20,7 @@ from runmgr.objects.parts import ABSENT
 from runmgr.objects.records import Composed, Delta
 from runmgr.objects.search import Search
 from runmgr.objects.switches import Switches
-from runmgr.objects.variables import is_manager
+from runmgr.objects.variables import is_manager, is_operand
 from runmgr.tracked import imports
 from runmgr.tracked.kinds.base import STATEFUL
 from runmgr.tracked.lookup import Lookup
@@ -117,7 +117,7 @@ class PuttingBack:
         values = {n: self._baseline.root(n) for n in notes["live"] if n in now}
         values |= {} if self._lookup.has_changes else notes["derived"]
         for name, saved in state["variables"].items():
-            is_over = is_manager(name) and name not in now
+            is_over = (is_manager(name) or is_operand(name)) and name not in now
             if not (is_over or unnamed.untracked.is_all or unnamed.untracked(label([name]))):
                 values[name] = self._built(now.get(name), saved, f"unnamed/variables/{name}")
                 self._baseline.mark_root(name)

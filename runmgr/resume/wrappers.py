@@ -12,20 +12,21 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FrameType, GeneratorType
 from typing import Any
 
-from runmgr.objects import frames, iterators, parts
+from runmgr.objects import frames, iterators, parts, stacks
 from runmgr.objects.records import Composed
 from runmgr.objects.variables import Variables, stack
 from runmgr.usercode import is_our_file
 
 _COUNTING = (enumerate, itertools.islice)
 _PAIRING = (zip, itertools.zip_longest, map)
-_PASSING = (*_COUNTING, *_PAIRING, filter, itertools.chain, itertools.takewhile, tuple)
+_WRAPPING = frozenset((*_COUNTING, *_PAIRING))
+_DEEPEST, _WIDEST = 6, 8
+_PASSING = (*_WRAPPING, filter, itertools.chain, itertools.takewhile, tuple)
 _GET_ITER = dis.opmap["GET_ITER"]
-_GATHERING = ("LIST_APPEND", "SET_ADD", "MAP_ADD")
 
 _READS_AHEAD = (
     "Something takes batches from run.steps ahead of the training step ({line}), as a prefetcher "
@@ -37,8 +38,8 @@ _COMES_FIRST = (
     "that item. Put run.{call} first, or the other inside it: run.steps(zip(a, b))."
 )
 _GATHERS = (
-    "The expression at {line} gathers the results of all steps, where no checkpoint can reach "
-    "them. Write a `for` loop instead, and append the results to a list."
+    "A call such as sum() gathers results of the loop at {line}, where no checkpoint can reach "
+    "them. Gather them in a list first: sum([...])."
 )
 
 
@@ -66,14 +67,34 @@ def _distance(value: Any, running: list[FrameType], depth: int = 0) -> tuple[int
     if type(value) is GeneratorType:
         frame = value.gi_frame if value.gi_running else None
         return (running.index(frame), depth) if frame and frame in running else None
-    inner = gc.get_referents(value) if type(value) in _PASSING and depth < 6 else ()
-    return next(filter(None, (_distance(each, running, depth + 1) for each in inner[:8])), None)
+    inner = gc.get_referents(value) if type(value) in _PASSING and depth < _DEEPEST else ()
+    return next(
+        filter(None, (_distance(each, running, depth + 1) for each in inner[:_WIDEST])), None
+    )
 
 
 def _has_a_place(iterator: Any) -> bool:
     """`repeat` has none, and another run keeps its own."""
     is_ours = type(iterator) is GeneratorType and is_our_file(iterator.gi_code.co_filename)
     return not is_ours and type(iterator) is not itertools.repeat
+
+
+def _candidates() -> Iterable[Any]:
+    """A `for` has its iterator on the stack. What `next` is given may lie anywhere."""
+    consumers = _consumers()
+    tops = [stacks.values(each)[-1:] if _is_in_for(each) else [] for each in consumers]
+    if not all(tops):
+        everything = gc.get_objects()
+        return itertools.compress(everything, map(_WRAPPING.__contains__, map(type, everything)))
+    found, level = dict[int, Any](), [top for [top] in tops]
+    for _ in range(_DEEPEST):
+        found |= {id(each): each for each in level}
+        level = [e for v in level if type(v) in _PASSING for e in gc.get_referents(v)[:_WIDEST]]
+    return found.values()
+
+
+def _is_in_for(frame: FrameType) -> bool:
+    return frames.step_at(frame.f_code, frame.f_lasti).opname == "FOR_ITER"
 
 
 def _around() -> tuple[list[Any], list[Any]]:
@@ -84,9 +105,7 @@ def _around() -> tuple[list[Any], list[Any]]:
     # Not this frame: the cycle would keep the loop's reader, and its workers, alive.
     running = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
     running = running[: running.index(_consumers()[-1])]
-    everything, is_wrapper = gc.get_objects(), frozenset((*_COUNTING, *_PAIRING)).__contains__
-    wrappers = list(itertools.compress(everything, map(is_wrapper, map(type, everything))))
-    del everything  # It leads back to this frame.
+    wrappers = [each for each in _candidates() if type(each) in _WRAPPING]
     near = [(found, each) for each in wrappers if (found := _distance(each, running))]
     placed, hopeless = [], []
     for _, wrapper in sorted(near, key=lambda each: each[0]):
@@ -100,18 +119,13 @@ def _around() -> tuple[list[Any], list[Any]]:
     return placed, hopeless
 
 
-def _is_gathering(consumers: list[FrameType], has_map: bool) -> bool:
-    """Whether a comprehension, or a call such as `sum`, takes the items and keeps the results."""
-    frame = consumers[-1]
-    step = max(
-        (s for s in dis.get_instructions(frame.f_code) if s.offset <= frame.f_lasti),
-        key=lambda s: s.offset,
+def _is_gathering(consumers: list[FrameType], users: Iterable[FrameType], has_map: bool) -> bool:
+    """Whether a call such as `sum` takes results of the training, and keeps them out of sight."""
+    takers = [each.f_back for each in users if each.f_code.co_name == "<genexpr>"]
+    return any(
+        frame and not _is_in_for(frame) and "next" not in frame.f_code.co_names
+        for frame in takers + [consumers[-1]] * has_map
     )
-    if step.opname != "FOR_ITER":
-        is_lazy = has_map or any(each.f_code.co_name == "<genexpr>" for each in consumers)
-        return is_lazy and "next" not in frame.f_code.co_names
-    own = min(frames.loops_around(frame.f_code, step.offset), key=len, default=[])
-    return any(each.opname in _GATHERING for each in own[-2:])
 
 
 class _Handover:
@@ -203,7 +217,7 @@ class Wrappers:
         if zip in hopeless or (call == "epochs" and not is_fixed):
             self._running[call] = self._found[site] = [], False
             self._doubt(call, _COMES_FIRST.format(**facts))
-        if _is_gathering(consumers, map in hopeless):
+        if _is_gathering(consumers, self._variables.frames().values(), map in hopeless):
             self._doubt(call, _GATHERS.format(**facts))
         if call == "steps" and threading.current_thread() is not self._thread:
             self._doubt(call, _READS_AHEAD.format(**facts))

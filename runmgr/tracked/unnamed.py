@@ -20,7 +20,7 @@ from runmgr.objects.names import description
 from runmgr.objects.records import Composed, Delta, Later, Supplied, Whole
 from runmgr.objects.search import Exempt, Search
 from runmgr.objects.switches import Switches
-from runmgr.objects.variables import Variables, is_manager
+from runmgr.objects.variables import Variables, is_manager, is_operand
 from runmgr.tensors import bulk
 from runmgr.tracked import imports
 from runmgr.tracked.kinds.base import MODULE, OPTIMIZER, SCHEDULER
@@ -75,7 +75,7 @@ class Unnamed:
             return {}
         found = self.variables.at_break if only_live else None
         found = self.variables.read(only_live) if found is None else found
-        found = found | self.variables.managers()
+        found = found | self.variables.on_stacks()
         return {k: v for k, v in found.items() if not self.untracked(label([k]))}
 
     def covers(self, value: Any) -> bool:
@@ -131,7 +131,8 @@ class Unnamed:
     def _begin_loop(self) -> None:
         tracker, set_up = self.tracker, self.tracker.set_up
         self.variables.begin_outermost()
-        variables = self.read(only_live=False)
+        # An operand is no root, since the set-up may have computed it from loaded state.
+        variables = {k: v for k, v in self.read(only_live=False).items() if not is_operand(k)}
         if set_up.is_over:
             tracker.forget_dropped()
             self.naming.name_new(variables)

@@ -479,7 +479,15 @@ def pairs_of_consecutive_batches(run, tick):
     return model
 
 
-@says("gathers the results of all steps")
+@says("gathers results of the loop")
+def a_sum_over_a_generator_expression(run, tick):
+    loader, model, optimizer = tracked(run)
+    for _ in run.epochs(2):
+        run.save(loss=sum((learn(model, optimizer, b), tick())[0] for b in run.steps(loader)))
+    return model
+
+
+@exact
 def a_mean_over_a_comprehension(run, tick):
     loader, model, optimizer = tracked(run)
     for _ in run.epochs(2):

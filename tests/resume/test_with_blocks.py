@@ -9,7 +9,7 @@ import tempfile
 import pytest
 import torch
 
-from runmgr.objects import managers
+from runmgr.objects import pending
 from tests.state.resuming import resumes_exactly
 from tests.stops import assert_exact, every_resume, learn, parts
 from tests.support import in_child
@@ -107,13 +107,13 @@ def test_no_frame_is_read_while_an_exception_clears_it():
         try:
             yield
         finally:
-            found.append(managers.around(frame))
+            found.append(pending.read(frame))
 
     def failing():
         _, model, optimizer = parts()
         for _ in looking(sys._getframe()):
             with Lookahead(model, optimizer), slower(model, optimizer):
-                found.append(list(managers.around(sys._getframe())))
+                found.append([k for k in pending.read(sys._getframe()) if "with" in k])
                 raise KeyError
 
     def check():

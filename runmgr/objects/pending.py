@@ -1,0 +1,85 @@
+"""The state on a function's stack, under names, so that it can be stored as variables are.
+
+That is the manager of each `with` block, which may have noted what it will put back, and each
+operand that waits for a call: the `total` of `total += train()`, or a comprehension's list. The
+iterator of a plain `for` is left as the code makes it, so that an edit can add turns.
+"""
+
+import contextlib
+import dis
+import functools
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import PurePath
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodType
+from typing import Any
+
+import xxhash
+from torch.utils.hooks import RemovableHandle
+
+from runmgr.errors import Misfit
+from runmgr.objects import frames, services, stacks
+from runmgr.usercode import is_users_file
+
+MANAGER, OPERAND = "with ", "operand "
+# Text has no name here by which to tell that it is a credential.
+_LEFT = (type(None), str, bytes, PurePath, type, FunctionType, BuiltinFunctionType, type(str.join))
+_is_service = functools.lru_cache(1024)(services.is_service)
+
+
+def read(frame: FrameType, generator: Any = None) -> dict[str, Any]:
+    found, counts, values = {}, Counter[str](), stacks.values(frame, generator)
+    for index, value in enumerate(values):
+        # Python 3.14 keeps the function and the manager side by side.
+        is_pair = type(value) is not MethodType
+        function, owner = (
+            (values[index - 1], value) if is_pair else (value.__func__, value.__self__)
+        )
+        if function is not None and function is getattr(type(owner), "__exit__", None):
+            for name, manager in _managers(owner):
+                found[f"{MANAGER}{name} {counts[name] or ''}".rstrip()] = manager
+                counts[name] += 1
+        elif not (issubclass(kind := type(owner), _LEFT) or _is_loop_or_service(kind)):
+            found[f"{OPERAND}{len(values) - index} {_statement(frame.f_code, frame.f_lasti)}"] = (
+                value
+            )
+    return found
+
+
+def _is_loop_or_service(kind: type) -> bool:
+    return hasattr(kind, "__next__") or _is_service(kind)
+
+
+def _managers(manager: Any) -> Iterator[tuple[str, Any]]:
+    """The user's own, and the handles of hooks. For a `@contextmanager`, its generator."""
+    kind: Any = type(manager)
+    if issubclass(kind, contextlib.ExitStack):
+        for _, callback in list(manager._exit_callbacks):
+            yield from _managers(callback.__self__) if type(callback) is MethodType else ()
+    elif kind is contextlib._GeneratorContextManager:
+        if is_users_file(manager.gen.gi_code.co_filename):
+            yield manager.gen.__name__, manager.gen
+    else:
+        code = getattr(getattr(kind, "__exit__", None), "__code__", None)
+        if kind is RemovableHandle or (code and is_users_file(code.co_filename)):
+            yield kind.__name__, manager
+
+
+@functools.lru_cache(1024)
+def _statement(code: CodeType, offset: int) -> str:
+    """Tells this call from others, and from an edited one, wherever its line has moved."""
+    own = frames.step_at(code, offset).positions
+    steps = (s for s in dis.get_instructions(code) if s.opname != "EXTENDED_ARG")
+    words = [
+        (step.argval if type(step.argval) is str else step.opname, step.positions == own)
+        for step in steps
+        if own and step.positions and step.positions.lineno == own.lineno
+    ]
+    return xxhash.xxh32_hexdigest(ascii(words).encode())
+
+
+def assign(frame: FrameType, name: str, value: Any) -> None:
+    if name.startswith(MANAGER):
+        raise Misfit("its `with` block has another manager here")
+    if name in read(frame):
+        stacks.replace(frame, -int(name.split()[1]), value)
