@@ -507,6 +507,8 @@ class Graph:
             return Composed("closure", [home, names.signature(value.__code__), fields])
         if kind in _COMPOSED:
             return Composed(_COMPOSED[kind], parts.items(value))
+        if kind is types.BuiltinFunctionType and _is_data(owner := value.__self__):
+            return Composed("builtin", [owner, value.__name__])
         if shape.role is Treatment.ITERATOR and (recipe := parts.items(value)):
             return Composed("iterator", recipe)
         if shape.role is Treatment.OBJECT:
@@ -614,6 +616,10 @@ def _shell(value: Any) -> Any:
     if parts.is_plain(kind) and not (parts.content_type(kind) or is_supplied(kind)):
         return Instance(names.class_name(kind))
     return kind() if kind in (list, dict) else None
+
+
+def _is_data(value: Any) -> bool:
+    return parts.shape_of(type(value)).role is Treatment.OBJECT and not rng.is_global(value)
 
 
 def _was_named(search: Search, base: Any) -> bool:

@@ -541,6 +541,7 @@ class Loader:
 
 _COMPOSERS: dict[str, Callable[..., Any]] = {
     "method": types.MethodType,
+    "builtin": rebuilding.builtin_method,
     "weakref": lambda target: weakref.ref(set() if target is None else target),
     "partial": lambda function, arguments, options: functools.partial(
         function, *arguments, **options

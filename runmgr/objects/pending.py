@@ -11,43 +11,46 @@ import functools
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import PurePath
-from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodType
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import xxhash
 from torch.utils.hooks import RemovableHandle
 
+from runmgr.credentials import is_credential
 from runmgr.errors import Misfit
 from runmgr.objects import frames, services, stacks
 from runmgr.usercode import is_users_file
 
 MANAGER, OPERAND = "with ", "operand "
-# Text has no name here by which to tell that it is a credential.
-_LEFT = (type(None), str, bytes, PurePath, type, FunctionType, BuiltinFunctionType, type(str.join))
+_LEFT = (type(None), type, ModuleType, FunctionType, type(str.join))
+_TEXT = (str, bytes, PurePath)
 _is_service = functools.lru_cache(1024)(services.is_service)
 
 
 def read(frame: FrameType, generator: Any = None) -> dict[str, Any]:
     found, counts, values = {}, Counter[str](), stacks.values(frame, generator)
     for index, value in enumerate(values):
+        owner = value.__self__ if type(value) in (MethodType, BuiltinFunctionType) else value
         # Python 3.14 keeps the function and the manager side by side.
-        is_pair = type(value) is not MethodType
-        function, owner = (
-            (values[index - 1], value) if is_pair else (value.__func__, value.__self__)
-        )
+        function = value.__func__ if type(value) is MethodType else values[index - 1]
         if function is not None and function is getattr(type(owner), "__exit__", None):
             for name, manager in _managers(owner):
                 found[f"{MANAGER}{name} {counts[name] or ''}".rstrip()] = manager
                 counts[name] += 1
-        elif not (issubclass(kind := type(owner), _LEFT) or _is_loop_or_service(kind)):
-            found[f"{OPERAND}{len(values) - index} {_statement(frame.f_code, frame.f_lasti)}"] = (
-                value
-            )
+        elif _is_state(owner, frame):
+            statement = _statement(frame.f_code, frame.f_lasti)
+            found[f"{OPERAND}{len(values) - index} {statement}"] = value
     return found
 
 
-def _is_loop_or_service(kind: type) -> bool:
-    return hasattr(kind, "__next__") or _is_service(kind)
+def _is_state(value: Any, frame: FrameType) -> bool:
+    kind: type = type(value)
+    if issubclass(kind, _TEXT):  # It may be a secret, unless it is being added to.
+        line = _line(frame.f_code, frame.f_lasti)
+        assigned, own = {n for s in line for n in frames.accesses(s)[1]}, frames.variables(frame)
+        return any(own.get(n) is value and not is_credential(n, value) for n in assigned)
+    return not (issubclass(kind, _LEFT) or hasattr(kind, "__next__") or _is_service(kind))
 
 
 def _managers(manager: Any) -> Iterator[tuple[str, Any]]:
@@ -66,14 +69,19 @@ def _managers(manager: Any) -> Iterator[tuple[str, Any]]:
 
 
 @functools.lru_cache(1024)
+def _line(code: CodeType, offset: int) -> list[dis.Instruction]:
+    own = frames.step_at(code, offset).positions
+    steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
+    return [step for step in steps if own and step.positions and step.positions[0] == own.lineno]
+
+
+@functools.lru_cache(1024)
 def _statement(code: CodeType, offset: int) -> str:
     """Tells this call from others, and from an edited one, wherever its line has moved."""
     own = frames.step_at(code, offset).positions
-    steps = (s for s in dis.get_instructions(code) if s.opname != "EXTENDED_ARG")
     words = [
         (step.argval if type(step.argval) is str else step.opname, step.positions == own)
-        for step in steps
-        if own and step.positions and step.positions.lineno == own.lineno
+        for step in _line(code, offset)
     ]
     return xxhash.xxh32_hexdigest(ascii(words).encode())
 
@@ -81,5 +89,5 @@ def _statement(code: CodeType, offset: int) -> str:
 def assign(frame: FrameType, name: str, value: Any) -> None:
     if name.startswith(MANAGER):
         raise Misfit("its `with` block has another manager here")
-    if name in read(frame):
+    if name.split()[2] == _statement(frame.f_code, frame.f_lasti):
         stacks.replace(frame, -int(name.split()[1]), value)

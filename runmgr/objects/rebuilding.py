@@ -86,6 +86,15 @@ def _builtin_base(kind: type) -> Any:
     return next(base for base in kind.__mro__ if base.__module__ in ("builtins", "types"))
 
 
+def builtin_method(owner: Any, name: str) -> Any:
+    """Such as a list's `append`. No attribute that is of another kind is handed out."""
+    found = (vars(base).get(name) for base in type(owner).__mro__)
+    method = next((each for each in found if type(each) is types.MethodDescriptorType), None)
+    if method is None:
+        raise Misfit(f"it is the method {name}, which a {type(owner).__name__} does not have")
+    return method.__get__(owner)
+
+
 def code(name: str, digest: int | None) -> Any:
     """What a checkpoint has described so. With a digest, it is an instance of that class."""
     if digest is None:

@@ -74,6 +74,10 @@ def _header() -> int | None:
     return header if header and [words[header + at] for at in slots] == [id(marker)] else None
 
 
+def can_be_read() -> bool:
+    return _header() is not None
+
+
 def _is_in_finalizer() -> bool:
     """If so, an exception may be clearing a frame's stack, which then holds dead addresses."""
     error, seen = sys.exception(), set()

@@ -9,7 +9,7 @@ import torch
 from runmgr.errors import RunError
 from runmgr.logs.logbook import arrived
 from runmgr.messages import listed, number
-from runmgr.objects import frames, rng
+from runmgr.objects import frames, rng, stacks
 from runmgr.objects.compare import fingerprint
 from runmgr.ranks.lead import Role
 from runmgr.resume import autocast, putting_back, surroundings
@@ -29,6 +29,13 @@ _NOISE_ELSEWHERE = 1e-2
 _TORN = (
     "Its checkpoint was saved after an exception, so it may hold the state of half a step. To go "
     "back to the previous checkpoint, delete the newest folder in checkpoints/."
+)
+
+
+_OTHER_BRANCH = (
+    "the code has come to another `for` over run.steps than the one that was running. An `if` on "
+    "the way sees the checkpoint's state, and has taken another branch. Test the epoch's number "
+    "there, or put the test inside the loop."
 )
 
 
@@ -73,6 +80,7 @@ class Checks:
         return {
             "surroundings": surroundings.describe(self._device),
             "doubts": doubts,
+            "place": self.wrappers.place(),
             "first_counts": self._first_counts,
         }
 
@@ -126,6 +134,8 @@ class Checks:
             self._compare_surroundings(then)
         for text in self._then.get("doubts", ()):
             findings.report(text)
+        if not start.changes and self.wrappers.is_elsewhere(self._then.get("place", [])):
+            findings.report(_OTHER_BRANCH)
         if outcome.losses:
             findings.report(putting_back.describe(outcome))
         findings.share()
@@ -140,7 +150,7 @@ class Checks:
         is_same_setup &= not findings.is_changed
         if is_same_setup and is_in_loops:
             self._repeats = Repeats(start.rows_to_cut(MOST_ROWS), self._may_vary)
-        is_known = restorer.knows_unnamed and not outcome.unreadable
+        is_known = restorer.knows_unnamed and not outcome.unreadable and stacks.can_be_read()
         own = (
             Verdict.CHANGED
             if not is_same_setup

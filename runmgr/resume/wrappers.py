@@ -13,13 +13,13 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterable
-from types import FrameType, GeneratorType
+from types import FrameType, FunctionType, GeneratorType
 from typing import Any
 
-from runmgr.objects import frames, iterators, parts, stacks
+from runmgr.objects import frames, iterators, names, parts, stacks
 from runmgr.objects.records import Composed
 from runmgr.objects.variables import Variables, stack
-from runmgr.usercode import is_our_file
+from runmgr.usercode import is_our_file, is_users_file
 
 _COUNTING = (enumerate, itertools.islice)
 _PAIRING = (zip, itertools.zip_longest, map)
@@ -93,6 +93,10 @@ def _candidates() -> Iterable[Any]:
     return found.values()
 
 
+def _offset(frame: FrameType) -> int:
+    return frames.step_at(frame.f_code, frame.f_lasti).offset
+
+
 def _is_in_for(frame: FrameType) -> bool:
     return frames.step_at(frame.f_code, frame.f_lasti).opname == "FOR_ITER"
 
@@ -121,11 +125,23 @@ def _around() -> tuple[list[Any], list[Any]]:
 
 def _is_gathering(consumers: list[FrameType], users: Iterable[FrameType], has_map: bool) -> bool:
     """Whether a call such as `sum` takes results of the training, and keeps them out of sight."""
-    takers = [each.f_back for each in users if each.f_code.co_name == "<genexpr>"]
-    return any(
-        frame and not _is_in_for(frame) and "next" not in frame.f_code.co_names
-        for frame in takers + [consumers[-1]] * has_map
-    )
+    takers = [each.f_back for each in users if each.f_code.co_flags & inspect.CO_GENERATOR]
+    return any(frame and _keeps_all(frame) for frame in takers + [consumers[-1]] * has_map)
+
+
+def _keeps_all(frame: FrameType) -> bool:
+    """Of a frame that is taking items: whether it does so in one call, and uses the result."""
+    code, own = frame.f_code, frames.step_at(frame.f_code, frame.f_lasti)
+    later = (s.opname for s in dis.get_instructions(code) if s.offset > own.offset)
+    is_dropped = next((name for name in later if name != "CALL"), "") == "POP_TOP"
+    is_one_by_one = own.opname in ("FOR_ITER", "SEND") or {"next", "send"} & {*code.co_names}
+    return is_users_file(code.co_filename) and not (is_dropped or is_one_by_one)
+
+
+def _is_defined(name: str, signature: int) -> bool:
+    """If not, it has been renamed or edited."""
+    codes = (each.__code__ for each in gc.get_objects() if type(each) is FunctionType)
+    return any(each.co_qualname == name and names.signature(each) == signature for each in codes)
 
 
 class _Handover:
@@ -170,6 +186,24 @@ class Wrappers:
     def doubts(self) -> list[str]:
         """Why a resume from here would differ."""
         return [text for texts, _ in self._running.values() for text in texts]
+
+    def place(self) -> list[list[Any]]:
+        """Which `for` is taking steps: for each of the user's functions, its code and offset."""
+        running = list(self._variables.frames().values()) if self.driver == "steps" else []
+        if not running or (taker := _consumers()[-1]) not in running or not _is_in_for(taker):
+            return []
+        return [
+            [each.f_code.co_qualname, names.signature(each.f_code), _offset(each)]
+            for each in running[: running.index(taker) + 1]
+        ]
+
+    def is_elsewhere(self, then: list[list[Any]]) -> bool:
+        """Whether the same code has come to another `for` than that of the checkpoint."""
+        if not (then and (now := self.place())) or then[-1] == now[-1]:
+            return False
+        codes = {name: code for name, code, _ in then}
+        is_edited = any(codes.get(name, code) != code for name, code, _ in now)
+        return not is_edited and (then[-1][0] == now[-1][0] or _is_defined(*then[-1][:2]))
 
     def live(self) -> tuple[str, Callable[[], list[Any]]] | None:
         return (self.driver, lambda: _around()[0]) if self.driver else None

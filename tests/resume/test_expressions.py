@@ -1,12 +1,14 @@
 """Training in the middle of a statement, whose earlier results are in no variable."""
 
 import gc
+import os
+from pathlib import Path
 
 import pytest
 import torch
 
 from tests.state.resuming import attempt, each, resumes_exactly
-from tests.stops import every_resume, learn, parts
+from tests.stops import assert_exact, every_resume, learn, parts
 
 
 def trainer(run, tick):
@@ -78,7 +80,19 @@ def a_coroutine_that_adds_what_it_is_sent(run, tick):
     return [(adder.send(step), tick()) for step in run.steps(until=5)]
 
 
+def a_text_and_a_bound_method(run, tick):
+    _, train = trainer(run, tick)
+    text, first, second = "", [], []
+    for _ in range(2):
+        add = first.append
+        add(train())
+        second.append(*[train()])
+        text += f"{train()} "
+    return text, first, second
+
+
 @each(
+    a_text_and_a_bound_method,
     a_total,
     two_totals_in_an_epoch,
     appended_results,
@@ -91,13 +105,81 @@ def test_it_resumes_exactly(training):
     resumes_exactly(training)
 
 
-def test_what_a_call_gathers_from_whole_loops_stops_the_resume():
+def epochs_of(run, train):
+    for _ in run.epochs(3):
+        yield train()
+
+
+@pytest.mark.parametrize(
+    "gather",
+    [lambda run, train: sum(train() for _ in range(3)), lambda *given: list(epochs_of(*given))],
+    ids=["sum", "list"],
+)
+def test_what_a_call_gathers_from_whole_loops_stops_the_resume(gather):
+    outcomes = every_resume(lambda run, tick: gather(run, trainer(run, tick)[1]))
+    differing = [said for is_exact, said in outcomes if not is_exact]
+    assert differing and all("sum([...])" in said for said in differing)
+
+
+def test_a_call_whose_result_is_dropped_is_no_cause_for_doubt():
+    def training(run, tick):
+        model, train = trainer(run, tick)
+        list(epochs_of(run, train))
+        return dict(model.state_dict())
+
+    resumes_exactly(training)
+
+
+def test_text_that_is_only_passed_on_is_not_stored(monkeypatch):
+    monkeypatch.setenv("PASS", "open sesame")
+
     def training(run, tick):
         _, train = trainer(run, tick)
-        return sum(train() for _ in range(3))
+        phrase = os.environ["PASS"].upper()
+        return os.environ["PASS"], phrase, train()
 
-    differing = [said for is_exact, said in every_resume(training) if not is_exact]
-    assert differing and all("sum([...])" in said for said in differing)
+    assert attempt(training, stop=1) is None
+    stored = b"".join(each.read_bytes() for each in Path("run").rglob("*.safetensors"))
+    assert stored and b"sesame" not in stored.lower()
+
+
+def two_loops(run, tick, is_first):
+    loader, model, optimizer = parts()
+    for epoch in run.epochs(2):
+        if is_first(run, epoch):
+            for batch in run.steps(loader):
+                learn(model, optimizer, batch), tick()
+        else:
+            for batch in run.steps(loader):
+                learn(model, optimizer, batch, 0.1), tick()
+    return model
+
+
+def two_functions(run, tick, is_first):
+    def first():
+        for batch in run.steps(loader):
+            learn(model, optimizer, batch), tick()
+
+    def second():
+        for batch in run.steps(loader):
+            learn(model, optimizer, batch, 0.1), tick()
+
+    loader, model, optimizer = parts()
+    for epoch in run.epochs(2):
+        (first if is_first(run, epoch) else second)()
+    return model
+
+
+@each(two_loops, two_functions)
+def test_another_branch_to_another_loop_stops_the_resume(training):
+    outcomes = every_resume(lambda *given: training(*given, lambda run, _: run.step < 1))
+    differing = [said for is_exact, said in outcomes if not is_exact]
+    assert differing and all("another `for` over run.steps" in said for said in differing)
+
+
+@each(two_loops, two_functions)
+def test_a_branch_by_the_epoch_is_taken_again(training):
+    assert_exact(lambda *given: training(*given, lambda _, epoch: epoch < 1))
 
 
 @pytest.mark.filterwarnings("ignore")
