@@ -20,10 +20,11 @@ import torch
 
 from runmgr.credentials import is_credential
 from runmgr.errors import CheckpointError
-from runmgr.objects import digests, names, packing, parts, rng
+from runmgr.objects import digests, leaves, names, packing, parts, rng
 from runmgr.objects.baseline import Path, label
+from runmgr.objects.leaves import Leaf
 from runmgr.objects.memory import Owners
-from runmgr.objects.parts import ABSENT, Leaf, Treatment
+from runmgr.objects.parts import ABSENT, Treatment
 from runmgr.objects.records import (
     FACTORIES,
     RECORDS,
@@ -488,7 +489,7 @@ class Graph:
             place = torch.empty(0, device=tensor.device)
             is_parameter = isinstance(tensor, torch.nn.Parameter)
             return Weight([*tensor.shape], tensor.dtype, is_parameter, place, layouts.of(tensor))
-        return parts.leaf_of(tensor) if tensor.is_leaf else Composed("graph", [tensor.detach()])
+        return leaves.leaf_of(tensor) if tensor.is_leaf else Composed("graph", [tensor.detach()])
 
     def _code_or_resource(self, value: Any, path: str) -> Any:
         kind, description = type(value), names.description(value)

@@ -21,10 +21,21 @@ import torch
 from torch.utils.data import DataLoader
 
 from runmgr.errors import Misfit
-from runmgr.objects import digests, iterators, names, parts, rebuilding, records, rng, services
+from runmgr.objects import (
+    digests,
+    iterators,
+    leaves,
+    names,
+    parts,
+    rebuilding,
+    records,
+    rng,
+    services,
+)
 from runmgr.objects.baseline import Baseline, Path, label, objects_of
+from runmgr.objects.leaves import Leaf
 from runmgr.objects.memory import Memory, address_of
-from runmgr.objects.parts import ABSENT, SCALARS, Leaf, Treatment
+from runmgr.objects.parts import ABSENT, SCALARS, Treatment
 from runmgr.objects.records import (
     Composed,
     Derived,
@@ -448,7 +459,7 @@ class Loader:
         is_free = is_free and (saved.is_parameter or self._memory.claim(live))
         if is_alike and (sharded.is_sharded(live) or (is_free and live.is_leaf)):
             self._taken[id(live)] = live
-            parts.follow(live, torch.Size(saved.shape), saved.dtype, saved.layout)
+            leaves.follow(live, torch.Size(saved.shape), saved.dtype, saved.layout)
             return live
         blank = layouts.empty(saved.place, saved.shape, saved.dtype, saved.layout).zero_()
         return torch.nn.Parameter(blank, blank.is_floating_point()) if saved.is_parameter else blank
@@ -682,10 +693,10 @@ def _empty_like(saved: Any, live: Any) -> Any:
 
 def _leaf(target: Any, live: Any, saved: Leaf) -> torch.Tensor:
     if target is not None:
-        parts.set_leaf(target, saved)
+        leaves.set_leaf(target, saved)
         return target
     data = sharded.fit(saved.data, live)
     target = torch.nn.Parameter(data, False) if saved.is_parameter else data.detach()
     target.requires_grad = saved.requires_grad
-    parts.set_grad(target, saved.grad)
+    leaves.set_grad(target, saved.grad)
     return target

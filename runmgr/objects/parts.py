@@ -31,12 +31,11 @@ import torch
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from runmgr.errors import Misfit
-from runmgr.objects import digests, frames, iterators, rng, services
+from runmgr.objects import digests, frames, iterators, leaves, rng, services
 from runmgr.objects.switches import Switches
-from runmgr.tensors import layouts, sharded
+from runmgr.tensors import layouts
 from runmgr.usercode import is_our_file, is_users_file
 
-Answer = typing.TypeVar("Answer")
 ABSENT: Any = object()
 SCALARS = frozenset({int, float, str, bool, type(None)})
 # Builtin containers that a class may extend, the more special ones first.
@@ -74,13 +73,6 @@ _CACHED_FUNCTION = type(functools.cache(len))
 _FUNCTIONS = types.FunctionType, _CACHED_FUNCTION
 _PLAIN_TENSORS = torch.Tensor, torch.nn.Parameter
 _TENSOR_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
-
-
-def _per_class(function: Callable[[Any], Answer]) -> Callable[[Any], Answer]:
-    return functools.lru_cache(4096)(function)
-
-
-_is_service_class = _per_class(services.is_service)
 
 
 class Treatment(enum.Enum):
@@ -122,16 +114,6 @@ class Selection:
         return cls(owner, frozenset(vars(owner)) - {attribute})
 
 
-@dataclasses.dataclass(eq=False)
-class Leaf:
-    """A tensor's data."""
-
-    data: Any
-    is_parameter: bool
-    requires_grad: bool
-    grad: Any
-
-
 def attributes(value: Any) -> dict[str, Any]:
     facet = shape_of(type(value)).attributes
     return facet.read(value) if facet and facet.read else {}
@@ -170,7 +152,7 @@ def are_constants(values: Iterable[Any]) -> bool:
     return not kinds or are_constants(itertools.chain.from_iterable(inner))
 
 
-@_per_class
+@services.per_class
 def is_plain(kind: type) -> bool:
     """Whether it is a class written in Python, of whose instances we see every part."""
     return (
@@ -236,7 +218,7 @@ def is_users(code: Any) -> bool:
     return is_users_file(vars(module).get("__file__") or next(iter(folders), "<frozen>"))
 
 
-@_per_class
+@services.per_class
 def shape_of(kind: type) -> Shape:
     if issubclass(kind, _CONSTANTS) and kind is not np.void:
         return Shape(Treatment.CONSTANT)
@@ -267,7 +249,7 @@ def shape_of(kind: type) -> Shape:
 # Attributes.
 
 
-@_per_class
+@services.per_class
 def _slots(kind: type) -> dict[str, Any]:
     return {
         name: member
@@ -432,7 +414,7 @@ def _cell(cell: types.CellType) -> dict[str, Any]:
 
 def _is_open_tensor(tensor: torch.Tensor) -> bool:
     """The attributes of a wrapper, such as a DTensor, are its data."""
-    return layouts.has_own_memory(tensor) and not _is_service_class(type(tensor))
+    return layouts.has_own_memory(tensor) and not services.is_service(type(tensor))
 
 
 def _tensor_attributes(tensor: torch.Tensor) -> dict[str, Any]:
@@ -457,7 +439,7 @@ def _set_tensor_attribute(tensor: torch.Tensor, name: str, item: Any) -> None:
 # Items.
 
 
-@_per_class
+@services.per_class
 def _items_of(kind: type) -> Facet | None:
     if (base := content_type(kind)) is None:
         return None
@@ -522,51 +504,6 @@ def _nothing(value: Any) -> None:
     return None
 
 
-def leaf_of(tensor: torch.Tensor) -> Leaf:
-    is_parameter, is_leaf = isinstance(tensor, torch.nn.Parameter), tensor.is_leaf
-    grad = tensor.grad if is_leaf else None
-    return Leaf(tensor.detach(), is_parameter, tensor.requires_grad and is_leaf, grad)
-
-
-def follow(tensor: Any, shape: torch.Size, dtype: torch.dtype, layout: layouts.Layout) -> bool:
-    """Give it new memory, if it needs that. Whoever holds the tensor sees the change."""
-    is_alike = (tensor.shape, tensor.dtype) == (shape, dtype)
-    # One with gaps is a view of something else, and must stay one.
-    is_alike = is_alike and (layouts.of(tensor) == layout or not layouts.is_dense(tensor))
-    if is_alike or sharded.is_sharded(tensor):
-        return False
-    tensor.grad = None
-    tensor.data = layouts.empty(tensor, shape, dtype, layout)
-    return True
-
-
-def set_grad(tensor: torch.Tensor, grad: Any) -> None:
-    grad = sharded.fit(grad, tensor)
-    if (
-        grad is not None
-        and tensor.grad is not None
-        and tensor.grad.shape == grad.shape
-        and not (grad.is_sparse or tensor.grad.is_sparse)
-    ):
-        # In place, as it may be a view of a DDP bucket.
-        tensor.grad.detach().copy_(grad)
-    else:
-        tensor.grad = None if grad is None else grad.to(tensor.device, tensor.dtype, copy=True)
-
-
-def set_leaf(tensor: torch.Tensor, leaf: Leaf) -> None:
-    data = sharded.fit(leaf.data, tensor)
-    with torch.inference_mode(tensor.is_inference()):
-        if tensor.is_sparse:
-            tensor.data = data
-        else:
-            follow(tensor, data.shape, data.dtype, layouts.of(data))
-            layouts.copy(tensor.detach(), data)
-    if tensor.is_leaf and not tensor.is_inference():
-        tensor.requires_grad = leaf.requires_grad
-        set_grad(tensor, leaf.grad)
-
-
 def _array_digest(values: np.ndarray[Any, Any]) -> int | None:
     # A view that cannot be written changes only with its base, which is one of its parts.
     is_shadow = not values.flags.writeable and isinstance(values.base, np.ndarray)
@@ -629,7 +566,7 @@ SHAPES: list[tuple[Any, Shape]] = [
         Shape(
             Treatment.OBJECT,
             Facet(_tensor_attributes, _set_tensor_attribute, dict.values),
-            data=Facet(leaf_of, set_leaf, digest=digests.of_tensor),
+            data=Facet(leaves.leaf_of, leaves.set_leaf, digest=digests.of_tensor),
         ),
     ),
     (

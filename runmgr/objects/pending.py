@@ -25,7 +25,6 @@ from runmgr.usercode import is_users_file
 MANAGER, OPERAND = "with ", "operand "
 _LEFT = (type(None), type, ModuleType, FunctionType, type(str.join))
 _TEXT = (str, bytes, PurePath)
-_is_service = functools.lru_cache(1024)(services.is_service)
 
 
 def read(frame: FrameType, generator: Any = None) -> dict[str, Any]:
@@ -45,12 +44,12 @@ def read(frame: FrameType, generator: Any = None) -> dict[str, Any]:
 
 
 def _is_state(value: Any, frame: FrameType) -> bool:
-    kind: type = type(value)
+    kind: Any = type(value)
     if issubclass(kind, _TEXT):  # It may be a secret, unless it is being added to.
         line = _line(frame.f_code, frame.f_lasti)
         assigned, own = {n for s in line for n in frames.accesses(s)[1]}, frames.variables(frame)
         return any(own.get(n) is value and not is_credential(n, value) for n in assigned)
-    return not (issubclass(kind, _LEFT) or hasattr(kind, "__next__") or _is_service(kind))
+    return not (issubclass(kind, _LEFT) or hasattr(kind, "__next__") or services.is_service(kind))
 
 
 def _managers(manager: Any) -> Iterator[tuple[str, Any]]:

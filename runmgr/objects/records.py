@@ -11,7 +11,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from runmgr.objects import parts
-from runmgr.objects.parts import SCALARS, Leaf, Treatment
+from runmgr.objects.leaves import Leaf
+from runmgr.objects.parts import SCALARS, Treatment
 from runmgr.tensors import layouts, sharded
 
 FACTORIES = int, float, list, dict, set  # Those that a stored defaultdict knows by name.

@@ -4,8 +4,10 @@ docs/guides/state.md shows the same list to users.
 """
 
 import functools
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+Answer = TypeVar("Answer")
 
 # A service belongs to one process, and is left as the code makes it. By package, module or class.
 _SERVICES = """
@@ -64,6 +66,10 @@ LOADER_OPTIONS = frozenset(
 _ALIASES = {"pytorch_lightning": "lightning.pytorch", "lightning_fabric": "lightning.fabric"}
 
 
+def per_class(function: Callable[[Any], Answer]) -> Callable[[Any], Answer]:
+    return functools.lru_cache(4096)(function)
+
+
 def _names(kind: type) -> list[str]:
     return [_in_one_spelling(f"{base.__module__}.{base.__name__}") for base in kind.__mro__]
 
@@ -78,6 +84,7 @@ def _is_among(names: Iterable[str], table: str) -> bool:
     return any(f"{name}.".startswith(prefixes) for name in names)
 
 
+@per_class
 def is_service(kind: type) -> bool:
     names = [name for name in _names(kind) if not _is_among([name], _DATA_AMONG_THEM)]
     return _is_among(names, _SERVICES)

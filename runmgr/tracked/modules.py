@@ -11,7 +11,7 @@ from torch import nn
 
 from runmgr.messages import listed
 from runmgr.objects import digests
-from runmgr.objects.parts import set_grad
+from runmgr.objects.leaves import set_grad
 from runmgr.objects.records import Placeholder, fit_tree
 from runmgr.tensors import layouts, sharded
 

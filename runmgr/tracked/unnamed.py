@@ -67,6 +67,7 @@ class Unnamed:
         self.failure: str | None = None  # Why checkpoints lack the unnamed state.
         self._at_restore: dict[str, int] | None = None
         self._warn, self._say = warn, say
+        self._imported: list[str] = []  # Since the first loop began, in order.
         self._told: set[str] = set()
         self._roots: dict[str, Any] = {}
 
@@ -151,42 +152,42 @@ class Unnamed:
         states = [id(each) for name in again for each in named[name].stored_whole()]
         managers = {name: variables[name] for name in filter(is_manager, variables)}
         others = {name: value for name, value in variables.items() if name not in managers}
-        with set_up.noting(again | held | others | {DATA: self.data}, states) as stored:
+        self.modules = {} if self.untracked.is_all else {SWITCHES: Switches()}
+        roots = again | held | others | {DATA: self.data} | self.modules
+        with set_up.noting(roots, states) as stored:
             self.naming.name_all(variables, earlier)
             stored.append(weights := tracker.lookup().exempt.content_addresses())
-        found: dict[str, Any] = {} if self.untracked.is_all else {SWITCHES: Switches()}
-        while found := found or self._missing_modules():
-            self.modules |= found
-            with set_up.noting(found) as stored:
+        while roots := self._new_roots():
+            with set_up.noting(roots) as stored:
                 stored.append(weights)
-            found = {}
         with set_up.noting(managers) as stored:  # Last, so that they lead only to their own.
             stored.append(weights)
         set_up.note_settings(())
         set_up.end()
         self._note_late(variables)
-        self.imports.repeat(self.were_imported)
+        self.imports.repeat(name for name in self.were_imported if not self.untracked(name))
 
-    def _missing_modules(self) -> dict[str, Any]:
+    def _new_roots(self, modules: Mapping[str, ModuleType] | None = None) -> dict[str, Any]:
+        """For these modules, or else for those that the baseline has yet to take in."""
         if self.untracked.is_all:
             return {}
         running = self.variables.frames().values()
-        found = self.imports.missing(self.tracker.set_up.baseline, running)
-        return {name: each for name, each in found.items() if not self.untracked(label([name]))}
+        modules = modules or self.imports.missing(self.tracker.set_up.baseline, running)
+        roots = {imports.PREFIX + k: v for k, v in modules.items() if not self.untracked(k)}
+        self.modules |= roots
+        return roots
 
-    def _on_import(self, name: str, module: ModuleType) -> None:
-        """What its own code has made is set-up, however late that has run."""
-        set_up = self.tracker.set_up
-        if not set_up.is_over or self.untracked.is_all or self.untracked(name):
+    def _on_import(self, modules: dict[str, ModuleType]) -> None:
+        """What their own code has made is set-up, however late that has run."""
+        if not (set_up := self.tracker.set_up).is_over:
             return
         with self._guarded():
-            self.imports.late.append(name)
-            roots = {imports.PREFIX + name: module}
+            roots = self._new_roots(modules)
+            self._imported += [name for name in modules if imports.PREFIX + name in roots]
             while roots:
                 known = self._known(self.read(only_live=False))
-                set_up.add_late(roots, known, [*imports.borrowed(module)])
-                self.modules |= roots
-                roots = self._missing_modules()
+                set_up.add_late(roots, known, [*imports.borrowed(modules)])
+                roots = self._new_roots()
 
     def _note_late(self, variables: Mapping[str, Any]) -> None:
         """On a resume, code after `run.restore` sees the checkpoint's state."""
@@ -360,7 +361,7 @@ class Unnamed:
             },
             "turns": {} if self.variables.at_break else self.variables.turns(),
             "after_loops": self.variables.after_loops,
-            "imports": self.imports.late,
+            "imports": self._imported,
             "next_hook": RemovableHandle.next_id,
         }
         return {"state": node, "notes": encoder.encode(notes, "unnamed/notes")}

@@ -9,7 +9,7 @@ import xxhash
 from torch import nn
 
 from runmgr.errors import CheckpointError, Misfit
-from runmgr.objects import changes, parts, rng
+from runmgr.objects import changes, leaves, rng
 from runmgr.objects.graph import Scope
 from runmgr.tensors import layouts, sharded
 from runmgr.tracked import modules, published, retune
@@ -205,7 +205,7 @@ class TrackedModule(Tracked):
                     (saved if takes_dtypes else live).dtype,
                 )
                 is_relaid = shape == saved.shape and (key in self._relaid or shape != live.shape)
-                changed |= parts.follow(
+                changed |= leaves.follow(
                     live, shape, dtype, layouts.of(saved if is_relaid else live)
                 )
         if changed:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from runmgr.errors import CheckpointError
-from runmgr.objects import parts
+from runmgr.objects import leaves
 from runmgr.tensors import layouts, sharded
 from runmgr.tracked import modules
 from runmgr.tracked.kinds.base import TENSOR, Lookup, Stored, Tracked
@@ -66,8 +66,8 @@ class TrackedTensor(Tracked):
     def load(self, stored: Stored, lookup: Lookup) -> None:
         if stored.extras.get("built") == self._built:
             state = stored.state
-            parts.follow(self.value, state.shape, state.dtype, layouts.of(state))
+            leaves.follow(self.value, state.shape, state.dtype, layouts.of(state))
         layouts.copy(self.value.detach(), sharded.fit(stored.state, self.value))
         if stored.extras:
             self.value.requires_grad = stored.extras["requires_grad"]
-            parts.set_grad(self.value, stored.extras["grad"])
+            leaves.set_grad(self.value, stored.extras["grad"])
