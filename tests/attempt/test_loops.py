@@ -228,14 +228,15 @@ def test_resuming_late_in_a_million_samples_loads_none_of_the_skipped():
             return indices
 
     first = take(DataLoader(Batched(10**6), 100_000, shuffle=True), 9)
-    rest = take(DataLoader(dataset := Batched(10**6), 100_000, shuffle=True), 10)
-    assert dataset.fetched == rest
-    assert len({*first, *rest}) == 10**6
+    taken = take(DataLoader(dataset := Batched(10**6), 100_000, shuffle=True), 10)
+    assert taken == first + dataset.fetched
+    assert len(set(taken)) == 10**6
 
 
 def test_another_batch_size_keeps_the_place_in_the_epoch():
     first = take(DataLoader(Recorded(12), 2, shuffle=True), 2)
-    assert sorted(first + take(DataLoader(Recorded(12), 4, shuffle=True), 4)) == list(range(12))
+    taken = take(DataLoader(Recorded(12), 4, shuffle=True), 4)
+    assert taken[:4] == first and sorted(taken) == list(range(12))
 
 
 def test_each_pass_has_another_order_without_set_epoch():
