@@ -21,7 +21,7 @@ from torch.optim.lr_scheduler import LRScheduler, MultiplicativeLR
 from runmgr.config.hparams import Change, dotted, same
 from runmgr.messages import listed, notice, number, warn
 from runmgr.objects import parts, rng
-from runmgr.objects.records import Instance, Packed, children
+from runmgr.objects.records import Derived, Instance, Packed, children
 from runmgr.tensors.tensorfile import as_bytes
 from runmgr.tracked import optimizers
 
@@ -46,7 +46,7 @@ def _leaves(
             yield path, xxhash.xxh3_64_digest(as_bytes(value))
     elif not isinstance(value, _NOT_SEARCHED) and len(path) < _DEEPEST:
         seen = set() if seen is None else seen
-        if isinstance(value, Instance) or parts.is_plain(type(value)):  # They may form cycles.
+        if isinstance(value, Instance | Derived) or parts.is_plain(type(value)):  # Cycles.
             if id(value) in seen:
                 return
             seen.add(id(value))
@@ -264,6 +264,10 @@ def _with_leaf(holder: Any, path: tuple[Any, ...], value: Any) -> Any:
         return tuple.__new__(type(holder), items)
     if isinstance(holder, Instance):
         _with_leaf(holder.fields if key in holder.fields else holder.content, path, value)
+    elif isinstance(holder, Derived) and key in holder.attributes:
+        _with_leaf(holder.attributes, path, value)
+    elif isinstance(holder, Derived):
+        holder.data = _with_leaf(holder.data, path, value)
     elif isinstance(holder, dict | list):
         holder[key] = _with_leaf(holder[key], rest, value)
     else:

@@ -15,6 +15,7 @@ import torch
 from omegaconf import OmegaConf
 from torch import nn
 
+from runmgr import Run
 from tests.state.resuming import plainly
 from tests.stops import attempt, digest
 
@@ -331,3 +332,19 @@ def test_a_masked_array_of_the_set_up():
         return scores.data.tolist(), scores.mask.tolist()
 
     assert twice_resumed(training) == (True, "")
+
+
+def test_a_changed_hyperparameter_reaches_a_value_that_has_attributes():
+    def training(run, tick):
+        table = collections.OrderedDict(rate=run.hparams["rate"], seen=0)
+        table.limit = run.hparams["limit"]
+        run.restore(state={"table": table})
+        for _ in run.steps(until=3):
+            table["seen"] += 1
+            tick()
+        return dict(table), table.limit
+
+    attempt(training, stop_at=1, hparams={"rate": 0.5, "limit": 7})
+    result, said, _ = attempt(training, hparams={"rate": 0.25, "limit": 9})
+    assert (result, said) == ((digest(({"rate": 0.25, "seen": 3}, 9)), []), "")
+    assert Run("run").latest().load("state") == {"table": {"rate": 0.25, "seen": 3}}
