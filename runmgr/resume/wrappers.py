@@ -188,18 +188,19 @@ class Wrappers:
         return [text for texts, _ in self._running.values() for text in texts]
 
     def place(self) -> list[list[Any]]:
-        """Which `for` is taking steps: for each of the user's functions, its code and offset."""
+        """Where the run was entered, and then each call up to the `for` that is taking steps."""
         running = list(self._variables.frames().values()) if self.driver == "steps" else []
         if not running or (taker := _consumers()[-1]) not in running or not _is_in_for(taker):
             return []
+        places = [(each, _offset(each)) for each in running[: running.index(taker) + 1]]
         return [
-            [each.f_code.co_qualname, names.signature(each.f_code), _offset(each)]
-            for each in running[: running.index(taker) + 1]
+            [each.f_code.co_qualname, names.signature(each.f_code), offset]
+            for each, offset in [(running[0], self._variables.entered_at(running[0])), *places]
         ]
 
     def is_elsewhere(self, then: list[list[Any]]) -> bool:
         """Whether the same code has come to another `for` than that of the checkpoint."""
-        if not (then and (now := self.place())) or then[-1] == now[-1]:
+        if not (then and (now := self.place())) or then[0] != now[0] or then[-1] == now[-1]:
             return False
         codes = {name: code for name, code, _ in then}
         is_edited = any(codes.get(name, code) != code for name, code, _ in now)

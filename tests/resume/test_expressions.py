@@ -2,11 +2,13 @@
 
 import gc
 import os
+import signal
 from pathlib import Path
 
 import pytest
 import torch
 
+from runmgr import Run, Stopped
 from tests.state.resuming import attempt, each, resumes_exactly
 from tests.stops import assert_exact, every_resume, learn, parts
 
@@ -211,3 +213,13 @@ def test_a_save_under_enumerate_does_not_go_through_all_objects(monkeypatch):
 
     monkeypatch.setattr(gc, "get_objects", None)
     assert attempt(training) == [0, 1, 2, 3]
+
+
+def test_another_with_block_may_carry_the_run_on():
+    with pytest.raises(Stopped), Run("run") as run:
+        for step in run.steps(until=4):
+            signal.raise_signal(signal.SIGTERM) if step == 2 else None
+    with Run("run") as run:
+        for step in run.steps(until=4):
+            assert step > 2
+    assert run.step == 4
