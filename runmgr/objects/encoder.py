@@ -33,7 +33,6 @@ from runmgr.tensors.tensorfile import DTYPE_NAMES, Document, as_bytes
 
 _TAGS = {kind: tag for tag, kind in (SEQUENCES | MAPPINGS).items()} | {Members: "set"}
 _TEXT = {str}
-_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _AS_TEXT = (
     ("path", PurePath),
     ("dtype", torch.dtype),
@@ -115,7 +114,7 @@ class Encoder:
             return {"$": "tuple", "items": self._contents(value, path)}
         if self.graph.is_active:
             return self.graph.encode(value, path)
-        if kind in _PLAIN_TENSORS:
+        if kind in layouts.PLAIN:
             return self._ordinary(value, path) or self._tensor(value, path)
         return self.by_type(value, path)
 
@@ -309,12 +308,12 @@ class Encoder:
         return node
 
     def _tensor(self, tensor: Any, path: str) -> Any:
-        if type(tensor) not in _PLAIN_TENSORS:
+        if type(tensor) not in layouts.PLAIN:
             if torch.nn.parameter.is_lazy(tensor):
                 return {"$": Placeholder.LAZY.value}
             if sharded.is_sharded(tensor):
                 return self._once(id(tensor), self._shard, tensor, path)
-            if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            if not layouts.has_own_memory(tensor):
                 return self._once(id(tensor), self._subclass, tensor, path)
         if tensor.is_sparse:
             parts = self._items([tensor._indices(), tensor._values()], path)
@@ -385,7 +384,7 @@ def _is_made_from_text(value: Any) -> bool:
 
 
 def _is_dense(tensor: Any) -> bool:
-    return type(tensor) in _PLAIN_TENSORS and not tensor.is_xla and tensor.numel() > 0
+    return type(tensor) in layouts.PLAIN and not tensor.is_xla and tensor.numel() > 0
 
 
 def _same_view(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -12,11 +12,9 @@ from runmgr.objects.baseline import Baseline
 from runmgr.objects.records import Composed, Window
 from runmgr.tensors import layouts, sharded
 
-_PLAIN = torch.Tensor, torch.nn.Parameter
-
 
 def address_of(tensor: torch.Tensor) -> int:
-    if type(tensor) in _PLAIN and tensor.is_cpu and tensor.layout is torch.strided:
+    if type(tensor) in layouts.PLAIN and tensor.is_cpu and tensor.layout is torch.strided:
         return tensor.data_ptr() or id(tensor)
     has_none = tensor.is_sparse or tensor.device.type == "xla" or torch.nn.parameter.is_lazy(tensor)
     return id(tensor) if has_none else sharded.local(tensor).data_ptr() or id(tensor)
@@ -28,7 +26,7 @@ def _span(value: Any) -> tuple[int, int]:
         value = value.base
     if isinstance(value, np.ndarray):
         return value.ctypes.data, value.ctypes.data + value.nbytes
-    has_memory = type(value) in _PLAIN and value.layout is torch.strided
+    has_memory = type(value) in layouts.PLAIN and value.layout is torch.strided
     if not has_memory or value.device.type in ("meta", "xla", "lazy"):
         return 0, 0
     return (start := value.untyped_storage().data_ptr()), start + value.untyped_storage().nbytes()

@@ -71,7 +71,6 @@ _SEALED: tuple[type, ...] = (
 _DATA = (np.ndarray, bytearray, array.array, *rng.GENERATOR_TYPES)
 _CACHED_FUNCTION = type(functools.cache(len))
 _FUNCTIONS = types.FunctionType, _CACHED_FUNCTION
-_PLAIN_TENSORS = torch.Tensor, torch.nn.Parameter
 _TENSOR_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
 
 
@@ -181,7 +180,7 @@ def trimmings(value: Any) -> dict[str, Any] | None:
     kind = type(value)
     if isinstance(value, torch.Tensor):
         found = _tensor_attributes(value)
-        return found if found or (kind not in _PLAIN_TENSORS and _is_open_tensor(value)) else None
+        return found if found or (kind not in layouts.PLAIN and _is_open_tensor(value)) else None
     if isinstance(value, _DATA):
         return own_attributes(value) if _extends_data(kind) else None
     has_any = isinstance(value, tuple) or kind in (OrderedDict, Counter)
@@ -418,7 +417,7 @@ def _is_open_tensor(tensor: torch.Tensor) -> bool:
 
 
 def _tensor_attributes(tensor: torch.Tensor) -> dict[str, Any]:
-    if type(tensor) not in _PLAIN_TENSORS and not _is_open_tensor(tensor):
+    if type(tensor) not in layouts.PLAIN and not _is_open_tensor(tensor):
         return {}
     own = vars(tensor)
     found = {k: v for k, v in own.items() if not k.startswith("_dynamo")} if own else {}

@@ -14,12 +14,13 @@ import numpy as np
 import torch
 
 Layout = Sequence[int] | None
+PLAIN = torch.Tensor, torch.nn.Parameter
 
 
 def of(value: Any) -> Layout:
     if isinstance(value, np.ndarray):
         return from_strides(value.shape, value.strides, value.itemsize)
-    if type(value) not in (torch.Tensor, torch.nn.Parameter) and not has_own_memory(value):
+    if type(value) not in PLAIN and not has_own_memory(value):
         return None
     return from_strides(value.shape, value.stride()) if value.layout is torch.strided else None
 

@@ -33,7 +33,7 @@ def _packages_in(code: CodeType, own: str) -> set[str]:
     }
 
 
-class Imports:
+class LocalImports:
     """A package leads to its modules, so only the outermost needs to be a root."""
 
     def __init__(self, on_import: Callable[[dict[str, ModuleType]], None]) -> None:

@@ -49,7 +49,7 @@ class Unnamed:
         self.variables = Variables()
         self.naming = Naming(tracker, self.untracked)
         self.held: dict[str, Any] = {}  # The user's objects in a framework, by the names of roots.
-        self.imports = imports.Imports(self._on_import)
+        self.imports = imports.LocalImports(self._on_import)
         self.modules: dict[str, Any] = {}  # As roots: those, and torch's switches.
         self.were_imported: list[str] = []  # By the checkpoint's training.
         self.self_loading: set[str] = set()  # Those of them that load a state of their own.
