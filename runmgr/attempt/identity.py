@@ -35,6 +35,9 @@ class Identity:
         self._edited = ranks.first(role.note_code)
         if self._edited and start.checkpoint:
             findings.lower(Verdict.CHANGED)
+            unnamed.derived = {}
+        is_other = self._edited or start.changes or start.was_finished
+        unnamed.headers.are_due = start.has_same_ranks and not is_other
 
     def check(self) -> None:
         start, role, then = self._start, self._role, self.datasets

@@ -256,6 +256,16 @@ def _mark(table: Table, row: int, keys: dict[Any, Any]) -> None:
     table.columns[1].addresses[span][is_marked] = 0
 
 
+def accept(changed: Changed) -> None:
+    """Constants that have taken the place of others count as the set-up's."""
+    for table in (table for table in changed.tables if table.facet.values):
+        (keys, values), span = table.columns, table.span(changed.row)
+        now = _entries(table, changed.value)
+        for place in set(range(span.start, span.stop)).difference(values.at.tolist()):
+            if parts.is_constant(item := now.get(keys.values[place], ABSENT)):
+                values.values[place], values.addresses[place] = item, id(item)
+
+
 def keep(baseline: Baseline, owner: Any, name: str) -> None:
     """An attribute counts as changed from now on, with all that is in it."""
     if (number := baseline.number_of(owner)) is not None:

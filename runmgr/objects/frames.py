@@ -93,18 +93,24 @@ def loops_around(code: CodeType, offset: int) -> list[list[dis.Instruction]]:
 
 
 @functools.lru_cache(1024)
-def loop_variables(code: CodeType, offset: int) -> set[str]:
-    """Those that only the `for` loops around this offset assign, as each of their turns begins."""
-    found = set[str]()
+def for_loops(code: CodeType, offset: int) -> dict[int, set[str]]:
+    """Those around this offset, by their own: the variables that only their headers assign."""
+    found: dict[int, set[str]] = {}
     for first, *body in loops_around(code, offset):
         first, *body = body if first.opname == "EXTENDED_ARG" else (first, *body)
-        if first.opname == "FOR_ITER" and first.offset != offset:
+        if first.opname == "FOR_ITER":
             header = list(
                 itertools.takewhile(lambda s: s.opname.startswith(("STORE", "UNPACK")), body)
             )
             later = {name for step in body[len(header) :] for name in accesses(step)[1]}
-            found |= {name for step in header for name in accesses(step)[1]} - later
-    return found
+            own = {name for step in header for name in accesses(step)[1]} - later
+            found.setdefault(first.offset, set()).update(own if first.offset != offset else ())
+    return dict(sorted(found.items()))
+
+
+def is_in_for(frame: FrameType) -> bool:
+    """Whether a `for` of this frame is waiting for its next item."""
+    return step_at(frame.f_code, frame.f_lasti).opname == "FOR_ITER"
 
 
 def own_variables(frame: FrameType) -> dict[str, Any]:

@@ -6,19 +6,21 @@ import gc
 import itertools
 import operator
 import warnings
+from collections import deque
 from types import GeneratorType
 from typing import Any
 
 from runmgr.errors import Misfit
-from runmgr.objects import frames, pending
+from runmgr.objects import frames, pending, stacks
 
 _MOST_TURNS = 10_000  # Of a generator, on the way to the `yield` at which it stood.
 
 # Iterators that are written in C.
 
+_DEQUE = type(iter(deque())), type(reversed(deque()))  # A resume's refilling ends these.
 MAKERS: dict[str, Any] = {
     each.__name__: each
-    for each in (iter, reversed, enumerate, zip, map, filter, *vars(itertools).values())
+    for each in (iter, reversed, enumerate, zip, map, filter, *_DEQUE, *vars(itertools).values())
     if each is iter or (isinstance(each, type) and hasattr(each, "__next__"))
 }
 # Python has no way to set these counts. They are the words at these places after the header.
@@ -29,17 +31,32 @@ _COUNTERS: dict[type, tuple[int, ...]] = {
 }
 
 
+def _word(value: Any, place: int) -> ctypes.c_ssize_t:
+    return ctypes.c_ssize_t.from_address(id(value) + object.__basicsize__ + place * stacks.WORD)
+
+
 def _counters(iterator: Any) -> list[ctypes.c_ssize_t]:
-    start, size = id(iterator) + object.__basicsize__, ctypes.sizeof(ctypes.c_ssize_t)
-    places = _COUNTERS.get(type(iterator), ())
-    return [ctypes.c_ssize_t.from_address(start + place * size) for place in places]
+    return [_word(iterator, place) for place in _COUNTERS.get(type(iterator), ())]
+
+
+def limit(sliced: Any) -> ctypes.c_ssize_t:
+    """The `stop` of an `islice`, if its counts are known."""
+    return _word(sliced, 2)
+
+
+def swap(holder: Any, old: Any, new: Any) -> None:
+    """Replace a part of a tuple, or of an iterator."""
+    count = (object.__sizeof__(holder) - object.__basicsize__) // stacks.WORD
+    words = (_word(holder, place) for place in range(count))
+    stacks.write(next(word for word in words if word.value == id(old)), old, new)
 
 
 @functools.cache
 def _are_counters_known() -> bool:
     next(sliced := itertools.islice(itertools.repeat(0), 4, 99, 7))
     probes: Any = enumerate((), 23), itertools.count(29), sliced
-    return [each.value for probe in probes for each in _counters(probe)] == [23, 29, 11, 5]
+    words = [*(each for probe in probes for each in _counters(probe)), limit(sliced)]
+    return [each.value for each in words] == [23, 29, 11, 5, 99]
 
 
 def counts(iterator: Any) -> list[int]:
@@ -76,12 +93,12 @@ def made(name: str, arguments: tuple[Any, ...], state: list[Any]) -> Any:
 
 def move_to(live: Any, wanted: Any) -> bool:
     """Bring `live` to the place of `wanted`, if both read the same things. Returns if they do."""
-    if type(live) is not type(wanted) or not (now := recipe(live)):
+    if type(live) is not type(wanted) or type(live) in _DEQUE or not (now := recipe(live)):
         return False
     _, arguments, state = recipe(wanted)
     if type(live) is type(iter(range(0))):
         ahead = operator.length_hint(live) - operator.length_hint(wanted)
-        if ahead < 0 or now[1][0][-1:] != arguments[0][-1:]:
+        if ahead < 0 or _rest(*now[1:])[ahead:] != _rest(arguments, state):
             return False
         next(itertools.islice(live, ahead, ahead), None)
         return True
@@ -90,10 +107,16 @@ def move_to(live: Any, wanted: Any) -> bool:
         return False
     if type(live) in _COUNTERS:
         set_counts(live, counts(wanted))
-    else:
-        for each in state:
-            live.__setstate__(each)
+        return True
+    if [a for a in now[1] if type(a) is int] != [a for a in arguments if type(a) is int]:
+        return False
+    for each in state:
+        live.__setstate__(each)
     return True
+
+
+def _rest(arguments: tuple[range], state: list[int]) -> range:
+    return arguments[0][sum(state) :]
 
 
 # Generators.
@@ -127,9 +150,15 @@ def loops_of(generator: GeneratorType) -> list[Any]:
     return [each for each in held if hasattr(type(each), "__next__") and id(each) not in named]
 
 
-def require_loops(generator: GeneratorType, loops: list[Any]) -> None:
-    if list(map(id, loops_of(generator))) != list(map(id, loops)):
+def set_loops(generator: GeneratorType, loops: list[Any]) -> None:
+    if list(map(id, now := loops_of(generator))) == list(map(id, loops)):
+        return
+    frame = generator.gi_frame
+    stack = list(map(id, stacks.values(frame, generator))) if frame else []
+    if not frame or len(now) != len(loops) or not set(map(id, now)) <= set(stack):
         raise Misfit("it is a generator, in a loop that cannot be brought to its place")
+    for old, new in zip(now, loops, strict=True):
+        stacks.replace(frame, stack.index(id(old)), new)
 
 
 def offset_of(generator: GeneratorType) -> int | str:

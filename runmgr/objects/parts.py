@@ -128,6 +128,12 @@ def items(value: Any) -> Any:
     return facet and (facet.read(value) if facet.read else value)
 
 
+def set_items(value: Any, content: Any) -> None:
+    facet = shape_of(type(value)).items
+    assert facet and facet.write
+    facet.write(value, content)
+
+
 def digest(value: Any) -> int | None:
     """Of all its data. None if that cannot be looked into."""
     facet = shape_of(type(value)).data
@@ -620,7 +626,7 @@ SHAPES: list[tuple[Any, Shape]] = [
         Shape(
             Treatment.OBJECT,
             Facet(iterators.variables_of, iterators.assign, dict.values),
-            Facet(iterators.loops_of, iterators.require_loops, has_places=False),
+            Facet(iterators.loops_of, iterators.set_loops, has_places=False),
             Facet(iterators.offset_of, iterators.advance),
         ),
     ),

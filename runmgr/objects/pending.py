@@ -2,7 +2,7 @@
 
 That is the manager of each `with` block, which may have noted what it will put back, and each
 operand that waits for a call: the `total` of `total += train()`, or a comprehension's list. The
-iterator of a plain `for` is left as the code makes it, so that an edit can add turns.
+iterator of a `for` is left to `headers.py`.
 """
 
 import contextlib

@@ -16,12 +16,12 @@ from typing import Any
 
 from runmgr.objects import frames
 
-_WORD = ctypes.sizeof(ctypes.c_size_t)
+WORD = ctypes.sizeof(ctypes.c_size_t)
 _BORROWED, _NUMBER = 1, 3  # From Python 3.14 on, a word's lowest bits may say so.
 
 
 @functools.lru_cache(256)
-def _heights(code: CodeType) -> dict[int, int]:
+def heights(code: CodeType) -> dict[int, int]:
     """By offset: how many values lie below those that the instruction may take off."""
     steps = list(dis.get_instructions(code))
     index = {step.offset: at for at, step in enumerate(steps)}
@@ -47,12 +47,12 @@ def _heights(code: CodeType) -> dict[int, int]:
 @functools.lru_cache(1024)
 def _slots(code: CodeType, offset: int) -> range:
     first = len({*code.co_varnames, *code.co_cellvars}) + len(code.co_freevars)
-    return range(first, first + _heights(code).get(frames.step_at(code, offset).offset, 0))
+    return range(first, first + heights(code).get(frames.step_at(code, offset).offset, 0))
 
 
 def _word(frame: FrameType, index: int) -> ctypes.c_size_t:
-    start = ctypes.c_size_t.from_address(id(frame) + object.__basicsize__ + _WORD).value
-    return ctypes.c_size_t.from_address(start + index * _WORD)
+    start = ctypes.c_size_t.from_address(id(frame) + object.__basicsize__ + WORD).value
+    return ctypes.c_size_t.from_address(start + index * WORD)
 
 
 def _trial(marker: object) -> tuple[object, tuple[list[int], range]]:
@@ -110,9 +110,12 @@ def values(frame: FrameType, generator: Any = None) -> list[Any]:
 
 
 def replace(frame: FrameType, index: int, value: Any) -> None:
-    word, old = _words(frame)[index], values(frame)[index]
+    write(_words(frame)[index], values(frame)[index], value)
+
+
+def write(word: ctypes.c_size_t | ctypes.c_ssize_t, old: Any, new: Any) -> None:
     is_owned = word.value and not word.value & _BORROWED
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
-    word.value = id(value)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(new))
+    word.value = id(new)
     if is_owned:
         ctypes.pythonapi.Py_DecRef(ctypes.py_object(old))

@@ -1,10 +1,9 @@
 """The variables of the user's running functions and modules, under names that outlast a process."""
 
 import copy
-import dis
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any
 
@@ -29,10 +28,14 @@ def stack() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _name(scope: str, frame: FrameType, variable: str) -> str:
+def variable_name(scope: str, frame: FrameType, variable: str) -> str:
     """As in `train():loss` for a local variable, and `__main__:best` for a global one."""
     is_local = frames.is_local(frame.f_code, variable)
     return f"{scope if is_local else frame.f_globals.get('__name__')}:{variable}"
+
+
+def for_name(scope: str, offset: int) -> str:
+    return f"{scope}:for {offset}"
 
 
 def is_manager(name: str) -> bool:
@@ -90,7 +93,7 @@ class Variables:
             live = [frames.readable(frame.f_code, each) for each in offsets if only_live] or [None]
             for name, value in frames.variables(frame).items():
                 if any(each is None or name in each for each in live):
-                    found[_name(scope, frame, name)] = value
+                    found[variable_name(scope, frame, name)] = value
         return found
 
     def on_stacks(self) -> dict[str, Any]:
@@ -110,7 +113,7 @@ class Variables:
                 ) or variable in frames.globals_of(code)
                 if is_operand(name) and name == f"{scope}:{variable}":
                     pending.assign(frame, variable, left.pop(name))
-                elif is_named and _name(scope, frame, variable) == name:
+                elif is_named and variable_name(scope, frame, variable) == name:
                     own[variable] = left.pop(name)
             if own:
                 frames.assign(frame, own)
@@ -120,34 +123,33 @@ class Variables:
         """Where this frame stood as the run was entered. A loop around that repeats whole runs."""
         return self._entered_at.get(frame.f_code, -1)
 
-    def turns(self) -> dict[str, Any]:
+    def for_loops(self, frame: FrameType) -> dict[int, set[str]]:
+        outer = frames.for_loops(frame.f_code, self.entered_at(frame))
+        around = frames.for_loops(frame.f_code, frame.f_lasti)
+        return {offset: names for offset, names in around.items() if offset not in outer}
+
+    def turns(self, among: Container[str] | None = None) -> dict[str, Any]:
         """The numbers that the `for` loops around this place have given their variables."""
-        found = {}
+        found: dict[str, Any] = {}
         for scope, frame in self.frames().items():
-            values = frames.variables(frame)
-            outer = frames.loop_variables(frame.f_code, self.entered_at(frame))
-            for name in frames.loop_variables(frame.f_code, frame.f_lasti) - outer:
-                if type(values.get(name)) is int:
-                    found[_name(scope, frame, name)] = values[name]
+            for offset, names in self.for_loops(frame).items():
+                is_due = names and (among is None or for_name(scope, offset) in among)
+                values = frames.variables(frame) if is_due else {}
+                numbers = (name for name in names if type(values.get(name)) is int)
+                found |= {variable_name(scope, frame, name): values[name] for name in numbers}
         return found
 
-    def computed_from(self, is_source: Callable[[Any], bool], among: set[str]) -> set[str]:
-        """Those of `among` whose assignment reads such a value, or one that is computed from it."""
-        found = set[str]()
+    def is_in_plain_loop(self, within_epoch: bool) -> bool:
+        """Whether a `for` or a `while` repeats this place within the run, or within the epoch."""
         for scope, frame in self.frames().items():
-            values, read = frames.variables(frame), set[str]()
-            for step in dis.get_instructions(frame.f_code):
-                if step.offset > frame.f_lasti:
-                    break
-                loads, stores = frames.accesses(step)
-                read |= loads & values.keys()
-                if assigned := {_name(scope, frame, name) for name in stores} & among:
-                    sources = (
-                        _name(scope, frame, n) in found or is_source(values[n]) for n in read
-                    )
-                    found |= assigned if any(sources) else set()
-                read = set() if stores or step.opname == "POP_TOP" else read
-        return found
+            code, offset = self._at_loop.get(scope, (None, 0))
+            begun = offset if within_epoch and code is frame.f_code else self.entered_at(frame)
+            own = frames.step_at(frame.f_code, frame.f_lasti)
+            for first, second, *_ in frames.loops_around(frame.f_code, frame.f_lasti):
+                head = second if first.opname == "EXTENDED_ARG" else first
+                if head.offset > begun and not (head == own and own.opname == "FOR_ITER"):
+                    return True
+        return False
 
     # Around a loop.
 

@@ -3,6 +3,8 @@
 A replay computes such a limit from the checkpoint's step, and so gets a later one than before.
 """
 
+from typing import Any
+
 from runmgr.ranks.lead import Role
 from runmgr.resume.start import Start
 
@@ -15,6 +17,7 @@ class Limits:
         self._start = start
         self._role = role
         self._spans: list[tuple[int, int] | None] = start.records.get("limits", [None, None])
+        self.accumulate: int | None = start.records.get("accumulate")  # Of the inner loop.
 
     def note(self, is_inner: bool, limit: int | None, count: int) -> int | None:
         self._spans[is_inner] = None if limit is None else (limit, limit - count)
@@ -37,5 +40,12 @@ class Limits:
             return span[0]
         return self.note(is_inner, limit, count)
 
-    def to_record(self) -> list[tuple[int, int] | None]:
-        return list(self._spans)
+    def keep_accumulate(self, given: int | None) -> int | None:
+        """For the interrupted loop of an epoch, whose top has seen the checkpoint's state."""
+        if not (given and self.accumulate) or given == self.accumulate:
+            return given
+        self._role.say(f"this epoch goes on with accumulate={self.accumulate}, as it began")
+        return self.accumulate
+
+    def to_records(self) -> dict[str, Any]:
+        return {"limits": list(self._spans), "accumulate": self.accumulate}

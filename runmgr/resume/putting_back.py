@@ -25,7 +25,7 @@ from runmgr.tracked import imports
 from runmgr.tracked.kinds.base import STATEFUL
 from runmgr.tracked.lookup import Lookup
 from runmgr.tracked.set_up import is_setting, setting_name
-from runmgr.tracked.unnamed import DATA, Unnamed, shown
+from runmgr.tracked.unnamed import DATA, HEADERS, Unnamed, shown
 
 _LAST = (*parts.MOVING, Switches)  # A `with` block on the way would note the switches.
 _LAYERS_AND_HOOKS = {k for k, v in vars(torch.nn.Module()).items() if isinstance(v, dict | set)}
@@ -75,6 +75,8 @@ class PuttingBack:
 
     def _lose(self, path: str, misfit: Misfit) -> None:
         where, root = shown(path), self._unnamed.tracker.objects.get(self._root)
+        if path.startswith(HEADERS):
+            return
         if isinstance(misfit, NoService):
             self.outcome.missing_services.append(where)
         elif not (self._unnamed.untracked(where) or (root and root.kind == STATEFUL)):
@@ -115,20 +117,21 @@ class PuttingBack:
             unnamed.data = unnamed.data if data is ABSENT else data
         self._held(state["held"])
         values = {n: self._baseline.root(n) for n in notes["live"] if n in now}
-        values |= {} if self._lookup.has_changes else notes["derived"]
         for name, saved in state["variables"].items():
             is_over = (is_manager(name) or is_operand(name)) and name not in now
             if not (is_over or unnamed.untracked.is_all or unnamed.untracked(label([name]))):
                 values[name] = self._built(now.get(name), saved, f"unnamed/variables/{name}")
                 self._baseline.mark_root(name)
-        is_due = around and (self._is_last or around[0] == "epochs")
-        if around and is_due and (stored := state["around"].get(around[0])):
-            self._wind(around[1](), stored)
         self._change(state["changes"], None)
         values = {
             k: v for k, v in values.items() if v is not ABSENT and now.get(k, ABSENT) is not v
         }
-        turns = unnamed.variables.turns()
+        self._headers(state.get("headers", {}))
+        is_due = around and (self._is_last or around[0] == "epochs")
+        if around and is_due and (stored := state["around"].get(around[0])):
+            self._wind(around[1](), stored)
+        left = unnamed.headers.left_to_the_code() if "headers" in state else None
+        turns = unnamed.variables.turns(left)
         for name in turns.keys() & notes["turns"].keys():
             values.pop(name, None)
             if turns[name] != notes["turns"][name] and not self._lookup.has_changes:
@@ -148,6 +151,15 @@ class PuttingBack:
         unnamed.written |= loader.written()
         self._adopt({name: value for name, value in models.items() if value is not ABSENT})
         loader.on_misfit = None
+
+    def _headers(self, stored: Mapping[str, Any]) -> None:
+        unnamed, unreadable = self._unnamed, self.outcome.unreadable[:]
+        slots = unnamed.header_slots() if self._is_last and unnamed.headers.are_due else {}
+        for name in filter(slots.__contains__, stored):
+            value = self._built(slots[name].value, stored[name], HEADERS + name)
+            if value is not ABSENT:
+                slots[name].put(value)
+        self.outcome.unreadable = unreadable
 
     def _held(self, stored: Mapping[str, Any]) -> None:
         """A framework's objects that came after the first loop, as those of a second `fit` do."""

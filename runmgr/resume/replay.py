@@ -114,8 +114,7 @@ class Replay:
             "bookmarks": (outer[1], inner[1]),
             "first_states": self._first_states.kept,
             "data": notes,
-            "limits": self.limits.to_record(),
-        }
+        } | self.limits.to_records()
 
     # The phases.
 
@@ -209,7 +208,7 @@ class Replay:
         """Returns whether the loop is to run."""
         self._start.require_checkpoints()
         self.begin()
-        self._checks.wrappers.clear()
+        self._checks.wrappers.enter_outermost()
         self._unnamed.data = sources.to_store(data)
         self._unnamed.begin_loop()
         if not self.loops:
@@ -334,6 +333,7 @@ class Replay:
     def enter_inner(self, data: Any) -> bool:
         """Returns whether the loop is to run."""
         self.inner += 1
+        self._checks.wrappers.enter_inner(is_first=self.inner == 1)
         self._unnamed.data = sources.to_store(data)
         self._unnamed.name_new()
         if not self.is_replaying:
@@ -363,6 +363,12 @@ class Replay:
             return data
         self._restorer.put_back_early()
         return sources.with_stored(data, self._unnamed.data)
+
+    def accumulate_as_before(self, given: int | None) -> int | None:
+        """The same for the size of a step, in a loop inside an epoch."""
+        is_kept = self.is_replaying and self._unnamed.headers.are_due
+        self.limits.accumulate = self.limits.keep_accumulate(given) if is_kept else given
+        return self.limits.accumulate
 
     def open_feed(self, slot: int, data: Any) -> Feed | None:
         """None for the data of an earlier outermost loop, which is never read again."""

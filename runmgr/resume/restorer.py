@@ -51,6 +51,7 @@ class Restorer:
         tracker.set_up.awaits_state, unnamed.naming.expected = True, self._kinds
         unnamed.variables.after_loops = self._notes["after_loops"] if self._notes else {}
         unnamed.were_imported = (self._notes or {}).get("imports", [])
+        unnamed.derived = self._notes["derived"] if self._notes and not changes else {}
         self.outcome = Outcome()
         if failure := saved.get("unnamed", "failure"):
             self._notes, self.outcome.losses["the unnamed state"] = None, failure

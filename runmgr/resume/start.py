@@ -30,6 +30,7 @@ _RECORDS = (
     "data",
     "checks",
     "limits",
+    "accumulate",
     "left",
     "workers",
     "entry",

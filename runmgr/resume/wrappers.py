@@ -38,8 +38,8 @@ _COMES_FIRST = (
     "that item. Put run.{call} first, or the other inside it: run.steps(zip(a, b))."
 )
 _GATHERS = (
-    "A call such as sum() gathers results of the loop at {line}, where no checkpoint can reach "
-    "them. Gather them in a list first: sum([...])."
+    "A call such as sum() or map() gathers results of the loop at {line}, where no checkpoint can "
+    "reach them. Gather them in a list first: sum([train(x) for x in ...])."
 )
 
 
@@ -82,7 +82,7 @@ def _has_a_place(iterator: Any) -> bool:
 def _candidates() -> Iterable[Any]:
     """A `for` has its iterator on the stack. What `next` is given may lie anywhere."""
     consumers = _consumers()
-    tops = [stacks.values(each)[-1:] if _is_in_for(each) else [] for each in consumers]
+    tops = [stacks.values(each)[-1:] if frames.is_in_for(each) else [] for each in consumers]
     if not all(tops):
         everything = gc.get_objects()
         return itertools.compress(everything, map(_WRAPPING.__contains__, map(type, everything)))
@@ -95,10 +95,6 @@ def _candidates() -> Iterable[Any]:
 
 def _offset(frame: FrameType) -> int:
     return frames.step_at(frame.f_code, frame.f_lasti).offset
-
-
-def _is_in_for(frame: FrameType) -> bool:
-    return frames.step_at(frame.f_code, frame.f_lasti).opname == "FOR_ITER"
 
 
 def _around() -> tuple[list[Any], list[Any]]:
@@ -129,13 +125,18 @@ def _is_gathering(consumers: list[FrameType], users: Iterable[FrameType], has_ma
     return any(frame and _keeps_all(frame) for frame in takers + [consumers[-1]] * has_map)
 
 
+def _is_used(frame: FrameType) -> bool:
+    """Whether the code goes on with the result of the call that this frame is making."""
+    own = frames.step_at(frame.f_code, frame.f_lasti)
+    later = (s.opname for s in dis.get_instructions(frame.f_code) if s.offset > own.offset)
+    return next((name for name in later if name != "CALL"), "") != "POP_TOP"
+
+
 def _keeps_all(frame: FrameType) -> bool:
     """Of a frame that is taking items: whether it does so in one call, and uses the result."""
     code, own = frame.f_code, frames.step_at(frame.f_code, frame.f_lasti)
-    later = (s.opname for s in dis.get_instructions(code) if s.offset > own.offset)
-    is_dropped = next((name for name in later if name != "CALL"), "") == "POP_TOP"
     is_one_by_one = own.opname in ("FOR_ITER", "SEND") or {"next", "send"} & {*code.co_names}
-    return is_users_file(code.co_filename) and not (is_dropped or is_one_by_one)
+    return is_users_file(code.co_filename) and _is_used(frame) and not is_one_by_one
 
 
 def _is_defined(name: str, signature: int) -> bool:
@@ -181,6 +182,9 @@ class Wrappers:
         self._found: dict[Any, tuple[list[str], bool]] = {}
         self._running: dict[str, tuple[list[str], bool]] = {}
         self._at_epoch: list[Any] = []
+        self._places_of_loops: set[str] = set()
+        self._places_in_epoch: set[str] = set()
+        self._is_repeated = False
         self._handover: tuple[_Handover, str] | None = None
 
     def doubts(self) -> list[str]:
@@ -190,7 +194,7 @@ class Wrappers:
     def place(self) -> list[list[Any]]:
         """Where the run was entered, and then each call up to the `for` that is taking steps."""
         running = list(self._variables.frames().values()) if self.driver == "steps" else []
-        if not running or (taker := _consumers()[-1]) not in running or not _is_in_for(taker):
+        if not running or (taker := _consumers()[-1]) not in running or not frames.is_in_for(taker):
             return []
         places = [(each, _offset(each)) for each in running[: running.index(taker) + 1]]
         return [
@@ -236,7 +240,8 @@ class Wrappers:
         is_new, self._handover = site not in self._found, None
         self._running[call] = self._found.setdefault(site, ([], False))
         modules = (frame.f_globals.get("__name__", "") for frame in consumers)
-        if not is_new or any(name.startswith("runmgr.integrations.") for name in modules):
+        is_ours = any(name.startswith("runmgr.integrations.") for name in modules)
+        if is_ours or not (is_new or self._is_repeated):
             return
         placed, hopeless = ([], []) if is_plain else _around()
         self._running[call] = self._found[site] = [], bool(placed)
@@ -252,7 +257,8 @@ class Wrappers:
         if zip in hopeless or (call == "epochs" and not is_fixed):
             self._running[call] = self._found[site] = [], False
             self._doubt(call, _COMES_FIRST.format(**facts))
-        if _is_gathering(consumers, self._variables.frames().values(), map in hopeless):
+        users = self._variables.frames().values()
+        if self._is_repeated or _is_gathering(consumers, users, map in hopeless):
             self._doubt(call, _GATHERS.format(**facts))
         if call == "steps" and threading.current_thread() is not self._thread:
             self._doubt(call, _READS_AHEAD.format(**facts))
@@ -275,5 +281,19 @@ class Wrappers:
         texts = self._running.get(call, ([], False))[0] if is_outermost else []
         self._running[call] = [text for text in texts if text.startswith(_READS_AHEAD[:20])], False
 
-    def clear(self) -> None:
+    def enter_outermost(self) -> None:
+        """Also of a loop that the replay skips."""
         self._running, self._at_epoch = {}, []
+        self._is_repeated = self._is_called_again(self._places_of_loops, is_inner=False)
+
+    def enter_inner(self, is_first: bool) -> None:
+        self._places_in_epoch = set() if is_first else self._places_in_epoch
+        self._is_repeated = self._is_called_again(self._places_in_epoch, is_inner=True)
+
+    def _is_called_again(self, earlier: set[str], is_inner: bool) -> bool:
+        """Whether the loop that repeats this one is out of sight, as in `min(rates, key=train)`."""
+        if (place := self._variables.place()) not in earlier:
+            earlier.add(place)
+            return False
+        callers = list(self._variables.frames().values())[:-1]
+        return not self._variables.is_in_plain_loop(is_inner) and any(map(_is_used, callers))

@@ -1,8 +1,9 @@
 """All that training changes and that has no name: finding it at each save, and storing it."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import copy
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,12 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from runmgr.messages import listed, size
-from runmgr.objects import changes, openings, parts, rng
+from runmgr.objects import changes, derived, openings, parts, rng
 from runmgr.objects.baseline import label
 from runmgr.objects.changes import Untracked
 from runmgr.objects.encoder import Encoder
 from runmgr.objects.graph import Graph, Scope
+from runmgr.objects.headers import Headers, Slot
 from runmgr.objects.names import description
 from runmgr.objects.records import Composed, Delta, Later, Supplied, Whole
 from runmgr.objects.search import Exempt, Search
@@ -30,6 +32,7 @@ from runmgr.tracked.tracker import Tracker
 
 DATA = "run.steps:data"  # The root of what the running `run.steps` was given.
 SWITCHES = "torch:switches"
+HEADERS = "unnamed/headers/"  # Where the paths of what is in them begin.
 MODELS = (MODULE, OPTIMIZER, SCHEDULER)
 _WORTH_A_WORD = 10_000_000  # Bytes.
 
@@ -47,6 +50,7 @@ class Unnamed:
         self.tracker = tracker
         self.untracked = Untracked(untracked)
         self.variables = Variables()
+        self.headers = Headers(self.variables)
         self.naming = Naming(tracker, self.untracked)
         self.held: dict[str, Any] = {}  # The user's objects in a framework, by the names of roots.
         self.imports = imports.LocalImports(self._on_import)
@@ -60,12 +64,13 @@ class Unnamed:
         self.around: Callable[[], dict[str, Any]] = dict  # The iterators around our loops.
         self.carried: dict[str, Any] | None = None  # A checkpoint's, until it is put back.
         self.written: set[int] = set()  # The ids of the objects that a resume has written into.
-        self.derived: set[str] = set()  # Numbers that the set-up computed from loaded state.
+        self.derived: dict[str, Any] = {}  # What the first set-up computed from loaded state.
         self.after_restore: set[str] = set()  # The variables that were assigned after a restore.
         self.moved: set[str] = set()  # The roots in which training has changed an array.
         self.has_settled_modules = False
         self.failure: str | None = None  # Why checkpoints lack the unnamed state.
         self._at_restore: dict[str, int] | None = None
+        self._restored_at: dict[CodeType, int] = {}
         self._warn, self._say = warn, say
         self._imported: list[str] = []  # Since the first loop began, in order.
         self._told: set[str] = set()
@@ -79,6 +84,11 @@ class Unnamed:
         found = found | self.variables.on_stacks()
         return {k: v for k, v in found.items() if not self.untracked(label([k]))}
 
+    def header_slots(self) -> dict[str, Slot]:
+        if self.untracked.is_all or self.variables.at_break or not self.tracker.set_up.is_over:
+            return {}
+        return {k: v for k, v in self.headers.slots().items() if not self.untracked(label([k]))}
+
     def covers(self, value: Any) -> bool:
         """After a resume: whether the checkpoint has decided all that this object holds."""
         is_first = self.tracker.set_up.baseline.number_of(value) is not None
@@ -89,6 +99,7 @@ class Unnamed:
     def before_restore(self) -> None:
         if self._at_restore is None:
             self._at_restore = {name: id(value) for name, value in self.read(False).items()}
+            self._restored_at = {f.f_code: f.f_lasti for f in self.variables.frames().values()}
 
     def hold(self, roots: Mapping[str, Any]) -> None:
         """A framework's objects. Like variables, they join the baseline at the first loop."""
@@ -163,8 +174,8 @@ class Unnamed:
         with set_up.noting(managers) as stored:  # Last, so that they lead only to their own.
             stored.append(weights)
         set_up.note_settings(())
+        self.headers.note_set_up(self._note_late(variables))
         set_up.end()
-        self._note_late(variables)
         self.imports.repeat(name for name in self.were_imported if not self.untracked(name))
 
     def _new_roots(self, modules: Mapping[str, ModuleType] | None = None) -> dict[str, Any]:
@@ -189,10 +200,11 @@ class Unnamed:
                 set_up.add_late(roots, known, [*imports.borrowed(modules)])
                 roots = self._new_roots()
 
-    def _note_late(self, variables: Mapping[str, Any]) -> None:
-        """On a resume, code after `run.restore` sees the checkpoint's state."""
+    def _note_late(self, variables: Mapping[str, Any]) -> Container[str]:
+        """On a resume, code after `run.restore` sees the checkpoint's state. Returns what it
+        has computed from that."""
         if (earlier := self._at_restore) is None:
-            return
+            return ()
         self.after_restore = {k for k, v in variables.items() if earlier.get(k) != id(v)}
         lookup = self.tracker.lookup()
         given = [each.value for each in self.tracker.objects.values() if not each.is_found]
@@ -203,15 +215,32 @@ class Unnamed:
             (search := Search(lookup.baseline, Exempt(), sees_data=False)).reach([value])
             return any(map(search.has_seen, loaded))
 
-        numbers = {
-            k for k in self.after_restore if isinstance(variables[k], int | float | np.number)
-        }
-        self.derived = self.variables.computed_from(leads_to_loaded, numbers)
+        ids = set(map(id, loaded))
+        sources = derived.Sources(lambda value: id(value) in ids, leads_to_loaded)
+        found = derived.find(self.variables, self._restored_at, sources)
         # One that has noted the loaded state is stored whole.
         late = [k for k in self.after_restore if is_manager(k) and leads_to_loaded(variables[k])]
         lookup.baseline.forget(late)
         for name in late:
             self.tracker.set_up.sums.pop(name, None)
+        self._take_first_values(
+            [e for e in found.values() if e.owner is not None or e.name in variables]
+        )
+        return found
+
+    def _take_first_values(self, targets: list[derived.Target]) -> None:
+        first, set_up = self.derived, self.tracker.set_up
+        targets = [each for each in targets if not self.untracked(label([each.name]))]
+        self.derived = copy.deepcopy({e.name: first.get(e.name, e.value) for e in targets})
+        if not (due := [each for each in targets if each.name in first]):
+            return
+        roots = {k: v for each in due for k, v in each.put(first[each.name]).items()}
+        self.variables.assign(roots)
+        with set_up.noting(roots):
+            search = Search(set_up.baseline, Exempt(), sees_data=False)
+            search.reach(map(set_up.baseline.root, set_up.baseline.roots))
+            for changed in search.changed.values():  # Such as a closure over one of them.
+                changes.accept(changed)
 
     def begin_pass(self, noted: list[openings.Earlier]) -> None:
         self.opening, self.edits = noted, openings.Edits()
@@ -323,6 +352,7 @@ class Unnamed:
             "around": {call: Whole(places) for call, places in self.around().items()},
             "opening": openings.differing(self.opening),
             "edits": [dict(self.edits.log)],
+            "headers": {name: each.value for name, each in self.header_slots().items()},
             "changes": Later(deltas()),
         }
         known = set(encoder.tensors)
@@ -356,9 +386,7 @@ class Unnamed:
                 for k in (*variables, DATA, *self.held)
                 if k in sums and k not in self.moved
             },
-            "derived": {
-                k: variables[k] for k in self.derived & variables.keys() - state["variables"].keys()
-            },
+            "derived": self.derived,
             "turns": {} if self.variables.at_break else self.variables.turns(),
             "after_loops": self.variables.after_loops,
             "imports": self._imported,
@@ -393,7 +421,7 @@ class Unnamed:
         return is_news
 
     def note_unstored(self, graph: Graph) -> None:
-        found = {shown(path): each for path, each in graph.unstored.items()}
+        found = {shown(k): v for k, v in graph.unstored.items() if not k.startswith(HEADERS)}
         found = {where: each for where, each in found.items() if not self.untracked(where)}
         kinds = {where: each.description.rpartition(":")[2] for where, each in found.items()}
         self._tell_unreadable({w: kinds[w] for w, each in found.items() if each.content == -1})

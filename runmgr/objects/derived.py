@@ -1,0 +1,129 @@
+"""Numbers that the set-up computes from loaded state, as in `best = evaluate(model)`.
+
+After `run.restore`, a resume would compute them from the checkpoint. So they get their first values
+back, before training's changes do. We find them in the statements of the running functions.
+"""
+
+import dis
+from collections.abc import Callable, Collection, Iterator, Mapping
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from runmgr.objects import frames, parts
+from runmgr.objects.variables import Variables, for_name, variable_name
+
+_CONTAINERS = list, tuple, set, dict
+
+
+class Target(NamedTuple):
+    """What an assignment writes to: a variable, or an attribute such as `self.best`."""
+
+    name: str  # As variables are named.
+    value: Any
+    owner: Any = None
+
+    def put(self, first: Any) -> dict[str, Any]:
+        """Returns the variable that is still to be assigned, if it is one."""
+        if self.owner is not None:
+            parts.set_attribute(self.owner, self.name.rpartition(".")[2], first)
+            return {}
+        if type(self.value) is not type(first) or parts.is_constant(first):
+            return {self.name: first}
+        parts.set_items(self.value, first)
+        return {self.name: self.value}
+
+
+class Sources(NamedTuple):
+    is_loaded: Callable[[Any], bool]
+    leads_to_loaded: Callable[[Any], bool]
+
+
+def are_numbers(value: Any) -> bool:
+    """Texts are left out: they are mostly names of folders and devices, or may be secrets."""
+    if type(value) not in _CONTAINERS:
+        return isinstance(value, int | float | np.number)
+    if type(value) is dict:
+        return parts.are_constants(value) and all(map(are_numbers, value.values()))
+    return all(map(are_numbers, value))
+
+
+def _assignments(
+    variables: Variables, scope: str, frame: FrameType, sources: Sources
+) -> Iterator[tuple[int, list[Target], list[Target]]]:
+    """For each one up to here: its offset, what it writes, and what it has read."""
+    values, read, has_loaded = frames.variables(frame), list[Target](), False
+    receiver: list[Target] | None = None  # What the statement begins with: `history.append(...)`.
+    steps = [each for each in dis.get_instructions(frame.f_code) if each.opname != "EXTENDED_ARG"]
+    for step, second, third in zip(steps, steps[1:], steps[2:], strict=False):
+        if step.offset > frame.f_lasti:
+            return
+        loads, stores = (
+            [Target(variable_name(scope, frame, n), values[n]) for n in names if n in values]
+            for names in _accesses(step)
+        )
+        is_attribute = has_loaded and step.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR")
+        if step.offset in variables.for_loops(frame):  # It counts as assigned its iterator.
+            yield step.offset, [Target(for_name(scope, step.offset), 0)], read
+        elif step.opname in ("POP_TOP", "STORE_SUBSCR"):
+            changed = (receiver or []) if step.opname == "POP_TOP" else read
+            stores = [each for each in changed if type(each.value) in _CONTAINERS][-1:]
+        elif is_attribute and (inner := _attributes(read[-1], sources).get(step.argval)):
+            read.pop()
+            (stores if step.opname == "STORE_ATTR" else loads).append(inner)
+        if stores:
+            yield step.offset, stores, read
+        receiver = loads if receiver is None and step.opname.startswith("LOAD") else receiver
+        has_more = second.opname.startswith(("STORE", "UNPACK")) or third.opname == "STORE_ATTR"
+        if step.opname.startswith(("STORE", "POP_TOP")) and not has_more:  # As `a, b = ...` has.
+            read, receiver = [], None
+        receiver = None if "JUMP" in step.opname else receiver
+        read = read + loads
+        has_loaded = bool(loads)
+
+
+def _accesses(step: dis.Instruction) -> tuple[Collection[str], Collection[str]]:
+    """A comprehension or a `lambda` reads for the statement that it stands in."""
+    if type(step.argval) is CodeType:
+        return (*step.argval.co_freevars, *frames.globals_of(step.argval)), ()
+    return frames.accesses(step)
+
+
+def _attributes(holder: Target, sources: Sources) -> dict[str, Target]:
+    """Empty for a loaded object, since all that is in one is loaded."""
+    own = {} if sources.is_loaded(holder.value) else parts.own_attributes(holder.value)
+    return {k: Target(f"{holder.name}.{k}", v, holder.value) for k, v in own.items()}
+
+
+def _numbers_in(written: Target, sources: Sources) -> list[Target]:
+    """Itself, or the attributes of an object such as `Stopper(best=evaluate(model))`."""
+    found, kind = [written], type(written.value)
+    if parts.is_plain(kind) and parts.is_users(kind) and not sources.leads_to_loaded(written.value):
+        found = list(_attributes(written, sources).values())
+    return [each for each in found if are_numbers(each.value) and _can_be_put(each)]
+
+
+def _can_be_put(target: Target) -> bool:
+    is_filled = target.owner is None and type(target.value) is not tuple
+    return is_filled or parts.is_constant(target.value)
+
+
+def find(
+    variables: Variables, begun: Mapping[CodeType, int], sources: Sources
+) -> dict[str, Target]:
+    """`begun`: where each frame stood at the first `restore`."""
+    found: dict[str, Target] = {}
+    for scope, frame in variables.frames().items():
+        # A parameter is one if the caller has passed one. Python shares its small whole numbers.
+        passed = {id(e.value) for e in found.values() if not isinstance(e.value, int)}
+        for name, value in frames.own_variables(frame).items() if passed else ():
+            if id(value) in passed:
+                key = variable_name(scope, frame, name)
+                found[key] = Target(key, value)
+        for offset, written, read in _assignments(variables, scope, frame, sources):
+            is_late = offset > begun.get(frame.f_code, -1)
+            due = [e for each in written if is_late for e in _numbers_in(each, sources)]
+            if due and any(e.name in found or sources.leads_to_loaded(e.value) for e in read):
+                found |= {each.name: each for each in due}
+    return found
