@@ -283,8 +283,14 @@ class Encoder:
         return node | self._layout(value)
 
     def _layout(self, value: Any) -> dict[str, Any]:
-        layout = None if self.is_for_comparing else layouts.of(value)
-        return {"strides": list(layout)} if layout else {}
+        if not (layout := layouts.of(value)):
+            return {}
+        if not self.is_for_comparing:
+            return {"strides": list(layout)}
+        # Only the order of the sides: a copy has no gaps, and repeats no element.
+        sides = [side for side, length in enumerate(value.shape) if length > 1 and layout[side]]
+        order = sorted(sides, key=lambda side: -abs(layout[side]))
+        return {} if order == sides else {"order": order}
 
     def _ordinary(self, tensor: torch.Tensor, path: str) -> Any:
         """A fast path of `_tensor` for dense, contiguous tensors. None for any other."""
@@ -292,7 +298,7 @@ class Encoder:
             (tensor.is_cpu or tensor.is_cuda)
             and tensor.layout is torch.strided
             and tensor.dtype in DTYPE_NAMES
-            and layouts.from_strides(tensor.shape, tensor.stride()) is None
+            and layouts.of(tensor) is None
             and (address := tensor.data_ptr())
             and address not in self._tied
             and path not in self._names

@@ -126,7 +126,7 @@ class Graph:
         if self._scope.keeps_sharing or self._packs:
             shared.tensors += tensors
         if self._scope.joins_containers and shared.in_containers:
-            found = [(node, each) for node, each in tensors if shared.is_in_container(each)]
+            found = shared.in_containers_among(tensors)
             joined = {id(each): node for node, each in found}
             shared.tensors += found
             self._nodes |= joined
@@ -307,6 +307,8 @@ class Graph:
 
     def packed(self, container: Any, path: str) -> dict[str, Any] | None:
         """One node for all the items of a container that has many. Else None."""
+        if type(container) in (dict, list, tuple) and 1 < len(container) < packing.FEWEST_ROWS:
+            return None
         apart: list[Collection[int]] = [self._nodes, self._scope.names, self._scope.stand_ins]
         if (stored := packed_in(container)) is not None:
             *keys, values = self._shared.unpacker.records(stored)

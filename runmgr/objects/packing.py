@@ -43,7 +43,7 @@ _MOST_UPDATED = 4096  # Up to this many objects in a state dict's list are loade
 _LARGEST_BYTES = 256 << 10  # Above this, a node of its own costs little beside the copy.
 _DEEPEST = 24
 _WIDEST_ROW = 64  # A tuple, dict or object of more values is a container, and not a row of one.
-_FEWEST_ROWS = 16
+FEWEST_ROWS = 16
 _DEEPEST_SAMPLE = 4
 _MOST_GROUPS, _SMALL_GROUP = 32, 8
 _NUMBERS = "biufc"
@@ -119,7 +119,7 @@ def pack(values: list[Any], keys: list[Any] | None, setting: Setting) -> "Pack":
 
 def has_many(container: Any, least: int) -> bool:
     """Whether a column of it has this many values, to judge by its first and last items."""
-    return len(container) >= _FEWEST_ROWS and _longest_column(container, 0) >= least
+    return len(container) >= FEWEST_ROWS and _longest_column(container, 0) >= least
 
 
 def _longest_column(value: Any, depth: int) -> int:

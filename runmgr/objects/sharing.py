@@ -1,6 +1,7 @@
 """Marking the things that occur twice in one file, so that each comes back as one."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,9 +51,11 @@ class Shared:
             node.update(tagged)
         node["id"] = self.number(key)
 
-    def is_in_container(self, tensor: torch.Tensor) -> bool:
-        if id(tensor) in self.in_containers:
-            return True
+    def in_containers_among(self, tensors: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+        loose, has_packs = self.in_containers, bool(self.packs)
+        return [e for e in tensors if id(e[1]) in loose or (has_packs and self._is_packed(e[1]))]
+
+    def _is_packed(self, tensor: torch.Tensor) -> bool:
         ids = None if (twin := packed_twin(self.twins, tensor)) is None else bulk.ids_of([twin])
         packs = (each.pack for each in self.packs if each.is_in_container)
         return ids is not None and any(pack.has(ids)[0] for pack in packs)

@@ -15,14 +15,15 @@ import torch
 
 Layout = Sequence[int] | None
 PLAIN = torch.Tensor, torch.nn.Parameter
+_USUAL = (), (1,)  # Whatever the shape.
 
 
 def of(value: Any) -> Layout:
-    if isinstance(value, np.ndarray):
+    if type(value) not in PLAIN and isinstance(value, np.ndarray):
         return from_strides(value.shape, value.strides, value.itemsize)
-    if type(value) not in PLAIN and not has_own_memory(value):
+    if not (type(value) in PLAIN or has_own_memory(value)) or value.layout is not torch.strided:
         return None
-    return from_strides(value.shape, value.stride()) if value.layout is torch.strided else None
+    return None if (strides := value.stride()) in _USUAL else from_strides(value.shape, strides)
 
 
 def has_own_memory(value: Any) -> bool:

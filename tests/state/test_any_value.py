@@ -16,6 +16,7 @@ from omegaconf import OmegaConf
 from torch import nn
 
 from runmgr import Run
+from runmgr.objects.compare import fingerprint
 from tests.state.resuming import plainly
 from tests.stops import attempt, digest
 
@@ -348,3 +349,10 @@ def test_a_changed_hyperparameter_reaches_a_value_that_has_attributes():
     result, said, _ = attempt(training, hparams={"rate": 0.25, "limit": 9})
     assert (result, said) == ((digest(({"rate": 0.25, "seen": 3}, 9)), []), "")
     assert Run("run").latest().load("state") == {"table": {"rate": 0.25, "seen": 3}}
+
+
+def test_a_fingerprint_tells_the_order_of_the_sides_but_not_the_gaps():
+    plain = torch.arange(24.0).reshape(1, 2, 3, 4)
+    assert fingerprint(plain) != fingerprint(plain.contiguous(memory_format=torch.channels_last))
+    assert fingerprint(plain.numpy()) != fingerprint(np.asfortranarray(plain.numpy()))
+    assert fingerprint(plain[..., ::2]) == fingerprint(plain[..., ::2].contiguous())
