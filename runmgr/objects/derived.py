@@ -15,6 +15,7 @@ from runmgr.objects import frames, parts
 from runmgr.objects.variables import Variables, for_name, variable_name
 
 _CONTAINERS = list, tuple, set, dict
+_DEEPEST = 16  # A list may hold itself.
 
 
 class Target(NamedTuple):
@@ -27,7 +28,9 @@ class Target(NamedTuple):
     def put(self, first: Any) -> dict[str, Any]:
         """Returns the variable that is still to be assigned, if it is one."""
         if self.owner is not None:
-            parts.set_attribute(self.owner, self.name.rpartition(".")[2], first)
+            facet = parts.shape_of(type(self.owner)).attributes
+            assert facet and facet.write
+            facet.write(self.owner, self.name.rpartition(".")[2], first)
             return {}
         if type(self.value) is not type(first) or parts.is_constant(first):
             return {self.name: first}
@@ -40,13 +43,14 @@ class Sources(NamedTuple):
     leads_to_loaded: Callable[[Any], bool]
 
 
-def are_numbers(value: Any) -> bool:
+def are_numbers(value: Any, depth: int = 0) -> bool:
     """Texts are left out: they are mostly names of folders and devices, or may be secrets."""
     if type(value) not in _CONTAINERS:
-        return isinstance(value, int | float | np.number)
-    if type(value) is dict:
-        return parts.are_constants(value) and all(map(are_numbers, value.values()))
-    return all(map(are_numbers, value))
+        return issubclass(type(value), int | float | np.number)
+    if depth == _DEEPEST or (type(value) is dict and not parts.are_constants(value)):
+        return False
+    inner = value.values() if type(value) is dict else value
+    return all(are_numbers(each, depth + 1) for each in inner)
 
 
 def _assignments(

@@ -80,6 +80,22 @@ class Trainer:
         return self.first + self.best
 
 
+def an_attribute_of_a_class(run, tick):
+    class Options:
+        first = 0.0
+
+    loader, model, optimizer = restored(run)
+    Options.first = size(model)
+    return train(run, tick, loader, model, optimizer, lambda: Options.first)
+
+
+def a_list_that_holds_itself(run, tick):
+    loader, model, optimizer = restored(run)
+    sizes = [size(model)]
+    sizes.append(sizes)
+    return train(run, tick, loader, model, optimizer, lambda: len(sizes))
+
+
 def attributes(run, tick):
     return Trainer().fit(run, tick)
 
@@ -91,7 +107,15 @@ def data_that_the_model_chooses(run, tick):
     return train(run, tick, chosen, model, optimizer, lambda: 1.0)
 
 
-@each(containers, a_history, a_new_object, attributes, data_that_the_model_chooses)
+@each(
+    containers,
+    a_history,
+    a_new_object,
+    attributes,
+    an_attribute_of_a_class,
+    a_list_that_holds_itself,
+    data_that_the_model_chooses,
+)
 def test_they_get_their_first_values_back(training):
     assert_exact(training)
 
