@@ -24,7 +24,8 @@ def printable_lines(text: object) -> str:
 
 
 def notice(text: str) -> None:
-    streams.write(sys.stderr, f"runmgr: {printable_lines(text)}\n", flush=True)
+    start = "\n" if getattr(sys.stderr, "is_mid_line", False) else ""  # Of a progress bar.
+    streams.write(sys.stderr, f"{start}runmgr: {printable_lines(text)}\n", flush=True)
 
 
 def say(text: str) -> None:

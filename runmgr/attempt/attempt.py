@@ -112,7 +112,7 @@ class Attempt:
         self.handlers = handlers = Handlers(lambda: unnamed.held)
         cleanup.enter_context(handlers.watched())
         self._shield = cleanup.enter_context(Shield(listener := _DataListener(role)))
-        self.generators = generators = Generators(tracker, device, ranks.size == 1)
+        self.generators = generators = Generators(unnamed, device, ranks.size == 1)
         cleanup.enter_context(cuda_graphs.watched(saver.release_optimizers))
 
         self.start = start = Start(values, ranks, role, device, unnamed, logbook)

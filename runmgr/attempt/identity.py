@@ -35,7 +35,7 @@ class Identity:
         self._edited = ranks.first(role.note_code)
         if self._edited and start.checkpoint:
             findings.lower(Verdict.CHANGED)
-            unnamed.derived = {}
+            unnamed.after_restore.first_values = {}
         is_other = self._edited or start.changes or start.was_finished
         unnamed.headers.are_due = start.has_same_ranks and not is_other
 
@@ -67,7 +67,7 @@ class Identity:
         )
 
         def is_fixed(name: str, root: str, dataset: Any) -> bool:
-            is_late = root in unnamed.after_restore or root == DATA
+            is_late = root in unnamed.after_restore.assigned or root == DATA
             if unnamed.untracked(name) or (is_late and has_more_than_models):
                 return False
             if not loaded:

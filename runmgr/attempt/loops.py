@@ -205,7 +205,7 @@ class Loops:
             return
         self._steps, self._has_inner_ended, self._wrappers.driver = call, False, "steps"
         self.until = None if call.slot else until
-        accumulate = replay.accumulate_as_before(accumulate) if call.slot else accumulate
+        accumulate = replay.accumulate_as_before(accumulate)
         with self._running(call):
             while not position.is_finished and (until is None or position.step < until):
                 current, opening = replay.open_pass(data, opened)

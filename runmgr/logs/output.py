@@ -16,9 +16,11 @@ _CLEAR_LINE = "\r\x1b[K"
 class _Tee:
     def __init__(self, stream: Any, output: "Output") -> None:
         self.stream = stream
+        self.is_mid_line = False
         self._output = output
 
     def write(self, text: str) -> int:
+        self.is_mid_line = not text.endswith(("\n", "\r")) if text else self.is_mid_line
         self._output.clear_status()
         self._output.record(text)
         streams.write(self.stream, credentials.scrub(text))

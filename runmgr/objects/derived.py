@@ -5,6 +5,7 @@ back, before training's changes do. We find them in the statements of the runnin
 """
 
 import dis
+import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -25,17 +26,27 @@ class Target(NamedTuple):
     value: Any
     owner: Any = None
 
-    def put(self, first: Any) -> dict[str, Any]:
+    def put(self, first: Any, is_named: Callable[[Any], bool]) -> dict[str, Any]:
         """Returns the variable that is still to be assigned, if it is one."""
         if self.owner is not None:
             facet = parts.shape_of(type(self.owner)).attributes
             assert facet and facet.write
             facet.write(self.owner, self.name.rpartition(".")[2], first)
             return {}
-        if type(self.value) is not type(first) or parts.is_constant(first):
-            return {self.name: first}
-        parts.set_items(self.value, first)
-        return {self.name: self.value}
+        return {self.name: _filled(self.value, first, is_named)}
+
+
+def _filled(live: Any, first: Any, is_named: Callable[[Any], bool]) -> Any:
+    """In place, as others may hold the same containers. Those in a named object are loaded."""
+    if type(live) is not type(first) or type(first) not in (list, set, dict):
+        return first
+    if type(first) is dict:
+        first = {key: _filled(live.get(key), item, is_named) for key, item in first.items()}
+    elif type(first) is list:
+        first = [*map(_filled, live, first, itertools.repeat(is_named)), *first[len(live) :]]
+    if not is_named(live):
+        parts.set_items(live, first)
+    return live
 
 
 class Sources(NamedTuple):
@@ -54,15 +65,18 @@ def are_numbers(value: Any, depth: int = 0) -> bool:
 
 
 def _assignments(
-    variables: Variables, scope: str, frame: FrameType, sources: Sources
+    variables: Variables, scope: str, frame: FrameType, sources: Sources, read: list[Target]
 ) -> Iterator[tuple[int, list[Target], list[Target]]]:
-    """For each one up to here: its offset, what it writes, and what it has read."""
-    values, read, has_loaded = frames.variables(frame), list[Target](), False
+    """For each one up to here: its offset, what it writes, and what it has read.
+
+    The last is the running statement, which writes nothing yet.
+    """
+    values, has_loaded = frames.variables(frame), False
     receiver: list[Target] | None = None  # What the statement begins with: `history.append(...)`.
     steps = [each for each in dis.get_instructions(frame.f_code) if each.opname != "EXTENDED_ARG"]
     for step, second, third in zip(steps, steps[1:], steps[2:], strict=False):
         if step.offset > frame.f_lasti:
-            return
+            break
         loads, stores = (
             [Target(variable_name(scope, frame, n), values[n]) for n in names if n in values]
             for names in _accesses(step)
@@ -85,6 +99,7 @@ def _assignments(
         receiver = None if "JUMP" in step.opname else receiver
         read = read + loads
         has_loaded = bool(loads)
+    yield frame.f_lasti, [], read
 
 
 def _accesses(step: dis.Instruction) -> tuple[Collection[str], Collection[str]]:
@@ -117,7 +132,7 @@ def find(
     variables: Variables, begun: Mapping[CodeType, int], sources: Sources
 ) -> dict[str, Target]:
     """`begun`: where each frame stood at the first `restore`."""
-    found: dict[str, Target] = {}
+    found, read = dict[str, Target](), list[Target]()
     for scope, frame in variables.frames().items():
         # A parameter is one if the caller has passed one. Python shares its small whole numbers.
         passed = {id(e.value) for e in found.values() if not isinstance(e.value, int)}
@@ -125,7 +140,9 @@ def find(
             if id(value) in passed:
                 key = variable_name(scope, frame, name)
                 found[key] = Target(key, value)
-        for offset, written, read in _assignments(variables, scope, frame, sources):
+        # A comprehension in a frame of its own is a part of its caller's statement.
+        given = read if frame.f_code.co_varnames[:1] == (".0",) else []
+        for offset, written, read in _assignments(variables, scope, frame, sources, given):
             is_late = offset > begun.get(frame.f_code, -1)
             due = [e for each in written if is_late for e in _numbers_in(each, sources)]
             if due and any(e.name in found or sources.leads_to_loaded(e.value) for e in read):

@@ -16,6 +16,7 @@ GO_NO_FURTHER = frozenset(
     "JUMP_FORWARD JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT".split()
 )
 JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
+_IDLE = {"POP_TOP", "LOAD_CONST None"}
 _BY_NAME = frozenset(dis.opmap[name] for name in ("LOAD_NAME", "STORE_NAME", "DELETE_NAME"))
 _READ_ALL = frozenset({"locals", "globals", "vars", "eval", "exec"})
 
@@ -88,8 +89,14 @@ def readable(code: CodeType, offset: int) -> frozenset[str] | None:
 def loops_around(code: CodeType, offset: int) -> list[list[dis.Instruction]]:
     """The instructions of each loop that this offset lies in."""
     steps = list(dis.get_instructions(code))
-    back = (s for s in steps if s.opcode in JUMPS and s.argval <= offset <= s.offset)
+    back = [s for s in steps if s.opcode in JUMPS and s.argval <= offset <= s.offset]
+    steps = [each for each in steps if each.opname != "EXTENDED_ARG"]
     return [[each for each in steps if s.argval <= each.offset <= s.offset] for s in back]
+
+
+@functools.lru_cache(1024)
+def loop_starts(code: CodeType, offset: int) -> list[int]:
+    return sorted({loop[0].offset for loop in loops_around(code, offset)})
 
 
 @functools.lru_cache(1024)
@@ -97,7 +104,6 @@ def for_loops(code: CodeType, offset: int) -> dict[int, set[str]]:
     """Those around this offset, by their own: the variables that only their headers assign."""
     found: dict[int, set[str]] = {}
     for first, *body in loops_around(code, offset):
-        first, *body = body if first.opname == "EXTENDED_ARG" else (first, *body)
         if first.opname == "FOR_ITER":
             header = list(
                 itertools.takewhile(lambda s: s.opname.startswith(("STORE", "UNPACK")), body)
@@ -106,6 +112,27 @@ def for_loops(code: CodeType, offset: int) -> dict[int, set[str]]:
             own = {name for step in header for name in accesses(step)[1]} - later
             found.setdefault(first.offset, set()).update(own if first.offset != offset else ())
     return dict(sorted(found.items()))
+
+
+@functools.lru_cache(1024)
+def what_follows(code: CodeType, offset: int) -> str:
+    """Equal for two calls after which the code does the same, as at the ends of two branches."""
+    steps = {step.offset: step for step in dis.get_instructions(code)}
+    after, found = dict(itertools.pairwise(steps)), list[str]()
+    at = step_at(code, offset).offset
+    at = after[after[at] if steps[at].opname == "PRECALL" else at]
+    for _ in steps:
+        if (step := steps[at]).opname.startswith("RETURN") and set(found) <= _IDLE:
+            return ""
+        if step.opcode in JUMPS and step.opname in GO_NO_FURTHER:
+            at = step.argval
+        elif step.opcode in JUMPS or step.opname in GO_NO_FURTHER:
+            return ascii([code.co_qualname, *found, step.opcode in JUMPS and at])
+        else:
+            text = f"{step.opname} {step.argrepr.partition(' at 0x')[0]}".strip()
+            found += [] if step.opname in ("NOP", "EXTENDED_ARG") else [text]
+            at = after[at]
+    return "no end"
 
 
 def is_in_for(frame: FrameType) -> bool:

@@ -36,7 +36,7 @@ class _For(NamedTuple):
     name: str
     calls: tuple[int, ...]  # Where each frame above stands.
     frame: FrameType
-    index_on_stack: int
+    offset: int
 
 
 class Headers:
@@ -57,12 +57,12 @@ class Headers:
         calls: tuple[int, ...] = ()
         for scope, frame in self._variables.frames().items():
             for offset in self._variables.for_loops(frame):
-                index = stacks.heights(frame.f_code)[offset] - 1
-                yield _For(for_name(scope, offset), calls, frame, index)
+                yield _For(for_name(scope, offset), calls, frame, offset)
             calls += (frame.f_lasti,)
 
     def note_set_up(self, derived: Container[str]) -> None:
-        if first := next(self._loops(), None):
+        first, outermost = next(self._loops(), None), next(self._variables.plain_loops(), None)
+        if first and outermost == (first.frame, first.offset):  # A `while` would begin it anew.
             self._set_up, self._is_derived = first[:2], first.name in derived
 
     def left_to_the_code(self) -> list[str] | None:
@@ -72,10 +72,11 @@ class Headers:
         return [e.name for e in self._loops() if e[:2] == self._set_up and not self._slots_of(e)]
 
     def _slots_of(self, loop: _For) -> dict[str, Slot]:
-        if not (above := stacks.values(loop.frame)[loop.index_on_stack :]):
+        index = stacks.heights(loop.frame.f_code)[loop.offset] - 1
+        if not (above := stacks.values(loop.frame)[index:]):
             return {}
         is_running = frames.is_in_for(loop.frame) and len(above) == 1
-        replace = functools.partial(stacks.replace, loop.frame, loop.index_on_stack)
+        replace = functools.partial(stacks.replace, loop.frame, index)
         found = _slots(loop.name, above[0], None if is_running else replace)
         return {k: v for k, v in found if loop[:2] != self._set_up or self._may_differ(v.value)}
 

@@ -17,7 +17,8 @@ _MOST_TURNS = 10_000  # Of a generator, on the way to the `yield` at which it st
 
 # Iterators that are written in C.
 
-_DEQUE = type(iter(deque())), type(reversed(deque()))  # A resume's refilling ends these.
+# A resume fills a deque anew, which ends these.
+_DEQUE: tuple[type, ...] = type(iter(deque())), type(reversed(deque()))
 MAKERS: dict[str, Any] = {
     each.__name__: each
     for each in (iter, reversed, enumerate, zip, map, filter, *_DEQUE, *vars(itertools).values())

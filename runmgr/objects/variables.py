@@ -139,17 +139,13 @@ class Variables:
                 found |= {variable_name(scope, frame, name): values[name] for name in numbers}
         return found
 
-    def is_in_plain_loop(self, within_epoch: bool) -> bool:
-        """Whether a `for` or a `while` repeats this place within the run, or within the epoch."""
+    def plain_loops(self, within_epoch: bool = False) -> Iterator[tuple[FrameType, int]]:
+        """Where each `for` or `while` around this place begins, within the run or the epoch."""
         for scope, frame in self.frames().items():
             code, offset = self._at_loop.get(scope, (None, 0))
             begun = offset if within_epoch and code is frame.f_code else self.entered_at(frame)
-            own = frames.step_at(frame.f_code, frame.f_lasti)
-            for first, second, *_ in frames.loops_around(frame.f_code, frame.f_lasti):
-                head = second if first.opname == "EXTENDED_ARG" else first
-                if head.offset > begun and not (head == own and own.opname == "FOR_ITER"):
-                    return True
-        return False
+            starts = frames.loop_starts(frame.f_code, frame.f_lasti)
+            yield from ((frame, start) for start in starts if start > begun)
 
     # Around a loop.
 

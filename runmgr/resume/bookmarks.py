@@ -14,19 +14,19 @@ import torch
 
 from runmgr.objects import rng
 from runmgr.tracked.kinds.base import GENERATOR
-from runmgr.tracked.tracker import Tracker
+from runmgr.tracked.unnamed import Unnamed
 
 _MOST_WHOLE = 16
 
-Name = tuple[str, str]  # ("rng", library) for a global generator; ("generators", name) if tracked.
+Name = tuple[str, str]  # ("rng", library) for a global generator; ("generators", name) for another.
 States = dict[Name, Any]
 
 
 class Generators:
-    """Every generator that this rank's code may draw from: the global ones and the tracked."""
+    """Every generator that this rank's code may draw from: the global ones and its own."""
 
-    def __init__(self, tracker: Tracker, device: torch.device, is_alone: bool) -> None:
-        self._tracker = tracker
+    def __init__(self, unnamed: Unnamed, device: torch.device, is_alone: bool) -> None:
+        self._unnamed, self._tracker = unnamed, unnamed.tracker
         self._devices = device, is_alone
 
     def global_state(self) -> dict[str, Any]:
@@ -38,13 +38,17 @@ class Generators:
     def tracked_states(self) -> dict[str, Any]:
         return self._tracker.generator_states()
 
+    def _own(self) -> dict[str, Any]:
+        return self._unnamed.generators() | self._tracker.of_kind(GENERATOR)
+
     def states(self) -> States:
-        return _flat({"rng": self.global_state(), "generators": self.tracked_states()})
+        own = {name: rng.generator_state(each) for name, each in self._own().items()}
+        return _flat({"rng": self.global_state(), "generators": own})
 
     def set_states(self, states: States) -> None:
         nested = _nested(states)
         self.set_global_state(nested["rng"])
-        for name, generator in self._tracker.of_kind(GENERATOR).items():
+        for name, generator in self._own().items() if nested["generators"] else ():
             if name in nested["generators"]:
                 rng.set_generator_state(generator, nested["generators"][name])
 

@@ -33,9 +33,9 @@ _TORN = (
 
 
 _OTHER_BRANCH = (
-    "the code has come to another `for` over run.steps than the one that was running. An `if` on "
-    "the way sees the checkpoint's state, and has taken another branch. Test the epoch's number "
-    "there, or put the test inside the loop."
+    "the code has come to another `for` over run.steps than the one that was running, or to "
+    "another call of it. An `if` on the way sees the checkpoint's state, and has taken another "
+    "branch. Test the epoch's number there, or put the test inside the loop."
 )
 
 
@@ -81,6 +81,7 @@ class Checks:
             "surroundings": surroundings.describe(self._device),
             "doubts": doubts,
             "place": self.wrappers.place(),
+            "sequel": self.wrappers.sequel(),
             "first_counts": self._first_counts,
         }
 
@@ -134,7 +135,8 @@ class Checks:
             self._compare_surroundings(then)
         for text in self._then.get("doubts", ()):
             findings.report(text)
-        if not start.changes and self.wrappers.is_elsewhere(self._then.get("place", [])):
+        sequel = self._then.get("sequel") if self._unnamed.headers.are_due else None
+        if not start.changes and self.wrappers.is_elsewhere(self._then.get("place", []), sequel):
             findings.report(_OTHER_BRANCH)
         if outcome.losses:
             findings.report(putting_back.describe(outcome))

@@ -1,6 +1,7 @@
 """Limits that count from where the run is, as in `run.steps(data, until=run.step + 100)`.
 
-A replay computes such a limit from the checkpoint's step, and so gets a later one than before.
+A replay computes such a limit from the checkpoint's step, and so gets a later one than before. The
+same holds for one that is computed from anything else that training changes.
 """
 
 from typing import Any
@@ -17,16 +18,17 @@ class Limits:
         self._start = start
         self._role = role
         self._spans: list[tuple[int, int] | None] = start.records.get("limits", [None, None])
-        self.accumulate: int | None = start.records.get("accumulate")  # Of the inner loop.
+        self.accumulate: int | None = start.records.get("accumulate")  # Of the last `steps`.
 
     def note(self, is_inner: bool, limit: int | None, count: int) -> int | None:
         self._spans[is_inner] = None if limit is None else (limit, limit - count)
         return limit
 
-    def as_before(self, is_inner: bool, limit: int | None, count: int) -> int | None:
+    def as_before(self, is_inner: bool, limit: int | None, count: int, is_late: bool) -> int | None:
         """The limit for the loop that the checkpoint lies in: the old one, if it is relative.
 
-        A finished run, or one with changed hyperparameters, takes the new limit.
+        A finished run, or one with changed hyperparameters, takes the new limit. `is_late`: the
+        same code has computed it again, after training began.
         """
         span, start = self._spans[is_inner], self._start
         if span and limit == span[0]:
@@ -38,13 +40,19 @@ class Limits:
                 "because it was computed from the step or epoch at which the run resumed"
             )
             return span[0]
+        if span and is_late:
+            self._role.say(
+                f"the loop keeps its limit of {span[0]}: the new limit, {limit}, comes from the "
+                "same code and hyperparameters, so it is taken to follow from the resume"
+            )
+            return span[0]
         return self.note(is_inner, limit, count)
 
     def keep_accumulate(self, given: int | None) -> int | None:
-        """For the interrupted loop of an epoch, whose top has seen the checkpoint's state."""
+        """For the interrupted loop, as the code above it has seen other state than it first did."""
         if not (given and self.accumulate) or given == self.accumulate:
             return given
-        self._role.say(f"this epoch goes on with accumulate={self.accumulate}, as it began")
+        self._role.say(f"the loop goes on with accumulate={self.accumulate}, as it began")
         return self.accumulate
 
     def to_records(self) -> dict[str, Any]:

@@ -25,7 +25,8 @@ from runmgr.tracked import imports
 from runmgr.tracked.kinds.base import STATEFUL
 from runmgr.tracked.lookup import Lookup
 from runmgr.tracked.set_up import is_setting, setting_name
-from runmgr.tracked.unnamed import DATA, HEADERS, Unnamed, shown
+from runmgr.tracked.telling import HEADERS, shown
+from runmgr.tracked.unnamed import DATA, Unnamed
 
 _LAST = (*parts.MOVING, Switches)  # A `with` block on the way would note the switches.
 _LAYERS_AND_HOOKS = {k for k, v in vars(torch.nn.Module()).items() if isinstance(v, dict | set)}
@@ -307,7 +308,7 @@ class PuttingBack:
         outcome.unreadable += [each for each in notes["unreadable"] if not unnamed.untracked(each)]
         outcome.differences += _differing(notes["settings"], set_up.settings, self._assigned)
         for root in _differing(notes["sums"], set_up.sums, ()):
-            if has_same_setup and root in unnamed.after_restore:
+            if has_same_setup and root in unnamed.after_restore.assigned:
                 self._lose(label([root]), Misfit(_AFTER_RESTORE))
             else:
                 outcome.differences.append(label([root]))

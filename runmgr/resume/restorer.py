@@ -25,9 +25,9 @@ from runmgr.tracked.kinds.optimizer import TrackedOptimizer
 from runmgr.tracked.kinds.table import KINDS
 from runmgr.tracked.lookup import Lookup
 from runmgr.tracked.reader import Saved, Sharing
+from runmgr.tracked.telling import shown as shown_path
 from runmgr.tracked.tracker import Stored
 from runmgr.tracked.unnamed import Unnamed
-from runmgr.tracked.unnamed import shown as shown_path
 
 
 class Restorer:
@@ -51,7 +51,8 @@ class Restorer:
         tracker.set_up.awaits_state, unnamed.naming.expected = True, self._kinds
         unnamed.variables.after_loops = self._notes["after_loops"] if self._notes else {}
         unnamed.were_imported = (self._notes or {}).get("imports", [])
-        unnamed.derived = self._notes["derived"] if self._notes and not changes else {}
+        if self._notes and not changes:
+            unnamed.after_restore.first_values = self._notes["derived"]
         self.outcome = Outcome()
         if failure := saved.get("unnamed", "failure"):
             self._notes, self.outcome.losses["the unnamed state"] = None, failure

@@ -16,6 +16,8 @@ from collections.abc import Callable, Iterable
 from types import FrameType, FunctionType, GeneratorType
 from typing import Any
 
+import xxhash
+
 from runmgr.objects import frames, iterators, names, parts, stacks
 from runmgr.objects.records import Composed
 from runmgr.objects.variables import Variables, stack
@@ -202,10 +204,21 @@ class Wrappers:
             for each, offset in [(running[0], self._variables.entered_at(running[0])), *places]
         ]
 
-    def is_elsewhere(self, then: list[list[Any]]) -> bool:
-        """Whether the same code has come to another `for` than that of the checkpoint."""
-        if not (then and (now := self.place())) or then[0] != now[0] or then[-1] == now[-1]:
+    def sequel(self) -> int:
+        """A digest of what the callers of that `for` will do once it has returned."""
+        callers = list(self._variables.frames().values())[: max(len(self.place()) - 2, 0)]
+        texts = (frames.what_follows(each.f_code, each.f_lasti) for each in callers)
+        return xxhash.xxh32_intdigest("".join(texts).encode())
+
+    def is_elsewhere(self, then: list[list[Any]], sequel: int | None) -> bool:
+        """Whether the same code has come to another `for` than that of the checkpoint.
+
+        With a `sequel`, it must also have come by a way that goes on alike.
+        """
+        if not (then and (now := self.place())) or then[0] != now[0]:
             return False
+        if then[-1] == now[-1]:
+            return then != now and sequel not in (None, self.sequel())
         codes = {name: code for name, code, _ in then}
         is_edited = any(codes.get(name, code) != code for name, code, _ in now)
         return not is_edited and (then[-1][0] == now[-1][0] or _is_defined(*then[-1][:2]))
@@ -296,4 +309,6 @@ class Wrappers:
             earlier.add(place)
             return False
         callers = list(self._variables.frames().values())[:-1]
-        return not self._variables.is_in_plain_loop(is_inner) and any(map(_is_used, callers))
+        loops = self._variables.plain_loops(is_inner)
+        is_in_sight = any(not frames.is_in_for(f) or start != _offset(f) for f, start in loops)
+        return not is_in_sight and any(map(_is_used, callers))

@@ -1,18 +1,14 @@
 """All that training changes and that has no name: finding it at each save, and storing it."""
 
-import copy
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from types import CodeType, ModuleType
+from types import ModuleType
 from typing import Any
 
 import numpy as np
-from torch import nn
-from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from runmgr.messages import listed, size
-from runmgr.objects import changes, derived, openings, parts, rng
+from runmgr.objects import changes, openings, parts, rng
 from runmgr.objects.baseline import label
 from runmgr.objects.changes import Untracked
 from runmgr.objects.encoder import Encoder
@@ -20,21 +16,20 @@ from runmgr.objects.graph import Graph, Scope
 from runmgr.objects.headers import Headers, Slot
 from runmgr.objects.names import description
 from runmgr.objects.records import Composed, Delta, Later, Supplied, Whole
-from runmgr.objects.search import Exempt, Search
 from runmgr.objects.switches import Switches
 from runmgr.objects.variables import Variables, is_manager, is_operand
 from runmgr.tensors import bulk
 from runmgr.tracked import imports
-from runmgr.tracked.kinds.base import MODULE, OPTIMIZER, SCHEDULER
+from runmgr.tracked.after_restore import AfterRestore
+from runmgr.tracked.kinds.base import GENERATOR, MODULE, OPTIMIZER, SCHEDULER
 from runmgr.tracked.lookup import Lookup
 from runmgr.tracked.naming import Naming
+from runmgr.tracked.telling import Telling
 from runmgr.tracked.tracker import Tracker
 
 DATA = "run.steps:data"  # The root of what the running `run.steps` was given.
 SWITCHES = "torch:switches"
-HEADERS = "unnamed/headers/"  # Where the paths of what is in them begin.
 MODELS = (MODULE, OPTIMIZER, SCHEDULER)
-_WORTH_A_WORD = 10_000_000  # Bytes.
 
 
 class Unnamed:
@@ -64,16 +59,12 @@ class Unnamed:
         self.around: Callable[[], dict[str, Any]] = dict  # The iterators around our loops.
         self.carried: dict[str, Any] | None = None  # A checkpoint's, until it is put back.
         self.written: set[int] = set()  # The ids of the objects that a resume has written into.
-        self.derived: dict[str, Any] = {}  # What the first set-up computed from loaded state.
-        self.after_restore: set[str] = set()  # The variables that were assigned after a restore.
+        self.after_restore = AfterRestore(tracker, self.variables, self.untracked)
         self.moved: set[str] = set()  # The roots in which training has changed an array.
         self.has_settled_modules = False
         self.failure: str | None = None  # Why checkpoints lack the unnamed state.
-        self._at_restore: dict[str, int] | None = None
-        self._restored_at: dict[CodeType, int] = {}
-        self._warn, self._say = warn, say
+        self._telling = Telling(tracker, self.untracked, warn, say)
         self._imported: list[str] = []  # Since the first loop began, in order.
-        self._told: set[str] = set()
         self._roots: dict[str, Any] = {}
 
     def read(self, only_live: bool) -> dict[str, Any]:
@@ -89,6 +80,21 @@ class Unnamed:
             return {}
         return {k: v for k, v in self.headers.slots().items() if not self.untracked(label([k]))}
 
+    def generators(self) -> dict[str, Any]:
+        """The random generators in variables, and in the attributes of the user's objects there."""
+        found = {} if self.untracked.is_all else self.variables.read()
+        for name, value in list(found.items()):
+            if parts.is_plain(type(value)) and parts.is_users(type(value)):
+                found |= {f"{name}.{k}": v for k, v in parts.own_attributes(value).items()}
+        named = set(map(id, [*self.tracker.of_kind(GENERATOR).values(), *rng.global_generators()]))
+        return {
+            f"{name} {rng.family_of(value)}": value
+            for name, value in found.items()
+            if issubclass(type(value), rng.GENERATOR_TYPES)
+            and parts.shape_of(type(value)).data
+            and not (id(value) in named or self.untracked(label([name])))
+        }
+
     def covers(self, value: Any) -> bool:
         """After a resume: whether the checkpoint has decided all that this object holds."""
         is_first = self.tracker.set_up.baseline.number_of(value) is not None
@@ -97,9 +103,7 @@ class Unnamed:
     # What the code does.
 
     def before_restore(self) -> None:
-        if self._at_restore is None:
-            self._at_restore = {name: id(value) for name, value in self.read(False).items()}
-            self._restored_at = {f.f_code: f.f_lasti for f in self.variables.frames().values()}
+        self.after_restore.begin(lambda: self.read(only_live=False))
 
     def hold(self, roots: Mapping[str, Any]) -> None:
         """A framework's objects. Like variables, they join the baseline at the first loop."""
@@ -127,12 +131,7 @@ class Unnamed:
             self.failure = (
                 f"runmgr failed to look at the unnamed state ({type(error).__name__}: {error})"
             )
-            if self._is_news("failure"):
-                self._warn(
-                    f"{self.failure}. Checkpoints hold only what has a name, and a resume will "
-                    "stop. Pass all that training changes to run.restore, and set "
-                    "runmgr.untracked: all"
-                )
+            self._telling.of_failure(self.failure)
 
     def begin_loop(self) -> None:
         """An outermost loop begins."""
@@ -174,7 +173,7 @@ class Unnamed:
         with set_up.noting(managers) as stored:  # Last, so that they lead only to their own.
             stored.append(weights)
         set_up.note_settings(())
-        self.headers.note_set_up(self._note_late(variables))
+        self.headers.note_set_up(self.after_restore.end(variables))
         set_up.end()
         self.imports.repeat(name for name in self.were_imported if not self.untracked(name))
 
@@ -199,48 +198,6 @@ class Unnamed:
                 known = self._known(self.read(only_live=False))
                 set_up.add_late(roots, known, [*imports.borrowed(modules)])
                 roots = self._new_roots()
-
-    def _note_late(self, variables: Mapping[str, Any]) -> Container[str]:
-        """On a resume, code after `run.restore` sees the checkpoint's state. Returns what it
-        has computed from that."""
-        if (earlier := self._at_restore) is None:
-            return ()
-        self.after_restore = {k for k, v in variables.items() if earlier.get(k) != id(v)}
-        lookup = self.tracker.lookup()
-        given = [each.value for each in self.tracker.objects.values() if not each.is_found]
-        loaded = [p for e in given for p in (e.modules() if isinstance(e, nn.Module) else [e])]
-        loaded += [group for e in given if isinstance(e, Optimizer) for group in e.param_groups]
-
-        def leads_to_loaded(value: Any) -> bool:
-            (search := Search(lookup.baseline, Exempt(), sees_data=False)).reach([value])
-            return any(map(search.has_seen, loaded))
-
-        ids = set(map(id, loaded))
-        sources = derived.Sources(lambda value: id(value) in ids, leads_to_loaded)
-        found = derived.find(self.variables, self._restored_at, sources)
-        # One that has noted the loaded state is stored whole.
-        late = [k for k in self.after_restore if is_manager(k) and leads_to_loaded(variables[k])]
-        lookup.baseline.forget(late)
-        for name in late:
-            self.tracker.set_up.sums.pop(name, None)
-        self._take_first_values(
-            [e for e in found.values() if e.owner is not None or e.name in variables]
-        )
-        return found
-
-    def _take_first_values(self, targets: list[derived.Target]) -> None:
-        first, set_up = self.derived, self.tracker.set_up
-        targets = [each for each in targets if not self.untracked(label([each.name]))]
-        self.derived = copy.deepcopy({e.name: first.get(e.name, e.value) for e in targets})
-        if not (due := [each for each in targets if each.name in first]):
-            return
-        roots = {k: v for each in due for k, v in each.put(first[each.name]).items()}
-        self.variables.assign(roots)
-        with set_up.noting(roots):
-            search = Search(set_up.baseline, Exempt(), sees_data=False)
-            search.reach(map(set_up.baseline.root, set_up.baseline.roots))
-            for changed in search.changed.values():  # Such as a closure over one of them.
-                changes.accept(changed)
 
     def begin_pass(self, noted: list[openings.Earlier]) -> None:
         self.opening, self.edits = noted, openings.Edits()
@@ -368,8 +325,8 @@ class Unnamed:
         unreadable = {
             where: kind for where, kind in unreadable.items() if not self.untracked(where)
         }
-        self._tell_unreadable(unreadable)
-        self._tell_if_large(encoder, known, lookup)
+        self._telling.of_unreadable(unreadable)
+        self._telling.if_large(encoder, known, lookup)
         sums = self.tracker.set_up.sums
         notes = {
             "kinds": {name: each.kind for name, each in named.items() if each.is_found},
@@ -386,7 +343,7 @@ class Unnamed:
                 for k in (*variables, DATA, *self.held)
                 if k in sums and k not in self.moved
             },
-            "derived": self.derived,
+            "derived": self.after_restore.first_values,
             "turns": {} if self.variables.at_break else self.variables.turns(),
             "after_loops": self.variables.after_loops,
             "imports": self._imported,
@@ -413,80 +370,8 @@ class Unnamed:
             is_left=self.untracked,
         )
 
-    # What the user is told, once.
-
-    def _is_news(self, what: str) -> bool:
-        is_news = what not in self._told
-        self._told.add(what)
-        return is_news
-
     def note_unstored(self, graph: Graph) -> None:
-        found = {shown(k): v for k, v in graph.unstored.items() if not k.startswith(HEADERS)}
-        found = {where: each for where, each in found.items() if not self.untracked(where)}
-        kinds = {where: each.description.rpartition(":")[2] for where, each in found.items()}
-        self._tell_unreadable({w: kinds[w] for w, each in found.items() if each.content == -1})
-        for where in (
-            w for w, each in found.items() if each.content != -1 and self._is_news(kinds[w])
-        ):
-            self._warn(
-                f"Training has made or changed {where} (a {kinds[where]}), which no checkpoint can "
-                "hold. A resume will stop, unless the code that it runs again makes the same. Keep "
-                "the values in tensors, arrays, lists or dicts, or give the object that holds it "
-                "state_dict() and load_state_dict() and pass that to run.restore.\n"
-                + _or_else(where)
-            )
-
-    def _tell_unreadable(self, kinds: Mapping[str, str]) -> None:
-        if new := [where for where, kind in kinds.items() if self._is_news(kind)]:
-            self._warn(
-                f"runmgr cannot look into {listed(f'{each} (a {kinds[each]})' for each in new)}. "
-                "A resume leaves that as the code makes it, and has the verdict `unchecked`. If "
-                "training changes it, give the object that holds it state_dict() and "
-                f"load_state_dict(), and pass that to run.restore.\n{_or_else(new[0])}"
-            )
-
-    def _tell_if_large(self, encoder: Encoder, known: set[str], lookup: Lookup) -> None:
-        sizes: dict[str, int] = {}
-        pieces = [
-            (path, each.nbytes) for path, each in encoder.tensors.items() if path not in known
-        ]
-        packs = (each for each in encoder.shared.packs if each.path.startswith("unnamed/"))
-        pieces += [(each.path, sum(block.nbytes for block in each.pack.blocks)) for each in packs]
-        for path, count in pieces:
-            where = shown("/".join(path.split("/")[:3]))
-            sizes[where] = sizes.get(where, 0) + count
-        if sum(sizes.values()) < _WORTH_A_WORD:
-            return
-        learners = [e.value for e in self.tracker.objects.values() if e.kind == OPTIMIZER]
-        states = [
-            v for e in learners for s in e.state.values() if type(s) is dict for v in s.values()
-        ]
-        rest = [*lookup.parameters.values(), *states, *(encoder.tensors[path] for path in known)]
-        named = sum(getattr(each, "nbytes", 0) for each in rest)
-        if sum(sizes.values()) > named and self._is_news(""):
-            where = max(sizes, key=sizes.__getitem__)
-            self._say(
-                f"training has changed {where}, which adds {size(sizes[where])} to each "
-                "checkpoint. If it is only a cache, leave it out with  "
-                f"runmgr.untracked: [{_pattern(where)}]"
-            )
-
-
-def shown(path: str) -> str:
-    """A path in the stored state, as the user would write it."""
-    steps = path.split("/")
-    steps = steps[2:] or steps[1:] if steps[0] == "unnamed" else steps
-    return ".".join(
-        [label(steps[:1]), *(s for s in steps[1:] if s not in ("attributes", "pieces"))]
-    )
-
-
-def _pattern(where: str) -> str:
-    return where.partition("[")[0]
-
-
-def _or_else(where: str) -> str:
-    return f"If training does not depend on it:  runmgr.untracked: [{_pattern(where)}]"
+        self._telling.of_unstored(graph)
 
 
 def _can_be_stored(data: Any) -> bool:

@@ -111,6 +111,16 @@ def test_a_log_file_gets_plain_lines():
     assert "loss=0.5\nthe end\n" in (Run("run").path / "logs/output.log").read_text()
 
 
+def test_a_notice_does_not_continue_the_line_of_a_progress_bar():
+    def training():
+        with Run("run") as run:
+            for _ in run.steps(until=2):
+                print("\r 50%", end="", file=sys.stderr)
+                run.stop()
+
+    assert " 50%\nrunmgr: stopped" in in_child(training, code=75).err
+
+
 def test_a_terminal_gets_a_bar():
     screen, terminal = pty.openpty()
 

@@ -49,6 +49,34 @@ def a_history(run, tick):
     return train(run, tick, loader, model, optimizer, scale)
 
 
+def lists_that_others_hold_too(run, tick):
+    loader, model, optimizer = restored(run)
+    state, own = {"seen": []}, []
+    run.restore(state=state)
+    seen = state["seen"]
+    state["seen"].append(size(model))
+    all_of_them = [seen, own, [size(model)]]
+
+    def scale():
+        state["seen"].append(1)
+        own.append(1)
+        return sum(map(sum, all_of_them)) / len(seen)
+
+    return train(run, tick, loader, model, optimizer, scale)
+
+
+def the_items_of_a_comprehension(run, tick):
+    loader, model, optimizer = restored(run, 6)
+
+    def one_pass(scale):
+        for batch in run.steps(loader):
+            learn(model, optimizer, batch, scale)
+            tick()
+        return size(model)
+
+    return [one_pass(scale) for scale in (size(model), 1, size(model) / 2)]
+
+
 class Stopper:
     def __init__(self, best):
         self.best = best
@@ -110,6 +138,8 @@ def data_that_the_model_chooses(run, tick):
 @each(
     containers,
     a_history,
+    the_items_of_a_comprehension,
+    lists_that_others_hold_too,
     a_new_object,
     attributes,
     an_attribute_of_a_class,

@@ -172,26 +172,53 @@ def two_functions(run, tick, is_first):
     return model
 
 
-@each(two_loops, two_functions)
+def two_calls_that_go_on_differently(run, tick, is_first):
+    _, train = trainer(run, tick)
+    total = 0
+    for epoch in run.epochs(2):
+        if is_first(run, epoch):
+            train()
+            total += 1
+        else:
+            train()
+    return total
+
+
+def test_two_calls_that_go_on_alike_are_no_alarm():
+    def training(run, tick):
+        _, train = trainer(run, tick)
+        total = 0
+        for _ in run.epochs(2):
+            if run.step < 1:  # noqa: SIM108
+                result = train()
+            else:
+                result = (lambda: train())()
+            total += result
+        return total
+
+    assert_exact(training, places=4)
+
+
+@each(two_loops, two_functions, two_calls_that_go_on_differently)
 def test_another_branch_to_another_loop_stops_the_resume(training):
-    outcomes = every_resume(lambda *given: training(*given, lambda run, _: run.step < 1))
+    outcomes = every_resume(lambda *given: training(*given, lambda run, _: run.step < 1), 4)
     differing = [said for is_exact, said in outcomes if not is_exact]
     assert differing and all("another `for` over run.steps" in said for said in differing)
 
 
-@each(two_loops, two_functions)
+@each(two_loops, two_functions, two_calls_that_go_on_differently)
 def test_a_branch_by_the_epoch_is_taken_again(training):
     assert_exact(lambda *given: training(*given, lambda _, epoch: epoch < 1))
 
 
 @pytest.mark.filterwarnings("ignore")
 def test_an_edited_line_is_not_given_the_operands_of_the_old_one():
-    def training(run, tick, is_edited):
+    def training(run, tick):
         _, train = trainer(run, tick)
-        return 1000.5 - train() if is_edited else 7.5 + train()
+        return 1000.5 - train() if run.hparams["is_edited"] else 7.5 + train()
 
-    assert attempt(lambda *given: training(*given, False), stop=1) is None
-    assert attempt(lambda *given: training(*given, True)) > 900
+    assert attempt(training, stop=1, is_edited=False) is None
+    assert attempt(training, is_edited=True) > 900
 
 
 def test_an_edit_can_give_a_plain_loop_more_turns():

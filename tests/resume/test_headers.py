@@ -204,7 +204,62 @@ def longer_accumulations(run, tick):
     return model
 
 
+def a_limit_that_each_epoch_raises(run, tick):
+    loader, model, optimizer = parts()
+    goal = 0
+    for epoch in run.epochs(3):
+        goal += 2 + epoch
+        for batch in run.steps(loader, until=goal):
+            learn(model, optimizer, batch)
+            tick()
+    return model
+
+
+def limits_that_follow_from_the_weights(run, tick):
+    loader, model, optimizer = parts()
+    goal = 0
+    for _ in range(3):
+        digit = int(size(model) * 1e5)
+        goal += 2 + digit % 4
+        for batches in run.steps(loader, until=goal, accumulate=1 + digit % 3):
+            learn(model, optimizer, batches[-1])
+            tick()
+    return model
+
+
+class Shuffler:
+    def __init__(self):
+        self.generator = torch.Generator().manual_seed(1)
+
+
+def batches_in_an_order_that_the_top_of_the_epoch_draws(run, tick):
+    loader, model, optimizer = parts()
+    (x, y), shuffler, lengths = loader.dataset.tensors, Shuffler(), np.random.default_rng(0)
+    for _ in run.epochs(3):
+        order = torch.randperm(12, generator=shuffler.generator).split(3)
+        batches = itertools.islice(((x[at], y[at]) for at in order), lengths.integers(2, 5))
+        for batch in run.steps(batches):
+            learn(model, optimizer, batch)
+            tick()
+    return model
+
+
+def a_first_for_that_a_while_repeats(run, tick):
+    loader, model, optimizer = parts(6)
+    turn = 0
+    while (turn := turn + 1) < 3:
+        for scale in (1, size(model)):
+            for batch in run.steps(loader):
+                learn(model, optimizer, batch, scale)
+                tick()
+    return model
+
+
 @each(
+    a_limit_that_each_epoch_raises,
+    limits_that_follow_from_the_weights,
+    batches_in_an_order_that_the_top_of_the_epoch_draws,
+    a_first_for_that_a_while_repeats,
     tasks_by_their_loss,
     tasks_in_an_order_from_its_own_generator,
     more_rounds_as_it_goes_on,
