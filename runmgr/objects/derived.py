@@ -6,6 +6,7 @@ back, before training's changes do. We find them in the statements of the runnin
 
 import dis
 import itertools
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -71,7 +72,7 @@ def _assignments(
 
     The last is the running statement, which writes nothing yet.
     """
-    values, has_loaded = frames.variables(frame), False
+    values, has_loaded, inlined_until = frames.variables(frame), False, 0
     receiver: list[Target] | None = None  # What the statement begins with: `history.append(...)`.
     steps = [each for each in dis.get_instructions(frame.f_code) if each.opname != "EXTENDED_ARG"]
     for step, second, third in zip(steps, steps[1:], steps[2:], strict=False):
@@ -94,6 +95,10 @@ def _assignments(
             yield step.offset, stores, read
         receiver = loads if receiver is None and step.opname.startswith("LOAD") else receiver
         has_more = second.opname.startswith(("STORE", "UNPACK")) or third.opname == "STORE_ATTR"
+        if step.opname == "LOAD_FAST_AND_CLEAR":  # A comprehension, from Python 3.12 on.
+            loop = next(s for s in steps if s.opname == "FOR_ITER" and s.offset > step.offset)
+            inlined_until = max(inlined_until, loop.argval + 2 * (sys.version_info >= (3, 13)))
+        has_more |= step.offset <= inlined_until
         if step.opname.startswith(("STORE", "POP_TOP")) and not has_more:  # As `a, b = ...` has.
             read, receiver = [], None
         receiver = None if "JUMP" in step.opname else receiver

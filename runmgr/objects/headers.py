@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from runmgr.credentials import is_credential
 from runmgr.objects import frames, iterators, parts, services, stacks
 from runmgr.objects.variables import Variables, for_name
 from runmgr.usercode import is_users_file
@@ -28,7 +29,8 @@ class Slot(NamedTuple):
     replace: Put
 
     def put(self, value: Any) -> None:
-        if value is not self.value and not _have_same_rest(self.value, value):
+        fits = _family(value) == _family(self.value)  # Python would crash on anything else.
+        if fits and value is not self.value and not _have_same_rest(self.value, value):
             self.replace(value)
 
 
@@ -73,7 +75,7 @@ class Headers:
 
     def _slots_of(self, loop: _For) -> dict[str, Slot]:
         index = stacks.heights(loop.frame.f_code)[loop.offset] - 1
-        if not (above := stacks.values(loop.frame)[index:]):
+        if not (above := stacks.values(loop.frame)[index:]) or _gives_credentials(loop):
             return {}
         is_running = frames.is_in_for(loop.frame) and len(above) == 1
         replace = functools.partial(stacks.replace, loop.frame, index)
@@ -110,12 +112,22 @@ def _slots(name: str, value: Any, replace: Put | None) -> Iterator[tuple[str, Sl
         yield name, Slot(value, replace)
 
 
+def _gives_credentials(loop: _For) -> bool:
+    names = frames.for_loops(loop.frame.f_code, loop.frame.f_lasti)[loop.offset]
+    values = frames.variables(loop.frame) if names else {}
+    return any(is_credential(name, values.get(name)) for name in names)
+
+
 def _is_ours(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__", "").startswith("runmgr.")
 
 
 def _is_iterator(value: Any) -> bool:
     return hasattr(type(value), "__next__")
+
+
+def _family(value: Any) -> Any:
+    return "iterator" if _is_iterator(value) else "function" if callable(value) else type(value)
 
 
 def _is_builtin(iterator: Any) -> bool:
@@ -129,11 +141,14 @@ def _can_be_stored(iterator: Any) -> bool:
 
 
 def _held_by(wrapper: Any) -> list[tuple[Any, Any]]:
-    """Its parts, each after what holds it. Empty if it wraps no iterator."""
+    """Its parts, each after what holds it. Empty if it can be stored whole, and wraps nothing."""
     own = [] if hasattr(wrapper, "__length_hint__") else gc.get_referents(wrapper)
-    found = [(wrapper, each) for each in own if type(each) is not tuple]
+    found = [
+        (wrapper, each) for each in own if type(each) is not tuple and each is not type(wrapper)
+    ]
     found += [(row, e) for row in own if type(row) is tuple for e in row if _is_iterator(e)]
-    return found if any(_is_iterator(each) for _, each in found) else []
+    is_wrapper = any(_is_iterator(each) for _, each in found)
+    return found if is_wrapper or (found and not iterators.recipe(wrapper)) else []
 
 
 def _set_counts(wrapper: Any, counts: tuple[int, ...]) -> None:

@@ -1,12 +1,15 @@
 """The place of an iterator: one that is written in C, or a generator."""
 
+import ast
 import ctypes
 import functools
 import gc
 import itertools
 import operator
+import sys
 import warnings
 from collections import deque
+from contextlib import suppress
 from types import GeneratorType
 from typing import Any
 
@@ -79,10 +82,21 @@ def recipe(iterator: Any) -> list[Any]:
         try:
             maker, arguments, *state = iterator.__reduce__()
         except TypeError:
-            return []
+            return _recipe_by_looking(iterator)
     name = getattr(maker, "__name__", "")
     is_known = MAKERS.get(name) is maker
     return [name, arguments, [each for each in state if each is not None]] if is_known else []
+
+
+def _recipe_by_looking(iterator: Any) -> list[Any]:
+    """From Python 3.14 on, itertools has no `__reduce__`."""
+    if type(iterator) is itertools.count:
+        with suppress(ValueError, SyntaxError):  # It may count in fractions.
+            return ["count", ast.literal_eval(f"{repr(iterator)[5:-1]},)"), []]
+    if type(iterator) is itertools.repeat:
+        times = operator.length_hint(iterator, -1)
+        return ["repeat", (gc.get_referents(iterator)[-1], *[times] * (times >= 0)), []]
+    return []
 
 
 def made(name: str, arguments: tuple[Any, ...], state: list[Any]) -> Any:
@@ -103,10 +117,16 @@ def move_to(live: Any, wanted: Any) -> bool:
             return False
         next(itertools.islice(live, ahead, ahead), None)
         return True
+    if [sys.maxsize] in (counts(live), counts(wanted)):
+        # It has a step, or counts in fractions, and so keeps an object in place of a counter.
+        is_alike = type(live) is itertools.count and counts(live) == counts(wanted)
+        if is_alike := is_alike and now[1][1:] == arguments[1:]:
+            swap(live, gc.get_referents(live)[-2], arguments[0])
+        return is_alike
     sources = [[a for a in each if type(a) is not int] for each in (now[1], arguments)]
     if len(sources[0]) != len(sources[1]) or not all(map(operator.is_, *sources)):
         return False
-    if type(live) in _COUNTERS:
+    if type(live) in _COUNTERS and now[1][2:] == arguments[2:]:  # An `islice` has more numbers.
         set_counts(live, counts(wanted))
         return True
     if [a for a in now[1] if type(a) is int] != [a for a in arguments if type(a) is int]:
@@ -156,7 +176,8 @@ def set_loops(generator: GeneratorType, loops: list[Any]) -> None:
         return
     frame = generator.gi_frame
     stack = list(map(id, stacks.values(frame, generator))) if frame else []
-    if not frame or len(now) != len(loops) or not set(map(id, now)) <= set(stack):
+    are_alike = len(now) == len(loops) and all(hasattr(type(each), "__next__") for each in loops)
+    if not (frame and are_alike and set(map(id, now)) <= set(stack)):
         raise Misfit("it is a generator, in a loop that cannot be brought to its place")
     for old, new in zip(now, loops, strict=True):
         stacks.replace(frame, stack.index(id(old)), new)

@@ -245,7 +245,11 @@ def shape_of(kind: type) -> Shape:
     if _is_python(kind) and not services.is_whole(kind):
         mode = _MODE if is_module and not services.is_wrapper(kind) else None
         return Shape(Treatment.OBJECT, _attributes_of(kind), _items_of(kind), mode)
-    if hasattr(kind, "__next__") and kind.__module__ in ("builtins", "itertools", "_collections"):
+    if hasattr(kind, "__next__") and kind.__module__.lstrip("_") in (
+        "builtins",
+        "itertools",
+        "collections",
+    ):
         return Shape(Treatment.ITERATOR, items=Facet(iterators.recipe))
     write = _set_state if hasattr(kind, "__setstate__") and not services.is_whole(kind) else None
     return Shape(Treatment.FOREIGN, data=Facet(_state, write, digest=digests.of_pickle))

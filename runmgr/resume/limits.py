@@ -34,16 +34,10 @@ class Limits:
         if span and limit == span[0]:
             return limit
         is_relative = span and self.was_count_read and limit == count + span[1]
-        if span and is_relative and not (start.changes or start.was_finished):
+        if span and (is_relative or is_late) and not (start.changes or start.was_finished):
             self._role.say(
-                f"the loop keeps its limit of {span[0]}: the new limit, {limit}, differs only "
-                "because it was computed from the step or epoch at which the run resumed"
-            )
-            return span[0]
-        if span and is_late:
-            self._role.say(
-                f"the loop keeps its limit of {span[0]}: the new limit, {limit}, comes from the "
-                "same code and hyperparameters, so it is taken to follow from the resume"
+                f"the loop keeps its limit of {span[0]}, although the code now gives it {limit}. "
+                "To change it, change a hyperparameter or the code"
             )
             return span[0]
         return self.note(is_inner, limit, count)

@@ -8,6 +8,7 @@ import itertools
 import os
 import random
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -177,11 +178,11 @@ def partners_that_are_made_from_changed_state(run, tick):
     return model
 
 
-def a_repeat_that_runs_out(run, tick):
+def counts_and_repeats(run, tick):
     loader, model, optimizer = parts(18)
-    scales = itertools.repeat(2, 4)
-    for batch in run.steps(loader):
-        learn(model, optimizer, batch, next(scales, 1))
+    scales, odd = itertools.repeat(2, 4), itertools.count(1, 2)
+    for batch, a, b in zip(run.steps(loader), itertools.count(3, 3), itertools.count(0.5, 0.1)):
+        learn(model, optimizer, batch, next(scales, 1) + next(odd) + a + b)
         tick()
     return model
 
@@ -266,7 +267,7 @@ def a_first_for_that_a_while_repeats(run, tick):
     a_dict_whose_later_values_change,
     wrappers_that_are_given_changed_state,
     partners_that_are_made_from_changed_state,
-    a_repeat_that_runs_out,
+    counts_and_repeats,
     autocast_until_a_step,
     longer_accumulations,
 )
@@ -303,3 +304,16 @@ def test_a_later_loop_takes_a_changed_hyperparameter():
 
     assert attempt(training, stop=3, turns=2) is None
     assert len(attempt(training, turns=3)) == 3
+
+
+def test_the_credentials_that_a_loop_has_yet_to_take_are_not_stored():
+    def training(run, tick):
+        train = trainer(run, tick)[1]
+        for _ in run.epochs(1):
+            for api_key in os.environ["KEYS"].split():
+                train(len(api_key))
+
+    with mock.patch.dict(os.environ, KEYS="0123456789abcdef-one fedcba9876543210-one"):
+        assert attempt(training, stop=1) is None
+    stored = b"".join(path.read_bytes() for path in Path("run").rglob("*.safetensors"))
+    assert b"headers" in stored and b"-one" not in stored
