@@ -153,6 +153,7 @@ OWNERS = {
 
 # Names that look private, but are not torch's.
 OTHERS = {
+    "__length_hint__",
     "__dataclass_fields__",
     "__delete__",
     "__func__",
@@ -171,7 +172,7 @@ OTHERS |= {"__wrapped__", "__code__", "_SimpleCData", "_obj", "_monitor", "_mgr"
 OTHERS |= {"_non_blocking", "_models", "_optimizers", "_custom_objects"}  # Accelerate's.
 OTHERS |= {"_keys_to_ignore_on_load_unexpected", "_keys_to_ignore_on_save"}  # Transformers.
 OTHERS |= {"_hparams_name", "_current_fx_name", "_metric_attributes", "_dtype"}  # Lightning.
-OTHERS |= {"_collections", "_abc_", "_inst", "_rand"}  # Python and NumPy.
+OTHERS |= {"_abc_", "_inst", "_rand"}  # Python and NumPy.
 OTHERS |= {"_exit_callbacks", "_GeneratorContextManager", "__path__", "__reduce_cython__"}
 OTHERS |= {"__import__", "__runmgr__", "__turn__"}  # In a script's rewritten code.
 OTHERS |= {"_bootstrap", "_bit_generator", "_iterator_finished"}  # Python, NumPy and torchdata.

@@ -276,7 +276,7 @@ def random_value(draw, made, depth):
 def packs_early(monkeypatch):
     """Containers of a few items are packed, so that tests can be small."""
     monkeypatch.setattr(packing, "FEWEST", 2)
-    monkeypatch.setattr(packing, "_FEWEST_ROWS", 2)
+    monkeypatch.setattr(packing, "FEWEST_ROWS", 2)
 
 
 @pytest.mark.parametrize("seed", range(400))
