@@ -104,3 +104,7 @@ def learn(model, optimizer, batch, scale=1.0):
     optimizer.step()
     optimizer.zero_grad()
     return loss.item()
+
+
+def size(model):
+    return sum(each.norm().item() for each in model.parameters()) / 5

@@ -32,12 +32,8 @@ class Identity:
         self._replay = replay
         self._unnamed = unnamed
         self._findings = findings
-        self._edited = ranks.first(role.note_code)
-        if self._edited and start.checkpoint:
+        if start.edited and start.checkpoint:
             findings.lower(Verdict.CHANGED)
-            unnamed.after_restore.first_values = {}
-        is_other = self._edited or start.changes or start.was_finished
-        unnamed.headers.are_due = start.has_same_ranks and not is_other
 
     def check(self) -> None:
         start, role, then = self._start, self._role, self.datasets
@@ -48,10 +44,10 @@ class Identity:
         other = datasets.differences(then, self.datasets) if is_comparable else []
         if start.was_finished:
             everyones = [text for each in self._ranks.each(lambda: other) for text in each]
-            self._ranks.first(lambda: role.refuse_stale_result(self._edited, everyones[:1]))
-        if self._edited:
+            self._ranks.first(lambda: role.refuse_stale_result(start.edited, everyones[:1]))
+        if start.edited:
             role.note(
-                f"the code has changed since step {start.checkpoint.step}: {listed(self._edited)}"
+                f"the code has changed since step {start.checkpoint.step}: {listed(start.edited)}"
             )
             role.keep(start.checkpoint._manifest)
         if other:

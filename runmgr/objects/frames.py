@@ -99,17 +99,27 @@ def loop_starts(code: CodeType, offset: int) -> list[int]:
     return sorted({loop[0].offset for loop in loops_around(code, offset)})
 
 
+def _assigning(code: CodeType, offset: int) -> list[dis.Instruction]:
+    """The instructions that assign the items of the `for` at this offset."""
+    body = (
+        s for s in dis.get_instructions(code) if s.offset > offset and s.opname != "EXTENDED_ARG"
+    )
+    return list(itertools.takewhile(lambda s: s.opname.startswith(("STORE", "UNPACK")), body))
+
+
+@functools.lru_cache(1024)
+def for_targets(code: CodeType, offset: int) -> set[str]:
+    return {name for step in _assigning(code, offset) for name in accesses(step)[1]}
+
+
 @functools.lru_cache(1024)
 def for_loops(code: CodeType, offset: int) -> dict[int, set[str]]:
     """Those around this offset, by their own: the variables that only their headers assign."""
     found: dict[int, set[str]] = {}
     for first, *body in loops_around(code, offset):
         if first.opname == "FOR_ITER":
-            header = list(
-                itertools.takewhile(lambda s: s.opname.startswith(("STORE", "UNPACK")), body)
-            )
-            later = {name for step in body[len(header) :] for name in accesses(step)[1]}
-            own = {name for step in header for name in accesses(step)[1]} - later
+            rest = body[len(_assigning(code, first.offset)) :]
+            own = for_targets(code, first.offset).difference(*(accesses(s)[1] for s in rest))
             found.setdefault(first.offset, set()).update(own if first.offset != offset else ())
     return dict(sorted(found.items()))
 
@@ -140,9 +150,10 @@ def is_in_for(frame: FrameType) -> bool:
     return step_at(frame.f_code, frame.f_lasti).opname == "FOR_ITER"
 
 
-def own_variables(frame: FrameType) -> dict[str, Any]:
+def own_variables(frame: FrameType, also: str = "") -> dict[str, Any]:
     found = frame.f_locals
     copy = {k: v for k, v in found.items() if type(k) is str and k.isidentifier() and k[:2] != "__"}
+    copy |= {also: found[also]} if also and also in found else {}
     _drop_copy(frame, found)
     return copy
 

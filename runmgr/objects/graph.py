@@ -20,7 +20,7 @@ import torch
 
 from runmgr.credentials import is_credential
 from runmgr.errors import CheckpointError
-from runmgr.objects import digests, leaves, names, packing, parts, rng
+from runmgr.objects import digests, generators, leaves, names, packing, parts, rng
 from runmgr.objects.baseline import Path, label
 from runmgr.objects.leaves import Leaf
 from runmgr.objects.memory import Owners
@@ -307,8 +307,6 @@ class Graph:
 
     def packed(self, container: Any, path: str) -> dict[str, Any] | None:
         """One node for all the items of a container that has many. Else None."""
-        if type(container) in (dict, list, tuple) and 1 < len(container) < packing.FEWEST_ROWS:
-            return None
         apart: list[Collection[int]] = [self._nodes, self._scope.names, self._scope.stand_ins]
         if (stored := packed_in(container)) is not None:
             *keys, values = self._shared.unpacker.records(stored)
@@ -565,6 +563,8 @@ class Graph:
     def _instance(self, value: Any) -> Instance:
         kind, fields = type(value), parts.own_attributes(value)
         instance = Instance(names.class_name(kind), fields=fields, content=parts.items(value))
+        if kind is types.GeneratorType:
+            instance.fields = fields | {generators.ORIGIN: generators.origin(value)}
         instance.is_own_dict = parts.own_dict(value) is value
         if (data := parts.shape_of(kind).data) and data.read:
             instance.data = [data.read(value)]

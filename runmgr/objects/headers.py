@@ -7,8 +7,8 @@ listing, stays as the resume has made it.
 """
 
 import functools
-import gc
 import itertools
+import operator
 from collections.abc import Callable, Container, Iterator
 from types import FrameType, GeneratorType
 from typing import Any, NamedTuple
@@ -16,22 +16,29 @@ from typing import Any, NamedTuple
 import torch
 
 from runmgr.credentials import is_credential
+from runmgr.errors import Misfit
 from runmgr.objects import frames, iterators, parts, services, stacks
+from runmgr.objects.iterators import is_iterator
 from runmgr.objects.variables import Variables, for_name
-from runmgr.usercode import is_users_file
+from runmgr.usercode import is_our_file, is_users_file
 
 _RANGE = type(iter(range(0)))
+_COUNTS, _AUTOCAST = " counts", "torch:autocast"
+OTHER_ITEMS = "its first line has made other items, which runmgr cannot replace"
 Put = Callable[[Any], None]
 
 
 class Slot(NamedTuple):
     value: Any
-    replace: Put
+    replace: Put | None  # Without one, the value must be the same.
 
     def put(self, value: Any) -> None:
-        fits = _family(value) == _family(self.value)  # Python would crash on anything else.
-        if fits and value is not self.value and not _have_same_rest(self.value, value):
+        if value is self.value or _have_same_rest(self.value, value):
+            return
+        if self.replace and _fits(self.value, value):
             self.replace(value)
+        elif not _is_same(self.value, value):
+            raise Misfit(OTHER_ITEMS)
 
 
 class _For(NamedTuple):
@@ -45,13 +52,14 @@ class Headers:
     """Those of all running loops.
 
     The outermost `for` around the first loop is the set-up's, so it stays as today's code has it.
-    Of that one we store only the user's own iterator, and items that come from loaded state.
+    Of that one we store only the user's own iterator, what has changed, and items that come from
+    loaded state.
     """
 
     def __init__(self, variables: Variables) -> None:
-        self.are_due = False  # Whether the code and its hyperparameters are the checkpoint's.
         self._variables = variables
         self._set_up: tuple[str, tuple[int, ...]] | None = None
+        self._first: dict[str, Any] = {}  # The constants in its slots, and the `id` of all else.
         self._is_derived = False
 
     def _loops(self) -> Iterator[_For]:
@@ -66,68 +74,89 @@ class Headers:
         first, outermost = next(self._loops(), None), next(self._variables.plain_loops(), None)
         if first and outermost == (first.frame, first.offset):  # A `while` would begin it anew.
             self._set_up, self._is_derived = first[:2], first.name in derived
+            self._first = {name: _mark(each.value) for name, each in _slots_of(first).items()}
 
-    def left_to_the_code(self) -> list[str] | None:
-        """The loops whose variables a resume does not put back. None stands for all."""
-        if not self.are_due:
-            return None
-        return [e.name for e in self._loops() if e[:2] == self._set_up and not self._slots_of(e)]
+    def left_to_the_code(self) -> list[str]:
+        """The loops whose variables a resume does not put back."""
+        return [e.name for e in self._loops() if e[:2] == self._set_up and not self._due(e)]
 
-    def _slots_of(self, loop: _For) -> dict[str, Slot]:
-        index = stacks.heights(loop.frame.f_code)[loop.offset] - 1
-        if not (above := stacks.values(loop.frame)[index:]) or _gives_credentials(loop):
-            return {}
-        is_running = frames.is_in_for(loop.frame) and len(above) == 1
-        replace = functools.partial(stacks.replace, loop.frame, index)
-        found = _slots(loop.name, above[0], None if is_running else replace)
-        return {k: v for k, v in found if loop[:2] != self._set_up or self._may_differ(v.value)}
+    def _due(self, loop: _For, apart: Container[int] = ()) -> dict[str, Any]:
+        found = {name: each.value for name, each in _slots_of(loop, apart).items()}
+        return {
+            k: v for k, v in found.items() if loop[:2] != self._set_up or self._may_differ(k, v)
+        }
 
-    def _may_differ(self, value: Any) -> bool:
-        is_lazy = _is_iterator(value) and not _is_builtin(value)
-        return is_lazy or (self._is_derived and type(value) not in (_RANGE, tuple))
+    def _may_differ(self, name: str, value: Any) -> bool:
+        if is_iterator(value) and not _is_builtin(value):
+            return True
+        if type(value) is _RANGE or name.endswith(_COUNTS):  # The replay moves them on.
+            return False
+        return self._is_derived or not _is_same(self._first.get(name, parts.ABSENT), _mark(value))
 
-    def slots(self) -> dict[str, Slot]:
-        found = {k: v for each in self._loops() for k, v in self._slots_of(each).items()}
-        return found | {"torch:autocast": Slot(_autocast(), _set_autocast)}
+    def to_store(self, apart: Container[int]) -> dict[str, Any]:
+        """`apart`: the ids of the iterators that are put back in another way."""
+        found = {k: v for each in self._loops() for k, v in self._due(each, apart).items()}
+        return found | {_AUTOCAST: _autocast()}
+
+    def slots(self, apart: Container[int]) -> dict[str, dict[str, Slot]]:
+        """By the name of their loop, with which their own names begin."""
+        found = {each.name: _slots_of(each, apart) for each in self._loops()}
+        return found | {_AUTOCAST: {_AUTOCAST: Slot(_autocast(), _set_autocast)}}
 
 
-def _slots(name: str, value: Any, replace: Put | None) -> Iterator[tuple[str, Slot]]:
+def _mark(value: Any) -> Any:
+    return value if parts.is_constant(value) else id(value)
+
+
+def _slots_of(loop: _For, apart: Container[int] = ()) -> dict[str, Slot]:
+    index = stacks.heights(loop.frame.f_code)[loop.offset] - 1
+    if not (above := stacks.values(loop.frame)[index:]) or _gives_credentials(loop):
+        return {}
+    is_running = frames.is_in_for(loop.frame) and len(above) == 1
+    replace = functools.partial(stacks.replace, loop.frame, index)
+    return dict(_slots(loop.name, above[0], None if is_running else replace, apart))
+
+
+def _slots(
+    name: str, value: Any, replace: Put | None, apart: Container[int]
+) -> Iterator[tuple[str, Slot]]:
     """A wrapper such as `zip` or `tqdm` may be running, so only what it holds is replaced."""
+    if id(value) in apart and is_iterator(value):
+        return
     if type(value) is GeneratorType and not value.gi_running and (frame := value.gi_frame):
-        if services.is_listed(frame.f_globals.get("__name__", "")) and not _is_ours(frame):
-            for index, inner in enumerate(stacks.values(frame, value)):
-                if _is_iterator(inner):
-                    put = functools.partial(stacks.replace, frame, index)
-                    yield from _slots(f"{name} {index}", inner, put)
-        elif replace and is_users_file(frame.f_code.co_filename):
+        file = frame.f_code.co_filename
+        if services.is_listed(frame.f_globals.get("__name__", "")) and not is_our_file(file):
+            held = [each for each in enumerate(stacks.values(frame, value)) if is_iterator(each[1])]
+            for index, inner in held[
+                :1
+            ]:  # By the same name, as it may be there only on a terminal.
+                yield from _slots(
+                    name, inner, functools.partial(stacks.replace, frame, index), apart
+                )
+        elif replace and is_users_file(file):
             yield name, Slot(value, replace)
-    elif _is_builtin(value) and (held := _held_by(value)):
+    elif _is_builtin(value) and (own := _held_by(value)):
+        name = f"{name} {type(value).__name__}"
         if counts := iterators.counts(value):
             counts += [iterators.limit(value).value] if type(value) is itertools.islice else []
-            yield name, Slot(tuple(counts), functools.partial(_set_counts, value))
-        for index, (holder, inner) in enumerate(held):
-            put = functools.partial(iterators.swap, holder, inner)
-            yield from _slots(f"{name} {index}", inner, put)
-    elif replace and (not _is_iterator(value) or _can_be_stored(value)):
+            yield name + _COUNTS, Slot(tuple(counts), functools.partial(_set_counts, value))
+        for key, each in own.items():
+            yield from _slots(name + key, *each, apart) if each.replace else [(name + key, each)]
+    elif replace and (not is_iterator(value) or _can_be_stored(value)):
         yield name, Slot(value, replace)
 
 
 def _gives_credentials(loop: _For) -> bool:
-    names = frames.for_loops(loop.frame.f_code, loop.frame.f_lasti)[loop.offset]
+    names = frames.for_targets(loop.frame.f_code, loop.offset)
     values = frames.variables(loop.frame) if names else {}
     return any(is_credential(name, values.get(name)) for name in names)
 
 
-def _is_ours(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__", "").startswith("runmgr.")
-
-
-def _is_iterator(value: Any) -> bool:
-    return hasattr(type(value), "__next__")
-
-
-def _family(value: Any) -> Any:
-    return "iterator" if _is_iterator(value) else "function" if callable(value) else type(value)
+def _fits(live: Any, value: Any) -> bool:
+    """Python would crash on anything else."""
+    if type(live) in (list, tuple):
+        return type(value) is type(live) and len(value) == len(live)
+    return is_iterator(value) or not is_iterator(live)
 
 
 def _is_builtin(iterator: Any) -> bool:
@@ -140,33 +169,49 @@ def _can_be_stored(iterator: Any) -> bool:
     return parts.is_plain(type(iterator)) and parts.is_users(type(iterator))
 
 
-def _held_by(wrapper: Any) -> list[tuple[Any, Any]]:
-    """Its parts, each after what holds it. Empty if it can be stored whole, and wraps nothing."""
-    own = [] if hasattr(wrapper, "__length_hint__") else gc.get_referents(wrapper)
-    found = [
-        (wrapper, each) for each in own if type(each) is not tuple and each is not type(wrapper)
-    ]
-    found += [(row, e) for row in own if type(row) is tuple for e in row if _is_iterator(e)]
-    is_wrapper = any(_is_iterator(each) for _, each in found)
-    return found if is_wrapper or (found and not iterators.recipe(wrapper)) else []
+def _field(holder: Any, place: int, value: Any, is_fixed: bool) -> Slot:
+    return Slot(value, None if is_fixed else functools.partial(iterators.set_field, holder, place))
+
+
+def partners(wrapper: Any) -> list[Slot]:
+    """The iterators that a `zip` or the like reads."""
+    row, found = iterators.paired(wrapper) if type(wrapper) in iterators.PAIRING else ((), {})
+    return [_field(row, place, each, each is iterators.ENDED) for place, each in found.items()]
+
+
+def _held_by(wrapper: Any) -> dict[str, Slot]:
+    """Its parts. Empty if it can be stored whole, and wraps nothing."""
+    own = {} if hasattr(wrapper, "__length_hint__") else iterators.fields(wrapper)
+    if type(wrapper) in (*iterators.PAIRING, enumerate):  # They keep their last result in a tuple.
+        own = {place: each for place, each in own.items() if type(each) is not tuple}
+    found = {f"[{index}]": each for index, each in enumerate(partners(wrapper))}
+    is_wrapper = bool(found) or any(map(is_iterator, own.values()))
+    if not is_wrapper and iterators.recipe(wrapper):
+        return {}
+    for place, each in own.items():  # A `product` and the like have indices into their tuples.
+        found[f".{place}"] = _field(wrapper, place, each, not is_wrapper and type(each) is tuple)
+    return found
 
 
 def _set_counts(wrapper: Any, counts: tuple[int, ...]) -> None:
     if type(wrapper) is itertools.islice:
         counts, iterators.limit(wrapper).value = counts[:-1], counts[-1]
-    iterators.set_counts(wrapper, list(counts))
+    iterators.set_counts(wrapper, counts)
 
 
 def _have_same_rest(live: Any, built: Any) -> bool:
     """A dict's iterator is built as one over a list, which would miss later changes of values."""
-    if type(live) is type(built) or not _is_iterator(live):
+    if type(live) is type(built) or not is_iterator(live):
         return False
-    return _is_same(iterators.recipe(live)[1], iterators.recipe(built)[1])
+    rests = [iterators.recipe(each)[1:2] for each in (live, built) if _is_builtin(each)]
+    return len(rests) == 2 and bool(rests[0]) and _is_same(*rests)
 
 
 def _is_same(a: Any, b: Any) -> bool:
     if a is b or type(a) is not type(b):
         return a is b
+    if a is iterators.ENDED:
+        return not operator.length_hint(b)
     if type(a) in (list, tuple):
         return len(a) == len(b) and all(map(_is_same, a, b))
     return parts.is_constant(a) and bool(a == b)

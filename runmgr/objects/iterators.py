@@ -1,4 +1,4 @@
-"""The place of an iterator: one that is written in C, or a generator."""
+"""The place and the parts of an iterator that is written in C."""
 
 import ast
 import ctypes
@@ -9,16 +9,12 @@ import operator
 import sys
 import warnings
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
-from types import GeneratorType
 from typing import Any
 
 from runmgr.errors import Misfit
-from runmgr.objects import frames, pending, stacks
-
-_MOST_TURNS = 10_000  # Of a generator, on the way to the `yield` at which it stood.
-
-# Iterators that are written in C.
+from runmgr.objects import stacks
 
 # A resume fills a deque anew, which ends these.
 _DEQUE: tuple[type, ...] = type(iter(deque())), type(reversed(deque()))
@@ -27,6 +23,8 @@ MAKERS: dict[str, Any] = {
     for each in (iter, reversed, enumerate, zip, map, filter, *_DEQUE, *vars(itertools).values())
     if each is iter or (isinstance(each, type) and hasattr(each, "__next__"))
 }
+PAIRING = (zip, itertools.zip_longest, map)
+ENDED = iter(())
 # Python has no way to set these counts. They are the words at these places after the header.
 _COUNTERS: dict[type, tuple[int, ...]] = {
     enumerate: (0,),
@@ -35,24 +33,39 @@ _COUNTERS: dict[type, tuple[int, ...]] = {
 }
 
 
-def _word(value: Any, place: int) -> ctypes.c_ssize_t:
-    return ctypes.c_ssize_t.from_address(id(value) + object.__basicsize__ + place * stacks.WORD)
+def is_iterator(value: Any) -> bool:
+    return hasattr(type(value), "__next__")
 
 
 def _counters(iterator: Any) -> list[ctypes.c_ssize_t]:
-    return [_word(iterator, place) for place in _COUNTERS.get(type(iterator), ())]
+    return [stacks.word_of(iterator, place) for place in _COUNTERS.get(type(iterator), ())]
 
 
 def limit(sliced: Any) -> ctypes.c_ssize_t:
     """The `stop` of an `islice`, if its counts are known."""
-    return _word(sliced, 2)
+    return stacks.word_of(sliced, 2)
 
 
-def swap(holder: Any, old: Any, new: Any) -> None:
-    """Replace a part of a tuple, or of an iterator."""
+def fields(holder: Any) -> dict[int, Any]:
+    """The parts of an iterator or a tuple, by their words. A part may be absent for a time."""
+    held = {id(each): each for each in gc.get_referents(holder)}
     count = (object.__sizeof__(holder) - object.__basicsize__) // stacks.WORD
-    words = (_word(holder, place) for place in range(count))
-    stacks.write(next(word for word in words if word.value == id(old)), old, new)
+    words = {place: stacks.word_of(holder, place).value for place in range(count)}
+    return {place: held[word] for place, word in words.items() if word in held}
+
+
+def set_field(holder: Any, place: int, value: Any) -> None:
+    stacks.write(stacks.word_of(holder, place), fields(holder)[place], value)
+
+
+def paired(wrapper: Any) -> tuple[Any, dict[int, Any]]:
+    """The tuple of what a `zip` or the like reads, and its fields. `ENDED` fills the gaps.
+
+    Never index that tuple: `zip_longest` leaves a null pointer for an iterator that has ended.
+    """
+    row = next(each for each in gc.get_referents(wrapper) if type(each) is tuple)
+    first, found = (tuple.__basicsize__ - object.__basicsize__) // stacks.WORD, fields(row)
+    return row, {place: found.get(place, ENDED) for place in range(first, first + len(row))}
 
 
 @functools.cache
@@ -68,7 +81,7 @@ def counts(iterator: Any) -> list[int]:
     return [each.value for each in _counters(iterator)] if _are_counters_known() else []
 
 
-def set_counts(iterator: Any, values: list[int]) -> None:
+def set_counts(iterator: Any, values: Sequence[int]) -> None:
     if len(values) != len(counters := _counters(iterator)) or not _are_counters_known():
         raise Misfit(f"this Python hides the count of {type(iterator).__name__}")
     for counter, value in zip(counters, values, strict=True):
@@ -121,7 +134,7 @@ def move_to(live: Any, wanted: Any) -> bool:
         # It has a step, or counts in fractions, and so keeps an object in place of a counter.
         is_alike = type(live) is itertools.count and counts(live) == counts(wanted)
         if is_alike := is_alike and now[1][1:] == arguments[1:]:
-            swap(live, gc.get_referents(live)[-2], arguments[0])
+            set_field(live, min(fields(live)), arguments[0])
         return is_alike
     sources = [[a for a in each if type(a) is not int] for each in (now[1], arguments)]
     if len(sources[0]) != len(sources[1]) or not all(map(operator.is_, *sources)):
@@ -138,64 +151,3 @@ def move_to(live: Any, wanted: Any) -> bool:
 
 def _rest(arguments: tuple[range], state: list[int]) -> range:
     return arguments[0][sum(state) :]
-
-
-# Generators.
-
-
-def variables_of(generator: GeneratorType) -> dict[str, Any]:
-    """Those that it can still read. One that is running is among the program's frames instead."""
-    if generator.gi_running or (frame := generator.gi_frame) is None:
-        return {}
-    live = frames.readable(frame.f_code, frame.f_lasti)
-    own = {k: v for k, v in frames.own_variables(frame).items() if live is None or k in live}
-    held = set(map(id, own.values()))
-    # A manager cannot be replaced, so it is left to a variable that has it.
-    rest = pending.read(frame, generator).items()
-    return own | {k: v for k, v in rest if not (k.startswith(pending.MANAGER) and id(v) in held)}
-
-
-def assign(generator: GeneratorType, name: str, value: Any) -> None:
-    if (frame := generator.gi_frame) is not None and name.isidentifier():
-        frames.assign(frame, {name: value})
-    elif frame is not None:
-        pending.assign(frame, name, value)
-
-
-def loops_of(generator: GeneratorType) -> list[Any]:
-    """The iterators that its `for` loops are reading."""
-    if generator.gi_running or generator.gi_frame is None:
-        return []
-    named = set(map(id, frames.own_variables(generator.gi_frame).values()))
-    held = gc.get_referents(generator)
-    return [each for each in held if hasattr(type(each), "__next__") and id(each) not in named]
-
-
-def set_loops(generator: GeneratorType, loops: list[Any]) -> None:
-    if list(map(id, now := loops_of(generator))) == list(map(id, loops)):
-        return
-    frame = generator.gi_frame
-    stack = list(map(id, stacks.values(frame, generator))) if frame else []
-    are_alike = len(now) == len(loops) and all(hasattr(type(each), "__next__") for each in loops)
-    if not (frame and are_alike and set(map(id, now)) <= set(stack)):
-        raise Misfit("it is a generator, in a loop that cannot be brought to its place")
-    for old, new in zip(now, loops, strict=True):
-        stacks.replace(frame, stack.index(id(old)), new)
-
-
-def offset_of(generator: GeneratorType) -> int | str:
-    if generator.gi_running:
-        return "running"
-    return "ended" if generator.gi_frame is None else generator.gi_frame.f_lasti
-
-
-def advance(generator: GeneratorType, offset: int | str) -> None:
-    """Run it to the same `yield`. Its variables and loops are put back after that."""
-    if offset == "ended":
-        generator.close()
-    for _ in range(_MOST_TURNS):
-        if offset_of(generator) in (offset, "ended", "running"):
-            break
-        next(generator, None)
-    if offset_of(generator) != offset:
-        raise Misfit("it is a generator that does not come to the same `yield` again")

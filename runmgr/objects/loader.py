@@ -23,6 +23,7 @@ from torch.utils.data import DataLoader
 from runmgr.errors import Misfit
 from runmgr.objects import (
     digests,
+    generators,
     iterators,
     leaves,
     names,
@@ -338,12 +339,19 @@ class Loader:
     # Objects.
 
     def _instance(self, target: Any, live: Any, saved: Instance, path: str) -> Any:
-        result = self._blank(live, saved, path) if target is None else target
+        if target is None and generators.ORIGIN in saved.fields:
+            origin = self.build(None, saved.fields[generators.ORIGIN], path)
+            if id(saved) in self._results:  # Its function leads to it.
+                return self._results[id(saved)][1]
+            result, live = generators.made(origin, saved.data[0], len(saved.content)), None
+        else:
+            result = self._blank(live, saved, path) if target is None else target
         self._became(saved, result, target is None)
         if isinstance(result, MutableMapping) and saved.tag == "dataclass" and not saved.content:
             self._fill(result, type(result), live, saved.fields, path)
             return result
-        fields, first = saved.fields, self._baseline.number_of(result)
+        fields = {k: v for k, v in saved.fields.items() if k != generators.ORIGIN}
+        first = self._baseline.number_of(result)
         if isinstance(target, DataLoader):
             fields = {k: v for k, v in fields.items() if k not in services.LOADER_OPTIONS}
         # An attribute that the code has gained since the checkpoint stays.
@@ -662,6 +670,8 @@ def _can_take(live: Any, saved: Any, is_root: bool = False) -> bool:
             return isinstance(live, array.array) and live.typecode == saved.typecode
         case Generator():
             return isinstance(live, rng.GENERATOR_TYPES) and rng.family_of(live) == saved.family
+        case Instance() if generators.ORIGIN in saved.fields:
+            return generators.is_of(live, saved.fields[generators.ORIGIN])
         case Instance():
             if saved.tag == "dataclass" and is_root and isinstance(live, MutableMapping):
                 return True

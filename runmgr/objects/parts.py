@@ -31,7 +31,7 @@ import torch
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from runmgr.errors import Misfit
-from runmgr.objects import digests, frames, iterators, leaves, rng, services
+from runmgr.objects import digests, frames, generators, iterators, leaves, rng, services
 from runmgr.objects.switches import Switches
 from runmgr.tensors import layouts
 from runmgr.usercode import is_our_file, is_users_file
@@ -629,9 +629,9 @@ SHAPES: list[tuple[Any, Shape]] = [
         types.GeneratorType,
         Shape(
             Treatment.OBJECT,
-            Facet(iterators.variables_of, iterators.assign, dict.values),
-            Facet(iterators.loops_of, iterators.set_loops, has_places=False),
-            Facet(iterators.offset_of, iterators.advance),
+            Facet(generators.variables_of, generators.assign, dict.values),
+            Facet(generators.loops_of, generators.set_loops, has_places=False),
+            Facet(generators.offset_of, generators.advance),
         ),
     ),
 ]

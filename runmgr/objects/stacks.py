@@ -45,21 +45,30 @@ def heights(code: CodeType) -> dict[int, int]:
 
 
 @functools.lru_cache(1024)
-def _slots(code: CodeType, offset: int) -> range:
+def slots(code: CodeType, offset: int) -> range:
     first = len({*code.co_varnames, *code.co_cellvars}) + len(code.co_freevars)
     return range(first, first + heights(code).get(frames.step_at(code, offset).offset, 0))
 
 
-def _word(frame: FrameType, index: int) -> ctypes.c_size_t:
-    start = ctypes.c_size_t.from_address(id(frame) + object.__basicsize__ + WORD).value
-    return ctypes.c_size_t.from_address(start + index * WORD)
+def word_of(value: Any, place: int) -> ctypes.c_ssize_t:
+    """Counted from the end of the header that every object has."""
+    return ctypes.c_ssize_t.from_address(id(value) + object.__basicsize__ + place * WORD)
+
+
+def _word(frame: FrameType, index: int) -> ctypes.c_ssize_t:
+    return ctypes.c_ssize_t.from_address(word_of(frame, 1).value + index * WORD)
+
+
+def local(frame: FrameType, index: int) -> ctypes.c_ssize_t:
+    """The word of a variable. The stack begins after the last of them."""
+    return _word(frame, (_header() or 0) + index)
 
 
 def _trial(marker: object) -> tuple[object, tuple[list[int], range]]:
     def look() -> tuple[list[int], range]:
         frame = sys._getframe(1)
         words = [_word(frame, index).value & ~_NUMBER for index in range(16)]
-        return words, _slots(frame.f_code, frame.f_lasti)
+        return words, slots(frame.f_code, frame.f_lasti)
 
     return marker, look()
 
@@ -69,9 +78,9 @@ def _header() -> int | None:
     """The words of a frame before its first variable. None if it is not built as we know it."""
     if sys.implementation.name != "cpython" or sys.version_info >= (3, 15):
         return None
-    marker, (words, slots) = _trial(object())
+    marker, (words, found) = _trial(object())
     header = words.index(id(marker)) if id(marker) in words else 0
-    return header if header and [words[header + at] for at in slots] == [id(marker)] else None
+    return header if header and [words[header + at] for at in found] == [id(marker)] else None
 
 
 def can_be_read() -> bool:
@@ -90,10 +99,10 @@ def _is_in_finalizer() -> bool:
     )
 
 
-def _words(frame: FrameType) -> list[ctypes.c_size_t]:
-    slots = _slots(frame.f_code, frame.f_lasti)
-    header = _header() if slots and not _is_in_finalizer() else None
-    return [_word(frame, header + slot) for slot in slots] if header else []
+def _words(frame: FrameType, is_checked: bool = False) -> list[ctypes.c_ssize_t]:
+    found = slots(frame.f_code, frame.f_lasti)
+    is_safe = found and can_be_read() and (is_checked or not _is_in_finalizer())
+    return [local(frame, slot) for slot in found] if is_safe else []
 
 
 def values(frame: FrameType, generator: Any = None) -> list[Any]:
@@ -102,7 +111,7 @@ def values(frame: FrameType, generator: Any = None) -> list[Any]:
     The frame is one that this thread is running, or that of the `generator`. Another thread may
     move that on meanwhile, so its addresses are only looked up among what it is known to hold.
     """
-    words = [each.value for each in _words(frame)]
+    words = [each.value for each in _words(frame, is_checked=generator is not None)]
     addresses = [0 if each & _NUMBER == _NUMBER else each & ~_NUMBER for each in words]
     if generator is not None and addresses:
         return list(map({id(each): each for each in gc.get_referents(generator)}.get, addresses))
@@ -113,7 +122,7 @@ def replace(frame: FrameType, index: int, value: Any) -> None:
     write(_words(frame)[index], values(frame)[index], value)
 
 
-def write(word: ctypes.c_size_t | ctypes.c_ssize_t, old: Any, new: Any) -> None:
+def write(word: ctypes.c_ssize_t, old: Any, new: Any) -> None:
     is_owned = word.value and not word.value & _BORROWED
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(new))
     word.value = id(new)

@@ -80,8 +80,8 @@ class Checks:
         return {
             "surroundings": surroundings.describe(self._device),
             "doubts": doubts,
-            "place": self.wrappers.place(),
-            "sequel": self.wrappers.sequel(),
+            "place": (place := self.wrappers.place()),
+            "sequel": self.wrappers.sequel(place),
             "first_counts": self._first_counts,
         }
 
@@ -135,7 +135,7 @@ class Checks:
             self._compare_surroundings(then)
         for text in self._then.get("doubts", ()):
             findings.report(text)
-        sequel = self._then.get("sequel") if self._unnamed.headers.are_due else None
+        sequel = self._then.get("sequel") if start.goes_on_alike else None
         if not start.changes and self.wrappers.is_elsewhere(self._then.get("place", []), sequel):
             findings.report(_OTHER_BRANCH)
         if outcome.losses:

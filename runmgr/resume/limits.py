@@ -28,16 +28,17 @@ class Limits:
         """The limit for the loop that the checkpoint lies in: the old one, if it is relative.
 
         A finished run, or one with changed hyperparameters, takes the new limit. `is_late`: the
-        same code has computed it again, after training began.
+        code has computed it after training began.
         """
         span, start = self._spans[is_inner], self._start
         if span and limit == span[0]:
             return limit
         is_relative = span and self.was_count_read and limit == count + span[1]
-        if span and (is_relative or is_late) and not (start.changes or start.was_finished):
+        is_kept = is_relative or (is_late and start.goes_on_alike)
+        if span and is_kept and not (start.changes or start.was_finished):
             self._role.say(
                 f"the loop keeps its limit of {span[0]}, although the code now gives it {limit}. "
-                "To change it, change a hyperparameter or the code"
+                "To change it, change a hyperparameter"
             )
             return span[0]
         return self.note(is_inner, limit, count)

@@ -13,7 +13,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from runmgr.errors import Misfit
-from runmgr.objects import changes, iterators, openings, parts, rng
+from runmgr.objects import changes, headers, openings, parts, rng
 from runmgr.objects.baseline import label
 from runmgr.objects.loader import Loader, NoService
 from runmgr.objects.parts import ABSENT
@@ -55,6 +55,7 @@ class PuttingBack:
         self.outcome = Outcome()
         self.has_trained = True  # If not, the checkpoint says nothing of what training changes.
         self.takes_generators = True  # No two ranks may be given the same.
+        self.goes_on_alike = False  # See `Start`.
         self._unnamed = unnamed
         self._notes = notes
         self._lookup = lookup
@@ -127,11 +128,12 @@ class PuttingBack:
         values = {
             k: v for k, v in values.items() if v is not ABSENT and now.get(k, ABSENT) is not v
         }
-        self._headers(state.get("headers", {}))
         is_due = around and (self._is_last or around[0] == "epochs")
-        if around and is_due and (stored := state["around"].get(around[0])):
-            self._wind(around[1](), stored)
-        left = unnamed.headers.left_to_the_code() if "headers" in state else None
+        stored = state["around"].get(around[0], []) if around and is_due else []
+        slots = around[1]() if around and stored else []
+        self._headers(state.get("headers", {}), {id(each.value) for each in slots})
+        self._wind(slots, stored)
+        left = unnamed.headers.left_to_the_code() if self.goes_on_alike else None
         turns = unnamed.variables.turns(left)
         for name in turns.keys() & notes["turns"].keys():
             values.pop(name, None)
@@ -153,13 +155,20 @@ class PuttingBack:
         self._adopt({name: value for name, value in models.items() if value is not ABSENT})
         loader.on_misfit = None
 
-    def _headers(self, stored: Mapping[str, Any]) -> None:
+    def _headers(self, stored: Mapping[str, Any], apart: set[int]) -> None:
         unnamed, unreadable = self._unnamed, self.outcome.unreadable[:]
-        slots = unnamed.header_slots() if self._is_last and unnamed.headers.are_due else {}
-        for name in filter(slots.__contains__, stored):
-            value = self._built(slots[name].value, stored[name], HEADERS + name)
-            if value is not ABSENT:
-                slots[name].put(value)
+        is_due = self._is_last and self.goes_on_alike and unnamed.has_headers()
+        for loop, slots in unnamed.headers.slots(apart).items() if is_due else ():
+            own = [name for name in stored if f"{name} ".startswith(f"{loop} ")]
+            try:
+                if set(own) - set(slots) and set(slots) - set(own):
+                    raise Misfit(headers.OTHER_ITEMS)
+                for name in filter(slots.__contains__, own):
+                    value = self._built(slots[name].value, stored[name], HEADERS + name)
+                    if value is not ABSENT:
+                        slots[name].put(value)
+            except Misfit as misfit:
+                self._lose(f"a `for` in {loop.rpartition(':')[0]}", misfit)
         self.outcome.unreadable = unreadable
 
     def _held(self, stored: Mapping[str, Any]) -> None:
@@ -171,15 +180,15 @@ class PuttingBack:
             elif self._built(live, stored[name], path) not in (live, ABSENT):
                 self._lose(path, Misfit("it is of another class here"))
 
-    def _wind(self, live: list[Any], stored: list[Any]) -> None:
-        for iterator, saved in zip(live, stored, strict=False):
+    def _wind(self, slots: list[headers.Slot], stored: list[Any]) -> None:
+        for slot, saved in zip(slots, stored, strict=False):
             try:
-                if type(saved) is tuple:
-                    iterators.set_counts(iterator, list(saved))
-                elif self._loader.build(iterator, saved, "it") is not iterator:
+                value = self._loader.build(slot.value, saved, "it")
+                if not (value is slot.value or type(saved) is tuple or self.goes_on_alike):
                     raise Misfit("it reads other values here")
+                slot.put(value)
             except Misfit as misfit:
-                self._lose(f"the {type(iterator).__name__} around the loop", misfit)
+                self._lose(f"the {type(slot.value).__name__} around the loop", misfit)
 
     def _lacks(self, root: str) -> None:
         """The code has been edited. If it has gained nothing, the value is no longer needed."""

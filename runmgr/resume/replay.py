@@ -200,7 +200,7 @@ class Replay:
         is_interrupted = (
             self.inner + 1 == position.inner if is_inner else self.loops + 1 == position.loop
         )
-        is_late = self._unnamed.headers.are_due and self.loops > 0
+        is_late = self.loops > 0
         return self.limits.as_before(is_inner, limit, seen, is_late) if is_interrupted else limit
 
     # Outermost loops.
@@ -368,7 +368,7 @@ class Replay:
     def accumulate_as_before(self, given: int | None) -> int | None:
         """The same for the size of a step, unless the set-up has given it."""
         is_late = self.loops > 1 or self.inner > 0
-        is_kept = self.is_replaying and is_late and self._unnamed.headers.are_due
+        is_kept = self.is_replaying and is_late and self._start.goes_on_alike
         self.limits.accumulate = self.limits.keep_accumulate(given) if is_kept else given
         return self.limits.accumulate
 

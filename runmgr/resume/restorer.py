@@ -40,7 +40,9 @@ class Restorer:
         ranks: Ranks,
         device: torch.device,
         changes: Sequence[Change],
+        is_edited: bool = False,
     ) -> None:
+        self.goes_on_alike = False  # See `Start`.
         self._saved: Saved | None = saved
         self._source = shown(saved.path)
         # What is known of the unnamed state. Formats 1 and 2 and imports have none.
@@ -51,7 +53,7 @@ class Restorer:
         tracker.set_up.awaits_state, unnamed.naming.expected = True, self._kinds
         unnamed.variables.after_loops = self._notes["after_loops"] if self._notes else {}
         unnamed.were_imported = (self._notes or {}).get("imports", [])
-        if self._notes and not changes:
+        if self._notes and not (changes or is_edited):
             unnamed.after_restore.first_values = self._notes["derived"]
         self.outcome = Outcome()
         if failure := saved.get("unnamed", "failure"):
@@ -167,6 +169,7 @@ class Restorer:
             return None
         lookup.has_structure = True
         putting = PuttingBack(self._unnamed, self._notes, lookup, lookup.is_last_load)
+        putting.goes_on_alike = self.goes_on_alike
         putting.takes_generators = self._ranks.rank < self._saved.manifest.ranks
         before = {name: each.value for name, each in self._tracker.objects.items()}
         self.outcome = putting.outcome

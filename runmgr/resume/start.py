@@ -59,6 +59,9 @@ class Start:
         self.ranks = ranks.size  # How many saved it.
         self.has_same_ranks = True
         self.was_finished = False  # Whether the last attempt got to the end undisturbed.
+        self.edited = ranks.first(role.note_code)  # The files that differ from the last attempt's.
+        # With the checkpoint's code, values and ranks: what the replay computes anew is put back.
+        self.goes_on_alike = False
         self.loss: str | None = None  # If the run has had checkpoints, and they are gone.
         self._settings = read_settings(values)
         self._group = ranks
@@ -75,13 +78,15 @@ class Start:
         self.records |= {k: v for k in _RECORDS if (v := saved.get("loop", k)) is not None}
         self.frozen = saved.frozen_record()
         self.changes = diff(checkpoint_hparams(saved.manifest), values)
-        self.restorer = Restorer(saved, unnamed, ranks, device, self.changes)
+        self.restorer = Restorer(saved, unnamed, ranks, device, self.changes, bool(self.edited))
         role.record(first_step=saved.manifest.step)
         role.say(f"resuming at step {saved.manifest.step} from {saved.path.name}")
         previous = role.previous_attempt()
         is_over = bool(previous and previous.ending == "finished" and not previous.cause)
         self.was_finished = ranks.first(lambda: is_over)
         self.has_same_ranks = self.ranks == ranks.size
+        is_other = self.edited or self.changes or self.was_finished
+        self.goes_on_alike = self.restorer.goes_on_alike = self.has_same_ranks and not is_other
         if not self.has_same_ranks:
             role.say(
                 f"going from {self.ranks} to {ranks.size} ranks: weights, optimizer and the place "

@@ -5,6 +5,7 @@ done, there is a *doubt*, which is a warning at once and a finding on a resume.
 """
 
 import dis
+import functools
 import gc
 import inspect
 import itertools
@@ -18,14 +19,14 @@ from typing import Any
 
 import xxhash
 
-from runmgr.objects import frames, iterators, names, parts, stacks
+from runmgr.objects import frames, headers, iterators, names, parts, stacks
+from runmgr.objects.headers import Slot
 from runmgr.objects.records import Composed
 from runmgr.objects.variables import Variables, stack
 from runmgr.usercode import is_our_file, is_users_file
 
 _COUNTING = (enumerate, itertools.islice)
-_PAIRING = (zip, itertools.zip_longest, map)
-_WRAPPING = frozenset((*_COUNTING, *_PAIRING))
+_WRAPPING = frozenset((*_COUNTING, *iterators.PAIRING))
 _DEEPEST, _WIDEST = 6, 8
 _PASSING = (*_WRAPPING, filter, itertools.chain, itertools.takewhile, tuple)
 _GET_ITER = dis.opmap["GET_ITER"]
@@ -75,8 +76,9 @@ def _distance(value: Any, running: list[FrameType], depth: int = 0) -> tuple[int
     )
 
 
-def _has_a_place(iterator: Any) -> bool:
+def _has_a_place(slot: Slot) -> bool:
     """`repeat` has none, and another run keeps its own."""
+    iterator = slot.value
     is_ours = type(iterator) is GeneratorType and is_our_file(iterator.gi_code.co_filename)
     return not is_ours and type(iterator) is not itertools.repeat
 
@@ -99,8 +101,8 @@ def _offset(frame: FrameType) -> int:
     return frames.step_at(frame.f_code, frame.f_lasti).offset
 
 
-def _around() -> tuple[list[Any], list[Any]]:
-    """The iterators whose places must be put back, and the kinds of wrapper that have none.
+def _around() -> tuple[list[Slot], list[Any]]:
+    """The counts and iterators that must be put back, and the kinds of wrapper that have none.
 
     A wrapper that has read another iterator before ours is among the latter, as `zip`.
     """
@@ -111,11 +113,12 @@ def _around() -> tuple[list[Any], list[Any]]:
     near = [(found, each) for each in wrappers if (found := _distance(each, running))]
     placed, hopeless = [], []
     for _, wrapper in sorted(near, key=lambda each: each[0]):
-        held = next((each for each in gc.get_referents(wrapper) if type(each) is tuple), ())
         if type(wrapper) in _COUNTING:
-            placed.append(wrapper)
+            put = functools.partial(iterators.set_counts, wrapper)
+            placed.append(Slot(tuple(iterators.counts(wrapper)), put))
             continue
-        ours = next(index for index, each in enumerate(held) if _distance(each, running))
+        held = headers.partners(wrapper)
+        ours = next(index for index, each in enumerate(held) if _distance(each.value, running))
         placed += filter(_has_a_place, held[ours + 1 :])
         hopeless += [zip] * any(map(_has_a_place, held[:ours])) + [map] * (type(wrapper) is map)
     return placed, hopeless
@@ -204,9 +207,9 @@ class Wrappers:
             for each, offset in [(running[0], self._variables.entered_at(running[0])), *places]
         ]
 
-    def sequel(self) -> int:
+    def sequel(self, place: list[list[Any]]) -> int:
         """A digest of what the callers of that `for` will do once it has returned."""
-        callers = list(self._variables.frames().values())[: max(len(self.place()) - 2, 0)]
+        callers = list(self._variables.frames().values())[: max(len(place) - 2, 0)]
         texts = (frames.what_follows(each.f_code, each.f_lasti) for each in callers)
         return xxhash.xxh32_intdigest("".join(texts).encode())
 
@@ -218,18 +221,18 @@ class Wrappers:
         if not (then and (now := self.place())) or then[0] != now[0]:
             return False
         if then[-1] == now[-1]:
-            return then != now and sequel not in (None, self.sequel())
+            return then != now and sequel not in (None, self.sequel(now))
         codes = {name: code for name, code, _ in then}
         is_edited = any(codes.get(name, code) != code for name, code, _ in now)
         return not is_edited and (then[-1][0] == now[-1][0] or _is_defined(*then[-1][:2]))
 
-    def live(self) -> tuple[str, Callable[[], list[Any]]] | None:
+    def live(self) -> tuple[str, Callable[[], list[Slot]]] | None:
         return (self.driver, lambda: _around()[0]) if self.driver else None
 
     def _places(self, call: str) -> list[Any]:
         if not self._running.get(call, ((), False))[1]:
             return []
-        return [tuple(iterators.counts(e)) if type(e) in _COUNTING else e for e in _around()[0]]
+        return [each.value for each in _around()[0]]
 
     def to_state(self) -> dict[str, list[Any]]:
         """A resume yields the interrupted epoch again, so it needs the places from before that."""
@@ -264,8 +267,8 @@ class Wrappers:
             "line": f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}",
         }
         is_fixed = all(
-            type(e) in _COUNTING or parts.shape_of(type(e)).role is parts.Treatment.ITERATOR
-            for e in placed
+            type(e) is tuple or parts.shape_of(type(e)).role is parts.Treatment.ITERATOR
+            for e, _ in placed
         )
         if zip in hopeless or (call == "epochs" and not is_fixed):
             self._running[call] = self._found[site] = [], False

@@ -13,7 +13,7 @@ from runmgr.objects.baseline import label
 from runmgr.objects.changes import Untracked
 from runmgr.objects.encoder import Encoder
 from runmgr.objects.graph import Graph, Scope
-from runmgr.objects.headers import Headers, Slot
+from runmgr.objects.headers import Headers
 from runmgr.objects.names import description
 from runmgr.objects.records import Composed, Delta, Later, Supplied, Whole
 from runmgr.objects.switches import Switches
@@ -75,10 +75,9 @@ class Unnamed:
         found = found | self.variables.on_stacks()
         return {k: v for k, v in found.items() if not self.untracked(label([k]))}
 
-    def header_slots(self) -> dict[str, Slot]:
-        if self.untracked.is_all or self.variables.at_break or not self.tracker.set_up.is_over:
-            return {}
-        return {k: v for k, v in self.headers.slots().items() if not self.untracked(label([k]))}
+    def has_headers(self) -> bool:
+        is_off = self.untracked.is_all or self.variables.at_break
+        return self.tracker.set_up.is_over and not is_off
 
     def generators(self) -> dict[str, Any]:
         """The random generators in variables, and in the attributes of the user's objects there."""
@@ -298,6 +297,9 @@ class Unnamed:
                 yield graph.rest_of(graph.put_off.pop())
 
         held = {k: v for k, v in self.held.items() if not baseline.is_root(k, v)}
+        around = self.around()
+        apart = {id(each) for places in around.values() for each in places}
+        headers = self.headers.to_store(apart) if self.has_headers() else {}
         state: dict[str, Any] = {
             "names": models,
             "data": self.data if _can_be_stored(self.data) else None,
@@ -306,10 +308,10 @@ class Unnamed:
                 for k, v in held.items()
             },
             "variables": {k: v for k, v in variables.items() if not baseline.is_root(k, v)},
-            "around": {call: Whole(places) for call, places in self.around().items()},
+            "around": {call: Whole(places) for call, places in around.items()},
             "opening": openings.differing(self.opening),
             "edits": [dict(self.edits.log)],
-            "headers": {name: each.value for name, each in self.header_slots().items()},
+            "headers": {k: v for k, v in headers.items() if not self.untracked(label([k]))},
             "changes": Later(deltas()),
         }
         known = set(encoder.tensors)

@@ -7,11 +7,7 @@ from types import SimpleNamespace
 from torch.utils.data import DataLoader, Subset
 
 from tests.state.resuming import attempt, each
-from tests.stops import assert_exact, learn, parts
-
-
-def size(model):
-    return sum(each.norm().item() for each in model.parameters()) / 5
+from tests.stops import assert_exact, learn, parts, size
 
 
 def train(run, tick, loader, model, optimizer, scale):

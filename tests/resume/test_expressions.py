@@ -120,7 +120,7 @@ def epochs_of(run, train):
 def test_what_a_call_gathers_from_whole_loops_stops_the_resume(gather):
     outcomes = every_resume(lambda run, tick: gather(run, trainer(run, tick)[1]))
     differing = [said for is_exact, said in outcomes if not is_exact]
-    assert differing and all("gathers results" in said for said in differing)
+    assert differing and all("gathers results" in said and "sum([" in said for said in differing)
 
 
 def test_a_call_whose_result_is_dropped_is_no_cause_for_doubt():

@@ -18,11 +18,7 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 from tests.state.resuming import attempt, each
-from tests.stops import assert_exact, every_resume, learn, parts
-
-
-def size(model):
-    return sum(each.norm().item() for each in model.parameters()) / 5
+from tests.stops import assert_exact, every_resume, learn, parts, resumed, size
 
 
 def trainer(run, tick, samples=6):
@@ -187,6 +183,27 @@ def counts_and_repeats(run, tick):
     return model
 
 
+def partners_that_end_before_the_steps(run, tick):
+    model, train = trainer(run, tick, 12)
+    seen = []
+
+    def paired(steps):
+        for batch, *others in itertools.zip_longest(steps, [size(model)], (c for c in "ab")):
+            seen.append(others)
+            yield batch
+
+    for _ in run.epochs(2):
+        train(batches=paired)
+    return model, seen
+
+
+def a_total_that_the_first_for_carries(run, tick):
+    model, train = trainer(run, tick)
+    for scale in itertools.accumulate([1, 0.5, 0.25], lambda a, b: a * b + size(model)):
+        train(scale)
+    return model
+
+
 def autocast_until_a_step(run, tick):
     model, train = trainer(run, tick, samples=12)
     for _ in run.epochs(2):
@@ -268,6 +285,8 @@ def a_first_for_that_a_while_repeats(run, tick):
     wrappers_that_are_given_changed_state,
     partners_that_are_made_from_changed_state,
     counts_and_repeats,
+    partners_that_end_before_the_steps,
+    a_total_that_the_first_for_carries,
     autocast_until_a_step,
     longer_accumulations,
 )
@@ -285,6 +304,18 @@ def test_a_call_that_gathers_results_out_of_sight_stops_the_resume(call):
     outcomes = list(every_resume(training))
     assert all("gathers results" in said for is_same, said in outcomes if not is_same)
     assert not all(is_same for is_same, _ in outcomes)
+
+
+def test_a_header_that_is_built_otherwise_in_the_replay_stops_the_resume():
+    def training(run, tick):
+        train, turns = trainer(run, tick)[1], []
+        for _ in run.epochs(1):
+            for turn in zip("ab", "cd", strict=True) if turns else enumerate("ab"):
+                turns.append(turn)
+                train()
+        return turns
+
+    assert "has made other items" in resumed(training, stop_at=1).said
 
 
 def test_the_set_ups_loop_takes_a_count_that_no_hyperparameter_holds():
@@ -311,6 +342,7 @@ def test_the_credentials_that_a_loop_has_yet_to_take_are_not_stored():
         train = trainer(run, tick)[1]
         for _ in run.epochs(1):
             for api_key in os.environ["KEYS"].split():
+                api_key = api_key.strip()
                 train(len(api_key))
 
     with mock.patch.dict(os.environ, KEYS="0123456789abcdef-one fedcba9876543210-one"):

@@ -1,0 +1,178 @@
+"""Generators that training makes, and that the code of a resume does not make again."""
+
+import contextlib
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler
+
+from tests.stops import assert_exact, attempt, every_resume
+
+ITEMS = list(range(10, 13))
+
+
+def shuffled(items, *more, size=1, **options):
+    order = torch.randperm(len(items))
+    for start in range(0, len(items), size):
+        yield [items[at] for at in order[start : start + size]], more, options
+
+
+def nested():
+    for outer in "ab":
+        yield from ((outer, inner) for inner in range(2))
+
+
+def counting_in_a_cell():
+    count = 0
+
+    def add():
+        nonlocal count
+        count += 2
+
+    while count < 5:
+        add()
+        yield count
+        count -= 1
+
+
+def passing_on(iterator):
+    for item in iterator:
+        yield item, torch.rand(())
+
+
+def answered():
+    total = 0
+    for _ in range(3):
+        try:
+            total += 1
+            answer = yield total
+            total += answer or 0
+        finally:
+            total *= 2
+
+
+def after_a_branch():
+    if torch.rand(()) < 0.5:
+        sign = -1
+        yield sign
+    else:
+        sign = 1
+    yield sign * 2
+    yield sign * 3
+
+
+class Stream:
+    def __init__(self):
+        self.passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        for item in ITEMS:
+            yield item, self.passes
+
+
+MAKERS = {
+    "shuffled": lambda: shuffled(ITEMS, "more", other=1),
+    "nested": nested,
+    "cell": counting_in_a_cell,
+    "passing_on": lambda: passing_on(iter(dict.fromkeys(ITEMS))),
+    "two_deep": lambda: passing_on(passing_on(iter(ITEMS))),
+    "answered": answered,
+    "branch": after_a_branch,
+    "method": lambda: iter(Stream()),
+    "expression": lambda: (item * 2 for item in zip(ITEMS, "abc", strict=True)),
+    "loader": lambda: (batch + 1 for batch in DataLoader(ITEMS, shuffle=True)),
+    "sampler": lambda: iter(BatchSampler(RandomSampler(range(5)), 2, False)),
+    "wrapped": lambda: enumerate(map(str, nested())),
+    "one_of_two": lambda: nested() if torch.rand(()) < 0.5 else passing_on(iter(ITEMS)),
+}
+
+
+def taking(make, remakes_early=False):
+    def training(run, tick):
+        seen, holder = [], SimpleNamespace(items=make())
+        for step in run.steps(until=9):
+            try:
+                seen.append(repr(next(holder.items)))
+            except StopIteration:
+                holder.items = make()
+            if remakes_early and step % 3 == 2:
+                holder.items = make()
+            tick()
+        return seen
+
+    return training
+
+
+@pytest.mark.parametrize("remakes_early", [False, True])
+@pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
+def test_it_goes_on_from_its_yield(make, remakes_early):
+    assert_exact(taking(make, remakes_early), places=6)
+
+
+def test_it_takes_what_it_is_sent_and_runs_its_finally():
+    def training(run, tick):
+        seen, items = [], None
+        for step in run.steps(until=3):
+            items = items or answered()
+            seen.append(items.send(None if step == 1 else step))
+            tick()
+        items.close()
+        return seen
+
+    assert_exact(training)
+
+
+def test_one_that_its_own_closure_leads_to_comes_back_once():
+    def training(run, tick):
+        seen, box = [], None
+        for _ in run.steps(until=3):
+            box = box or SimpleNamespace()
+            if not seen:
+                box.items = ((item, len(vars(box))) for item in ITEMS)
+            seen.append(next(box.items))
+            tick()
+        return seen
+
+    assert_exact(training)
+
+
+def test_another_function_s_generator_in_its_place_is_not_taken_for_it():
+    def evens():
+        yield from range(0, 20, 2)
+
+    def sums():
+        yield from range(0, 20, 3)
+        yield "the end"
+
+    def training(run, tick):
+        seen = []
+        for _ in run.epochs(1):
+            items = evens()
+            for step in run.steps(range(10)):
+                items = sums() if step == 1 else items
+                seen.append(next(items, None))
+                tick()
+        return seen
+
+    assert_exact(training)
+
+
+def test_one_that_stands_in_a_with_block_stops_the_resume():
+    def guarded():
+        with contextlib.nullcontext():
+            yield from ITEMS
+
+    outcomes = list(every_resume(taking(guarded)))
+    assert all(is_same or "inside a `with`" in said for is_same, said in outcomes)
+    assert not all(is_same for is_same, _ in outcomes)
+
+
+def test_one_whose_function_has_been_edited_stops_the_resume():
+    def made_by(body):
+        exec(compile(f"def items():\n {body}", "items.py", "exec"), globals())
+        return taking(globals()["items"])
+
+    assert attempt(made_by("yield 1; yield 2"), stop_at=4).result is None
+    assert "has been edited" in attempt(made_by("x = 1; yield x; yield 2")).said
