@@ -195,6 +195,15 @@ class Decoder:
             case "sparse":
                 options = {"is_coalesced": node["coalesced"], "check_invariants": True}
                 return torch.sparse_coo_tensor(items[0], items[1], node["shape"], **options)
+            case "compressed":
+                options = {"layout": vars(torch)[node["layout"]], "check_invariants": True}
+                outer, inner, values = items
+                return torch.sparse_compressed_tensor(
+                    outer, inner, values, node["shape"], **options
+                )
+            case "struct":
+                kind = self._class(node, tuple)
+                return kind(*items) if kind and is_struct(kind) else tuple(items[0])
             case "namedtuple":
                 return tuple.__new__(self._tuple_class(node), items)
             case "objects" if packed_in(items) is not None:
@@ -277,6 +286,11 @@ class Decoder:
             case "tracked" if "name" in node:
                 return Reference(node["name"], is_part=True)
         return Placeholder(tag)
+
+
+def is_struct(kind: type) -> bool:
+    """Whether it is a tuple with named fields that is written in C, as `torch.topk` returns."""
+    return "n_sequence_fields" in vars(kind)
 
 
 def as_dataclass(class_name: str, fields: dict[str, Any]) -> Any:

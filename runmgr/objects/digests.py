@@ -17,6 +17,8 @@ def of_tensor(tensor: torch.Tensor) -> int | None:
     """Of its values and its gradient. None if they cannot be read."""
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
         return 0
+    if tensor.is_nested:
+        return of_pickle([of_tensor(each) for each in tensor.detach().unbind()])
     grad = tensor.grad if tensor.is_leaf else None
     with torch._C.DisableTorchFunctionSubclass():
         outline = f"{tensor.shape} {tensor.dtype} {tensor.requires_grad} {layouts.of(tensor)}"

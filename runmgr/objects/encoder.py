@@ -22,7 +22,7 @@ import torch
 
 from runmgr.errors import CheckpointError
 from runmgr.objects import names, parts
-from runmgr.objects.decoder import MAPPINGS, NUMPY_KINDS, SEQUENCES, WRITTEN, Decoder
+from runmgr.objects.decoder import MAPPINGS, NUMPY_KINDS, SEQUENCES, WRITTEN, Decoder, is_struct
 from runmgr.objects.graph import Graph, Scope
 from runmgr.objects.packing import LARGE
 from runmgr.objects.records import RECORDS, Later, Members, Placeholder, key_name
@@ -42,6 +42,10 @@ _AS_TEXT = (
     ("date", datetime.date),
 )
 
+_INDICES = {
+    **dict.fromkeys([torch.sparse_csr, torch.sparse_bsr], ("crow_indices", "col_indices")),
+    **dict.fromkeys([torch.sparse_csc, torch.sparse_bsc], ("ccol_indices", "row_indices")),
+}
 _STOCK = {*WRITTEN, type(Path()), datetime.datetime, bytes, complex}
 
 # Context for encoding a tracked object: a Scope, or just the tracked objects' names by id.
@@ -198,6 +202,9 @@ class Encoder:
             return self._numpy(value, path)
         if isinstance(value, tuple) and hasattr(value, "_fields"):
             return self.of_class("namedtuple", value) | {"items": self._items(value, path)}
+        if isinstance(value, tuple) and is_struct(type(value)):
+            items = self._items(value.__reduce__()[1], path)
+            return {"$": "struct", "class": names.class_name(type(value)), "items": items}
         if parts.is_dataclass_instance(value):
             if self._takes_objects and not self.graph.is_active and parts.is_plain(type(value)):
                 return self.graph.last_resort(value, path)
@@ -296,7 +303,7 @@ class Encoder:
         """A fast path of `_tensor` for dense, contiguous tensors. None for any other."""
         if not (
             (tensor.is_cpu or tensor.is_cuda)
-            and tensor.layout is torch.strided
+            and layouts.is_strided(tensor)
             and tensor.dtype in DTYPE_NAMES
             and layouts.of(tensor) is None
             and (address := tensor.data_ptr())
@@ -314,6 +321,8 @@ class Encoder:
         return node
 
     def _tensor(self, tensor: Any, path: str) -> Any:
+        if tensor.is_nested:
+            raise _unstorable(path, "a nested tensor")
         if type(tensor) not in layouts.PLAIN:
             if torch.nn.parameter.is_lazy(tensor):
                 return {"$": Placeholder.LAZY.value}
@@ -325,8 +334,12 @@ class Encoder:
             parts = self._items([tensor._indices(), tensor._values()], path)
             coalesced = tensor.is_coalesced()
             return {"$": "sparse", "items": parts, "shape": [*tensor.shape], "coalesced": coalesced}
+        if indices := _INDICES.get(tensor.layout):
+            pieces = self._items([getattr(tensor, each)() for each in (*indices, "values")], path)
+            layout = str(tensor.layout).removeprefix("torch.")
+            return {"$": "compressed", "items": pieces, "shape": [*tensor.shape], "layout": layout}
         if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_quantized:
-            raise _unstorable(path, "a meta, quantized or compressed tensor")
+            raise _unstorable(path, "a meta, quantized or MKL-DNN tensor")
         address = 0 if tensor.is_xla else tensor.data_ptr()
         return self._once(address or id(tensor), self._dense, tensor, path)
 

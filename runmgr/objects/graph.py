@@ -7,6 +7,7 @@ unnamed state such a thing is stored as its path alone, and its changes are stor
 import copy
 import dataclasses
 import functools
+import inspect
 import io
 import types
 import weakref
@@ -20,7 +21,7 @@ import torch
 
 from runmgr.credentials import is_credential
 from runmgr.errors import CheckpointError
-from runmgr.objects import digests, generators, leaves, names, packing, parts, rng
+from runmgr.objects import digests, generators, leaves, names, packing, parts, recipes, rng
 from runmgr.objects.baseline import Path, label
 from runmgr.objects.leaves import Leaf
 from runmgr.objects.memory import Owners
@@ -55,6 +56,7 @@ from runmgr.tensors.snapshot import WaitingState
 _BY_TYPE = frozenset({*parts.CONTENT_TYPES, Members, np.ndarray, io.BytesIO})
 _SHARED_RECORDS = (Instance, Leaf, Generator, Window, Composed, Derived)
 _COMPOSED = {types.MethodType: "method", weakref.ref: "weakref", functools.partial: "partial"}
+_WITH_IDENTITY = (Treatment.OBJECT, Treatment.ITERATOR, Treatment.FOREIGN)
 _FEWEST_BESIDE_A_PACK = 64  # For the values that a pack has left loose, which may be many.
 _DEEPEST_PACK = 3
 _DEEPEST = 32  # Below this, an object is stored empty and filled later, so nothing recurses far.
@@ -165,8 +167,8 @@ class Graph:
         is_data = isinstance(value, torch.Tensor) and not (window or self._is_marked(value))
         if (trimmings is not None or not is_data) and (same := self._same(key)):
             return same
-        has_identity = parts.shape_of(kind).role in (Treatment.OBJECT, Treatment.ITERATOR)
-        has_identity |= trimmings is not None
+        has_identity = parts.shape_of(kind).role in _WITH_IDENTITY
+        has_identity |= trimmings is not None or kind is object
         if not (has_identity or kind in (*_SHARED_RECORDS, types.FunctionType)):
             return self._first_time(value, path, is_root)
         self._shared.kept[key] = value
@@ -423,6 +425,8 @@ class Graph:
         if base.dtype != value.dtype or not is_stored:
             return None
         if kind is torch.Tensor:
+            if not layouts.is_strided(base):
+                return None
             if value.requires_grad or value.is_conj() or not layouts.is_dense(base):
                 return None
             if value.untyped_storage().data_ptr() != base.untyped_storage().data_ptr():
@@ -506,6 +510,10 @@ class Graph:
             home = f"code {value.__globals__.get('__name__')}:{value.__code__.co_qualname}"
             fields = Whole(parts.attributes(value))
             return Composed("closure", [home, names.signature(value.__code__), fields])
+        if recipe := recipes.of(value):
+            return Composed("recipe", recipe)
+        if kind is types.MethodType and (name := _method_name(value)):
+            return Composed("builtin", [value.__self__, name])
         if kind in _COMPOSED:
             return Composed(_COMPOSED[kind], parts.items(value))
         if kind is types.BuiltinFunctionType and _is_data(owner := value.__self__):
@@ -623,6 +631,13 @@ def _shell(value: Any) -> Any:
 
 def _is_data(value: Any) -> bool:
     return parts.shape_of(type(value)).role is Treatment.OBJECT and not rng.is_global(value)
+
+
+def _method_name(method: types.MethodType) -> str | None:
+    """If it is simply a method of its object's class, which a library may have defined."""
+    name = getattr(method.__func__, "__name__", "")
+    is_own = inspect.getattr_static(type(method.__self__), name, None) is method.__func__
+    return name if is_own and _is_data(method.__self__) else None
 
 
 def _was_named(search: Search, base: Any) -> bool:

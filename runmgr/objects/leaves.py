@@ -55,6 +55,9 @@ def set_leaf(tensor: torch.Tensor, leaf: Leaf) -> None:
     with torch.inference_mode(tensor.is_inference()):
         if tensor.is_sparse:
             tensor.data = data
+        elif tensor.layout is not torch.strided:
+            with torch.no_grad():
+                tensor.resize_as_sparse_(data).copy_(data)
         else:
             follow(tensor, data.shape, data.dtype, layouts.of(data))
             layouts.copy(tensor.detach(), data)

@@ -29,6 +29,7 @@ from runmgr.objects import (
     names,
     parts,
     rebuilding,
+    recipes,
     records,
     rng,
     services,
@@ -195,7 +196,7 @@ class Loader:
                 items = self._items(live, saved, path)
                 is_same = type(live) is type(saved) and [*map(id, live)] == [*map(id, items)]
                 if not is_same:
-                    self.made.append(live := tuple.__new__(type(saved), items))
+                    self.made.append(live := rebuilding.tuple_like(saved, items))
                 return live
             case frozenset():
                 return frozenset(self._items(None, saved, path))
@@ -560,7 +561,8 @@ class Loader:
 
 _COMPOSERS: dict[str, Callable[..., Any]] = {
     "method": types.MethodType,
-    "builtin": rebuilding.builtin_method,
+    "builtin": rebuilding.method_of,
+    "recipe": recipes.made,
     "weakref": lambda target: weakref.ref(set() if target is None else target),
     "partial": lambda function, arguments, options: functools.partial(
         function, *arguments, **options
@@ -577,7 +579,7 @@ _COMPOSERS: dict[str, Callable[..., Any]] = {
 
 def _identity(value: Any) -> Any:
     """Two tensors that are the same memory, laid out alike, are one thing."""
-    is_dense = isinstance(value, torch.Tensor) and value.layout is torch.strided
+    is_dense = isinstance(value, torch.Tensor) and layouts.is_strided(value)
     is_dense = is_dense and not torch.nn.parameter.is_lazy(value)
     return (address_of(value), value.shape, value.stride()) if is_dense else id(value)
 
@@ -655,7 +657,8 @@ def _can_take(live: Any, saved: Any, is_root: bool = False) -> bool:
             if not isinstance(live, torch.Tensor) or torch.nn.parameter.is_lazy(live):
                 return False
             data = saved.data if isinstance(saved, Leaf) else saved
-            if live.is_sparse or getattr(data, "is_sparse", False) or live.is_inference():
+            is_strided = getattr(data, "layout", torch.strided) is torch.strided
+            if not (is_strided and layouts.is_strided(live)) or live.is_inference():
                 return False
             sides = zip(live.shape, live.stride(), strict=True)
             if any(side > 1 and not stride for side, stride in sides):

@@ -14,9 +14,10 @@ from runmgr.tensors import layouts, sharded
 
 
 def address_of(tensor: torch.Tensor) -> int:
-    if type(tensor) in layouts.PLAIN and tensor.is_cpu and tensor.layout is torch.strided:
+    if type(tensor) in layouts.PLAIN and tensor.is_cpu and layouts.is_strided(tensor):
         return tensor.data_ptr() or id(tensor)
-    has_none = tensor.is_sparse or tensor.device.type == "xla" or torch.nn.parameter.is_lazy(tensor)
+    has_none = torch.nn.parameter.is_lazy(tensor) or not layouts.is_strided(tensor)
+    has_none = has_none or tensor.device.type == "xla"
     return id(tensor) if has_none else sharded.local(tensor).data_ptr() or id(tensor)
 
 
@@ -26,7 +27,7 @@ def _span(value: Any) -> tuple[int, int]:
         value = value.base
     if isinstance(value, np.ndarray):
         return value.ctypes.data, value.ctypes.data + value.nbytes
-    has_memory = type(value) in layouts.PLAIN and value.layout is torch.strided
+    has_memory = type(value) in layouts.PLAIN and layouts.is_strided(value)
     if not has_memory or value.device.type in ("meta", "xla", "lazy"):
         return 0, 0
     return (start := value.untyped_storage().data_ptr()), start + value.untyped_storage().nbytes()

@@ -165,9 +165,9 @@ def packed_twin(twins: Twins, tensor: torch.Tensor) -> torch.Tensor | None:
 def _form_of(tensor: torch.Tensor) -> tuple[torch.dtype, torch.device] | None:
     fits = (
         (tensor.is_cpu or tensor.is_cuda)
-        and tensor.layout is torch.strided
+        and layouts.is_strided(tensor)
         and tensor.dtype in DTYPE_NAMES
-        and not (tensor.is_nested or (tensor.requires_grad and tensor.is_leaf))
+        and not (tensor.requires_grad and tensor.is_leaf)
         and not (tensor.is_conj() or tensor.is_neg() or vars(tensor))
         and tensor.nbytes <= _LARGEST_BYTES
     )

@@ -31,7 +31,7 @@ import torch
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from runmgr.errors import Misfit
-from runmgr.objects import digests, frames, generators, iterators, leaves, rng, services
+from runmgr.objects import digests, frames, generators, iterators, leaves, recipes, rng, services
 from runmgr.objects.switches import Switches
 from runmgr.tensors import layouts
 from runmgr.usercode import is_our_file, is_users_file
@@ -251,6 +251,9 @@ def shape_of(kind: type) -> Shape:
         "collections",
     ):
         return Shape(Treatment.ITERATOR, items=Facet(iterators.recipe))
+    if recipes.is_refilled(kind):
+        data = Facet(recipes.of, recipes.refill, digest=digests.of_pickle)
+        return Shape(Treatment.FOREIGN, data=data)
     write = _set_state if hasattr(kind, "__setstate__") and not services.is_whole(kind) else None
     return Shape(Treatment.FOREIGN, data=Facet(_state, write, digest=digests.of_pickle))
 

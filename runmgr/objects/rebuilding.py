@@ -16,6 +16,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from runmgr.errors import Misfit
 from runmgr.objects import digests, frames, names, parts, rng, services
+from runmgr.objects.decoder import is_struct
 from runmgr.objects.records import Generator, Instance
 from runmgr.usercode import is_users_file
 
@@ -23,6 +24,7 @@ _HARMLESS = (
     *("torch.nn.functional", "torch.nn.modules.", "torch._C._nn", "torch.utils.data.", "math:"),
     *(f"builtins:{kind.__name__}." for kind in (int, float, bool, str, list, dict, set, tuple)),
     *("collections:", "torch.optim.", "torch.amp.", "transformers.optimization:", "typing:Any."),
+    *("torch.nn.utils.", "torch.utils._contextlib:"),
 )
 _SET_SLOT_BYTES = 16
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
@@ -77,6 +79,12 @@ def derived(value: Any, kind: Any, path: str) -> Any:
     return value
 
 
+def tuple_like(saved: Any, items: list[Any]) -> Any:
+    if is_struct(kind := type(saved)):
+        return kind(items, *saved.__reduce__()[1][1:])
+    return tuple.__new__(kind, items)
+
+
 def blanks_like(first: Any, count: int) -> list[Any]:
     """As many as this of what `blank` has made, for a class that extends no container."""
     return list(map(_builtin_base(type(first)).__new__, itertools.repeat(type(first), count)))
@@ -86,10 +94,11 @@ def _builtin_base(kind: type) -> Any:
     return next(base for base in kind.__mro__ if base.__module__ in ("builtins", "types"))
 
 
-def builtin_method(owner: Any, name: str) -> Any:
+def method_of(owner: Any, name: str) -> Any:
     """Such as a list's `append`. No attribute that is of another kind is handed out."""
     found = (vars(base).get(name) for base in type(owner).__mro__)
-    method = next((each for each in found if type(each) is types.MethodDescriptorType), None)
+    kinds = types.MethodDescriptorType, types.FunctionType
+    method = next((each for each in found if type(each) in kinds), None)
     if method is None:
         raise Misfit(f"it is the method {name}, which a {type(owner).__name__} does not have")
     return method.__get__(owner)

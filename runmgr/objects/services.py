@@ -21,7 +21,7 @@ _SERVICES = """
     torch.utils.tensorboard torch.profiler torch.autograd.profiler torch.cuda.streams
     torch.cuda.graphs torch.Stream torch.Event torch.distributed.device_mesh
     torch.distributed.distributed_c10d torch.distributed.fsdp torch.distributed._composable
-    torch._C._distributed_c10d torch._dynamo torch.utils._contextlib
+    torch._C._distributed_c10d torch._dynamo
     accelerate.accelerator accelerate.state accelerate.tracking
     transformers.trainer.Trainer transformers.trainer_callback.CallbackHandler
     transformers.trainer_callback.ProgressCallback transformers.trainer_callback.TrainerState
@@ -34,7 +34,7 @@ _SERVICES = """
 """
 _DATA_AMONG_THEM = """
     runmgr.solver.Solver runmgr.checkpoint runmgr.store runmgr.objects.records
-    runmgr.data.libraries torch.utils._contextlib
+    runmgr.data.libraries
 """
 # Their state lies in another process or in a file.
 _CLOSED = "h5py lmdb mmap multiprocessing.process multiprocessing.managers _ctypes"

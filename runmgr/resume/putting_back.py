@@ -13,7 +13,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from runmgr.errors import Misfit
-from runmgr.objects import changes, headers, openings, parts, rng
+from runmgr.objects import changes, headers, openings, parts, recipes, rng
 from runmgr.objects.baseline import label
 from runmgr.objects.loader import Loader, NoService
 from runmgr.objects.parts import ABSENT
@@ -34,6 +34,11 @@ _LAYERS_AND_HOOKS = {k for k, v in vars(torch.nn.Module()).items() if isinstance
 
 def _is_structure(attribute: Any) -> bool:
     return attribute in _LAYERS_AND_HOOKS or str(attribute).startswith("_optimizer_")
+
+
+def _turn(target: Any) -> tuple[bool, bool]:
+    """A table may share an array's memory, and moving an iterator runs code that reads the rest."""
+    return isinstance(target, parts.MOVING), recipes.is_refilled(type(target))
 
 
 class Outcome:
@@ -225,8 +230,7 @@ class PuttingBack:
                 with self._within(path):
                     rule = self._rule(changed.value, path, targets)
                     changes.undo(changed, label(path), untracked, rule)
-        # Iterators last, as moving them runs code that reads the rest.
-        for delta, target, place in sorted(due, key=lambda each: isinstance(each[1], parts.MOVING)):
+        for delta, target, place in sorted(due, key=lambda each: _turn(each[1])):
             is_shared = not self.takes_generators and isinstance(target, rng.GENERATOR_TYPES)
             if (
                 id(target) not in spared

@@ -21,9 +21,14 @@ _USUAL = (), (1,)  # Whatever the shape.
 def of(value: Any) -> Layout:
     if type(value) not in PLAIN and isinstance(value, np.ndarray):
         return from_strides(value.shape, value.strides, value.itemsize)
-    if not (type(value) in PLAIN or has_own_memory(value)) or value.layout is not torch.strided:
+    if not (type(value) in PLAIN or has_own_memory(value)) or not is_strided(value):
         return None
     return None if (strides := value.stride()) in _USUAL else from_strides(value.shape, strides)
+
+
+def is_strided(tensor: torch.Tensor) -> bool:
+    """Whether it has one shape, and one piece of memory."""
+    return tensor.layout is torch.strided and not tensor.is_nested
 
 
 def has_own_memory(value: Any) -> bool:

@@ -88,6 +88,7 @@ def _has_memory(tensor: torch.Tensor) -> bool:
     return (
         type(tensor) in (torch.Tensor, torch.nn.Parameter)
         and tensor.layout is torch.strided
+        and not tensor.is_conj()
         and tensor.device.type not in ("meta", "lazy", "xla")
         and tensor.numel() > 0
     )

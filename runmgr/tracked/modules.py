@@ -153,8 +153,13 @@ def _is_for_quantization(part: nn.Module) -> bool:
 
 
 def _is_plain(live: Any, saved: Any) -> bool:
-    is_dense = type(saved) is torch.Tensor and not saved.is_sparse
-    return is_dense and type(live) in (torch.Tensor, nn.Parameter) and live.is_cpu
+    is_dense = type(saved) is torch.Tensor and saved.layout is torch.strided
+    return (
+        is_dense
+        and type(live) in (torch.Tensor, nn.Parameter)
+        and live.is_cpu
+        and not live.is_conj()
+    )
 
 
 def other_shapes(live: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, str]:

@@ -196,7 +196,7 @@ def test_a_resume_that_on_inexact_has_stopped_is_not_retried():
         import pandas
 
         def main(run):
-            offset = pandas.Series([0])
+            offset = pandas.Series([0], dtype="Sparse[int]")
             for _ in run.steps(until=9):
                 offset += 1
                 run.log(loss=offset.sum())

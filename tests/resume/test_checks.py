@@ -36,10 +36,10 @@ def counts(run, tick):
 
 
 def loses_one(run, tick):
-    """No checkpoint can hold a table."""
+    """No checkpoint can hold a sparse column."""
     tables = []
     for step in run.steps(until=5):
-        tables.append(pytest.importorskip("pandas").Series([step]))
+        tables.append(pytest.importorskip("pandas").Series([step], dtype="Sparse[int]"))
         tick()
     return len(tables)
 
@@ -93,9 +93,10 @@ def test_the_setting_can_be_pasted_as_the_warning_gives_it():
 def test_a_loss_on_one_rank_is_reported_once_and_stops_all():
     def train(stop_at):
         with Run("run") as run:
-            table = pytest.importorskip("pandas").Series([0])
+            table = pytest.importorskip("pandas").Series([0], dtype="Sparse[int]")
             for step in run.steps(until=4):
-                table += run.rank
+                if run.rank:
+                    table += 1
                 step == stop_at and signal.raise_signal(signal.SIGTERM)
 
     on_ranks(2, train, 2, code=75)

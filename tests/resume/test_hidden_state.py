@@ -25,7 +25,7 @@ from tests.stops import assert_exact, attempts, every_resume, learn, parts, resu
 
 
 def table():
-    return pytest.importorskip("pandas").DataFrame({"weight": [1.0, 2.0]})
+    return pytest.importorskip("pandas").DataFrame({"weight": [1.0, 2.0]}, dtype="Sparse[float]")
 
 
 def scaler():
@@ -75,9 +75,9 @@ def test_a_value_that_the_steps_change(kind):
     assert_exact(changing(*HELD[kind]), places=2)
 
 
-def test_a_table_that_the_steps_change_stops_the_resume():
+def test_a_sparse_table_that_the_steps_change_stops_the_resume():
     outcome = resumed(changing(table, lambda held: counted(held, "weight")), 2)
-    assert "Training has made or changed held (a DataFrame)" in outcome.said
+    assert "Training has made or changed held (a SparseArray)" in outcome.said
     assert (outcome.ticks, attempts()[-1].verdict) == (0, "inexact")
 
 

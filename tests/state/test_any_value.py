@@ -6,6 +6,7 @@ import operator
 import random
 import re
 import threading
+import time
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 import numpy as np
@@ -164,6 +165,8 @@ VALUES = {
     "a mapping of the user's": (lambda: Cache(a=1), noted),
     "pure paths": (lambda: (PurePosixPath("a/b"), PureWindowsPath("c:/d"), Path("e")), same),
     "pandas' times": (lambda: (pd.Timestamp(1234567891, unit="ns"), pd.Timedelta(7)), same),
+    "what topk returns": (lambda: torch.arange(4.0).topk(2), same),
+    "a time of the calendar": (lambda: time.gmtime(1e9), same),
     "a number of 5,000 digits": (lambda: 7**6000, same),
 }
 # Only objects, and not named containers, may hold these.
@@ -171,14 +174,16 @@ CODE = {
     "a ufunc": (lambda: np.sin, lambda _: np.cos),
     "a NumPy type": (lambda: np.float32, lambda _: np.int8),
     "a memory format": (lambda: torch.contiguous_format, lambda _: torch.channels_last),
+    "a pattern": (lambda: re.compile("a"), lambda _: re.compile("b", re.IGNORECASE)),
+    "a key": (lambda: operator.itemgetter(0), lambda _: operator.itemgetter(1, "a")),
+    "a dict's view": (lambda: None, lambda _: collections.OrderedDict(a=1).items()),
 }
 LOST = {
     "a bit generator": (lambda: None, lambda _: np.random.PCG64(3)),
     "a subclass of NumPy's generator": (lambda: None, lambda _: Stream(np.random.PCG64(3))),
     "a subclass of bytearray": (lambda: None, lambda _: Buffer(b"ab")),
     "a subclass of bytes": (lambda: None, lambda _: Blob(b"ab")),
-    "another pattern": (lambda: re.compile("a"), lambda _: re.compile("b")),
-    "another key": (lambda: operator.itemgetter(0), lambda _: operator.itemgetter(1)),
+    "another attribute": (lambda: operator.attrgetter("a"), lambda _: operator.attrgetter("b")),
 }
 
 

@@ -1,0 +1,224 @@
+"""Libraries' values that training makes or changes, compared as those libraries compare."""
+
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+from torch.optim import swa_utils
+
+from tests.state.resuming import plainly
+from tests.stops import assert_exact, attempt, learn, parts
+
+
+def beside_plain(training):
+    """Its result under plain loops, and after two stops."""
+    results = threading.local()
+
+    def noting(run, tick):
+        results.last = training(run, tick)
+
+    plainly(noting)
+    expected = results.last
+    assert [attempt(noting, stop_at=at).said for at in (2, 1, None)] == ["", "", ""]
+    assert results.last is not expected
+    return results.last, expected
+
+
+def mixed():
+    columns = {
+        "loss": np.float32([0.5, np.nan, 2]),
+        "name": ["a", None, "c"],
+        "objects": pd.Series(["a", [1], None], dtype=object),
+        "texts": pd.Series(list("abc"), dtype=object),
+        "count": pd.array([1, None, 3], "Int16"),
+        "flag": pd.array([True, None, False]),
+        "kind": pd.Categorical(["b", None, "a"], ["b", "a"], ordered=True),
+        "when": pd.to_datetime([0, None, 10**15]),
+        "local": pd.date_range("2020-03-28", periods=3, tz="Europe/Berlin"),
+        "span": pd.to_timedelta([1, 2, 3], "s"),
+    }
+    table = pd.DataFrame(columns)
+    table.attrs["source"] = "made up"
+    return table
+
+
+TABLES = {
+    "mixed": mixed,
+    "empty": lambda: pd.DataFrame(columns=["epoch", "loss"]),
+    "no columns": lambda: pd.DataFrame(index=[3, 1]),
+    "repeated labels": lambda: pd.DataFrame([[1, 2.0], [3, 4.0]], [7, 7], ["a", "a"]),
+    "grouped": lambda: mixed().groupby(["name", "kind"]).agg({"loss": ["min", "max"]}),
+    "by day": lambda: pd.DataFrame({"a": [1, 2]}, pd.date_range("2020", periods=2, name="day")),
+    "long": lambda: pd.DataFrame({"a": range(3000), "b": list(map(str, range(3000)))})[::-2],
+    "counts": lambda: mixed()["kind"].value_counts(),
+}
+
+
+def assert_same_table(found, expected):
+    assert found.attrs == expected.attrs
+    is_series = isinstance(expected, pd.Series)
+    compare = pd.testing.assert_series_equal if is_series else pd.testing.assert_frame_equal
+    compare(found, expected, check_exact=True, check_index_type=True)
+
+
+@pytest.mark.parametrize("make", TABLES.values(), ids=TABLES)
+def test_a_table_that_training_makes_comes_back_once(make):
+    def training(run, tick):
+        held = []
+        for step in run.steps(until=5):
+            held = [make()] * 2 if step == 1 else held
+            tick()
+        return held
+
+    (found, again), (expected, _) = beside_plain(training)
+    assert_same_table(found, expected)
+    assert found is again
+
+
+def test_tables_that_training_changes_come_back_in_place():
+    def training(run, tick):
+        history, scores = pd.DataFrame(columns=["step", "loss"]), pd.Series(0.0, list("ab"))
+        table = mixed()
+        holder = SimpleNamespace(history=history)
+        for step in run.steps(until=5):
+            history.loc[len(history)] = [step, 1 / step]
+            scores["ab"[step % 2]] += step
+            table[f"extra {step}"] = table["loss"] * step
+            tick()
+        assert holder.history is history
+        return history, scores, table
+
+    for found, expected in zip(*beside_plain(training), strict=True):
+        assert_same_table(found, expected)
+
+
+def test_a_table_goes_on_sharing_the_memory_of_an_array():
+    def training(run, tick):
+        table = pd.DataFrame(numbers := np.zeros((2, 2)), copy=False)
+        for _ in run.steps(until=5):
+            numbers += 1
+            tick()
+        return table
+
+    assert_same_table(*beside_plain(training))
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_a_table_of_numbers_sums_to_the_same_bits(order):
+    def training(run, tick):
+        table = None
+        for step in run.steps(until=5):
+            if step == 1:
+                numbers = np.random.default_rng(0).random((300, 5), np.float32)
+                table = pd.DataFrame(np.asarray(numbers, order=order), copy=False)
+            tick()
+        return table.sum().tolist(), table.to_numpy().sum(0).tolist()
+
+    found, expected = beside_plain(training)
+    assert found == expected
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "P", "1", "F"])
+def test_the_frames_of_a_film_come_back(mode):
+    def training(run, tick):
+        film = []
+        for step in run.steps(until=5):
+            pixels = np.random.default_rng(step).integers(0, 256, (3, 5, 3), np.uint8)
+            film.append(Image.fromarray(pixels).convert(mode))
+            tick()
+        return film
+
+    found, expected = beside_plain(training)
+    assert found == expected
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_csr, torch.sparse_csc])
+@pytest.mark.filterwarnings("ignore:Sparse CS")
+def test_compressed_tensors_come_back(layout):
+    def training(run, tick):
+        scaled, dropped = torch.eye(3).to_sparse(layout=layout), None
+        for step in run.steps(until=5):
+            scaled.mul_(2)
+            dropped = torch.ones(3, 3).tril(1).to_sparse(layout=layout) if step == 1 else dropped
+            tick()
+        return scaled, dropped
+
+    torch.testing.assert_close(*beside_plain(training), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided])
+@pytest.mark.parametrize("is_new", [False, True])
+def test_a_nested_tensor_stops_the_resume_only_if_training_made_it(layout, is_new):
+    def training(run, tick):
+        held = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=layout)
+        for _ in run.steps(until=3):
+            held = held * 2 if is_new else held
+            tick()
+        return held.unbind()[1].tolist()
+
+    assert attempt(training, stop_at=1).result is None
+    said = attempt(training).said
+    assert "cannot be put back" in said if is_new else not said
+
+
+def test_an_average_that_begins_late_has_its_function_again():
+    def training(run, tick):
+        loader, model, optimizer = parts()
+        average = None
+        for batch in run.steps(loader, until=6):
+            learn(model, optimizer, batch)
+            if run.step == 2:
+                function = swa_utils.get_ema_multi_avg_fn(0.5 + model[2].bias.item() / 4)
+                average = swa_utils.AveragedModel(model, multi_avg_fn=function)
+            if average is not None:
+                average.update_parameters(model)
+            tick()
+        return model, average
+
+    assert_exact(training)
+
+
+def test_a_closure_under_no_grad_is_state():
+    def teacher_of(model):
+        scale = model.bias.item()
+        return torch.no_grad()(lambda inputs: model(inputs) * scale)
+
+    def training(run, tick):
+        model, teacher, seen = nn.Linear(1, 1), None, []
+        for step in run.steps(until=4):
+            seen += [(out := teacher(torch.ones(1))).item(), out.requires_grad] if teacher else []
+            teacher = teacher_of(model) if step == 1 else teacher
+            tick()
+        return seen
+
+    assert_exact(training)
+
+
+def test_a_librarys_method_is_bound_to_its_object_again():
+    def training(run, tick):
+        draw, seen = None, []
+        for _ in run.steps(until=4):
+            draw = draw or torch.quasirandom.SobolEngine(2, scramble=True).draw
+            seen.append(draw(1).tolist())
+            tick()
+        return seen
+
+    assert_exact(training)
+
+
+def test_an_object_written_in_c_that_two_variables_hold_stays_one():
+    def training(run, tick):
+        first = second = None
+        for step in run.steps(until=4):
+            if step == 1:
+                first = second = [np.random.SeedSequence(1), object()]
+                second = first[:]
+            tick()
+        return [a is b for a, b in zip(first, second, strict=True)]
+
+    assert_exact(training)
