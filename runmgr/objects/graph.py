@@ -168,7 +168,7 @@ class Graph:
         if (trimmings is not None or not is_data) and (same := self._same(key)):
             return same
         has_identity = parts.shape_of(kind).role in _WITH_IDENTITY
-        has_identity |= trimmings is not None or kind is object
+        has_identity |= trimmings is not None or bool(recipes.name_of(kind))
         if not (has_identity or kind in (*_SHARED_RECORDS, types.FunctionType)):
             return self._first_time(value, path, is_root)
         self._shared.kept[key] = value
@@ -522,7 +522,7 @@ class Graph:
             return Composed("iterator", recipe)
         if shape.role is Treatment.OBJECT:
             return self._instance(value)
-        if shape.role is Treatment.SERVICE:
+        if shape.role is Treatment.SERVICE and not recipes.name_of(kind):
             place = shape.data and shape.data.read and shape.data.read(value)
             return (
                 Supplied(description) if place is None else Composed("file", [description, place])

@@ -9,16 +9,18 @@ import operator
 import re
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from runmgr.objects import digests, services
+from runmgr.errors import Misfit
+from runmgr.objects import digests, names, services
 
 
 class Recipe(NamedTuple):
-    pieces: Callable[[Any], Sequence[Any]]
+    pieces: Callable[[Any], Sequence[Any] | None]  # None while it cannot be looked into.
     make: Callable[..., Any]
     is_refilled: bool = False  # Whether its `__init__` turns one such value into another.
 
@@ -100,7 +102,45 @@ def _image(mode: str, size: tuple[int, int], data: Any, colours: Any, info: Any)
     return image
 
 
+def _builtin(kind: type) -> Any:
+    return next(base for base in kind.__mro__ if base.__module__ == "builtins")
+
+
+def _error_pieces(error: Any) -> Sequence[Any]:
+    """Not its traceback, which holds frames."""
+    arguments = _builtin(type(error)).__reduce__(error)[1]
+    return names.class_name(type(error)), arguments, dict(vars(error))
+
+
+def _error(name: str, arguments: tuple[Any, ...], attributes: dict[str, Any]) -> Any:
+    if (kind := names.find_class(name, BaseException)) is None:
+        raise Misfit(f"it is a {name}, a class that the program has not defined by now")
+    error = _builtin(kind).__new__(kind, *arguments)
+    _builtin(kind).__init__(error, *arguments)
+    vars(error).update(attributes)
+    return error
+
+
+def _future_pieces(future: Future[Any]) -> Sequence[Any] | None:
+    if not future.done():
+        return None
+    error = None if future.cancelled() else future.exception()
+    return future.cancelled(), error, None if future.cancelled() or error else future.result()
+
+
+def _future(is_cancelled: bool, error: Any, result: Any) -> Future[Any]:
+    future = Future[Any]()
+    if is_cancelled:
+        future.cancel()
+    if future.set_running_or_notify_cancel():
+        future.set_exception(error) if error else future.set_result(result)
+    return future
+
+
+_ERROR = "builtins.BaseException"
 _RECIPES = {
+    _ERROR: Recipe(_error_pieces, _error),
+    "concurrent.Future": Recipe(_future_pieces, _future),
     "builtins.object": Recipe(lambda _: (), object),
     "re.Pattern": Recipe(operator.attrgetter("pattern", "flags"), re.compile),
     "operator.itemgetter": Recipe(lambda getter: getter.__reduce__()[1], operator.itemgetter),
@@ -136,9 +176,9 @@ _RECIPES = {
 
 @services.per_class
 def name_of(kind: type) -> str | None:
-    """A subclass has none, as it may hold more."""
+    """Other than an exception, a subclass has none, as it may hold more."""
     name = f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
-    return name if name in _RECIPES else None
+    return _ERROR if issubclass(kind, BaseException) else name if name in _RECIPES else None
 
 
 def is_refilled(kind: type) -> bool:
@@ -147,7 +187,8 @@ def is_refilled(kind: type) -> bool:
 
 def of(value: Any) -> list[Any]:
     """The name of its recipe and its pieces. Empty if it has none."""
-    return [name, *_RECIPES[name].pieces(value)] if (name := name_of(type(value))) else []
+    pieces = _RECIPES[name].pieces(value) if (name := name_of(type(value))) else None
+    return [] if pieces is None else [name, *pieces]
 
 
 def made(name: str, *pieces: Any) -> Any:

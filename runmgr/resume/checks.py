@@ -145,6 +145,11 @@ class Checks:
             self._role.note(
                 f"{listed(outcome.differences)}: not as before, and now as today's code makes it"
             )
+        if outcome.missing_services:
+            self._role.note(
+                f"training had made {listed(dict.fromkeys(outcome.missing_services))}: a service, "
+                "which is now as the code makes it"
+            )
         # Formats 1 and 2 gave the data other random numbers than plain Python does.
         is_older = "data" in start.records or "marks" in start.records["position"]
         is_older &= "entry" not in start.records

@@ -1,6 +1,8 @@
 """Libraries' values that training makes or changes, compared as those libraries compare."""
 
+import logging
 import threading
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,7 +14,7 @@ from torch import nn
 from torch.optim import swa_utils
 
 from tests.state.resuming import plainly
-from tests.stops import assert_exact, attempt, learn, parts
+from tests.stops import assert_exact, attempt, attempts, learn, parts, resumed
 
 
 def beside_plain(training):
@@ -222,3 +224,57 @@ def test_an_object_written_in_c_that_two_variables_hold_stays_one():
         return [a is b for a, b in zip(first, second, strict=True)]
 
     assert_exact(training)
+
+
+class Diverged(ArithmeticError):
+    def __init__(self, step, *, loss):
+        super().__init__(f"at step {step}")
+        self.loss = loss
+
+
+def test_the_errors_that_training_has_gathered_come_back():
+    def training(run, tick):
+        errors = []
+        for step in run.steps(until=5):
+            errors.append(Diverged(step, loss=0.5) if step % 2 else OSError(2, "gone", "file"))
+            tick()
+        return [(type(each), str(each), vars(each)) for each in errors]
+
+    found, expected = beside_plain(training)
+    assert found == expected
+
+
+def test_futures_that_are_done_come_back_with_their_results():
+    def training(run, tick):
+        futures = []
+        with ThreadPoolExecutor(1) as pool:
+            for step in run.steps(until=5):
+                futures.append(pool.submit(divmod, 7, step % 2))
+                wait(futures)
+                tick()
+        return [repr(each.exception() or each.result()) for each in futures]
+
+    found, expected = beside_plain(training)
+    assert found == expected
+
+
+def test_a_future_that_is_not_done_cannot_be_looked_into():
+    def training(run, tick):
+        ahead = None
+        for _ in run.steps(until=3):
+            ahead = ahead or Future()
+            tick()
+
+    assert "cannot look into ahead (a Future)" in resumed(training, stop_at=1).said
+    assert attempts()[-1].verdict == "unchecked"
+
+
+def test_a_notice_names_a_service_that_training_had_made(capsys):
+    def training(run, tick):
+        log = None
+        for step in run.steps(until=3):
+            log = logging.getLogger("late") if step == 1 else log
+            tick()
+
+    assert resumed(training, stop_at=1).said == ""
+    assert "training had made log: a service" in capsys.readouterr().err
