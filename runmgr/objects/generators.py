@@ -9,11 +9,12 @@ import dis
 import functools
 import gc
 import inspect
+import io
 import operator
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import takewhile
-from types import CellType, CodeType, FrameType, FunctionType, GeneratorType
+from types import BuiltinFunctionType, CellType, CodeType, FrameType, FunctionType, GeneratorType
 from typing import Any, NamedTuple
 
 from runmgr.errors import Misfit
@@ -92,13 +93,20 @@ def advance(generator: GeneratorType, offset: int | str) -> None:
 
 
 def origin(generator: GeneratorType) -> tuple[Any, ...]:
-    """Its name, the digest of its code, its function, and the cells of its own variables."""
+    """Its name, the digest of its code, its function, its `with` files, and its own cells."""
     if not (frame := _resting(generator)) or not stacks.can_be_read():
         return ()
     code, held = frame.f_code, {id(each): each for each in gc.get_referents(generator)}
     function = next(e for e in held.values() if type(e) is FunctionType and e.__code__ is code)
     cells = [held[stacks.local(frame, slot).value] for slot in _cell_slots(code)]
-    return code.co_qualname, names.signature(code), function, *cells
+    exits = [at for at, each in enumerate(stacks.values(frame, generator)) if _closes_file(each)]
+    return code.co_qualname, names.signature(code), function, tuple(exits), *cells
+
+
+def _closes_file(value: Any) -> bool:
+    if type(value) is BuiltinFunctionType:
+        return value.__name__ == "__exit__" and isinstance(value.__self__, io.IOBase)
+    return value is io.IOBase.__exit__  # From Python 3.14 on, the file lies beside it.
 
 
 @functools.lru_cache(256)
@@ -116,13 +124,13 @@ def made(origin: tuple[Any, ...], offset: Any, loops: int) -> Any:
     """One that stands at this offset. Its variables and its loops have yet to be put in."""
     if offset == "ended":
         return _looping()
-    _, signature, function, *cells = origin or (None, None, None)
+    _, signature, function, exits, *cells = origin or (None,) * 4
     code = function.__code__ if type(function) is FunctionType else None
     if not (code and code.co_flags & inspect.CO_GENERATOR and names.signature(code) == signature):
         raise Misfit("it is a generator whose function has been edited, or is running")
     generator = _called(function)
     if offset != offset_of(generator):
-        _set_down(generator, offset, loops)
+        _set_down(generator, offset, loops, exits)
     for slot, cell in zip(_cell_slots(code), cells, strict=True):
         word = stacks.local(generator.gi_frame, slot)
         if type(cell) is CellType:
@@ -139,22 +147,24 @@ def _called(function: Any) -> Any:
     return generator
 
 
-def _set_down(generator: Any, offset: Any, loops: int) -> None:
+def _set_down(generator: Any, offset: Any, loops: int, exits: Sequence[int]) -> None:
     code, frame = generator.gi_code, generator.gi_frame
     before = [step.opname for step in dis.get_instructions(code) if step.offset <= offset]
     before = before[: -1 if sys.version_info >= (3, 13) else None]  # There it stands past it.
     layout = _layout(_delegating if before[-2:-1] == ["SEND"] else _looping)
     slots = stacks.slots(code, offset)
-    if not layout or before[-1:] != ["YIELD_VALUE"] or len(slots) != loops:
+    if not layout or before[-1:] != ["YIELD_VALUE"] or len(slots) != loops + len(exits):
         raise Misfit(
             "it is a generator that training has made, and it stands inside a `with`, an `except` "
             "or an expression. Make it before the loop, or `yield` outside those."
         )
-    for slot in slots:
+    for index, slot in enumerate(slots):
         stacks.local(frame, slot).value = 0
-        stacks.write(stacks.local(frame, slot), None, ENDED)
+        # A file that is opened again is closed as the generator lets go of it.
+        value = io.BytesIO().__exit__ if index in exits else ENDED
+        stacks.write(stacks.local(frame, slot), None, value)
     stacks.word_of(generator, layout.instruction).value += offset - frame.f_lasti
-    stacks.word_of(generator, layout.instruction + 1).value += loops * layout.per_value
+    stacks.word_of(generator, layout.instruction + 1).value += len(slots) * layout.per_value
     ctypes.c_byte.from_address(id(generator) + layout.state_at).value = layout.state
 
 

@@ -21,7 +21,18 @@ import torch
 
 from runmgr.credentials import is_credential
 from runmgr.errors import CheckpointError
-from runmgr.objects import digests, generators, leaves, names, packing, parts, recipes, rng
+from runmgr.objects import (
+    digests,
+    files,
+    generators,
+    leaves,
+    names,
+    packing,
+    parts,
+    recipes,
+    rng,
+    services,
+)
 from runmgr.objects.baseline import Path, label
 from runmgr.objects.leaves import Leaf
 from runmgr.objects.memory import Owners
@@ -168,7 +179,8 @@ class Graph:
         if (trimmings is not None or not is_data) and (same := self._same(key)):
             return same
         has_identity = parts.shape_of(kind).role in _WITH_IDENTITY
-        has_identity |= trimmings is not None or bool(recipes.name_of(kind))
+        has_identity |= trimmings is not None or issubclass(kind, io.IOBase)
+        has_identity |= bool(recipes.name_of(kind))
         if not (has_identity or kind in (*_SHARED_RECORDS, types.FunctionType)):
             return self._first_time(value, path, is_root)
         self._shared.kept[key] = value
@@ -524,13 +536,14 @@ class Graph:
             return self._instance(value)
         if shape.role is Treatment.SERVICE and not recipes.name_of(kind):
             place = shape.data and shape.data.read and shape.data.read(value)
-            return (
-                Supplied(description) if place is None else Composed("file", [description, place])
-            )
+            if place is None:
+                return Supplied(description)
+            return Composed("input", [*files.origin(value), place])
         if names.is_named_code(value):
             return Supplied(description)
         if shape.role is Treatment.CODE:
-            which = digests.of_pickle(value) if issubclass(kind, parts.SYMBOLS) else None
+            has_content = issubclass(kind, parts.SYMBOLS) or services.is_fixed(kind)
+            which = digests.of_pickle(value) if has_content else None
             return Supplied(f"code {description}", None, which)
         digest = parts.digest(value) if shape.data else None
         if digest is not None and shape.data and shape.data.write:

@@ -23,6 +23,7 @@ from torch.utils.data import DataLoader
 from runmgr.errors import Misfit
 from runmgr.objects import (
     digests,
+    files,
     generators,
     iterators,
     leaves,
@@ -503,8 +504,11 @@ class Loader:
         if how == "rest":
             self._targets[id(pieces[1])] = self.build(None, pieces[0], path)
             return self.build(None, pieces[1], path)
-        if how == "file":
-            self.put_data(file := self._supplied(live, Supplied(pieces[0]), path), pieces[1:], path)
+        if how == "input":
+            is_free = self._baseline.number_of(live) is None and id(live) not in self._taken
+            file = files.again(live, is_free, *pieces[:2])
+            self._taken[id(file)] = file
+            self.put_data(file, pieces[2:], path)
             return file
         if how == "defaultdict":
             if id(live) in self._program.keeps:
@@ -646,7 +650,7 @@ def _cannot_be_built(live: Any, saved: Any, is_state_dict: bool) -> bool:
     """Whether to load into the live object in this place, as a blank one would lack something."""
     if isinstance(saved, Instance):
         is_iterator = isinstance(live, parts.MOVING)
-        return is_state_dict or (hasattr(type(live), "__del__") and not is_iterator)
+        return is_state_dict or (services.has_finalizer(type(live)) and not is_iterator)
     is_custom = isinstance(live, MutableMapping) and type(live) not in parts.CONTENT_TYPES
     return is_custom and not is_state_dict
 

@@ -31,7 +31,17 @@ import torch
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from runmgr.errors import Misfit
-from runmgr.objects import digests, frames, generators, iterators, leaves, recipes, rng, services
+from runmgr.objects import (
+    digests,
+    files,
+    frames,
+    generators,
+    iterators,
+    leaves,
+    recipes,
+    rng,
+    services,
+)
 from runmgr.objects.switches import Switches
 from runmgr.tensors import layouts
 from runmgr.usercode import is_our_file, is_users_file
@@ -233,13 +243,13 @@ def shape_of(kind: type) -> Shape:
         if issubclass(kind, kinds):
             is_derived = issubclass(kind, _DATA) and _extends_data(kind)
             return shape._replace(attributes=_attributes_of(kind)) if is_derived else shape
-    if kind is object or kind.__module__ == "typing":
+    if kind is object or kind.__module__ == "typing" or services.is_fixed(kind):
         return Shape(Treatment.CODE)
     is_module = issubclass(kind, torch.nn.Module)
     if not is_module and services.is_service(kind):
         return Shape(Treatment.SERVICE)
     if issubclass(kind, io.IOBase):
-        return Shape(Treatment.SERVICE, data=Facet(_position, _seek))
+        return Shape(Treatment.SERVICE, data=Facet(files.position, files.seek))
     if services.is_closed(kind):
         return Shape(Treatment.FOREIGN, data=Facet(_nothing, digest=_nothing))
     if _is_python(kind) and not services.is_whole(kind):
@@ -539,25 +549,6 @@ def _set_slice(value: Any, data: Any) -> None:
 def _set_stream(stream: io.BytesIO, data: tuple[bytes, int] | None) -> None:
     if data and not stream.closed:
         stream.seek(0), stream.truncate(), stream.write(data[0]), stream.seek(data[1])
-
-
-def _position(file: Any) -> int | str | None:
-    """Of a file that is only read. An output file is a service."""
-    try:
-        is_input = file.readable() and not file.writable() and file.seekable()
-    except (ValueError, AttributeError):  # It is closed, or has never been opened.
-        return None
-    try:
-        return file.tell() if is_input else None
-    except OSError:
-        return "hidden"
-
-
-def _seek(file: Any, position: int | str | None) -> None:
-    if position == "hidden":
-        raise Misfit("Python hides the position in a text file that next() reads; use readline()")
-    if position is not None:
-        file.seek(position)
 
 
 def _state(value: Any) -> Any:

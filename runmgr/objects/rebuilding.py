@@ -41,7 +41,7 @@ def blank(kind: Any, saved: Instance, path: str) -> Any:
     if is_foreign and _is_pickled_blank(kind):
         with suppress(TypeError):
             return kind.__new__(kind)
-    if not parts.is_plain(kind) or hasattr(kind, "__del__") or services.is_wrapper(kind):
+    if not parts.is_plain(kind) or services.has_finalizer(kind) or services.is_wrapper(kind):
         raise Misfit(
             f"{path} is a {name}, which only its constructor can make. Build one in that "
             "place before the loop."

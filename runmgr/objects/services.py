@@ -40,6 +40,13 @@ _DATA_AMONG_THEM = """
 _CLOSED = "h5py lmdb mmap multiprocessing.process multiprocessing.managers _ctypes"
 # Their attributes are mostly caches. What they give to pickle is their content.
 _WHOLE = "pandas pyarrow PIL"
+# They never change, so a save need not read them. They may be files of any size.
+_FIXED = """
+    pyarrow.lib._PandasConvertible pyarrow.lib.Schema pyarrow.lib.DataType
+    datasets.table.Table
+"""
+# Their `__del__` only lets go of attributes.
+_HARMLESS_DEL = "datasets.arrow_dataset.Dataset"
 
 # Attributes that belong to one process, each with its value in an object that is made anew.
 _PLUMBING: dict[str, dict[str, Any]] = {
@@ -101,6 +108,15 @@ def is_closed(kind: type) -> bool:
 
 def is_whole(kind: type) -> bool:
     return _is_among(_names(kind), _WHOLE)
+
+
+@per_class
+def is_fixed(kind: type) -> bool:
+    return _is_among(_names(kind), _FIXED)
+
+
+def has_finalizer(kind: type) -> bool:
+    return hasattr(kind, "__del__") and not _is_among(_names(kind)[:1], _HARMLESS_DEL)
 
 
 def is_wrapper(kind: type) -> bool:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from runmgr import compat, patching
-from runmgr.objects import parts
+from runmgr.objects import parts, rebuilding
 from runmgr.objects.parts import SCALARS
 from runmgr.objects.records import children
 from runmgr.tensors import cuda_graphs, sharded
@@ -320,7 +320,7 @@ def _moved(value: Any, device: torch.device, dtype: torch.dtype | None, seen: se
         is_cast = dtype is not None and dtype.is_floating_point and value.is_floating_point()
         return value.to(device, dtype if is_cast else None)
     if isinstance(value, tuple) and not isinstance(value, torch.Size):
-        return tuple.__new__(type(value), [_moved(item, device, dtype, seen) for item in value])
+        return rebuilding.tuple_like(value, [_moved(item, device, dtype, seen) for item in value])
     if id(value) not in seen and not isinstance(value, torch.nn.Module | Optimizer):
         seen.add(id(value))
         for key, item in list(children(value)):

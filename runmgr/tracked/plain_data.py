@@ -114,7 +114,7 @@ class _Flattening:
                 value.extend(items)
                 return value
             case tuple() if type(value).__module__ != "torch":
-                return tuple.__new__(type(value), self.plain(list(value), name))
+                return rebuilding.tuple_like(value, self.plain(list(value), name))
             case set():
                 return set(value)
             case np.ndarray() if value.dtype.hasobject:

@@ -20,7 +20,7 @@ from torch.optim.lr_scheduler import LRScheduler, MultiplicativeLR
 
 from runmgr.config.hparams import Change, dotted, same
 from runmgr.messages import listed, notice, number, warn
-from runmgr.objects import parts, rng
+from runmgr.objects import parts, rebuilding, rng
 from runmgr.objects.records import Derived, Instance, Packed, children
 from runmgr.tensors.tensorfile import as_bytes
 from runmgr.tracked import optimizers
@@ -261,7 +261,7 @@ def _with_leaf(holder: Any, path: tuple[Any, ...], value: Any) -> Any:
     key, rest = path[0], path[1:]
     if isinstance(holder, tuple):
         items = _with_leaf(list(holder), path, value)
-        return tuple.__new__(type(holder), items)
+        return rebuilding.tuple_like(holder, items)
     if isinstance(holder, Instance):
         _with_leaf(holder.fields if key in holder.fields else holder.content, path, value)
     elif isinstance(holder, Derived) and key in holder.attributes:

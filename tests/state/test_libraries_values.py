@@ -35,7 +35,7 @@ def mixed():
     columns = {
         "loss": np.float32([0.5, np.nan, 2]),
         "name": ["a", None, "c"],
-        "objects": pd.Series(["a", [1], None], dtype=object),
+        "objects": pd.Series([pd.NA, [1], None], dtype=object),
         "texts": pd.Series(list("abc"), dtype=object),
         "count": pd.array([1, None, 3], "Int16"),
         "flag": pd.array([True, None, False]),
@@ -57,6 +57,7 @@ TABLES = {
     "grouped": lambda: mixed().groupby(["name", "kind"]).agg({"loss": ["min", "max"]}),
     "by day": lambda: pd.DataFrame({"a": [1, 2]}, pd.date_range("2020", periods=2, name="day")),
     "long": lambda: pd.DataFrame({"a": range(3000), "b": list(map(str, range(3000)))})[::-2],
+    "bins": lambda: pd.Series([4, 5], pd.interval_range(0, 2)),
     "counts": lambda: mixed()["kind"].value_counts(),
 }
 
@@ -97,6 +98,17 @@ def test_tables_that_training_changes_come_back_in_place():
 
     for found, expected in zip(*beside_plain(training), strict=True):
         assert_same_table(found, expected)
+
+
+def test_rows_as_batches_are_the_same_although_using_one_fills_a_cache():
+    def training(run, tick):
+        table, seen = pd.DataFrame({"x": range(6), "name": list("abcdef")}), []
+        for _, row in run.steps(table.sample(frac=1).iterrows()):
+            seen.append(row.x)
+            tick()
+        return seen
+
+    assert_exact(training)
 
 
 def test_a_table_goes_on_sharing_the_memory_of_an_array():

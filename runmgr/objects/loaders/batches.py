@@ -15,6 +15,7 @@ import numpy as np
 import torch
 import xxhash
 
+from runmgr.objects import recipes, services
 from runmgr.objects.loaders.components import attributes
 
 # A hash for each leaf of the batch; None for one that may differ, such as a clock reading.
@@ -77,6 +78,8 @@ def _leaves(value: Any, depth: int, is_time: bool) -> Iterator[int | None]:
         yield hashed(size)
         for index in _spread(len(items), _MOST_ITEMS):
             yield from _leaves(items[index], depth + 1, is_time)
+    elif services.is_whole(kind):  # Its attributes are caches, which using a batch may fill.
+        yield from _leaves(recipes.of(value), depth + 1, is_time)
     else:
         named = value if issubclass(kind, dict) else attributes(value)
         pairs = list(itertools.islice(dict.items(named), _MOST_LEAVES))

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from runmgr.objects import rng
+from runmgr.objects.iterators import is_iterator
 from runmgr.usercode import is_users_file
 
 _MOST_PARTS = 200
@@ -29,10 +30,6 @@ def attributes(value: Any) -> dict[str, Any]:
         if type(found := object.__getattribute__(value, "__dict__")) is dict:
             return found
     return {}
-
-
-def is_iterator(value: Any) -> bool:
-    return hasattr(type(value), "__next__")
 
 
 def _held_by(value: Any) -> Iterable[Any]:

@@ -1,0 +1,80 @@
+"""Values of the standard library, and PIL's images."""
+
+import gc
+import operator
+import re
+from collections import OrderedDict
+from collections.abc import Sequence
+from concurrent.futures import Future
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from runmgr.errors import Misfit
+from runmgr.objects import names
+from runmgr.objects.recipes.recipe import Recipe
+
+
+def _image_pieces(image: Any) -> Sequence[Any]:
+    data = np.frombuffer(image.tobytes(), np.uint8)
+    colours = image.palette and (image.getpalette(None), image.palette.mode)
+    return image.mode, image.size, data, colours, image.info
+
+
+def _image(mode: str, size: tuple[int, int], data: Any, colours: Any, info: Any) -> Any:
+    image = import_module("PIL.Image").frombytes(mode, size, data.tobytes())
+    if colours:
+        image.putpalette(*colours)
+    image.info = info
+    return image
+
+
+def _builtin(kind: type) -> Any:
+    return next(base for base in kind.__mro__ if base.__module__ == "builtins")
+
+
+def _error_pieces(error: Any) -> Sequence[Any]:
+    """Not its traceback, which holds frames."""
+    arguments = _builtin(type(error)).__reduce__(error)[1]
+    return names.class_name(type(error)), arguments, dict(vars(error))
+
+
+def _error(name: str, arguments: tuple[Any, ...], attributes: dict[str, Any]) -> Any:
+    if (kind := names.find_class(name, BaseException)) is None:
+        raise Misfit(f"it is a {name}, a class that the program has not defined by now")
+    error = _builtin(kind).__new__(kind, *arguments)
+    _builtin(kind).__init__(error, *arguments)
+    vars(error).update(attributes)
+    return error
+
+
+def _future_pieces(future: Future[Any]) -> Sequence[Any] | None:
+    if not future.done():
+        return None
+    error = None if future.cancelled() else future.exception()
+    return future.cancelled(), error, None if future.cancelled() or error else future.result()
+
+
+def _future(is_cancelled: bool, error: Any, result: Any) -> Future[Any]:
+    future = Future[Any]()
+    if is_cancelled:
+        future.cancel()
+    if future.set_running_or_notify_cancel():
+        future.set_exception(error) if error else future.set_result(result)
+    return future
+
+
+RECIPES = {
+    "builtins.BaseException": Recipe(_error_pieces, _error, is_inherited=True),
+    "concurrent.Future": Recipe(_future_pieces, _future),
+    "builtins.object": Recipe(lambda _: (), object),
+    "re.Pattern": Recipe(operator.attrgetter("pattern", "flags"), re.compile),
+    "operator.itemgetter": Recipe(lambda getter: getter.__reduce__()[1], operator.itemgetter),
+    **{
+        f"builtins.{type(view(kind())).__name__}": Recipe(gc.get_referents, view)
+        for kind in (dict, OrderedDict)
+        for view in map(vars(kind).__getitem__, ("keys", "values", "items"))
+    },
+    "PIL.Image": Recipe(_image_pieces, _image),
+}
