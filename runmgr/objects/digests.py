@@ -1,5 +1,7 @@
 """A number for the whole content of a tensor, an array or an object that is written in C."""
 
+import ctypes
+import functools
 import mmap
 import pickle
 import warnings
@@ -12,9 +14,42 @@ import xxhash
 from runmgr.tensors import layouts, sharded
 from runmgr.tensors.checksum import checksums
 
+_SMALL = 1 << 16  # Bytes.
+
+
+@functools.lru_cache(4096)
+def _seed(*outline: Any) -> int:
+    return xxhash.xxh3_64_intdigest(str(outline).encode())
+
+
+def _is_small_and_bare(tensor: torch.Tensor) -> bool:
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.is_cpu
+        and layouts.is_strided(tensor)
+        and not (tensor.requires_grad or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+        and tensor.grad is None
+        and tensor.nbytes <= _SMALL
+        and tensor.is_contiguous()
+        and tensor.untyped_storage().nbytes() > 0
+        and tensor.data_ptr() > 0
+    )
+
 
 def of_tensor(tensor: torch.Tensor) -> int | None:
     """Of its values and its gradient. None if they cannot be read."""
+    try:
+        if _is_small_and_bare(tensor):  # A dataset may be a million of these.
+            data = ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+            return xxhash.xxh3_64_intdigest(
+                data, _seed(tensor.shape, tensor.stride(), tensor.dtype)
+            )
+        return _of_any(tensor)
+    except (RuntimeError, TypeError):
+        return None
+
+
+def _of_any(tensor: torch.Tensor) -> int | None:
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
         return 0
     if tensor.is_nested:
@@ -22,11 +57,8 @@ def of_tensor(tensor: torch.Tensor) -> int | None:
     grad = tensor.grad if tensor.is_leaf else None
     with torch._C.DisableTorchFunctionSubclass():
         outline = f"{tensor.shape} {tensor.dtype} {tensor.requires_grad} {layouts.of(tensor)}"
-    try:
-        pieces = _dense(tensor) + ([] if grad is None else _dense(grad))
-        return xxhash.xxh3_64_intdigest(b"".join([outline.encode(), *checksums(pieces)]))
-    except (RuntimeError, TypeError):
-        return None
+    pieces = _dense(tensor) + ([] if grad is None else _dense(grad))
+    return xxhash.xxh3_64_intdigest(b"".join([outline.encode(), *checksums(pieces)]))
 
 
 def _dense(tensor: Any) -> list[torch.Tensor]:
@@ -45,20 +77,25 @@ def _dense(tensor: Any) -> list[torch.Tensor]:
 
 
 def of_array(array: np.ndarray[Any, Any]) -> int | None:
-    outline = f"{array.shape} {array.dtype}".encode()
-    if _is_read_only_file(array):
-        return xxhash.xxh3_64_intdigest(outline)
+    seed = _seed(array.shape, array.dtype)
+    if array.base is not None and _is_read_only_file(array):
+        return seed
     if array.dtype.hasobject:
         return of_pickle(array)
-    hasher = xxhash.xxh3_64(outline)
+    hasher = xxhash.xxh3_64(seed=seed)
     hasher.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return hasher.intdigest()
 
 
-def _is_read_only_file(array: Any) -> bool:
-    while isinstance(array, np.ndarray):
-        array = array.base
-    return isinstance(array, mmap.mmap) and memoryview(array).readonly
+def _is_read_only_file(value: Any) -> bool:
+    while isinstance(value, np.ndarray | memoryview):
+        value = value.base if isinstance(value, np.ndarray) else value.obj
+    return isinstance(value, mmap.mmap) and memoryview(value).readonly
+
+
+def of_mapping(memory: mmap.mmap) -> int | None:
+    """One that is only read has no state but its position."""
+    return 0 if memory.closed else memory.tell() if _is_read_only_file(memory) else None
 
 
 class _Hasher:

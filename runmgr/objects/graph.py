@@ -545,7 +545,7 @@ class Graph:
             has_content = issubclass(kind, parts.SYMBOLS) or services.is_fixed(kind)
             which = digests.of_pickle(value) if has_content else None
             return Supplied(f"code {description}", None, which)
-        digest = parts.digest(value) if shape.data else None
+        digest = parts.digest(value) if shape.data and not services.is_closed(kind) else None
         if digest is not None and shape.data and shape.data.write:
             return self._instance(value)
         self.unstored[path] = record = Supplied(description, None, -1 if digest is None else digest)

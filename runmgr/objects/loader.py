@@ -476,6 +476,10 @@ class Loader:
 
     def _supplied(self, live: Any, saved: Supplied, path: str) -> Any:
         name = saved.description.removeprefix("code ")
+        is_nameless = name != saved.description and not names.is_named_code(live)
+        if self.on_misfit and is_nameless and not saved.path and saved.content is None:
+            # Training made it, so the set-up's is another, although its class is the same.
+            live = live if self._baseline.number_of(live) is None else ABSENT
         for found in (self.find(saved.path) if saved.path else ABSENT, live):
             is_same = found is not ABSENT and names.description(found).removeprefix("code ") == name
             if is_same and (

@@ -13,6 +13,7 @@ import functools
 import gc
 import io
 import itertools
+import mmap
 import operator
 import random
 import re
@@ -515,6 +516,12 @@ def _cache_digest(function: Any) -> int | None:
     return None if is_hidden else 0
 
 
+def _viewed(view: memoryview) -> list[Any]:
+    with suppress(ValueError):  # It has been released.
+        return [view.obj]
+    return []
+
+
 def _owner(method: Any) -> list[Any]:
     return [] if isinstance(method.__self__, types.ModuleType) else [method.__self__]
 
@@ -595,6 +602,8 @@ SHAPES: list[tuple[Any, Shape]] = [
             data=Facet(lambda v: None if v.closed else (v.getvalue(), v.tell()), _set_stream),
         ),
     ),
+    (mmap.mmap, Shape(Treatment.FOREIGN, data=Facet(_nothing, digest=digests.of_mapping))),
+    (memoryview, Shape(Treatment.CODE, items=Facet(_viewed))),
     ((type, types.ModuleType), Shape(Treatment.CODE, Facet(_namespace, _assign, dict.values))),
     (
         types.FunctionType,

@@ -3,11 +3,13 @@
 import pickle
 import time
 from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import numpy as np
+import torch
 
 import runmgr
 from benchmarks.harness import in_new_process, print_table
@@ -19,6 +21,8 @@ _DATA: dict[str, Callable[[], Any]] = {
     "a million tuples": lambda: [(f"{index}.jpg", index % 1000) for index in range(10**6)],
     "a million dicts": lambda: [{"text": f"row {index}", "label": index} for index in range(10**6)],
     "an array of 1 GB": lambda: np.ones(10**9 // 4, np.float32),
+    "100,000 small tensors": lambda: [torch.zeros(10, 3) for _ in range(10**5)],
+    "an Arrow table of 1 GB": lambda: import_module("pyarrow").table([np.ones(10**9 // 8)], ["x"]),
 }
 
 

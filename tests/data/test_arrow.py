@@ -1,5 +1,7 @@
 """Datasets of Hugging Face, whose tables never change, and may be files of any size."""
 
+import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 from tests.stops import assert_exact, attempt
+from tests.support import in_child
 
 datasets = pytest.importorskip("datasets")
 
@@ -47,14 +50,10 @@ def test_a_table_in_a_file_is_not_copied_into_a_checkpoint():
 
 
 def test_a_save_does_not_read_a_table_in_a_file():
-    def mapped_kilobytes():
-        maps = Path("/proc/self/smaps").read_text().split(".arrow\n")[1:]
-        return sum(int(each.split("Rss:")[1].split()[0]) for each in maps)
-
     def training(run, tick):
-        whole, before = made("a file", rows=2_000_000), mapped_kilobytes()
-        for batch in run.steps(DataLoader(whole, 2), until=2):
-            run.save(last=batch["x"][0].item())
-        assert mapped_kilobytes() - before < whole.data.nbytes / 1024 / 4
+        whole = made("a file", rows=100_000)
+        os.truncate(whole.cache_files[0]["filename"], 0)  # Whoever reads it now gets SIGBUS.
+        for _ in run.steps(until=2):
+            run.save(columns=len(whole.features))
 
-    assert isinstance(attempt(training).result, tuple)
+    in_child(lambda: attempt(training).said and sys.exit(1))

@@ -8,6 +8,7 @@ import re
 import threading
 import time
 from pathlib import Path, PurePosixPath, PureWindowsPath
+from types import MappingProxyType
 
 import numpy as np
 import pandas as pd
@@ -183,6 +184,8 @@ LOST = {
     "a subclass of NumPy's generator": (lambda: None, lambda _: Stream(np.random.PCG64(3))),
     "a subclass of bytearray": (lambda: None, lambda _: Buffer(b"ab")),
     "a subclass of bytes": (lambda: None, lambda _: Blob(b"ab")),
+    "another proxy": (lambda: MappingProxyType({"a": 1}), lambda _: MappingProxyType({"a": 2})),
+    "other limits": (lambda: torch.finfo(torch.half), lambda _: torch.finfo(torch.double)),
     "another attribute": (lambda: operator.attrgetter("a"), lambda _: operator.attrgetter("b")),
 }
 

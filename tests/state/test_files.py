@@ -1,13 +1,16 @@
 """Files that training reads: which one is open, and where it stands."""
 
 import gzip
+import os
 import random
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from runmgr.objects import files
-from tests.stops import assert_exact, attempt, every_resume
+from tests.stops import assert_exact, attempt, attempts, every_resume, resumed
+from tests.support import in_child
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
 
@@ -95,3 +98,26 @@ def test_a_shard_that_is_gone_stops_the_resume(shards):
     assert attempt(reading(lines_of), stop_at=4).result is None
     Path("1.txt").unlink()
     assert "it reads 1.txt, which runmgr cannot open again" in attempt(reading(lines_of)).said
+
+
+def mapped_as_megatron_does():
+    view = memoryview(whole := np.memmap("numbers", mode="r"))
+    return whole, view, np.frombuffer(view, np.int64)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: [np.memmap("numbers", mode="r")], mapped_as_megatron_does]
+)
+def test_a_file_that_is_mapped_for_reading_is_no_state_and_no_save_reads_it(make):
+    def training(run, tick):
+        np.arange(100_000).tofile("numbers")
+        data, seen = make(), []
+        os.truncate("numbers", 8)  # Whoever reads past that now gets SIGBUS.
+        for _ in run.steps(until=3):
+            seen.append(int(data[-1][0]))
+            tick()
+
+    def resume():
+        assert (resumed(training, stop_at=1).said, attempts()[-1].verdict) == ("", "exact")
+
+    in_child(resume)
