@@ -1,10 +1,12 @@
 """A number for the whole content of a tensor, an array or an object that is written in C."""
 
+import copyreg
 import ctypes
 import functools
 import mmap
 import pickle
 import warnings
+from collections import ChainMap
 from typing import Any
 
 import numpy as np
@@ -106,10 +108,21 @@ class _Hasher:
         self.state.update(data.raw() if isinstance(data, pickle.PickleBuffer) else data)
 
 
+def _reduce_tensor(tensor: torch.Tensor) -> Any:
+    """Its own pickle names its memory's address."""
+    if (digest := of_tensor(tensor)) is None:
+        raise TypeError("It cannot be read.")
+    return int, (digest,)
+
+
+_REDUCERS = ChainMap[Any, Any](dict.fromkeys(layouts.PLAIN, _reduce_tensor), copyreg.dispatch_table)
+
+
 def of_pickle(value: Any) -> int | None:
     """Of what it gives to pickle, which is never kept. None if it gives nothing."""
     pickler = pickle.Pickler(hasher := _Hasher(), 5, buffer_callback=hasher.write)
     pickler.fast = True  # Without a memo, equal content gives equal bytes.
+    pickler.dispatch_table = _REDUCERS
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -541,11 +541,11 @@ class Graph:
             return Composed("input", [*files.origin(value), place])
         if names.is_named_code(value):
             return Supplied(description)
-        if shape.role is Treatment.CODE:
-            has_content = issubclass(kind, parts.SYMBOLS) or services.is_fixed(kind)
-            which = digests.of_pickle(value) if has_content else None
+        if shape.role is Treatment.CODE and not services.is_fixed(kind):
+            which = digests.of_pickle(value) if issubclass(kind, parts.SYMBOLS) else None
             return Supplied(f"code {description}", None, which)
         digest = parts.digest(value) if shape.data and not services.is_closed(kind) else None
+        digest = digests.of_pickle(value) if services.is_fixed(kind) else digest
         if digest is not None and shape.data and shape.data.write:
             return self._instance(value)
         self.unstored[path] = record = Supplied(description, None, -1 if digest is None else digest)

@@ -427,8 +427,11 @@ class Loader:
         if isinstance(data := saved[0], Leaf | np.ndarray):
             facet.write(result, data)
             return
-        before = facet.read(result) if is_moving and parts.own_dict(result) else None
-        data = self.build(before, data, path) if is_moving else self.revived(None, data, path)
+        is_foreign = parts.shape_of(type(result)).role is Treatment.FOREIGN
+        is_foreign = is_foreign and self._baseline.number_of(result) is not None
+        is_whole = parts.own_dict(result) if is_moving else is_foreign
+        before = facet.read(result) if is_whole else None  # A blank one may crash on that.
+        data = (self.build if is_moving else self.revived)(before, data, path)
         if is_moving and digests.of_pickle(_place(facet, result)) != digests.of_pickle(_last(data)):
             self.has_run_code = True
         facet.write(result, data)

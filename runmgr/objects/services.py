@@ -40,10 +40,11 @@ _DATA_AMONG_THEM = """
 _CLOSED = "h5py lmdb mmap multiprocessing.process multiprocessing.managers _ctypes"
 # Their attributes are mostly caches. What they give to pickle is their content.
 _WHOLE = "pandas pyarrow PIL"
-# They never change, so a save need not read them. They may be files of any size.
+# They never change, so a save need not read them. Some are files of any size.
 _FIXED = """
     pyarrow.lib._PandasConvertible pyarrow.lib.Schema pyarrow.lib.DataType
-    datasets.table.Table
+    datasets.table.Table torch.jit.ScriptFunction builtins.safe_open
+    re.Match _struct.Struct _json
 """
 # Their `__del__` only lets go of attributes.
 _HARMLESS_DEL = "datasets.arrow_dataset.Dataset"
@@ -107,7 +108,7 @@ def is_closed(kind: type) -> bool:
 
 
 def is_whole(kind: type) -> bool:
-    return _is_among(_names(kind), _WHOLE)
+    return _is_among(_names(kind), _WHOLE) and not _is_among(_names(kind), "pandas.core.groupby")
 
 
 @per_class

@@ -1,6 +1,7 @@
 """Libraries' values that training makes or changes, compared as those libraries compare."""
 
 import logging
+import struct
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
+from sklearn.neighbors import KDTree
 from torch import nn
 from torch.optim import swa_utils
 
@@ -290,3 +292,32 @@ def test_a_notice_names_a_service_that_training_had_made(capsys):
 
     assert resumed(training, stop_at=1).said == ""
     assert "training had made log: a service" in capsys.readouterr().err
+
+
+def quantized():
+    return torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(2, 2)))
+
+
+USED = {
+    "a traced function": (
+        lambda: torch.jit.trace(torch.sin, torch.ones(2)),
+        lambda f: f(torch.ones(2)),
+    ),
+    "a quantized teacher": (quantized, lambda model: model(torch.ones(1, 2))),
+    "a struct": (lambda: struct.Struct("i"), lambda format: format.pack(1)),
+    "groups": (lambda: mixed().groupby("name"), lambda groups: groups.get_group("a").loss.sum()),
+    "a tree": (lambda: KDTree(np.random.rand(50, 2)), lambda tree: tree.query([[0, 0]])),
+}
+
+
+@pytest.mark.parametrize(("make", "use"), USED.values(), ids=USED)
+@pytest.mark.filterwarnings("ignore")
+def test_what_the_set_up_made_and_training_only_uses_gives_no_alarm(make, use):
+    def training(run, tick):
+        held, seen = make(), []
+        for _ in run.steps(until=3):
+            seen.append(repr(use(held)))
+            tick()
+        return seen
+
+    assert_exact(training, places=2)
