@@ -12,7 +12,7 @@ import inspect
 import io
 import operator
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from itertools import takewhile
 from types import BuiltinFunctionType, CellType, CodeType, FrameType, FunctionType, GeneratorType
 from typing import Any, NamedTuple
@@ -120,7 +120,7 @@ def is_of(live: Any, origin: tuple[Any, ...]) -> bool:
     return type(live) is GeneratorType and origin[:1] in ((), (live.gi_code.co_qualname,))
 
 
-def made(origin: tuple[Any, ...], offset: Any, loops: int) -> Any:
+def made(origin: tuple[Any, ...], offset: Any, loops: int, variables: Container[str]) -> Any:
     """One that stands at this offset. Its variables and its loops have yet to be put in."""
     if offset == "ended":
         return _looping()
@@ -128,7 +128,7 @@ def made(origin: tuple[Any, ...], offset: Any, loops: int) -> Any:
     code = function.__code__ if type(function) is FunctionType else None
     if not (code and code.co_flags & inspect.CO_GENERATOR and names.signature(code) == signature):
         raise Misfit("it is a generator whose function has been edited, or is running")
-    generator = _called(function)
+    generator = _called(function, variables)
     if offset != offset_of(generator):
         _set_down(generator, offset, loops, exits)
     for slot, cell in zip(_cell_slots(code), cells, strict=True):
@@ -138,12 +138,14 @@ def made(origin: tuple[Any, ...], offset: Any, loops: int) -> Any:
     return generator
 
 
-def _called(function: Any) -> Any:
-    """Every variable has a value, as the code after a `yield` may read one without a check."""
+def _called(function: Any, variables: Container[str]) -> Any:
+    """These have a value at once, as a `finally` may read one without a check."""
     code = function.__code__
     keywords = code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]
     generator = function(*[ENDED] * code.co_argcount, **dict.fromkeys(keywords))
-    frames.assign(generator.gi_frame, dict.fromkeys(code.co_varnames, ENDED))
+    frames.assign(
+        generator.gi_frame, {name: ENDED for name in code.co_varnames if name in variables}
+    )
     return generator
 
 

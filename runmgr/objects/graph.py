@@ -528,7 +528,7 @@ class Graph:
             return Composed("builtin", [value.__self__, name])
         if kind in _COMPOSED:
             return Composed(_COMPOSED[kind], parts.items(value))
-        if kind is types.BuiltinFunctionType and _is_data(owner := value.__self__):
+        if kind in parts.BUILTIN_METHODS and _is_data(owner := value.__self__):
             return Composed("builtin", [owner, value.__name__])
         if shape.role is Treatment.ITERATOR and (recipe := parts.items(value)):
             return Composed("iterator", recipe)
@@ -643,7 +643,8 @@ def _shell(value: Any) -> Any:
 
 
 def _is_data(value: Any) -> bool:
-    return parts.shape_of(type(value)).role is Treatment.OBJECT and not rng.is_global(value)
+    role = parts.shape_of(type(value)).role
+    return role in (Treatment.OBJECT, Treatment.ITERATOR) and not rng.is_global(value)
 
 
 def _method_name(method: types.MethodType) -> str | None:

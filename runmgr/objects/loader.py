@@ -345,7 +345,8 @@ class Loader:
             origin = self.build(None, saved.fields[generators.ORIGIN], path)
             if id(saved) in self._results:  # Its function leads to it.
                 return self._results[id(saved)][1]
-            result, live = generators.made(origin, saved.data[0], len(saved.content)), None
+            result = generators.made(origin, saved.data[0], len(saved.content), saved.fields)
+            live = None
         else:
             result = self._blank(live, saved, path) if target is None else target
         self._became(saved, result, target is None)

@@ -68,7 +68,7 @@ _CODE = (
     *weakref.ProxyTypes,
     *(types.CodeType, types.GenericAlias, types.UnionType, types.EllipsisType),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType),
-    *(types.MemberDescriptorType, types.ClassMethodDescriptorType, types.MethodWrapperType),
+    *(types.MemberDescriptorType, types.ClassMethodDescriptorType),
     *(torch.finfo, torch.iinfo, torch._ops.OpOverloadPacket, torch._ops.OperatorBase),
     type(NotImplemented),
     type(vars(typing.NamedTuple("Row", [("field", int)]))["field"]),
@@ -80,6 +80,7 @@ _SEALED: tuple[type, ...] = (
 )
 # Their data is no Python object. A subclass may have attributes beside it.
 _DATA = (np.ndarray, bytearray, array.array, *rng.GENERATOR_TYPES)
+BUILTIN_METHODS = types.BuiltinFunctionType, types.MethodWrapperType
 _CACHED_FUNCTION = type(functools.cache(len))
 _FUNCTIONS = types.FunctionType, _CACHED_FUNCTION
 _TENSOR_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
@@ -617,7 +618,7 @@ SHAPES: list[tuple[Any, Shape]] = [
         _CACHED_FUNCTION,
         Shape(Treatment.CODE, None, Facet(_cache_of), Facet(_nothing, digest=_cache_digest)),
     ),
-    (types.BuiltinFunctionType, Shape(Treatment.CODE, items=Facet(_owner))),
+    (BUILTIN_METHODS, Shape(Treatment.CODE, items=Facet(_owner))),
     (_SEALED, Shape(Treatment.CODE, items=Facet(gc.get_referents))),
     (types.CellType, Shape(Treatment.OBJECT, Facet(_cell, _assign, dict.values))),
     (types.MethodType, Shape(Treatment.VALUE, items=Facet(lambda m: [m.__func__, m.__self__]))),

@@ -97,7 +97,8 @@ def _builtin_base(kind: type) -> Any:
 def method_of(owner: Any, name: str) -> Any:
     """Such as a list's `append`. No attribute that is of another kind is handed out."""
     found = (vars(base).get(name) for base in type(owner).__mro__)
-    kinds = types.MethodDescriptorType, types.FunctionType
+    kinds = {types.MethodDescriptorType, types.FunctionType}
+    kinds |= {types.WrapperDescriptorType} if name in ("__next__", "__getitem__") else set()
     method = next((each for each in found if type(each) in kinds), None)
     if method is None:
         raise Misfit(f"it is the method {name}, which a {type(owner).__name__} does not have")

@@ -88,6 +88,30 @@ def test_the_commands_work_on_such_a_run():
 
 
 SHAPES = {
+    "shards, generators and a table": """
+        import pandas
+
+        def rows(shard):
+            with open(f"{shard}.txt") as file:
+                for line in file:
+                    yield torch.rand(4, 4) + float(line)
+
+        seed()
+        for shard in range(9):
+            np.savetxt(f"{shard}.txt", np.arange(4) / (shard + 1))
+        model, history = network(), pandas.DataFrame(columns=["step", "loss"])
+        optimizer = torch.optim.Adam(model.parameters())
+        batches = rows(shard := 0)
+        for step in range(16):
+            while (x := next(batches, None)) is None:
+                shard += 1
+                batches = (2 * each for each in rows(shard))
+            (loss := model(x).square().mean()).backward()
+            optimizer.step()
+            history.loc[step] = step, loss.item()
+            tick()
+        finish(model, history.to_csv())
+    """,
     "while with accumulation": """
         seed()
         model, step = network(), 0

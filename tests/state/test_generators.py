@@ -1,6 +1,7 @@
 """Generators that training makes, and that the code of a resume does not make again."""
 
 import contextlib
+import heapq
 from types import SimpleNamespace
 
 import pytest
@@ -62,6 +63,14 @@ def after_a_branch():
     yield sign * 3
 
 
+def deleting():
+    first = 1
+    yield first
+    del first
+    yield sorted(locals())
+    yield sorted(locals())
+
+
 class Stream:
     def __init__(self):
         self.passes = 0
@@ -79,6 +88,8 @@ MAKERS = {
     "passing_on": lambda: passing_on(iter(dict.fromkeys(ITEMS))),
     "two_deep": lambda: passing_on(passing_on(iter(ITEMS))),
     "answered": answered,
+    "deleting": deleting,
+    "bound_next": lambda: (take() for take in [iter(ITEMS).__next__] * 3),
     "branch": after_a_branch,
     "method": lambda: iter(Stream()),
     "expression": lambda: (item * 2 for item in zip(ITEMS, "abc", strict=True)),
@@ -109,6 +120,17 @@ def taking(make, remakes_early=False):
 @pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
 def test_it_goes_on_from_its_yield(make, remakes_early):
     assert_exact(taking(make, remakes_early), places=6)
+
+
+def test_an_iterator_that_only_its_bound_next_holds_comes_back():
+    def training(run, tick):
+        take, merged, seen = iter(range(9)).__next__, heapq.merge([1, 3, 5], [2, 4, 6]), []
+        for _ in run.steps(until=5):
+            seen += [take(), next(merged)]
+            tick()
+        return seen
+
+    assert_exact(training)
 
 
 def test_it_takes_what_it_is_sent_and_runs_its_finally():
