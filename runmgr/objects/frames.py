@@ -37,6 +37,11 @@ def globals_of(code: CodeType) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for name in names if not name.startswith("__")))
 
 
+def assigned_attributes(code: CodeType) -> set[str]:
+    steps = (step for each in (code, *nested(code)) for step in dis.get_instructions(each))
+    return {step.argval for step in steps if step.opname == "STORE_ATTR"}
+
+
 def accesses(step: dis.Instruction) -> tuple[set[str], set[str]]:
     """The variables that an instruction reads, and those that it assigns."""
     if not (step.opcode in _BY_NAME or any(w in step.opname for w in ("FAST", "DEREF", "GLOBAL"))):

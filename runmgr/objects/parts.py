@@ -249,7 +249,7 @@ def shape_of(kind: type) -> Shape:
         return Shape(Treatment.CODE)
     is_module = issubclass(kind, torch.nn.Module)
     if not is_module and services.is_service(kind):
-        return Shape(Treatment.SERVICE)
+        return Shape(Treatment.SERVICE, _added_by_user(kind))
     if issubclass(kind, io.IOBase):
         return Shape(Treatment.SERVICE, data=Facet(files.position, files.seek))
     if services.is_closed(kind):
@@ -330,6 +330,22 @@ def _attribute_facet(plumbing: frozenset[str], is_wrapper: bool) -> Facet:
                 del found[name]
         found["__class__"] = type(value)  # It leads to the class's own attributes, and may change.
         return found
+
+    return Facet(read, set_attribute, dict.values)
+
+
+def _added_by_user(kind: type) -> Facet | None:
+    """The attributes of a service that only the user's subclass assigns."""
+    if not (services.may_be_extended(kind) and any(map(is_users, kind.__mro__))):
+        return None
+    assigned: dict[bool, set[str]] = {True: set(), False: set()}
+    for base in kind.__mro__:
+        codes = (each.__code__ for each in vars(base).values() if type(each) is types.FunctionType)
+        assigned[is_users(base)].update(*map(frames.assigned_attributes, codes))
+    own = assigned[True] - assigned[False]
+
+    def read(value: Any) -> dict[str, Any]:
+        return {name: item for name, item in _all_attributes(value).items() if name in own}
 
     return Facet(read, set_attribute, dict.values)
 

@@ -36,6 +36,8 @@ _DATA_AMONG_THEM = """
     runmgr.solver.Solver runmgr.checkpoint runmgr.store runmgr.objects.records
     runmgr.data.libraries
 """
+# The user's subclass of one of these may count or average in attributes of its own.
+_EXTENDED = "logging.Logger tqdm tensorboardX torch.utils.tensorboard"
 # Their state lies in another process or in a file.
 _CLOSED = "h5py lmdb mmap multiprocessing.process multiprocessing.managers _ctypes"
 # Their attributes are mostly caches. What they give to pickle is their content.
@@ -101,6 +103,10 @@ def is_service(kind: type) -> bool:
 @functools.lru_cache(1024)
 def is_listed(module: str) -> bool:
     return _is_among([_in_one_spelling(module)], _SERVICES)
+
+
+def may_be_extended(kind: type) -> bool:
+    return _is_among(_names(kind), _EXTENDED)
 
 
 def is_closed(kind: type) -> bool:

@@ -14,6 +14,7 @@ from PIL import Image
 from sklearn.neighbors import KDTree
 from torch import nn
 from torch.optim import swa_utils
+from torch.utils.tensorboard import SummaryWriter
 
 from tests.state.resuming import plainly
 from tests.stops import assert_exact, attempt, attempts, learn, parts, resumed
@@ -321,3 +322,24 @@ def test_what_the_set_up_made_and_training_only_uses_gives_no_alarm(make, use):
         return seen
 
     assert_exact(training, places=2)
+
+
+def test_what_the_users_subclass_adds_to_a_service_comes_back():
+    class Writer(SummaryWriter):
+        def __init__(self):
+            super().__init__("events")
+            self.calls, self.losses = 0, []
+
+        def add(self, loss):
+            self.calls += 1
+            self.losses.append(loss)
+            self.add_scalar("loss", loss, self.calls)
+
+    def training(run, tick):
+        with Writer() as writer:
+            for step in run.steps(until=4):
+                writer.add(1 / step)
+                tick()
+        return writer.calls, writer.losses
+
+    assert_exact(training)
