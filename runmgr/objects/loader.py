@@ -342,6 +342,7 @@ class Loader:
 
     def _instance(self, target: Any, live: Any, saved: Instance, path: str) -> Any:
         if target is None and generators.ORIGIN in saved.fields:
+            self._require_last(types.GeneratorType)
             origin = self.build(None, saved.fields[generators.ORIGIN], path)
             if id(saved) in self._results:  # Its function leads to it.
                 return self._results[id(saved)][1]
@@ -418,8 +419,9 @@ class Loader:
     def put_data(self, result: Any, saved: list[Any], path: str) -> None:
         if not saved:
             return
+        self._require_last(type(result))
         facet, is_moving = parts.shape_of(type(result)).data, isinstance(result, parts.MOVING)
-        if not (facet and facet.read and facet.write) or (is_moving and not self.may_run_code):
+        if not (facet and facet.read and facet.write):
             raise Misfit(f"it is a {type(result).__name__}, whose content cannot be set")
         if isinstance(result, torch.Tensor) and isinstance(saved[0], Composed):
             if address_of(twin := self.build(None, saved[0], path)) != address_of(result):
@@ -438,7 +440,13 @@ class Loader:
         facet.write(result, data)
 
     def _blank(self, live: Any, saved: Instance, path: str) -> Any:
-        return rebuilding.blank(self._class(live, saved.class_name, path), saved, path)
+        self._require_last(kind := self._class(live, saved.class_name, path))
+        return rebuilding.blank(kind, saved, path)
+
+    def _require_last(self, kind: type) -> None:
+        """Also before one is made: dropping it unfinished would run its clean-up."""
+        if issubclass(kind, parts.MOVING) and not self.may_run_code:
+            raise Misfit("it is an iterator, which is moved only as the replay ends")
 
     def _class(self, live: Any, name: str, path: str) -> Any:
         if names.class_name(type(live)) == name:

@@ -133,5 +133,5 @@ def test_it_ends_as_under_plain_python(seed):
 
 
 def test_it_notices_if_the_headers_are_not_stored(monkeypatch):
-    monkeypatch.setattr(Headers, "slots", lambda self: {})
+    monkeypatch.setattr(Headers, "slots", lambda self, apart: {})
     assert any(map(differs, range(24)))

@@ -1,6 +1,7 @@
 """Generators that training makes, and that the code of a resume does not make again."""
 
 import contextlib
+import gc
 import heapq
 from types import SimpleNamespace
 
@@ -144,6 +145,27 @@ def test_it_takes_what_it_is_sent_and_runs_its_finally():
         return seen
 
     assert_exact(training)
+
+
+def test_no_finally_runs_on_the_way(capsys):
+    def closing():
+        try:
+            yield from ITEMS
+        finally:
+            print("closed")
+
+    def training(run, tick):
+        items = None
+        for _ in run.epochs(1):
+            for _ in run.steps(range(3)):
+                next(items := items or closing())
+                tick()
+            assert capsys.readouterr().out == ""
+
+    attempt(training, stop_at=1)
+    gc.collect()
+    capsys.readouterr()
+    assert isinstance(attempt(training).result, tuple)
 
 
 def test_one_that_its_own_closure_leads_to_comes_back_once():
