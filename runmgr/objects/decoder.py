@@ -290,7 +290,7 @@ class Decoder:
 
 def is_struct(kind: type) -> bool:
     """Whether it is a tuple with named fields that is written in C, as `torch.topk` returns."""
-    return "n_sequence_fields" in vars(kind)
+    return "n_sequence_fields" in vars(kind) and "__new__" in vars(kind)
 
 
 def as_dataclass(class_name: str, fields: dict[str, Any]) -> Any:

@@ -59,7 +59,7 @@ class Headers:
     def __init__(self, variables: Variables) -> None:
         self._variables = variables
         self._set_up: tuple[str, tuple[int, ...]] | None = None
-        self._first: dict[str, Any] = {}  # The constants in its slots, and the `id` of all else.
+        self._first: dict[str, Any] = {}  # The constants among its parts.
         self._is_derived = False
 
     def _loops(self) -> Iterator[_For]:
@@ -74,7 +74,8 @@ class Headers:
         first, outermost = next(self._loops(), None), next(self._variables.plain_loops(), None)
         if first and outermost == (first.frame, first.offset):  # A `while` would begin it anew.
             self._set_up, self._is_derived = first[:2], first.name in derived
-            self._first = {name: _mark(each.value) for name, each in _slots_of(first).items()}
+            own = {name: each.value for name, each in _slots_of(first).items()}
+            self._first = {name: each for name, each in own.items() if parts.is_constant(each)}
 
     def left_to_the_code(self) -> list[str]:
         """The loops whose variables a resume does not put back."""
@@ -91,7 +92,10 @@ class Headers:
             return True
         if type(value) is _RANGE or name.endswith(_COUNTS):  # The replay moves them on.
             return False
-        return self._is_derived or not _is_same(self._first.get(name, parts.ABSENT), _mark(value))
+        is_given = is_iterator(value) or callable(value)
+        return self._is_derived or not (
+            is_given or _is_same(self._first.get(name, parts.ABSENT), value)
+        )
 
     def to_store(self, apart: Container[int]) -> dict[str, Any]:
         """`apart`: the ids of the iterators that are put back in another way."""
@@ -102,10 +106,6 @@ class Headers:
         """By the name of their loop, with which their own names begin."""
         found = {each.name: _slots_of(each, apart) for each in self._loops()}
         return found | {_AUTOCAST: {_AUTOCAST: Slot(_autocast(), _set_autocast)}}
-
-
-def _mark(value: Any) -> Any:
-    return value if parts.is_constant(value) else id(value)
 
 
 def _slots_of(loop: _For, apart: Container[int] = ()) -> dict[str, Slot]:
@@ -126,13 +126,11 @@ def _slots(
     if type(value) is GeneratorType and not value.gi_running and (frame := value.gi_frame):
         file = frame.f_code.co_filename
         if services.is_listed(frame.f_globals.get("__name__", "")) and not is_our_file(file):
-            held = [each for each in enumerate(stacks.values(frame, value)) if is_iterator(each[1])]
-            for index, inner in held[
-                :1
-            ]:  # By the same name, as it may be there only on a terminal.
-                yield from _slots(
-                    name, inner, functools.partial(stacks.replace, frame, index), apart
-                )
+            # It adds nothing to the name, as a bar may be there only on a terminal.
+            held = (e for e in enumerate(stacks.values(frame, value)) if is_iterator(e[1]))
+            for index, inner in itertools.islice(held, 1):
+                put = functools.partial(stacks.replace, frame, index)
+                yield from _slots(name, inner, put, apart)
         elif replace and is_users_file(file):
             yield name, Slot(value, replace)
     elif _is_builtin(value) and (own := _held_by(value)):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from runmgr.objects import parts
+from runmgr.objects import parts, recipes
 from runmgr.objects.baseline import (
     LONG,
     Baseline,
@@ -59,6 +59,7 @@ def note_data(groups: Iterable[Group], skipped: Numbers, keeps_copies: bool) -> 
             for row in np.flatnonzero(~bulk.search(skipped, group.addresses)[0]).tolist():
                 group.digests[row] = found = parts.digest(value := group.objects[row])
                 is_small = facet.write and not issubclass(type(value), (*ARRAYS, *parts.MOVING))
+                is_small = is_small and not recipes.is_refilled(type(value))
                 if keeps_copies and is_small and found is not None:
                     group.copies[row] = facet.read(value)
 

@@ -37,6 +37,27 @@ def test_one_that_training_shuffles_and_maps_comes_back(where):
     assert_exact(training, places=4)
 
 
+def test_the_files_that_go_with_the_process_are_stored():
+    def training(run, tick):
+        whole, seen = made("a file"), []
+        for epoch in run.epochs(2):
+            whole = whole.shuffle(seed=epoch)
+            for batch in run.steps(DataLoader(whole, 4)):
+                seen.append(batch["x"].tolist())
+                tick()
+        return seen
+
+    datasets.disable_caching()
+    try:
+        expected = attempt(training, "unbroken").result
+        assert attempt(training, stop_at=3).result is None
+        for file in Path(datasets.fingerprint.get_temporary_cache_files_directory()).iterdir():
+            file.unlink()
+        assert attempt(training)[:2] == (expected, "")
+    finally:
+        datasets.enable_caching()
+
+
 def test_a_table_in_a_file_is_not_copied_into_a_checkpoint():
     def training(run, tick):
         whole = made("two files", rows=100_000)

@@ -103,6 +103,18 @@ def test_tables_that_training_changes_come_back_in_place():
         assert_same_table(found, expected)
 
 
+def test_a_table_that_the_top_of_the_epoch_changes_is_changed_once():
+    def training(run, tick):
+        table = pd.DataFrame({"weight": [1.0, 2.0]})
+        for _ in run.epochs(2):
+            table["weight"] *= 2
+            for _ in run.steps(range(3)):
+                tick()
+        return table
+
+    assert_same_table(*beside_plain(training))
+
+
 def test_rows_as_batches_are_the_same_although_using_one_fills_a_cache():
     def training(run, tick):
         table, seen = pd.DataFrame({"x": range(6), "name": list("abcdef")}), []

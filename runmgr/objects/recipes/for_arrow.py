@@ -1,6 +1,5 @@
 """Arrow's tables, and those of `datasets`. One that lies in a file is stored as its path."""
 
-import operator
 from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
@@ -40,13 +39,18 @@ def _datasets() -> Any:
     return import_module("datasets.table")
 
 
-def _mapped(path: str, replays: list[Any]) -> Any:
+def _mapped_pieces(table: Any) -> Sequence[Any]:
+    """Without its cache, `datasets` writes files that it deletes as the process ends."""
+    is_temporary = import_module("datasets.config").TEMP_CACHE_DIR_PREFIX in table.path
+    return (table.table, None) if is_temporary else (table.path, table.replays)
+
+
+def _mapped(source: Any, replays: list[Any] | None) -> Any:
+    if replays is None:
+        return _datasets().InMemoryTable(source)
     if any(name not in _REPEATABLE for name, *_ in replays):
-        raise Misfit(f"it is the table in {path}, changed in a way that runmgr does not repeat")
-    try:
-        return _datasets().MemoryMappedTable.from_file(path, replays)
-    except OSError as error:
-        raise Misfit(f"it is the table in {path}, which cannot be read ({error})") from None
+        raise Misfit(f"it is the table in {source}, changed in a way that runmgr does not repeat")
+    return _datasets().MemoryMappedTable.from_file(source, replays)
 
 
 def _joined(state: dict[str, Any]) -> Any:
@@ -65,6 +69,6 @@ RECIPES = {
     "datasets.InMemoryTable": Recipe(
         lambda each: [each.table], lambda table: _datasets().InMemoryTable(table)
     ),
-    "datasets.MemoryMappedTable": Recipe(operator.attrgetter("path", "replays"), _mapped),
+    "datasets.MemoryMappedTable": Recipe(_mapped_pieces, _mapped),
     "datasets.ConcatenationTable": Recipe(lambda each: [each.__getstate__()], _joined),
 }
