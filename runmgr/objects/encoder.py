@@ -331,17 +331,22 @@ class Encoder:
             if not layouts.has_own_memory(tensor):
                 return self._once(id(tensor), self._subclass, tensor, path)
         if tensor.is_sparse:
-            parts = self._items([tensor._indices(), tensor._values()], path)
+            parts = self._pieces(tensor, ("_indices", "_values"), path)
             coalesced = tensor.is_coalesced()
             return {"$": "sparse", "items": parts, "shape": [*tensor.shape], "coalesced": coalesced}
         if indices := _INDICES.get(tensor.layout):
-            pieces = self._items([getattr(tensor, each)() for each in (*indices, "values")], path)
+            pieces = self._pieces(tensor, (*indices, "values"), path)
             layout = str(tensor.layout).removeprefix("torch.")
             return {"$": "compressed", "items": pieces, "shape": [*tensor.shape], "layout": layout}
         if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_quantized:
             raise _unstorable(path, "a meta, quantized or MKL-DNN tensor")
         address = 0 if tensor.is_xla else tensor.data_ptr()
         return self._once(address or id(tensor), self._dense, tensor, path)
+
+    def _pieces(self, sparse: Any, getters: Iterable[str], path: str) -> list[Any]:
+        """As bare tensors, since the decoder joins them before any record is resolved."""
+        found = (getattr(sparse, each)() for each in getters)
+        return [self.by_type(each, f"{path}/{index}") for index, each in enumerate(found)]
 
     def _once(self, key: int, encode: Callable[[Any, str], Any], tensor: Any, path: str) -> Any:
         """Tied tensors share one node, and so one name."""

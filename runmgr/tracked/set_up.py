@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import xxhash
 
-from runmgr.objects import parts
+from runmgr.objects import parts, recipes, services
 from runmgr.objects.baseline import Baseline
 from runmgr.objects.search import ARRAYS, give_up_unreached, note_data
 from runmgr.tensors.bulk import Numbers
@@ -77,8 +77,8 @@ class SetUp:
 
     def has_foreign_parts(self, root: str) -> bool:
         roots = [index for index, name in enumerate(self.baseline.roots) if name == root]
-        foreign = (g for g in self.baseline.groups if g.shape.role is parts.Treatment.FOREIGN)
-        return self.is_over or any(np.isin(group.roots, roots).any() for group in foreign)
+        own = (group.kinds[np.isin(group.roots, roots)] for group in self.baseline.groups)
+        return self.is_over or any(_is_foreign(kind) for kinds in own for kind in set(kinds))
 
     def note_settings(self, values: Iterable[Any]) -> None:
         """Of these, and of every module. A setting is a public attribute's number."""
@@ -99,6 +99,11 @@ class SetUp:
     def release(self) -> None:
         self.awaits_state, self.loaded = False, [] if self.is_over else self.loaded
         self.baseline.let_go()
+
+
+def _is_foreign(kind: type) -> bool:
+    is_in_c = parts.shape_of(kind).role is parts.Treatment.FOREIGN or services.is_fixed(kind)
+    return is_in_c and not recipes.is_refilled(kind)
 
 
 def setting_name(owner: Any, attribute: str) -> str:

@@ -115,6 +115,26 @@ def test_a_table_that_the_top_of_the_epoch_changes_is_changed_once():
     assert_same_table(*beside_plain(training))
 
 
+def test_a_table_that_a_state_dict_leaves_out_comes_back():
+    class Tracker:
+        def state_dict(self):
+            return {}
+
+        def load_state_dict(self, state):
+            pass
+
+    def training(run, tick):
+        (tracker := Tracker()).table = pd.DataFrame({"seen": [0.0]})
+        run.restore(tracker=tracker)
+        for _ in run.steps(until=5):
+            tracker.table += 1
+            tracker.graphs = torch.eye(2).to_sparse_csr(), torch.eye(2).to_sparse()
+            tick()
+        return tracker.table
+
+    assert_same_table(*beside_plain(training))
+
+
 def test_rows_as_batches_are_the_same_although_using_one_fills_a_cache():
     def training(run, tick):
         table, seen = pd.DataFrame({"x": range(6), "name": list("abcdef")}), []
