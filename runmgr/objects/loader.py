@@ -430,11 +430,13 @@ class Loader:
         if isinstance(data := saved[0], Leaf | np.ndarray):
             facet.write(result, data)
             return
-        is_foreign = parts.shape_of(type(result)).role is Treatment.FOREIGN
-        is_foreign = is_foreign and self._baseline.number_of(result) is not None
-        is_whole = parts.own_dict(result) if is_moving else is_foreign
-        before = facet.read(result) if is_whole else None  # A blank one may crash on that.
-        data = (self.build if is_moving else self.revived)(before, data, path)
+        # Only one that is complete is read: a blank one may crash on that.
+        if is_moving:
+            data = self.build(facet.read(result) if parts.own_dict(result) else None, data, path)
+        else:
+            is_foreign = parts.shape_of(type(result)).role is Treatment.FOREIGN
+            has_like = is_foreign and self._baseline.number_of(result) is not None
+            data = self.revived(facet.read(result) if has_like else None, data, path)
         if is_moving and digests.of_pickle(_place(facet, result)) != digests.of_pickle(_last(data)):
             self.has_run_code = True
         facet.write(result, data)

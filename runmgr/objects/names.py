@@ -36,6 +36,10 @@ def by_name(name: str) -> Any:
     return found.__func__ if type(found) is staticmethod else found
 
 
+def builtin_base(kind: type) -> Any:
+    return next(base for base in kind.__mro__ if base.__module__ in ("builtins", "types"))
+
+
 def descendants(base: type) -> Iterator[type]:
     kind: type
     pending, seen = [base], {id(base)}

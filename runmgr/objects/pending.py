@@ -20,6 +20,7 @@ from torch.utils.hooks import RemovableHandle
 from runmgr.credentials import is_credential
 from runmgr.errors import Misfit
 from runmgr.objects import frames, services, stacks
+from runmgr.objects.iterators import is_iterator
 from runmgr.usercode import is_users_file
 
 MANAGER, OPERAND = "with ", "operand "
@@ -49,7 +50,7 @@ def _is_state(value: Any, frame: FrameType) -> bool:
         line = _line(frame.f_code, frame.f_lasti)
         assigned, own = {n for s in line for n in frames.accesses(s)[1]}, frames.variables(frame)
         return any(own.get(n) is value and not is_credential(n, value) for n in assigned)
-    return not (issubclass(kind, _LEFT) or hasattr(kind, "__next__") or services.is_service(kind))
+    return not (issubclass(kind, _LEFT) or is_iterator(value) or services.is_service(kind))
 
 
 def _managers(manager: Any) -> Iterator[tuple[str, Any]]:

@@ -47,7 +47,7 @@ def blank(kind: Any, saved: Instance, path: str) -> Any:
             "place before the loop."
         )
     base = parts.content_type(kind)
-    instance = (base or _builtin_base(kind)).__new__(kind)
+    instance = (base or names.builtin_base(kind)).__new__(kind)
     if base is deque:
         deque.__init__(instance, (), saved.content.maxlen)
     elif base is defaultdict:
@@ -87,11 +87,7 @@ def tuple_like(saved: Any, items: list[Any]) -> Any:
 
 def blanks_like(first: Any, count: int) -> list[Any]:
     """As many as this of what `blank` has made, for a class that extends no container."""
-    return list(map(_builtin_base(type(first)).__new__, itertools.repeat(type(first), count)))
-
-
-def _builtin_base(kind: type) -> Any:
-    return next(base for base in kind.__mro__ if base.__module__ in ("builtins", "types"))
+    return list(map(names.builtin_base(type(first)).__new__, itertools.repeat(type(first), count)))
 
 
 def method_of(owner: Any, name: str) -> Any:

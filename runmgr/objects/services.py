@@ -113,6 +113,7 @@ def is_closed(kind: type) -> bool:
     return _is_among(_names(kind), _CLOSED)
 
 
+@per_class
 def is_whole(kind: type) -> bool:
     return _is_among(_names(kind), _WHOLE) and not _is_among(_names(kind), "pandas.core.groupby")
 

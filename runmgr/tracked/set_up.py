@@ -77,7 +77,9 @@ class SetUp:
 
     def has_foreign_parts(self, root: str) -> bool:
         roots = [index for index, name in enumerate(self.baseline.roots) if name == root]
-        own = (group.kinds[np.isin(group.roots, roots)] for group in self.baseline.groups)
+        roles = parts.Treatment.FOREIGN, parts.Treatment.CODE  # The others may have millions.
+        groups = (group for group in self.baseline.groups if group.shape.role in roles)
+        own = (group.kinds[np.isin(group.roots, roots)] for group in groups)
         return self.is_over or any(_is_foreign(kind) for kinds in own for kind in set(kinds))
 
     def note_settings(self, values: Iterable[Any]) -> None:

@@ -14,6 +14,7 @@ from runmgr.objects.changes import Untracked
 from runmgr.objects.encoder import Encoder
 from runmgr.objects.graph import Graph, Scope
 from runmgr.objects.headers import Headers
+from runmgr.objects.iterators import is_iterator
 from runmgr.objects.names import description
 from runmgr.objects.records import Composed, Delta, Later, Supplied, Whole
 from runmgr.objects.switches import Switches
@@ -382,4 +383,4 @@ def _can_be_stored(data: Any) -> bool:
         parts.Treatment.OBJECT,
         parts.Treatment.VALUE,
         parts.Treatment.CONSTANT,
-    ) and not hasattr(type(data), "__next__")
+    ) and not is_iterator(data)

@@ -375,3 +375,15 @@ def test_what_the_users_subclass_adds_to_a_service_comes_back():
         return writer.calls, writer.losses
 
     assert_exact(training)
+
+
+def test_a_buffer_that_is_a_conjugate_view_comes_back():
+    def training(run, tick):
+        (model := nn.Linear(1, 1)).register_buffer("phase", torch.tensor([1 + 2j]).conj())
+        for _ in run.steps(until=5):
+            model.phase.mul_(2j)
+            tick()
+        return model.phase.tolist()
+
+    found, expected = beside_plain(training)
+    assert found == expected

@@ -30,21 +30,17 @@ def _image(mode: str, size: tuple[int, int], data: Any, colours: Any, info: Any)
     return image
 
 
-def _builtin(kind: type) -> Any:
-    return next(base for base in kind.__mro__ if base.__module__ == "builtins")
-
-
 def _error_pieces(error: Any) -> Sequence[Any]:
     """Not its traceback, which holds frames."""
-    arguments = _builtin(type(error)).__reduce__(error)[1]
+    arguments = names.builtin_base(type(error)).__reduce__(error)[1]
     return names.class_name(type(error)), arguments, dict(vars(error))
 
 
 def _error(name: str, arguments: tuple[Any, ...], attributes: dict[str, Any]) -> Any:
     if (kind := names.find_class(name, BaseException)) is None:
         raise Misfit(f"it is a {name}, a class that the program has not defined by now")
-    error = _builtin(kind).__new__(kind, *arguments)
-    _builtin(kind).__init__(error, *arguments)
+    error = names.builtin_base(kind).__new__(kind, *arguments)
+    names.builtin_base(kind).__init__(error, *arguments)
     vars(error).update(attributes)
     return error
 
