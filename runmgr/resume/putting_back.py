@@ -255,7 +255,7 @@ class PuttingBack:
         """What a `load_state_dict` has set stays, unless it is a setting or we fill the old one."""
         if (loaded := self._lookup.exempt.attributes.get(id(value))) is not None:
             return lambda key, first: key not in loaded
-        if not self._loads_itself(path[0]):
+        if not (self._loads_itself(path[0]) or self._lookup.is_plain_load):
             return lambda key, first: True
         return lambda key, first: (
             id(first) in targets or (self.has_trained and is_setting(key, first))

@@ -273,6 +273,10 @@ class Restorer:
         tracked = self._tracker.objects[name]
         if tracked.is_random and self._ranks.rank and not self._same_ranks:
             return
+        if lookup.is_plain_load and tracked.has_own_code():
+            stored = stored._replace(state=tracked.plain_state(stored))
+            if stored.state is None:
+                return
         stored = stored._replace(state=self._retuner.retuned(name, tracked.value, stored.state))
         try:
             if not (is_again and tracked.load_lightly(stored, lookup)):
@@ -331,8 +335,22 @@ class Restorer:
         self._read_again_if_changed()
         with closing(self._lookup(is_last=True)) as lookup:
             self._change_named(objects, lookup, {})
+        putting, lookup = self._load_all(skipped, around, is_plain=False)
+        if not self._is_imported and any(each.has_own_code() for each in objects.values()):
+            lookup.close()
+            self._read_again_if_changed()
+            putting, lookup = self._load_all(skipped, around, is_plain=True)
+        if putting:
+            putting.compare(has_same_setup=self._same_ranks and not self._changes)
+        lookup.close()
+
+    def _load_all(
+        self, skipped: list[str], around: Any, is_plain: bool
+    ) -> tuple[PuttingBack | None, Lookup]:
+        objects = self._tracker.objects
         for _ in range(2):  # Moving an iterator runs the user's code, whose effects are undone too.
             lookup, shared = self._lookup(is_last=True), Sharing()
+            lookup.is_plain_load = is_plain
             middle = [n for n, kind in self._kinds.items() if KINDS[kind].turn == 0]
             first = {name: self._stored(name, shared) for name in middle}
             first = {n: stored for n, stored in first.items() if n in objects and n not in skipped}
@@ -355,9 +373,7 @@ class Restorer:
         for name, stored in waiting.items():
             self._catch_up(name, stored)
         self._load(waiting, lookup)
-        if putting:
-            putting.compare(has_same_setup=self._same_ranks and not self._changes)
-        lookup.close()
+        return putting, lookup
 
     def _optimizers(self) -> list[TrackedOptimizer]:
         return [e for e in self._tracker.objects.values() if isinstance(e, TrackedOptimizer)]

@@ -44,6 +44,7 @@ class Lookup:
         self.left_alone: Iterable[Any] = ()  # Further objects that others restore.
         self.held_outside: Callable[[str | None], Numbers] = Scope().held_outside
         self.is_last_load = False  # No more code runs before training goes on.
+        self.is_plain_load = False  # It follows the objects' own loaders, and corrects them.
         self.is_past_first_loop = False  # Whether the checkpoint is from after the first loop.
         self.has_changes = False  # Whether the hyperparameters have changed since.
         self.has_structure = False  # Whether each module has been given its layers and buffers.

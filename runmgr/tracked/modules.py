@@ -1,5 +1,6 @@
 """Modules: their weights under plain keys, and what `state_dict` leaves out."""
 
+import functools
 import inspect
 import sys
 from collections import OrderedDict
@@ -14,6 +15,7 @@ from runmgr.objects import digests
 from runmgr.objects.leaves import set_grad
 from runmgr.objects.records import Placeholder, fit_tree
 from runmgr.tensors import layouts, sharded
+from runmgr.tracked import own_code
 
 _SYNCED = "require_forward_param_sync"
 # Looked up only if imported: some of these take seconds to import.
@@ -103,6 +105,32 @@ class View:
             if tensor is not None and name not in vars(part).get("_non_persistent_buffers_set", ())
         }
 
+    def weights(self) -> dict[str, Any]:
+        return self.tensors("_parameters") | self.kept_buffers()
+
+    @functools.cached_property
+    def given(self) -> dict[str, Any]:
+        """Its state, for a save that asks more than once."""
+        return self.state()
+
+    @functools.cached_property
+    def has_own_saver(self) -> bool:
+        return own_code.saves(*self.parts.values())
+
+    def left_out(self) -> set[str]:
+        """The weights that its `state_dict` lacks. They are unnamed state."""
+        return self.weights().keys() - self.given.keys() if self.has_own_saver else set()
+
+    def altered(self) -> dict[str, Any]:
+        """The weights under whose keys its `state_dict` has something else."""
+        pairs = ((key, each, self.given.get(key, each)) for key, each in self.weights().items())
+        return {key: each for key, each, given in pairs if not _is_copy(given, each)}
+
+    def load_plainly(self, state: Mapping[str, Any]) -> None:
+        for key, live in self.weights().items():
+            if isinstance(state.get(key), torch.Tensor | sharded.Shards) and has_shape(key, live):
+                layouts.copy(live.detach(), sharded.fit(state[key], live))
+
     def other_shapes(self, live: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, str]:
         """Quantization's observers are left out: they resize their buffers as they load."""
         if not (found := other_shapes(live, saved)):
@@ -150,6 +178,22 @@ class View:
 
 def _is_for_quantization(part: nn.Module) -> bool:
     return any(kind.__module__.startswith("torch.ao.quantization.") for kind in type(part).mro())
+
+
+def _is_copy(given: Any, weight: torch.Tensor) -> bool:
+    if given is weight or not isinstance(given, torch.Tensor):
+        return given is weight
+    given, weight = sharded.local(given), sharded.local(weight)
+    if not (layouts.has_own_memory(weight) and layouts.is_strided(weight)):
+        return type(given) is type(weight)
+    is_alike = (given.shape, given.dtype, given.layout) == (
+        weight.shape,
+        weight.dtype,
+        weight.layout,
+    )
+    return is_alike and (
+        given.data_ptr() == weight.data_ptr() or given.equal(weight.to(given.device))
+    )
 
 
 def _is_plain(live: Any, saved: Any) -> bool:

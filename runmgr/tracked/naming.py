@@ -31,10 +31,7 @@ _KINDS = (nn.Module, Optimizer, LRScheduler)
 
 
 def _weights(module: nn.Module) -> dict[int, Any]:
-    view = View(module)
-    return {
-        id(t): t for t in (*view.tensors("_parameters").values(), *view.kept_buffers().values())
-    }
+    return {id(each): each for each in View(module).weights().values()}
 
 
 def _short(where: str) -> str:

@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -11,10 +11,13 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from runmgr import compat, patching
+from runmgr.errors import CheckpointError
 from runmgr.objects import parts, rebuilding
+from runmgr.objects.encoder import Encoder
 from runmgr.objects.parts import SCALARS
-from runmgr.objects.records import children
+from runmgr.objects.records import children, everything_in
 from runmgr.tensors import cuda_graphs, sharded
+from runmgr.tracked import own_code
 from runmgr.tracked.in_place import InPlace
 
 _NOT_SETTINGS = ("params", "param_names")
@@ -32,15 +35,8 @@ def can_copy_late(optimizer: Optimizer) -> bool:
     """
     return (
         is_torchs_own(optimizer)
-        and not optimizer._optimizer_state_dict_pre_hooks
-        and not optimizer._optimizer_state_dict_post_hooks
+        and not own_code.saves(optimizer)
         and not any(group.get("capturable") for group in optimizer.param_groups)
-    )
-
-
-def has_own_loader(optimizer: Optimizer) -> bool:
-    return type(optimizer).load_state_dict is not Optimizer.load_state_dict or bool(
-        getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", None)
     )
 
 
@@ -150,6 +146,33 @@ def misfit(optimizer: Optimizer, saved: Any) -> str | None:
     return None
 
 
+class _Bare(Optimizer):
+    """Another optimizer's state and groups, which torch's code alone saves and loads."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        own = {"state": optimizer.state, "param_groups": optimizer.param_groups}
+        self.__setstate__(own | {"defaults": {}})
+
+
+def plain_state(optimizer: Optimizer, given: Any) -> Any:
+    """What it holds, with None for each state that is `given` as it is. None if unstorable."""
+    with suppress(AttributeError, KeyError, CheckpointError):
+        plain = _Bare(optimizer).state_dict()
+        there = given["state"] if is_standard(optimizer, given) else {}
+        states = plain["state"].items()
+        plain["state"] = {k: None if _is_copy(there.get(k), v) else v for k, v in states}
+        if not any(map(sharded.is_sharded, everything_in(plain))):
+            Encoder().encode(plain)
+            return plain
+    return None
+
+
+def _is_copy(given: Any, state: Any) -> bool:
+    if not (isinstance(given, dict) and isinstance(state, dict)):
+        return False
+    return given.keys() == state.keys() and all(given[key] is state[key] for key in state)
+
+
 class _Sealed:
     """A value that torch's `load_state_dict` would cast, or take apart and put together wrongly."""
 
@@ -165,13 +188,15 @@ def load(
     dtypes: list[str],
     on_host: list[str],
     revive: Callable[[Any, Any], Any],
-    foreign: Callable[[], Iterable[torch.Tensor]] = tuple,
+    foreign: Callable[[], Iterable[torch.Tensor]],
+    is_plain: bool,
 ) -> None:
     """Copy `saved` into the optimizer's tensors. Where it has none, it takes over those of `saved`.
 
     `owners` are its parameters in the stored order, and `dtypes` what those had at the save.
     `revive` completes stored plain objects, given what lies in their place.
     `foreign` gives the tensors of other tracked objects, with which its state may share memory.
+    `is_plain`: no code of its class runs. Even Adam's turns a subclass's count into a tensor.
     """
 
     def protected() -> Iterator[torch.Tensor]:
@@ -201,7 +226,10 @@ def load(
         key: _fitted(values, by_key.get(key), optimizer, complete, place)
         for key, values in saved["state"].items()
     }
-    seals = not has_own_loader(optimizer)
+    seals, loader = (
+        is_plain or not own_code.loads(optimizer),
+        _Bare(optimizer) if is_plain else optimizer,
+    )
     given = {
         key_here[id(by_key[key])] if is_reordered and key in by_key else key: (
             _sealed(values) if seals and key in by_key else values
@@ -223,8 +251,8 @@ def load(
     # Its own loader may make copies of what it is given, which a captured graph would not use.
     is_captured = not seals and optimizer.state and cuda_graphs.exist()
     captured = {p: copy.copy(state) for p, state in optimizer.state.items()} if is_captured else {}
-    with compat.casting_optimizer_state(), _keeping_containers(optimizer):
-        optimizer.load_state_dict(rest | {"state": given, "param_groups": groups})
+    with compat.casting_optimizer_state(), _keeping_containers(loader):
+        loader.load_state_dict(rest | {"state": given, "param_groups": groups})
 
     for group, old in zip(optimizer.param_groups, old_groups, strict=True):
         for key in group.keys() & old.keys() - {"lr", *_NOT_SETTINGS}:
@@ -245,7 +273,7 @@ def load(
 @contextmanager
 def _keeping_containers(optimizer: Optimizer) -> Iterator[None]:
     """torch loads into new groups, but a wrapper or a variable may hold those that are there."""
-    if not has_hooks(optimizer):
+    if not hasattr(optimizer, "_optimizer_load_state_dict_post_hooks"):
         yield
         return
     state: Any = optimizer.state

@@ -15,7 +15,7 @@ from runmgr.objects.parts import SCALARS
 from runmgr.objects.records import Placeholder
 from runmgr.tensors import sharded
 from runmgr.tracked import keys as key_names
-from runmgr.tracked import modules
+from runmgr.tracked import modules, own_code
 
 _META = torch.device("meta")
 
@@ -109,7 +109,7 @@ def _doubtful(view: modules.View, live: Mapping[str, Any], loaded: Mapping[str, 
     """The keys to verify after loading: custom code may skip them, or a tie overwrite them."""
     own = [*view.tensors("_parameters").values(), *view.tensors("_buffers").values()]
     copied_by_torch = set(map(id, own))
-    picky = tuple(prefix for prefix, part in view.parts.items() if _has_own_loader(part))
+    picky = tuple(prefix for prefix, part in view.parts.items() if own_code.loads(part))
     last = {id(live[key]): value for key, value in loaded.items()}
 
     def is_sure(key: str) -> bool:
@@ -120,12 +120,6 @@ def _doubtful(view: modules.View, live: Mapping[str, Any], loaded: Mapping[str, 
         return is_plain and last[id(live[key])] is loaded[key]
 
     return [key for key in loaded if not is_sure(key)]
-
-
-def _has_own_loader(part: nn.Module) -> bool:
-    methods = type(part)._load_from_state_dict, type(part).load_state_dict
-    is_torchs = all(getattr(each, "__module__", "").startswith("torch.") for each in methods)
-    return not is_torchs or bool(part._load_state_dict_pre_hooks)
 
 
 def _copy(value: Any) -> Any:

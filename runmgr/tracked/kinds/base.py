@@ -141,6 +141,14 @@ class Tracked:
     def load(self, stored: Stored, lookup: Lookup) -> None:
         raise NotImplementedError
 
+    def has_own_code(self) -> bool:
+        """Whether a plain load must follow its own. See `own_code.py`."""
+        return False
+
+    def plain_state(self, stored: Stored) -> Any:
+        """What it really held, for that load. None if that is stored elsewhere, or not known."""
+        return None
+
     def load_lightly(self, stored: Stored, lookup: Lookup) -> bool:
         """Load again what may have changed since `load`, if that is little. Returns if it was."""
         return False

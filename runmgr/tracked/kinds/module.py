@@ -12,7 +12,7 @@ from runmgr.errors import CheckpointError, Misfit
 from runmgr.objects import changes, leaves, rng
 from runmgr.objects.graph import Scope
 from runmgr.tensors import layouts, sharded
-from runmgr.tracked import modules, published, retune
+from runmgr.tracked import modules, own_code, published, retune
 from runmgr.tracked.kinds.base import MODULE, Lookup, Stored, Tracked
 from runmgr.tracked.modules import View
 
@@ -88,8 +88,8 @@ class TrackedModule(Tracked):
         }
 
     def weights(self, lookup: Lookup) -> dict[str, Any]:
-        buffers = lookup.view(self.value).kept_buffers()
-        return self.parameters(lookup) | {f"{self.name}/{key}": b for key, b in buffers.items()}
+        prefix, left_out = f"{self.name}/", (view := lookup.view(self.value)).left_out()
+        return {prefix + key: each for key, each in view.weights().items() if key not in left_out}
 
     def scope(self, lookup: Lookup) -> Scope:
         return Scope(search=lookup.search)
@@ -103,7 +103,9 @@ class TrackedModule(Tracked):
 
     def stored(self, lookup: Lookup) -> Stored:
         view = lookup.view(self.value)
-        state, extras, buffers = view.state(), modules.extras(view), view.kept_buffers()
+        state, extras, buffers = view.given, modules.extras(view), view.kept_buffers()
+        if view.has_own_saver:
+            extras["plain"] = view.altered()
         if lookup.rank and not self.per_rank:
             # Each rank has running statistics of its own, and gradients unless DDP joined them.
             extras["buffers"] = {
@@ -117,7 +119,8 @@ class TrackedModule(Tracked):
                 self._rebound.add(key)
                 self._is_retyped |= dtype != buffers[key].dtype
         self._is_retyped |= self._dtypes != self._first_dtype(view)
-        extras |= {"built": self._built, "at_loop": self._at_loop, "rebound": sorted(self._rebound)}
+        rebound = sorted(self._rebound - view.left_out())
+        extras |= {"built": self._built, "at_loop": self._at_loop, "rebound": rebound}
         if not lookup.rank and (described := published.describe(view, state)):
             extras["published"] = described
         self._relaid |= {key for key, _ in self._layouts ^ _layouts(state)}
@@ -212,9 +215,21 @@ class TrackedModule(Tracked):
             self._followed[_signature(self.state())] = stored.extras["at_loop"]
         self._is_retyped |= bool(stored.extras.get("is_retyped"))
 
+    def has_own_code(self) -> bool:
+        return (view := View(self.value)).has_own_saver or own_code.loads(*view.parts.values())
+
+    def plain_state(self, stored: Stored) -> Any:
+        is_known = "plain" in stored.extras or not View(self.value).has_own_saver
+        return stored.state if is_known else None
+
     def load(self, stored: Stored, lookup: Lookup) -> None:
         state, extras = stored.state | stored.extras.get("buffers", {}), stored.extras
-        self._follow(stored, state, lookup)
+        plain = state | extras.get("plain", {})
+        if lookup.is_plain_load and self.has_own_code():
+            (view := View(self.value)).load_plainly(plain)
+            modules.load_extras(view, extras)
+            return
+        self._follow(stored, plain, lookup)
         view = View(self.value)
         rest = {k: v for k, v in state.items() if not isinstance(v, torch.Tensor | sharded.Shards)}
         view.load(state | lookup.loader().revived(None, rest, self.name))

@@ -12,7 +12,7 @@ from runmgr.errors import CheckpointError, Misfit
 from runmgr.messages import listed
 from runmgr.objects.graph import Graph, Scope
 from runmgr.tensors import cuda_graphs
-from runmgr.tracked import optimizers
+from runmgr.tracked import optimizers, own_code
 from runmgr.tracked.kinds.base import OPTIMIZER, Lookup, Stored, Tracked
 
 
@@ -85,6 +85,8 @@ class TrackedOptimizer(Tracked):
             names="\0".join([key or "" for key in lookup.keys_of(held)]),
             dtypes=[[str(dtype), len(list(run))] for dtype, run in itertools.groupby(dtypes)],
         )
+        if own_code.saves(self.value):
+            stored.extras["plain"] = optimizers.plain_state(self.value, stored.state)
         if self.replaced_in:
             stored.extras["class"] = type(self.value).__name__
         return stored
@@ -181,6 +183,17 @@ class TrackedOptimizer(Tracked):
             next(rest, old) if new is None else new for old, new in zip(held, named, strict=True)
         ]
 
+    def has_own_code(self) -> bool:
+        return own_code.saves(self.value) or own_code.loads(self.value)
+
+    def plain_state(self, stored: Stored) -> Any:
+        if not (plain := stored.extras.get("plain")):
+            return None if own_code.saves(self.value) else stored.state
+        states = plain["state"].items()
+        return plain | {
+            "state": {k: stored.state["state"][k] if v is None else v for k, v in states}
+        }
+
     def load(self, stored: Stored, lookup: Lookup) -> None:
         self._owners, extras = self._find_owners(stored, lookup), stored.extras
         dtypes = [name for name, count in extras.get("dtypes", ()) for _ in range(count)]
@@ -189,6 +202,8 @@ class TrackedOptimizer(Tracked):
             stored = stored._replace(state=revive(None, stored.state))
             if not cuda_graphs.exist():  # It must take those very tensors, and not their values.
                 self.value.state.clear()
+        # An import has no `dtypes`, and may need what a class does for its older versions.
+        is_plain = lookup.is_plain_load or ("dtypes" in extras and not self.has_own_code())
         self._make_room()
         if self._hook and self._hook.id not in self._hook.hooks_dict_ref():
             self._hook_in()  # It has been given the hooks that it had in the checkpoint.
@@ -200,8 +215,12 @@ class TrackedOptimizer(Tracked):
             extras.get("on_host", []),
             revive,
             foreign=lambda: lookup.all_parameters.values(),
+            is_plain=is_plain,
         )
         self._watch = optimizers.Watch(self.value)
+        self._watch.has_stepped |= (
+            not is_plain and self.has_own_code()
+        )  # It had the reader's memory.
         self._drop_deleted(stored)
 
     def _drop_deleted(self, stored: Stored) -> None:
@@ -218,7 +237,7 @@ class TrackedOptimizer(Tracked):
         if not optimizer.state:
             self._loads_when_empty = True
             return
-        may_copy = optimizers.has_own_loader(optimizer)
+        may_copy = own_code.loads(optimizer)
         if may_copy and self._loads_when_empty and not cuda_graphs.exist():
             self._watch = None  # It holds the tensors too.
             optimizer.state.clear()

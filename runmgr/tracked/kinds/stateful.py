@@ -10,7 +10,7 @@ from runmgr.objects import parts
 from runmgr.objects.graph import Scope
 from runmgr.objects.records import Composed, Instance, Supplied, everything_in
 from runmgr.tensors import sharded
-from runmgr.tracked import retune
+from runmgr.tracked import own_code, retune
 from runmgr.tracked.kinds.base import SCHEDULER, STATEFUL, Lookup, Stored, Tracked
 
 
@@ -20,8 +20,14 @@ def has_state(value: Any) -> bool:
     )
 
 
+def _has_own_code(schedule: Any) -> bool:
+    return own_code.saves(schedule) or own_code.loads(schedule)
+
+
 def _in_state(schedule: Any) -> set[str]:
     """The attributes that its `state_dict` holds. That has none of its functions."""
+    if _has_own_code(schedule):
+        return set()
     own = parts.own_attributes(schedule)
     held = {k: own[k] for k in own.keys() & schedule.state_dict().keys()}
     return {k for k, v in held.items() if not any(map(callable, v if type(v) is list else [v]))}
@@ -87,6 +93,9 @@ class TrackedScheduler(TrackedStateful):
     def stored_attributes(self) -> dict[int, set[str]]:
         schedulers = self.value, *retune.inner_schedulers(self.value)
         return {id(each): _in_state(each) for each in schedulers}
+
+    def has_own_code(self) -> bool:
+        return any(map(_has_own_code, (self.value, *retune.inner_schedulers(self.value))))
 
     def begin(self, state: Any) -> None:
         self.first = retune.schedule_settings(self.value, state)
