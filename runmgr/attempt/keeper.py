@@ -21,9 +21,9 @@ from runmgr.resume.checks import Checks
 from runmgr.resume.replay import Replay
 from runmgr.resume.start import Start
 from runmgr.store.manifest import Occasion
+from runmgr.tracked.capture import Capture
 from runmgr.tracked.kinds.base import MODULE, OPTIMIZER
 from runmgr.tracked.modules import stamps
-from runmgr.tracked.tracker import Capture
 from runmgr.tracked.unnamed import Unnamed
 
 

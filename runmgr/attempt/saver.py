@@ -32,7 +32,7 @@ from runmgr.tensors import bulk
 from runmgr.tensors import snapshot as snapshots
 from runmgr.tensors.frozen import Sharing, Shelf, SplitFiles, frozen_bytes
 from runmgr.tensors.snapshot import Buffers, Documents, Late, Snapshot
-from runmgr.tracked.tracker import Capture
+from runmgr.tracked.capture import Capture
 
 _WORTH_A_HINT = 100_000_000  # Bytes of frozen tensors.
 

@@ -8,9 +8,15 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from runmgr.data import libraries
-from runmgr.data.sources import END
-from runmgr.objects.loaders.components import parts
+from runmgr.data.sources import END, own_stream
+from runmgr.objects.loaders.components import attributes, is_iterator, parts
+from runmgr.objects.parts import Treatment, shape_of
 from runmgr.tracked.kinds.stateful import has_state
+
+
+def _is_hidden(value: Any) -> bool:
+    is_foreign = shape_of(type(value)).role in (Treatment.FOREIGN, Treatment.SERVICE)
+    return is_foreign or is_iterator(value) or (has_state(value) and own_stream(value) is None)
 
 
 class Holder:
@@ -44,8 +50,13 @@ class Holder:
         return libraries.has_shuffle_buffer(parts(self._dataset))
 
     def owners(self) -> list[Any]:
-        """The objects that its state puts in place."""
-        return [self.value, *filter(has_state, [self._dataset])]
+        """The objects that only its state puts in place. The rest of a stream is unnamed state."""
+        found = [self.value, *filter(has_state, [self._dataset])]
+        if (stream := own_stream(self.value)) is None:
+            return found
+        held = attributes(stream).values()
+        hidden = [each for each in held if any(map(_is_hidden, parts(each, without=[stream])))]
+        return [each for each in found if each is not stream] + hidden
 
     def state(self) -> Any:
         return copy.deepcopy(self.value.state_dict())

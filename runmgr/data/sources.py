@@ -11,7 +11,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from runmgr.data.libraries import is_bar, is_prepared, only_passes_on
-from runmgr.objects import iterators
+from runmgr.objects import iterators, parts
 from runmgr.objects.loaders import components, draws, orders, taps
 from runmgr.tracked.kinds.stateful import has_state
 
@@ -145,8 +145,9 @@ def readers(data: Any) -> list[Any]:
     if is_skippable(data):
         return [each for loader in loaders_of(data) for each in orders.opening_sources(loader)]
     data = unwrapped(data)
-    if state_holder(data) is not None or is_inert(data):
-        return [each for loader in loaders_of(data) for each in orders.order_sources(loader)]
+    if (holder := state_holder(data)) is not None or is_inert(data):
+        found = [each for loader in loaders_of(data) for each in orders.order_sources(loader)]
+        return found + components.parts(own_stream(holder))
     found = components.parts(data)
     opened = [tap.loader for tap in map(taps.tap_of, found) if tap and tap.loader is not None]
     return found + [g for each in opened for g in orders.held_generators(each).values()]
@@ -167,6 +168,12 @@ def state_holder(data: Any) -> Any:
         return data
     in_process = isinstance(data, DataLoader) and not data.num_workers
     return data.dataset if in_process and has_state(data.dataset) else None
+
+
+def own_stream(holder: Any) -> Any:
+    """The user's own object whose `state_dict` holds the position, if there is one."""
+    found = holder.dataset if issubclass(type(holder), DataLoader) else holder
+    return found if has_state(found) and parts.is_users(type(found)) else None
 
 
 def workers_of(data: Any) -> int:

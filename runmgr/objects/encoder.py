@@ -87,8 +87,8 @@ class Encoder:
         if not isinstance(around, Scope):
             is_given = around is not None
             around = Scope(around or {}, is_container=is_given, keeps_sharing=is_given)
-        # Unnamed state stores no tensor again that a named object has stored.
-        known = self.shared.tensors if around.is_unnamed else []
+        # These store no tensor again that a container or unnamed state has stored.
+        known = self.shared.tensors if around.is_unnamed or around.joins_containers else []
         self._tied = {each.data_ptr(): (node, each) for node, each in known if _is_dense(each)}
         self.graph = Graph(self, value, around, self.shared)
         try:

@@ -91,6 +91,7 @@ class Scope(NamedTuple):
     joins_containers: bool = False  # Whether its tensors may also be in named containers.
     left_out: tuple[type, ...] = ()  # Further types that are not stored: the code makes them.
     is_left: Callable[[str], bool] = lambda label: False  # By the setting `untracked`.
+    weight_with_gradient: Callable[[torch.Tensor], Any] = lambda tensor: None
     stand_ins: Mapping[int, Any] = {}  # By id: what to store for an object that others store.
 
 
@@ -264,7 +265,11 @@ class Graph:
             return scope.stand_ins[id(value)]
         if name := scope.names.get(id(value)):
             return Reference(name)
-        if not (isinstance(value, torch.Tensor) and (owner := scope.owner_of(value))):
+        if not isinstance(value, torch.Tensor):
+            return None
+        if scope.is_unnamed and (weight := scope.weight_with_gradient(value)) is not None:
+            return Composed("gradient", [weight])
+        if not (owner := scope.owner_of(value)):
             return None
         if owner.is_detached and scope.is_unnamed:
             return Composed("detached", [scope.search.exempt.weight_behind(value)])
@@ -558,7 +563,8 @@ class Graph:
 
     def last_resort(self, value: Any, path: str) -> Any:
         """A node for a value of a type that the encoder does not know, or None if none can be."""
-        if parts.is_plain(type(value)) and not self.is_active:
+        is_known = parts.is_plain(type(value)) or isinstance(value, rng.GENERATOR_TYPES)
+        if is_known and not self.is_active:
             self.is_active, self._is_at_root = True, False
             try:
                 return self.encode(value, path)

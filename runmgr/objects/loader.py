@@ -7,6 +7,7 @@ it may be a constant, or a slice of the dataset.
 """
 
 import array
+import dataclasses
 import functools
 import itertools
 import os
@@ -14,6 +15,7 @@ import types
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Container, Mapping, MutableMapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,7 +39,7 @@ from runmgr.objects import (
 )
 from runmgr.objects.baseline import Baseline, Path, label, objects_of
 from runmgr.objects.leaves import Leaf
-from runmgr.objects.memory import Memory, address_of
+from runmgr.objects.memory import Memory, address_of, place
 from runmgr.objects.parts import ABSENT, SCALARS, Treatment
 from runmgr.objects.records import (
     Composed,
@@ -219,7 +221,7 @@ class Loader:
                     target.detach().copy_(values)
                 return self._became(saved, values if target is None else target, target is None)
             case Leaf():
-                return self._became(saved, _leaf(target, live, saved), target is None)
+                return self._became(saved, self._leaf(target, live, saved, path), target is None)
             case Generator():
                 return self._became(saved, rebuilding.generator(target, saved), target is None)
             case np.ndarray():
@@ -242,6 +244,13 @@ class Loader:
         if is_new:
             self.made.append(result)
         return result
+
+    def result_of(self, saved: Any) -> Any:
+        """What a stored object has become, or ABSENT."""
+        if type(saved) is Kept:
+            with suppress(Misfit):
+                return self.kept(saved)
+        return self._results.get(id(saved), (None, ABSENT))[1]
 
     def written(self) -> set[int]:
         """The ids of what it has made or filled."""
@@ -328,6 +337,24 @@ class Loader:
             items = self._items(live, saved, path)
             methods.clear(result)
             (methods.update if isinstance(saved, set) else methods.extend)(result, items)
+
+    def _leaf(self, target: Any, live: Any, saved: Leaf, path: str) -> torch.Tensor:
+        """Something else may hold its gradient too."""
+        is_own = isinstance(saved.grad, torch.Tensor | sharded.Shards | None)
+        is_own = is_own and id(saved.grad) not in self._results
+        own = saved if is_own else dataclasses.replace(saved, grad=None)
+        if target is None:
+            data = sharded.fit(saved.data, live)
+            target = torch.nn.Parameter(data, False) if saved.is_parameter else data.detach()
+            target.requires_grad = saved.requires_grad
+            leaves.set_grad(target, own.grad)
+        else:
+            leaves.set_leaf(target, own)
+        if not is_own:
+            target.grad = self.build(None, saved.grad, path)
+        elif saved.grad is not None:
+            self._became(saved.grad, target.grad)
+        return target
 
     def _array(self, target: Any, saved: np.ndarray[Any, Any], path: str) -> Any:
         result = self._became(saved, saved if target is None else target, target is None)
@@ -424,10 +451,12 @@ class Loader:
         if not (facet and facet.read and facet.write):
             raise Misfit(f"it is a {type(result).__name__}, whose content cannot be set")
         if isinstance(result, torch.Tensor) and isinstance(saved[0], Composed):
-            if address_of(twin := self.build(None, saved[0], path)) != address_of(result):
-                result.data = twin
+            place(result, self.build(None, saved[0], path))
             return
-        if isinstance(data := saved[0], Leaf | np.ndarray):
+        if isinstance(saved[0], Leaf):
+            self._leaf(result, None, saved[0], path)
+            return
+        if isinstance(data := saved[0], np.ndarray):
             facet.write(result, data)
             return
         # Only one that is complete is read: a blank one may crash on that.
@@ -590,6 +619,8 @@ _COMPOSERS: dict[str, Callable[..., Any]] = {
         function, *arguments, **options
     ),
     "detached": torch.Tensor.detach,
+    "placed": place,
+    "gradient": leaves.gradient_of,
     "tensor": torch.from_numpy,
     "array": lambda tensor: tensor.detach().numpy(),
     "id": id,
@@ -724,14 +755,3 @@ def _empty_like(saved: Any, live: Any) -> Any:
     if isinstance(saved, deque):
         return deque(maxlen=saved.maxlen)
     return set() if isinstance(saved, set) else type(saved)()
-
-
-def _leaf(target: Any, live: Any, saved: Leaf) -> torch.Tensor:
-    if target is not None:
-        leaves.set_leaf(target, saved)
-        return target
-    data = sharded.fit(saved.data, live)
-    target = torch.nn.Parameter(data, False) if saved.is_parameter else data.detach()
-    target.requires_grad = saved.requires_grad
-    leaves.set_grad(target, saved.grad)
-    return target

@@ -2,7 +2,7 @@
 
 import bisect
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -70,6 +70,23 @@ def _has_plain_memory(value: Any) -> bool:
     return (
         _span(value) != (0, 0) and value.numel() > 0 and not (value.is_complex() or value.is_neg())
     )
+
+
+def placements(weights: Mapping[int, Any], others: Iterable[Any]) -> Iterator[Composed]:
+    """The weights, given by address, that lie in one of these, as after `vector_to_parameters`."""
+    for base in (each for each in others if type(each) is torch.Tensor):
+        start, end = _span(base)
+        is_whole = end - start == base.nbytes > 0 if start in weights else False
+        for each in weights.values() if is_whole and base.is_contiguous() else ():
+            is_part = type(each) in layouts.PLAIN and each.shape != base.shape
+            if is_part and _span(each) == (start, end) and each.dtype == base.dtype:
+                window = Window(base, each.storage_offset(), [*each.shape], [*each.stride()])
+                yield Composed("placed", [each, window])
+
+
+def place(tensor: torch.Tensor, memory: torch.Tensor) -> None:
+    if address_of(tensor) != address_of(memory):
+        tensor.data = memory
 
 
 class Owners:

@@ -5,6 +5,7 @@ tensor's values. None of the user's code is called to read or write attributes a
 """
 
 import array
+import ctypes
 import dataclasses
 import datetime
 import decimal
@@ -252,6 +253,8 @@ def shape_of(kind: type) -> Shape:
         return Shape(Treatment.SERVICE, _added_by_user(kind))
     if issubclass(kind, io.IOBase):
         return Shape(Treatment.SERVICE, data=Facet(files.position, files.seek))
+    if holds_c_numbers(kind):
+        return Shape(Treatment.FOREIGN, data=Facet(bytes, _set_c_numbers))
     if services.is_closed(kind):
         return Shape(Treatment.FOREIGN, data=Facet(_nothing, digest=_nothing))
     if _is_python(kind) and not services.is_whole(kind):
@@ -568,6 +571,19 @@ def _set_array(values: np.ndarray[Any, Any], data: np.ndarray[Any, Any]) -> None
 
 def _set_slice(value: Any, data: Any) -> None:
     value[:] = data
+
+
+def holds_c_numbers(kind: Any) -> bool:
+    """As `multiprocessing.Value` and `Array` do. An address means nothing in another process."""
+    if issubclass(kind, ctypes.Array):
+        return holds_c_numbers(kind._type_)
+    return issubclass(kind, ctypes._SimpleCData) and kind._type_ not in "PzZO"
+
+
+def _set_c_numbers(value: Any, data: bytes) -> None:
+    if len(data) != ctypes.sizeof(value):
+        raise Misfit("it has another size here")
+    ctypes.memmove(ctypes.addressof(value), data, len(data))
 
 
 def _set_stream(stream: io.BytesIO, data: tuple[bytes, int] | None) -> None:

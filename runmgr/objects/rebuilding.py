@@ -187,7 +187,7 @@ def fill_in_order(live: set[Any], items: list[Any], size: int) -> None:
     for item in live - set(items):
         live.discard(item)
     live.update(items)
-    if list(live) == items and set.__sizeof__(live) == size:
+    if [*map(hash, live)] == [*map(hash, items)] and set.__sizeof__(live) == size:
         return
     live.clear()
     slots = min((size - set.__sizeof__(live)) // _SET_SLOT_BYTES, 1 << 24)

@@ -1,5 +1,6 @@
-"""torch's global switches that decide the bits of a result, as the attributes of one object."""
+"""The globals of libraries that decide the bits of a result: switches, hooks and stores."""
 
+import fnmatch
 import functools
 import sys
 from collections.abc import Callable
@@ -38,7 +39,26 @@ _SWITCHES |= {
 }
 
 
+_HELD = {
+    "torch.nn.modules.module": "_global_*hooks*",
+    "torch.optim.optimizer": "_global_*hooks",
+    "pyro.poutine.runtime": "_PYRO_PARAM_STORE",
+}
+
+
+def in_libraries() -> dict[str, Any]:
+    """As roots."""
+    spaces = {module: vars(sys.modules[module]) for module in _HELD if module in sys.modules}
+    return {
+        f"{module}:{name}": space[name]
+        for module, space in spaces.items()
+        for name in fnmatch.filter(space, _HELD[module])
+    }
+
+
 class Switches:
+    """torch's, as the attributes of one object."""
+
     def read(self) -> dict[str, Any]:
         found = {}
         for name, (get, _) in _SWITCHES.items():

@@ -6,7 +6,7 @@ no iterator is moved, and no layers or hooks are touched.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -113,12 +113,13 @@ class PuttingBack:
         loader.may_run_code, loader.on_misfit = self._is_last, self._lose
         RemovableHandle.next_id = max(RemovableHandle.next_id, notes["next_hook"])
         now, named = unnamed.read(only_live=False), unnamed.tracker.objects
-        models = {
-            name: self._built(
-                named[name].value if name in named else None, saved, f"unnamed/names/{name}"
-            )
-            for name, saved in state["names"].items()
-        }
+        for name, saved in state["names"].items():
+            live, path = named[name].value if name in named else None, f"unnamed/names/{name}"
+            if name in notes["kinds"]:
+                with suppress(Misfit):  # If the code still needs it, what holds it fails too.
+                    loader.build(live, saved, path)
+            else:
+                self._built(live, saved, path)
         if state["data"] is not None and unnamed.data is not None:
             data = self._built(unnamed.data, state["data"], f"unnamed/data/{DATA}")
             unnamed.data = unnamed.data if data is ABSENT else data
@@ -157,6 +158,7 @@ class PuttingBack:
             edits = self._built(None, state["edits"][0], "unnamed/edits/the stream")
             unnamed.edits.log = {} if edits is ABSENT else edits
         unnamed.written |= loader.written()
+        models = {name: loader.result_of(saved) for name, saved in state["names"].items()}
         self._adopt({name: value for name, value in models.items() if value is not ABSENT})
         loader.on_misfit = None
 
@@ -253,12 +255,12 @@ class PuttingBack:
 
     def _rule(self, value: Any, path: list[str], targets: set[int]) -> changes.MayUndo:
         """What a `load_state_dict` has set stays, unless it is a setting or we fill the old one."""
-        if (loaded := self._lookup.exempt.attributes.get(id(value))) is not None:
-            return lambda key, first: key not in loaded
+        loaded = self._lookup.exempt.attributes.get(id(value), ())
         if not (self._loads_itself(path[0]) or self._lookup.is_plain_load):
-            return lambda key, first: True
+            return lambda key, first: key not in loaded
         return lambda key, first: (
-            id(first) in targets or (self.has_trained and is_setting(key, first))
+            key not in loaded
+            and (id(first) in targets or (self.has_trained and is_setting(key, first)))
         )
 
     def _may_undo(self, value: Any, path: list[str], roots: Collection[str] | None) -> bool:

@@ -144,7 +144,8 @@ class Restorer:
         roots = set(names).intersection(set_up.baseline.roots)
         is_touched = not roots.isdisjoint(self._notes["touched"])
         loads_itself = any(
-            objects[name].kind == STATEFUL and not objects[name].stored_whole() for name in roots
+            objects[name].kind == STATEFUL and id(objects[name].value) not in lookup.exempt.whole
+            for name in roots
         )
         if is_touched or (loads_itself and not self._is_before_loops):
             state = self._unnamed_state(shared, decoded) if is_touched else {"changes": []}
@@ -194,6 +195,7 @@ class Restorer:
         lookup.close()
 
     def _lookup(self, is_last: bool) -> Lookup:
+        self._note_twofold()
         lookup = self._unnamed.lookup()
         lookup.program = lookup.program._replace(
             on_unreadable=lambda path, kind: self.outcome.unreadable.append(shown_path(path)),
@@ -203,6 +205,10 @@ class Restorer:
         lookup.is_last_load, lookup.has_changes = is_last, self._has_changes
         lookup.is_past_first_loop = self._is_past_first_loop
         return lookup
+
+    def _note_twofold(self) -> None:
+        for name in self._tracker.objects.keys() & (self._notes or {}).get("twofold", ()):
+            self._tracker.objects[name].is_twofold = True
 
     def _is_new_setting(self, stored: Any, live: Any) -> bool:
         """Whether code that ran again has put a changed hyperparameter where the old one was."""
@@ -244,6 +250,7 @@ class Restorer:
         objects, is_last = self._tracker.objects, lookup.is_last_load and not may_wait
         ready = {name: imported.fitted(objects[name], stored) for name, stored in ready.items()}
         self._misfits -= ready.keys()
+        self._note_twofold()  # Putting back may have made them anew.
         for name, stored in ready.items():
             if stored.kind != objects[name].kind:
                 raise CheckpointError(

@@ -1,7 +1,7 @@
 """What one named object may ask about the rest, during one save or load."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -11,8 +11,8 @@ from runmgr.objects import rng
 from runmgr.objects.baseline import Baseline
 from runmgr.objects.graph import Scope
 from runmgr.objects.loader import Loader, Program
-from runmgr.objects.memory import address_of
-from runmgr.objects.records import Reference
+from runmgr.objects.memory import address_of, placements
+from runmgr.objects.records import Composed, Reference
 from runmgr.objects.search import Exempt, Search
 from runmgr.tensors import sharded
 from runmgr.tensors.bulk import Numbers
@@ -29,6 +29,7 @@ class Named(Protocol):
     def inner_parameters(self, lookup: "Lookup") -> dict[str, Any]: ...
     def weights(self, lookup: "Lookup") -> dict[str, Any]: ...
     def stored_whole(self) -> list[Any]: ...
+    def is_looked_after(self) -> bool: ...
     def stored_contents(self, lookup: "Lookup") -> list[Any]: ...
     def stored_attributes(self) -> dict[int, set[str]]: ...
 
@@ -126,6 +127,9 @@ class Lookup:
         found = ((k, b) for k, a, b in pairs if b is not None and b is not a)
         return {key: known.keys[id(b)] for key, b in found if not sharded.is_sharded(b)}
 
+    def placements(self, others: Iterable[Any]) -> Iterator[Composed]:
+        return placements(self._by_address.weights, others)
+
     def tie(self, twins: Mapping[str, str]) -> None:
         """Both have been loaded with the same values."""
         for a, b in (map(self._weights.get, pair) for pair in twins.items()):
@@ -138,6 +142,14 @@ class Lookup:
         if weight is None or (tensor.requires_grad and weight is not tensor):
             return None
         return Reference(self._by_address.keys[id(weight)], is_detached=weight is not tensor)
+
+    @functools.cached_property
+    def _by_gradient(self) -> dict[int, Any]:
+        trained = (each for each in self._weights.values() if each.is_leaf)
+        return {id(each.grad): each for each in trained if each.grad is not None}
+
+    def weight_with_gradient(self, tensor: torch.Tensor) -> Any:
+        return self._by_gradient.get(id(tensor))
 
     def owner_of(self, tensor: torch.Tensor) -> Reference | None:
         """The same, among the modules that the user has named."""
@@ -156,9 +168,11 @@ class Lookup:
         if isinstance(value, torch.Tensor) and address_of(value) in self._by_address.weights:
             return True
         is_model = isinstance(value, torch.nn.Module | torch.optim.Optimizer | LRScheduler)
-        # Unnamed state fills a model that was named late with all but its weights.
-        is_due = is_model and self.has_structure and self.baseline.number_of(value) is None
-        return id(value) in self.names and (is_model or not only_models) and not is_due
+        if id(value) not in self.names or (only_models and not is_model):
+            return False
+        # Unnamed state fills one that was named late with all that its own state leaves out.
+        is_late = self.has_structure and self.baseline.number_of(value) is None
+        return not (is_late and self._objects[self.names[id(value)]].is_looked_after())
 
     def loader(self) -> Loader:
         if self._loader is None:

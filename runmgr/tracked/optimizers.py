@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -11,16 +12,17 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from runmgr import compat, patching
-from runmgr.errors import CheckpointError
 from runmgr.objects import parts, rebuilding
-from runmgr.objects.encoder import Encoder
+from runmgr.objects.memory import address_of
+from runmgr.objects.packing import LARGE
 from runmgr.objects.parts import SCALARS
-from runmgr.objects.records import children, everything_in
-from runmgr.tensors import cuda_graphs, sharded
+from runmgr.objects.records import children
+from runmgr.tensors import bulk, cuda_graphs, sharded
 from runmgr.tracked import own_code
 from runmgr.tracked.in_place import InPlace
 
 _NOT_SETTINGS = ("params", "param_names")
+_chain = itertools.chain.from_iterable
 _hook_keys = itertools.count(-1, -1)
 
 
@@ -154,23 +156,55 @@ class _Bare(Optimizer):
         self.__setstate__(own | {"defaults": {}})
 
 
-def plain_state(optimizer: Optimizer, given: Any) -> Any:
-    """What it holds, with None for each state that is `given` as it is. None if unstorable."""
-    with suppress(AttributeError, KeyError, CheckpointError):
+def gives_itself(optimizer: Optimizer) -> bool:
+    """Whether its own `state_dict` has the very values that torch's would have."""
+    given = optimizer.state_dict()
+    with suppress(AttributeError, KeyError):
         plain = _Bare(optimizer).state_dict()
-        there = given["state"] if is_standard(optimizer, given) else {}
-        states = plain["state"].items()
-        plain["state"] = {k: None if _is_copy(there.get(k), v) else v for k, v in states}
-        if not any(map(sharded.is_sharded, everything_in(plain))):
-            Encoder().encode(plain)
-            return plain
-    return None
+        if is_standard(optimizer, given) and given["state"].keys() == plain["state"].keys():
+            pairs = [(given["state"][key], each) for key, each in plain["state"].items()]
+            pairs += zip(given["param_groups"], plain["param_groups"], strict=False)
+            return all(a is b or _is_copy(a, b) for a, b in pairs)
+    return False
 
 
-def _is_copy(given: Any, state: Any) -> bool:
-    if not (isinstance(given, dict) and isinstance(state, dict)):
+def _is_copy(given: Any, plain: Any) -> bool:
+    if not (isinstance(given, dict) and isinstance(plain, dict) and given.keys() == plain.keys()):
         return False
-    return given.keys() == state.keys() and all(given[key] is state[key] for key in state)
+    return all(given[key] is each for key, each in plain.items() if key != "params")
+
+
+def is_tree(optimizer: Optimizer) -> bool:
+    """Whether a copy of its state and settings is as good: nothing in them has an identity."""
+    held, state = parameters(optimizer), getattr(optimizer, "state", {})
+    own = set(map(id, held))
+    keys = [key for key in state if id(key) not in own]
+    level = [v for group in optimizer.param_groups for k, v in group.items() if k != "params"]
+    level += state.values()
+    things: list[Any] = []
+    tensors: list[Any] = []
+    while level:
+        groups, level = bulk.grouped(level, type), []
+        for kind, _, alike in groups:
+            if issubclass(kind, torch.Tensor):
+                tensors += alike
+            elif kind in (dict, list, deque):
+                things += alike
+                keys += _chain(alike) if kind is dict else ()
+                level += _chain(map(dict.values, alike) if kind is dict else alike)
+            elif issubclass(kind, tuple):
+                level += _chain(alike)
+            elif parts.shape_of(kind).role is not parts.Treatment.CONSTANT:
+                return False
+        if len(set(map(id, things))) < len(things):
+            return False
+    if not all(type(key) is str or (type(key) is int and key < LARGE) for key in set(keys)):
+        return False
+    if is_torchs_own(optimizer):
+        return own.isdisjoint(map(id, tensors))
+    others = [*held, *(p.grad for p in held if p.is_leaf and p.grad is not None)]
+    is_apart = set(map(address_of, others)).isdisjoint(map(address_of, tensors))
+    return is_apart and all(each._base is None for each in tensors)
 
 
 class _Sealed:

@@ -75,12 +75,25 @@ class SetUp:
             )
         return self._held_outside[root]
 
-    def has_foreign_parts(self, root: str) -> bool:
-        roots = [index for index, name in enumerate(self.baseline.roots) if name == root]
+    def foreign_attributes(self, root: str, value: Any) -> set[str] | None:
+        """Those of a root that lead to something written in C. None if it has no others."""
+        if not parts.is_plain(type(value)):
+            return None
+        if self.is_over:
+            (baseline := Baseline()).add({root: value})
+        else:
+            baseline = self.baseline
+        roots = [index for index, name in enumerate(baseline.roots) if name == root]
         roles = parts.Treatment.FOREIGN, parts.Treatment.CODE  # The others may have millions.
-        groups = (group for group in self.baseline.groups if group.shape.role in roles)
-        own = (group.kinds[np.isin(group.roots, roots)] for group in groups)
-        return self.is_over or any(_is_foreign(kind) for kinds in own for kind in set(kinds))
+        steps = {
+            baseline.path(group.first + row)[1]
+            for group in baseline.groups
+            if group.shape.role in roles
+            for row in np.flatnonzero(np.isin(group.roots, roots)).tolist()
+            if _is_foreign(group.kinds[row])
+        }
+        is_divided = not self.is_over and all(step[0] == "." for step in steps)
+        return {step[1:] for step in steps} if is_divided or not steps else None
 
     def note_settings(self, values: Iterable[Any]) -> None:
         """Of these, and of every module. A setting is a public attribute's number."""
@@ -105,7 +118,7 @@ class SetUp:
 
 def _is_foreign(kind: type) -> bool:
     is_in_c = parts.shape_of(kind).role is parts.Treatment.FOREIGN or services.is_fixed(kind)
-    return is_in_c and not recipes.is_refilled(kind)
+    return is_in_c and not (recipes.is_refilled(kind) or parts.holds_c_numbers(kind))
 
 
 def setting_name(owner: Any, attribute: str) -> str:

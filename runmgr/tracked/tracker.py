@@ -1,8 +1,8 @@
-"""The objects that have names, and the files that their state makes."""
+"""The objects that have names."""
 
 import weakref
 from collections.abc import Callable, Container, Iterable, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 from torch import nn
 
@@ -10,16 +10,15 @@ from runmgr.errors import CheckpointError, ConfigError
 from runmgr.messages import listed
 from runmgr.objects import parts, rng
 from runmgr.objects.encoder import Encoder, copied
-from runmgr.objects.graph import Graph, Scope
+from runmgr.objects.graph import Scope
 from runmgr.objects.records import everything_in
 from runmgr.objects.search import Search
 from runmgr.store.paths import TRAINER_STATE, state_file
-from runmgr.tensors import sharded
-from runmgr.tensors.snapshot import Documents, Late
 from runmgr.tracked import members
+from runmgr.tracked.capture import Capture, Capturing, Rest
 from runmgr.tracked.kinds import table
 from runmgr.tracked.kinds.accelerator import TrackedAccelerator, unwrapped
-from runmgr.tracked.kinds.base import CONTAINER, GENERATOR, TENSOR, Stored, Tracked
+from runmgr.tracked.kinds.base import CONTAINER, GENERATOR, Stored, Tracked
 from runmgr.tracked.kinds.stateful import TrackedStateful
 from runmgr.tracked.kinds.table import KINDS
 from runmgr.tracked.lookup import Lookup
@@ -27,23 +26,6 @@ from runmgr.tracked.set_up import SetUp
 
 _AS_STORED = Scope(keeps_sharing=True)
 _trackers: "weakref.WeakSet[Tracker]" = weakref.WeakSet()  # Of every run that is entered.
-_STATISTICS = "running_mean", "running_var"
-
-
-class Capture(NamedTuple):
-    documents: Documents
-    late: list[Late]
-    kinds: dict[str, str]
-    weights: dict[str, dict[str, str]]  # By file and name: what to call each that must be finite.
-    frozen: dict[str, list[str]]  # By a module's file: the tensors that take no gradient.
-
-
-class Rest(Protocol):
-    """The unnamed state, as a capture needs it."""
-
-    def look(self) -> Lookup: ...
-    def encode(self, encoder: Encoder, lookup: Lookup) -> dict[str, Any]: ...
-    def note_unstored(self, graph: Graph) -> None: ...
 
 
 class Tracker:
@@ -122,7 +104,7 @@ class Tracker:
                 encoder.document(None)
                 tracked.begin(state)
                 if isinstance(tracked, TrackedStateful):
-                    tracked.has_foreign_parts = self.set_up.has_foreign_parts(name)
+                    tracked.trusted = self.set_up.foreign_attributes(name, tracked.value)
             stored_whole.append(lookup.exempt.content_addresses())
         self.set_up.note_settings(
             e.value for e in new.values() if not (e.stored_whole() or e.stored_attributes())
@@ -217,80 +199,19 @@ class Tracker:
 
     def capture(self, loop: Mapping[str, Any], unnamed: Rest | None = None) -> Capture:
         """This rank's files. Rank 0 stores all that is shared; the others, what only they have."""
-        trainer, trainer_file = Encoder(), state_file(TRAINER_STATE, self._rank)
-        tree: dict[str, dict[str, Any]] = {"objects": {}, "extras": {}, "origins": {}, "loop": {}}
         self.forget_replaced_members()
-        lookup = unnamed.look() if unnamed else self.lookup()
-        everything: dict[str, Any] = self.carried | {
-            name: each.stored(lookup) for name, each in self.objects.items()
-        }
-        kinds = {name: stored.kind for name, stored in everything.items()}
-        capture = Capture({}, [], kinds, {}, {})
-        # Unnamed state comes after the containers, whose items it may share, as an optimizer may.
-        turns = {name: KINDS[kind].turn for name, kind in kinds.items()} | {"": 0.5}
-        for name in sorted(turns, key=turns.__getitem__):
-            if not name:
-                tree |= {"unnamed": unnamed.encode(trainer, lookup)} if unnamed else {}
-                continue
-            stored = everything[name]
-            tracked = self.objects.get(name)
-            kind, extras = KINDS[stored.kind], stored.extras
-            scope = tracked.scope(lookup) if tracked else Scope(keeps_sharing=kind.is_data)
-            is_own = not self._rank or bool(tracked and tracked.per_rank)
-            encoder = Encoder() if kind.has_own_file else trainer
-            path = "" if kind.has_own_file else name
-            node, known = None, len(trainer.tensors)
-            if is_own:
-                node = encoder.encode(stored.state, path, scope)
-                if unnamed and tracked:
-                    unnamed.note_unstored(encoder.graph)
-                extras = extras | (tracked.learned(encoder.graph, lookup) if tracked else {})
-            elif sharded.may_exist():
-                encoder.encode_shards(stored.state, path, scope)
-
-            if kind.has_own_file and (is_own or encoder.tensors):
-                capture.documents[state_file(name, self._rank)] = encoder.document(node)
-                capture.frozen[state_file(name, self._rank)] = _frozen_in(name, encoder, lookup)
-            elif is_own:
-                tree["objects"][name] = node
-            if tracked and (found := _weights_in(tracked, encoder, known, lookup)):
-                file = state_file(name, self._rank) if kind.has_own_file else trainer_file
-                capture.weights.setdefault(file, {}).update(found)
-            if tracked and tracked.can_copy_late():
-                added = list(trainer.tensors)[known:]
-                names = [key for key in added if key.startswith(f"{name}/state/")]
-                capture.late.append(Late(tracked.value, trainer_file, names))
-            if extras:
-                tree["extras"][name] = trainer.encode(extras, f"extras/{name}")
-            if is_own:
-                origin = {"first": stored.first, "replaced_in": stored.replaced_in}
-                tree["origins"][name] = trainer.encode(origin, f"origins/{name}")
-        tree["loop"] = {key: trainer.encode(value, f"loop/{key}") for key, value in loop.items()}
-        capture.documents[trainer_file] = trainer.document(tree)
-        return capture
-
-
-def _weights_in(tracked: Tracked, encoder: Encoder, known: int, lookup: Lookup) -> dict[str, str]:
-    """Parameters and a norm's statistics. Other buffers may be infinite by design, as masks are."""
-    if tracked.kind == TENSOR and tracked.value.requires_grad:
-        return dict.fromkeys(list(encoder.tensors)[known:], tracked.name)
-    if not tracked.has_own_file:
-        return {}
-    name, parameters = tracked.name, lookup.parameters
-    return {
-        key: f"{name}.{key}"
-        for key in encoder.tensors
-        if f"{name}/{key}" in parameters or key.endswith(_STATISTICS)
-    }
-
-
-def _frozen_in(name: str, encoder: Encoder, lookup: Lookup) -> list[str]:
-    def learns(key: str, tensor: Any) -> bool:
-        # Neither a shard nor what a state_dict hook has detached says that it takes a gradient.
-        return tensor.requires_grad or lookup.parameters.get(f"{name}/{key}", tensor).requires_grad
-
-    pairs = encoder.tensors.items()
-    return [key for key, tensor in pairs if not (learns(key, tensor) or key.endswith(_STATISTICS))]
+        for each in self.objects.values() if unnamed else ():
+            each.before_save()
+        while True:
+            lookup = unnamed.look() if unnamed else self.lookup()
+            capturing = Capturing(self.objects, lookup, unnamed)
+            try:
+                if capture := capturing.everything(self.carried, loop):
+                    return capture
+            except CheckpointError:
+                if not (unnamed and capturing.current and capturing.current.is_found):
+                    raise
+                self.forget(capturing.current.name)  # Unnamed state takes more kinds of values.
 
 
 def _tracked(name: str, value: Any, per_rank: bool) -> Tracked:

@@ -17,7 +17,7 @@ from runmgr.objects.headers import Headers
 from runmgr.objects.iterators import is_iterator
 from runmgr.objects.names import description
 from runmgr.objects.records import Composed, Delta, Later, Supplied, Whole
-from runmgr.objects.switches import Switches
+from runmgr.objects.switches import Switches, in_libraries
 from runmgr.objects.variables import Variables, is_manager, is_operand
 from runmgr.tensors import bulk
 from runmgr.tracked import imports
@@ -50,7 +50,7 @@ class Unnamed:
         self.naming = Naming(tracker, self.untracked)
         self.held: dict[str, Any] = {}  # The user's objects in a framework, by the names of roots.
         self.imports = imports.LocalImports(self._on_import)
-        self.modules: dict[str, Any] = {}  # As roots: those, and torch's switches.
+        self.modules: dict[str, Any] = {}  # As roots: those, and libraries' globals.
         self.were_imported: list[str] = []  # By the checkpoint's training.
         self.self_loading: set[str] = set()  # Those of them that load a state of their own.
         self.out_of_reach: set[str] = set()  # Names of what a service holds: never made anew.
@@ -159,10 +159,10 @@ class Unnamed:
         }
         earlier = set(set_up.baseline.roots)
         held = {name: value for name, value in self.held.items() if name not in earlier}
-        states = [id(each) for name in again for each in named[name].stored_whole()]
+        states = [id(each) for name in again for each in named[name].loaded_into()]
         managers = {name: variables[name] for name in filter(is_manager, variables)}
         others = {name: value for name, value in variables.items() if name not in managers}
-        self.modules = {} if self.untracked.is_all else {SWITCHES: Switches()}
+        self.modules = {} if self.untracked.is_all else {SWITCHES: Switches()} | in_libraries()
         roots = again | held | others | {DATA: self.data} | self.modules
         with set_up.noting(roots, states) as stored:
             self.naming.name_all(variables, earlier)
@@ -278,7 +278,9 @@ class Unnamed:
         is_new = {name: baseline.number_of(each.value) is None for name, each in named.items()}
         is_new |= dict.fromkeys(self.out_of_reach, False)
         models = {
-            n: e.value for n, e in named.items() if e.is_found or (e.kind in MODELS and is_new[n])
+            n: e.value
+            for n, e in named.items()
+            if e.is_found or (is_new[n] and e.is_looked_after())
         }
         in_containers = np.sort(np.concatenate(encoder.shared.in_containers_by_address()))
         touched = set[str]()
@@ -294,8 +296,10 @@ class Unnamed:
                     self.moved |= {delta.target.path[0]} if delta.data else set()
                     yield delta
                 if not graph.put_off:
-                    return
+                    break
                 yield graph.rest_of(graph.put_off.pop())
+            changed = [each.value for each in lookup.search.changed.values()]
+            yield from lookup.placements([*encoder.shared.kept.values(), *changed])
 
         held = {k: v for k, v in self.held.items() if not baseline.is_root(k, v)}
         around = self.around()
@@ -333,6 +337,7 @@ class Unnamed:
         sums = self.tracker.set_up.sums
         notes = {
             "kinds": {name: each.kind for name, each in named.items() if each.is_found},
+            "twofold": [name for name, each in named.items() if each.is_twofold],
             "per_rank": [name for name in models if named[name].per_rank],
             "roots": baseline.roots,
             "live": list(variables),
@@ -370,6 +375,7 @@ class Unnamed:
             is_unnamed=True,
             keeps_sharing=True,
             stand_ins=stand_ins,
+            weight_with_gradient=lookup.weight_with_gradient,
             is_left=self.untracked,
         )
 

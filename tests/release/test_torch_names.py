@@ -117,6 +117,9 @@ OWNERS = {
     "_nn": lambda: torch._C,
     "_non_persistent_buffers_set": module,
     "_optimizer_load_state_dict_pre_hooks": optimizer,
+    "_optimizer_load_state_dict_post_hooks": optimizer,
+    "_save_to_state_dict": module,
+    "_state_dict_hooks": module,
     "_num_yielded": lambda: iter(torch.utils.data.DataLoader([])),
     "_optimizer_state_dict_post_hooks": optimizer,
     "_optimizer_state_dict_pre_hooks": optimizer,
@@ -176,6 +179,7 @@ OTHERS |= {"_abc_", "_inst", "_rand"}  # Python and NumPy.
 OTHERS |= {"_exit_callbacks", "_GeneratorContextManager", "__path__", "__reduce_cython__"}
 OTHERS |= {"__import__", "__runmgr__", "__turn__"}  # In a script's rewritten code.
 OTHERS |= {"_bootstrap", "_bit_generator", "_iterator_finished"}  # Python, NumPy and torchdata.
+OTHERS |= {"_type_", "_PYRO_PARAM_STORE"}  # ctypes and Pyro.
 OTHERS |= {"_internal", "_save_config"}  # Hydra's.
 OTHERS |= {"_optimizer_"}  # How the names of an optimizer's hooks begin.
 OTHERS |= {"_self_", "_base_", "_BASE_"}  # Keys in the YAML files of other tools.

@@ -1,6 +1,6 @@
 """What every kind of tracked object can do."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any, ClassVar, NamedTuple
 
 from runmgr.objects.graph import Graph, Scope
@@ -55,6 +55,7 @@ class Tracked:
         self.replaced_in: int | None = None  # Loops begun when it took the place of another.
         self.members: list[Member] = []  # Its items that have names of their own.
         self.is_rebuilt = False  # Whether a checkpoint has made or found it, after the replay.
+        self.is_twofold = False  # Whether unnamed state holds it too, as a copy would not do.
         self.is_found = False  # Whether runmgr has named it, and not the user.
 
     @staticmethod
@@ -104,6 +105,14 @@ class Tracked:
         """The objects in which nothing can change that its state does not hold."""
         return [self.value]
 
+    def loaded_into(self) -> list[Any]:
+        """Those, and whatever else a load fills, so that the baseline must not note it again."""
+        return self.stored_whole()
+
+    def is_looked_after(self) -> bool:
+        """Whether unnamed state holds all that its own state leaves out."""
+        return self.kind in (MODULE, OPTIMIZER, SCHEDULER)
+
     def stored_contents(self, lookup: Lookup) -> list[Any]:
         """Further objects whose items and data its state holds, but not their attributes."""
         return []
@@ -115,6 +124,13 @@ class Tracked:
     def learned(self, graph: Graph, lookup: Lookup) -> dict[str, Any]:
         """Further extras, from what was met while its state was encoded."""
         return {}
+
+    def before_save(self) -> None:
+        """It may become twofold here."""
+
+    def notices_sharing(self, new: Set[int], changed: Set[int]) -> bool:
+        """Whether it has become twofold, as unnamed state holds the objects with these ids."""
+        return False
 
     def stored(self, lookup: Lookup) -> Stored:
         return Stored(self.kind, self.state(), self.extras(), self.first, self.replaced_in)

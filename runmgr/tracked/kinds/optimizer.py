@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Set
+from contextlib import suppress
 from operator import is_
 from typing import Any
 
@@ -10,8 +11,11 @@ from torch.optim import Optimizer
 
 from runmgr.errors import CheckpointError, Misfit
 from runmgr.messages import listed
+from runmgr.objects import parts
+from runmgr.objects.encoder import Encoder
 from runmgr.objects.graph import Graph, Scope
-from runmgr.tensors import cuda_graphs
+from runmgr.objects.records import everything_in
+from runmgr.tensors import cuda_graphs, sharded
 from runmgr.tracked import optimizers, own_code
 from runmgr.tracked.kinds.base import OPTIMIZER, Lookup, Stored, Tracked
 
@@ -27,6 +31,7 @@ class TrackedOptimizer(Tracked):
     _hook: Any = None
     _watch: optimizers.Watch | None = None
     _is_in_graph = False  # Whether a CUDA graph may step it, unseen by hooks and version counters.
+    _gives_itself = False
     _loads_when_empty = False  # Whether it has been loaded while it had no state.
 
     @staticmethod
@@ -71,8 +76,40 @@ class TrackedOptimizer(Tracked):
     def note(self, begins_loop: bool) -> None:
         self.first += optimizers.settings(self.value.param_groups[len(self.first) :])
 
+    def before_save(self) -> None:
+        is_own = own_code.saves(self.value)
+        self._gives_itself = is_own and optimizers.gives_itself(self.value)
+        if not (
+            self.is_twofold or (is_own == self._gives_itself and optimizers.is_tree(self.value))
+        ):
+            self._make_twofold()
+
+    def notices_sharing(self, new: Set[int], changed: Set[int]) -> bool:
+        states = getattr(self.value, "state", {}).values() if new or changed else ()
+        settings = (each for group in self.value.param_groups for each in group.values())
+        is_apart = (new | changed).isdisjoint(map(id, states)) and new.isdisjoint(map(id, settings))
+        return not (self.is_twofold or is_apart) and self._make_twofold()
+
+    def _make_twofold(self) -> bool:
+        """Unnamed state cannot give a shard to a tensor that it has yet to make."""
+        self.is_twofold = not any(map(sharded.is_sharded, optimizers.parameters(self.value)))
+        return self.is_twofold
+
+    def _as_far_as_storable(self, state: Any, lookup: Lookup) -> Any:
+        try:
+            Encoder().encode(state, self.name, super().scope(lookup))
+        except CheckpointError:
+            if not optimizers.is_standard(self.value, state):
+                raise
+            groups = [group.items() for group in state["param_groups"]]
+            groups = [{k: v for k, v in e if k == "params" or parts.is_constant(v)} for e in groups]
+            return {"state": {}, "param_groups": groups}
+        return state
+
     def stored(self, lookup: Lookup) -> Stored:
         stored = super().stored(lookup)
+        if self.is_twofold:
+            stored = stored._replace(state=self._as_far_as_storable(stored.state, lookup))
         if added := list(enumerate(self.value.param_groups))[len(self._sizes) :]:
             stored.extras["added"] = {i: lookup.keys_of(group["params"]) for i, group in added}
         held = optimizers.parameters(self.value)
@@ -85,8 +122,8 @@ class TrackedOptimizer(Tracked):
             names="\0".join([key or "" for key in lookup.keys_of(held)]),
             dtypes=[[str(dtype), len(list(run))] for dtype, run in itertools.groupby(dtypes)],
         )
-        if own_code.saves(self.value):
-            stored.extras["plain"] = optimizers.plain_state(self.value, stored.state)
+        if self._gives_itself:
+            stored.extras["gives_itself"] = True
         if self.replaced_in:
             stored.extras["class"] = type(self.value).__name__
         return stored
@@ -96,17 +133,30 @@ class TrackedOptimizer(Tracked):
         return super().scope(lookup)._replace(joins_containers=True)
 
     def stored_whole(self) -> list[Any]:
-        return [own["state"]] if "state" in (own := vars(self.value)) else []
+        return (
+            [own["state"]] if "state" in (own := vars(self.value)) and not self.is_twofold else []
+        )
+
+    def loaded_into(self) -> list[Any]:
+        if not self.is_twofold:
+            return self.stored_whole()
+        groups, held = self.value.param_groups, set(map(id, optimizers.parameters(self.value)))
+        own = [each for each in everything_in(groups) if id(each) not in held]
+        return [getattr(self.value, "state", None), *own]
 
     def stored_contents(self, lookup: Lookup) -> list[Any]:
         groups = self.value.param_groups
-        return [groups, *groups, *(group["params"] for group in groups)]
+        return [
+            groups,
+            *(() if self.is_twofold else groups),
+            *(group["params"] for group in groups),
+        ]
 
     def learned(self, graph: Graph, lookup: Lookup) -> dict[str, Any]:
         return {"is_shared": True} if graph.has_joined else {}
 
     def can_copy_late(self) -> bool:
-        return not self._is_in_graph and optimizers.can_copy_late(self.value)
+        return not (self._is_in_graph or self.is_twofold) and optimizers.can_copy_late(self.value)
 
     def waits_for_code(self, stored: Stored) -> bool:
         return optimizers.lacks_groups(self.value, stored.state)
@@ -184,17 +234,24 @@ class TrackedOptimizer(Tracked):
         ]
 
     def has_own_code(self) -> bool:
-        return own_code.saves(self.value) or own_code.loads(self.value)
+        return self.is_twofold or own_code.saves(self.value) or own_code.loads(self.value)
 
     def plain_state(self, stored: Stored) -> Any:
-        if not (plain := stored.extras.get("plain")):
-            return None if own_code.saves(self.value) else stored.state
-        states = plain["state"].items()
-        return plain | {
-            "state": {k: stored.state["state"][k] if v is None else v for k, v in states}
-        }
+        if self.is_twofold:  # Only room for the settings that the user has changed.
+            return {"state": {}, "param_groups": [{} for _ in self.value.param_groups]}
+        is_known = "gives_itself" in stored.extras or not own_code.saves(self.value)
+        return stored.state if is_known else None
 
     def load(self, stored: Stored, lookup: Lookup) -> None:
+        if not self.is_twofold:
+            self._load(stored, lookup)
+        elif lookup.is_plain_load:
+            optimizers.load_settings(self.value, stored.state["param_groups"])
+        else:
+            with suppress(RuntimeError):  # Such as from a set of tensors. Unnamed state follows.
+                self._load(stored, lookup)
+
+    def _load(self, stored: Stored, lookup: Lookup) -> None:
         self._owners, extras = self._find_owners(stored, lookup), stored.extras
         dtypes = [name for name, count in extras.get("dtypes", ()) for _ in range(count)]
         revive = functools.partial(lookup.loader().revived, name=self.name)
@@ -247,7 +304,7 @@ class TrackedOptimizer(Tracked):
             self._watch.has_stepped = True
 
     def load_lightly(self, stored: Stored, lookup: Lookup) -> bool:
-        if self._watch is None or not optimizers.is_torchs_own(self.value):
+        if self._watch is None or self.is_twofold or not optimizers.is_torchs_own(self.value):
             return False
         if stored.extras.get("is_shared"):
             return False

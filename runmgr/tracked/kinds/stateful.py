@@ -38,7 +38,9 @@ class TrackedStateful(Tracked):
 
     kind = STATEFUL
     is_data = True
-    has_foreign_parts = False  # Of which only its `state_dict` knows what matters.
+    # The attributes that lead to something written in C, of which only its `state_dict` knows what
+    # matters. None stands for all of it.
+    trusted: set[str] | None = None
 
     @staticmethod
     def accepts(value: Any) -> bool:
@@ -50,12 +52,17 @@ class TrackedStateful(Tracked):
         return scope._replace(left_out=(Optimizer,)) if retune.is_schedule(self.value) else scope
 
     def stored_whole(self) -> list[Any]:
-        """A `state_dict` of the user's may leave something out, so the rest is looked after too."""
-        is_trusted = self.has_foreign_parts or not parts.is_users(type(self.value))
-        return [self.value] if is_trusted and not retune.is_schedule(self.value) else []
+        """A `state_dict` may leave something out, so the rest is looked after too."""
+        if self.trusted is None:
+            return [] if retune.is_schedule(self.value) else [self.value]
+        return [each for name, each in parts.attributes(self.value).items() if name in self.trusted]
+
+    def is_looked_after(self) -> bool:
+        return super().is_looked_after() or self.trusted == set()
 
     def stored_attributes(self) -> dict[int, set[str]]:
-        return {id(self.value): _in_state(self.value)} if retune.is_schedule(self.value) else {}
+        own = _in_state(self.value) if retune.is_schedule(self.value) else set()
+        return {id(self.value): own} if (own := own | (self.trusted or set())) else {}
 
     def load(self, stored: Stored, lookup: Lookup) -> None:
         if isinstance(self.value, torch.amp.GradScaler) and not stored.state:
