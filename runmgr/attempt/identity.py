@@ -66,6 +66,9 @@ class Identity:
             is_late = root in unnamed.after_restore.assigned or root == DATA
             if unnamed.untracked(name) or (is_late and has_more_than_models):
                 return False
+            holder = unnamed.tracker.objects.get(root)
+            if holder and (holder.has_members or unnamed.written):  # It may have been loaded.
+                return False
             if not loaded:
                 return True
             (search := Search(baseline, Exempt(), sees_data=False)).reach([dataset])

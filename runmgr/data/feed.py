@@ -190,7 +190,10 @@ class Feed:
         if holder is not None and state is not END:
             if is_new:
                 finder.begin_after(
-                    holder, state, lambda: self.epochs.give(current, plan, again=True)
+                    holder,
+                    state,
+                    unnamed.written,
+                    lambda: self.epochs.give(current, plan, again=True),
                 )
             else:
                 finder.restore(holder, state)

@@ -5,7 +5,7 @@ that batch is sometimes right, and the buffer's other samples are still lost.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from typing import Any
 
@@ -187,11 +187,22 @@ class Finder:
             fresh = holder.fresh
             self._first(holder, lambda: holder.rewind(fresh))
 
-    def begin_after(self, holder: Holder, state: Any, after_loading: Callable[[], object]) -> None:
-        """Begin a new pass from the state that the last pass left, without continuing that pass."""
+    def begin_after(
+        self,
+        holder: Holder,
+        state: Any,
+        written: Container[int],
+        after_loading: Callable[[], object],
+    ) -> None:
+        """Begin a new pass from the state that the last pass left, without continuing that pass.
+
+        `written`: the ids of the objects that the resume has put back as they were.
+        """
 
         def load() -> None:
             holder.load(state)
+            if holder.take_up(written):
+                self._reset()
             after_loading()
 
         def rewind() -> None:

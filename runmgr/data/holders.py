@@ -1,7 +1,7 @@
 """Data that has a `state_dict`: loading it, and undoing that where it proves wrong."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from runmgr.data import libraries
 from runmgr.data.sources import END, own_stream
+from runmgr.objects.loaders import orders
 from runmgr.objects.loaders.components import attributes, is_iterator, parts
 from runmgr.objects.parts import Treatment, shape_of
 from runmgr.tracked.kinds.stateful import has_state
@@ -51,12 +52,24 @@ class Holder:
 
     def owners(self) -> list[Any]:
         """The objects that only its state puts in place. The rest of a stream is unnamed state."""
-        found = [self.value, *filter(has_state, [self._dataset])]
+        found = list(filter(has_state, [self._dataset]))
         if (stream := own_stream(self.value)) is None:
             return found
         held = attributes(stream).values()
         hidden = [each for each in held if any(map(_is_hidden, parts(each, without=[stream])))]
         return [each for each in found if each is not stream] + hidden
+
+    def take_up(self, written: Container[int]) -> bool:
+        """Have torchdata take up its state now, if its samplers are `written`. Returns if so.
+
+        Even for a pass that has ended, it makes them draw their order again.
+        """
+        if not self._is_torchdata or not any(
+            id(e) in written for e in orders.order_sources(self.value)
+        ):
+            return False
+        self.value.state_dict()
+        return True
 
     def state(self) -> Any:
         return copy.deepcopy(self.value.state_dict())

@@ -91,7 +91,6 @@ class Scope(NamedTuple):
     joins_containers: bool = False  # Whether its tensors may also be in named containers.
     left_out: tuple[type, ...] = ()  # Further types that are not stored: the code makes them.
     is_left: Callable[[str], bool] = lambda label: False  # By the setting `untracked`.
-    weight_with_gradient: Callable[[torch.Tensor], Any] = lambda tensor: None
     stand_ins: Mapping[int, Any] = {}  # By id: what to store for an object that others store.
 
 
@@ -265,11 +264,7 @@ class Graph:
             return scope.stand_ins[id(value)]
         if name := scope.names.get(id(value)):
             return Reference(name)
-        if not isinstance(value, torch.Tensor):
-            return None
-        if scope.is_unnamed and (weight := scope.weight_with_gradient(value)) is not None:
-            return Composed("gradient", [weight])
-        if not (owner := scope.owner_of(value)):
+        if not (isinstance(value, torch.Tensor) and (owner := scope.owner_of(value))):
             return None
         if owner.is_detached and scope.is_unnamed:
             return Composed("detached", [scope.search.exempt.weight_behind(value)])
@@ -377,7 +372,7 @@ class Graph:
         updates_objects = scope.search and not (scope.is_container or is_for_comparing)
         return packing.Setting(
             is_apart,
-            self._are_stored if scope.is_container and not is_for_comparing else None,
+            self.are_stored if scope.is_container and not is_for_comparing else None,
             scope.owner_of,
             self._shared.twins,
             not updates_objects or isinstance(container, deque),
@@ -399,7 +394,7 @@ class Graph:
             records[index] = Composed("only", [values[at[index]]])
         return at, records, places
 
-    def _are_stored(self, ids: Numbers) -> Numbers:
+    def are_stored(self, ids: Numbers) -> Numbers:
         found = [bulk.among(ids, each) for each in (self._nodes, self._scope.names)]
         if search := self._scope.search:  # A view of an array that nothing changes is only a copy.
             found.append(bulk.among(ids, {id(each.value) for each in search.changed.values()}))

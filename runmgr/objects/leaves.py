@@ -64,10 +64,3 @@ def set_leaf(tensor: torch.Tensor, leaf: Leaf) -> None:
     if tensor.is_leaf and not tensor.is_inference():
         tensor.requires_grad = leaf.requires_grad
         set_grad(tensor, leaf.grad)
-
-
-def gradient_of(weight: torch.Tensor) -> torch.Tensor:
-    """The very tensor that its module's load gives the values."""
-    if weight.grad is None:
-        weight.grad = torch.zeros_like(weight)
-    return weight.grad

@@ -620,7 +620,7 @@ _COMPOSERS: dict[str, Callable[..., Any]] = {
     ),
     "detached": torch.Tensor.detach,
     "placed": place,
-    "gradient": leaves.gradient_of,
+    "gradient": lambda weight, gradient: setattr(weight, "grad", gradient),
     "tensor": torch.from_numpy,
     "array": lambda tensor: tensor.detach().numpy(),
     "id": id,

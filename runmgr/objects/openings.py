@@ -5,7 +5,8 @@ may have moved its generator on, shuffled its list or counted its batches.
 """
 
 import copy
-from collections.abc import Iterable, Iterator
+import operator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ class Earlier(NamedTuple):
 
     value: Any
     constants: dict[str, Any]  # Its attributes that are numbers, texts and the like.
-    content: Any  # A list's items, a generator's state or an array's values; else None.
+    content: Any  # A container's items, a generator's state or an array's values; else None.
 
 
 def _content(value: Any) -> Any:
@@ -29,7 +30,7 @@ def _content(value: Any) -> Any:
         return rng.generator_state(value)
     if type(value) is torch.Tensor:
         return value.detach().clone()
-    return copy.copy(value) if type(value) in (list, np.ndarray) else None
+    return copy.copy(value) if type(value) in (*parts.CONTENT_TYPES, np.ndarray) else None
 
 
 def _constants(value: Any) -> dict[str, Any]:
@@ -42,16 +43,19 @@ def note(sources: Iterable[Any]) -> list[Earlier]:
     return [Earlier(each, _constants(each), _content(each)) for each in usable]
 
 
-def differing(noted: Iterable[Earlier]) -> list[tuple[Any, ...]]:
-    """What has changed since. A list that has grown or shrunk is training's, and is left out."""
+def differing(noted: Iterable[Earlier], buffers: Container[int] = ()) -> list[tuple[Any, ...]]:
+    """What has changed since. A container is training's, unless it is a list in another order.
+
+    `buffers`: the ids of those that reading has filled or emptied, such as a shuffle buffer.
+    """
     found = []
     for value, constants, content in noted:
         now = parts.attributes(value)
         constants = {k: v for k, v in constants.items() if now.get(k, ABSENT) is not v}
-        if type(value) is list:
-            is_same = len(value) != len(content) or all(
-                a is b for a, b in zip(value, content, strict=True)
-            )
+        if type(value) in parts.CONTENT_TYPES:
+            is_reordered = type(value) is list and len(value) == len(content)
+            is_reordered = is_reordered and not all(map(operator.is_, value, content))
+            is_same = not (is_reordered or id(value) in buffers)
         else:
             is_same = content is None or rng.is_same(content, _content(value))
         if constants or not is_same:
@@ -66,8 +70,14 @@ def rewind(noted: Iterable[Earlier]) -> None:
             facet.write(value, name, item)  # type: ignore[misc, union-attr]
         if content is not None and isinstance(value, rng.GENERATOR_TYPES):
             rng.set_generator_state(value, content)
+        elif content is not None and type(value) in parts.CONTENT_TYPES:
+            parts.set_items(value, content)
         elif content is not None:
             (value.detach() if isinstance(value, torch.Tensor) else value)[:] = content
+
+
+def _end(container: Any) -> tuple[int, int]:
+    return len(container), 0 if type(container) is set else id(next(reversed(container), None))
 
 
 class Edits:
@@ -76,6 +86,9 @@ class Edits:
     def __init__(self) -> None:
         self.log: dict[int, list[tuple[Any, dict[str, Any]]]] = {}  # By the batch that came next.
         self.last: list[dict[str, Any]] = []  # The attributes, as the latest fetch left them.
+        self.buffers: set[int] = (
+            set()
+        )  # The ids of the containers that a fetch has added to or taken from.
 
     @contextmanager
     def fetching(self, number: int, noted: list[Earlier]) -> Iterator[None]:
@@ -89,5 +102,7 @@ class Edits:
             }
             if edited := {k: v for k, v in changed.items() if parts.is_constant(v)}:
                 self.log.setdefault(number, []).append((value, edited))
+        ends = [(e.value, _end(e.value)) for e in noted if type(e.value) in parts.CONTENT_TYPES]
         yield
+        self.buffers |= {id(value) for value, end in ends if _end(value) != end}
         self.last = [dict(parts.own_dict(each.value)) for each in noted]

@@ -319,15 +319,15 @@ def set_attribute(value: Any, name: str, item: Any) -> None:
 def _attributes_of(kind: type) -> Facet | None:
     if kind in CONTENT_TYPES:
         return None
-    return _attribute_facet(frozenset(services.plumbing(kind)), services.is_wrapper(kind))
+    if services.is_wrapper(kind):
+        return _wrappers_facet(kind)
+    return _attribute_facet(frozenset(services.plumbing(kind)))
 
 
 @functools.cache
-def _attribute_facet(plumbing: frozenset[str], is_wrapper: bool) -> Facet:
+def _attribute_facet(plumbing: frozenset[str]) -> Facet:
     def read(value: Any) -> dict[str, Any]:
         found = _all_attributes(value)
-        if is_wrapper:
-            return {name: item for name, item in found.items() if name in services.WRAPPED}
         for name in plumbing:
             if name in found and not _is_users_callable(found[name]):
                 del found[name]
@@ -337,15 +337,32 @@ def _attribute_facet(plumbing: frozenset[str], is_wrapper: bool) -> Facet:
     return Facet(read, set_attribute, dict.values)
 
 
+def _assigned_by(kind: type, users: bool) -> set[str]:
+    """The attributes that the user's methods of a class assign, or else the libraries'."""
+    members = (e for base in kind.__mro__ if is_users(base) == users for e in vars(base).values())
+    codes = (each.__code__ for each in members if type(each) is types.FunctionType)
+    return set[str]().union(*map(frames.assigned_attributes, codes))
+
+
+def _wrappers_facet(kind: type) -> Facet:
+    """What it wraps, and the hooks and values that others have given it."""
+    libraries = _assigned_by(kind, users=False) | {"training"}
+
+    def is_given(name: str, item: Any) -> bool:
+        is_value = not (name in libraries or name.startswith("_") or callable(item))
+        return is_value or name in services.WRAPPED or name.startswith(("_forward_", "_backward_"))
+
+    def read(value: Any) -> dict[str, Any]:
+        return {name: item for name, item in _all_attributes(value).items() if is_given(name, item)}
+
+    return Facet(read, set_attribute, dict.values)
+
+
 def _added_by_user(kind: type) -> Facet | None:
     """The attributes of a service that only the user's subclass assigns."""
     if not (services.may_be_extended(kind) and any(map(is_users, kind.__mro__))):
         return None
-    assigned: dict[bool, set[str]] = {True: set(), False: set()}
-    for base in kind.__mro__:
-        codes = (each.__code__ for each in vars(base).values() if type(each) is types.FunctionType)
-        assigned[is_users(base)].update(*map(frames.assigned_attributes, codes))
-    own = assigned[True] - assigned[False]
+    own = _assigned_by(kind, users=True) - _assigned_by(kind, users=False)
 
     def read(value: Any) -> dict[str, Any]:
         return {name: item for name, item in _all_attributes(value).items() if name in own}

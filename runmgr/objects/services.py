@@ -56,6 +56,10 @@ _PLUMBING: dict[str, dict[str, Any]] = {
     "torch.nn.modules.module.Module": {"training": True},  # A facet of its own.
     "torch.optim.optimizer.Optimizer": dict.fromkeys(["step", "_opt_called"], ...),
     "torch.utils.data.dataloader.DataLoader": {"_iterator": None},
+    "torchdata.stateful_dataloader.stateful_dataloader.StatefulDataLoader": {
+        "next_iter_state": None,
+        "_initial_iter_for_state_dict": False,
+    },
     "lightning.pytorch.core.module.LightningModule": dict.fromkeys(
         ["_current_fx_name", "_metric_attributes", "_device", "_dtype"], ...
     ),

@@ -256,12 +256,18 @@ class PuttingBack:
     def _rule(self, value: Any, path: list[str], targets: set[int]) -> changes.MayUndo:
         """What a `load_state_dict` has set stays, unless it is a setting or we fill the old one."""
         loaded = self._lookup.exempt.attributes.get(id(value), ())
-        if not (self._loads_itself(path[0]) or self._lookup.is_plain_load):
-            return lambda key, first: key not in loaded
-        return lambda key, first: (
-            key not in loaded
-            and (id(first) in targets or (self.has_trained and is_setting(key, first)))
-        )
+        loads_itself = self._loads_itself(path[0])
+
+        def may_undo(key: Any, first: Any) -> bool:
+            if key in loaded or id(first) in targets:
+                return key not in loaded
+            if loads_itself:
+                return self.has_trained and is_setting(key, first)
+            # A model's own loader may have replaced what we cannot look into.
+            is_foreign = parts.shape_of(type(first)).role is parts.Treatment.FOREIGN
+            return not (self._lookup.is_plain_load and is_foreign)
+
+        return may_undo
 
     def _may_undo(self, value: Any, path: list[str], roots: Collection[str] | None) -> bool:
         root = self._unnamed.tracker.objects.get(path[0])

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from runmgr.objects.encoder import Encoder
 from runmgr.objects.graph import Graph, Scope
 from runmgr.store.paths import TRAINER_STATE, state_file
@@ -55,7 +57,7 @@ class Capturing:
                 self._add(name, stored[name], self.current)
             elif self._unnamed:
                 tree["unnamed"] = self._unnamed.encode(trainer, self._lookup)
-                new = trainer.shared.nodes.keys()
+                new = np.concatenate(trainer.shared.in_containers_by_address())
                 changed = {id(each.value) for each in self._lookup.search.changed.values()}
                 if [each for each in self._objects.values() if each.notices_sharing(new, changed)]:
                     return None

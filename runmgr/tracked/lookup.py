@@ -1,6 +1,7 @@
 """What one named object may ask about the rest, during one save or load."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Protocol
 
@@ -14,7 +15,7 @@ from runmgr.objects.loader import Loader, Program
 from runmgr.objects.memory import address_of, placements
 from runmgr.objects.records import Composed, Reference
 from runmgr.objects.search import Exempt, Search
-from runmgr.tensors import sharded
+from runmgr.tensors import bulk, sharded
 from runmgr.tensors.bulk import Numbers
 from runmgr.tracked.modules import View
 
@@ -143,13 +144,13 @@ class Lookup:
             return None
         return Reference(self._by_address.keys[id(weight)], is_detached=weight is not tensor)
 
-    @functools.cached_property
-    def _by_gradient(self) -> dict[int, Any]:
-        trained = (each for each in self._weights.values() if each.is_leaf)
-        return {id(each.grad): each for each in trained if each.grad is not None}
-
-    def weight_with_gradient(self, tensor: torch.Tensor) -> Any:
-        return self._by_gradient.get(id(tensor))
+    def gradients(self, are_stored: Callable[[Numbers], Numbers]) -> Iterator[Composed]:
+        """For those that something else holds too. A load then fills that very tensor."""
+        tensors = (each.value for each in self._objects.values() if each.kind == "tensor")
+        leaves = (each for each in (*self._weights.values(), *tensors) if each.is_leaf)
+        if pairs := [[each, each.grad] for each in leaves if each.grad is not None]:
+            is_held = are_stored(bulk.ids_of([gradient for _, gradient in pairs]))
+            yield from (Composed("gradient", each) for each in itertools.compress(pairs, is_held))
 
     def owner_of(self, tensor: torch.Tensor) -> Reference | None:
         """The same, among the modules that the user has named."""

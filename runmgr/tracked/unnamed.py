@@ -209,6 +209,7 @@ class Unnamed:
         self.tracker.load_opening(named)
 
     def take_up_pass(self, sources: Iterable[Any], named: Mapping[str, Any]) -> None:
+        self.edits.buffers |= {id(each.value) for each in self.opening if each.content is not None}
         self.rewind_pass(named)
         self.opening = openings.note(sources)  # With those that had not changed by the checkpoint.
 
@@ -300,6 +301,9 @@ class Unnamed:
                 yield graph.rest_of(graph.put_off.pop())
             changed = [each.value for each in lookup.search.changed.values()]
             yield from lookup.placements([*encoder.shared.kept.values(), *changed])
+            yield from lookup.gradients(
+                lambda ids: graph.are_stored(ids) | bulk.search(in_containers, ids)[0]
+            )
 
         held = {k: v for k, v in self.held.items() if not baseline.is_root(k, v)}
         around = self.around()
@@ -314,7 +318,7 @@ class Unnamed:
             },
             "variables": {k: v for k, v in variables.items() if not baseline.is_root(k, v)},
             "around": {call: Whole(places) for call, places in around.items()},
-            "opening": openings.differing(self.opening),
+            "opening": openings.differing(self.opening, self.edits.buffers),
             "edits": [dict(self.edits.log)],
             "headers": {k: v for k, v in headers.items() if not self.untracked(label([k]))},
             "changes": Later(deltas()),
@@ -375,7 +379,6 @@ class Unnamed:
             is_unnamed=True,
             keeps_sharing=True,
             stand_ins=stand_ins,
-            weight_with_gradient=lookup.weight_with_gradient,
             is_left=self.untracked,
         )
 

@@ -179,9 +179,10 @@ OTHERS |= {"_abc_", "_inst", "_rand"}  # Python and NumPy.
 OTHERS |= {"_exit_callbacks", "_GeneratorContextManager", "__path__", "__reduce_cython__"}
 OTHERS |= {"__import__", "__runmgr__", "__turn__"}  # In a script's rewritten code.
 OTHERS |= {"_bootstrap", "_bit_generator", "_iterator_finished"}  # Python, NumPy and torchdata.
+OTHERS |= {"_initial_iter_for_state_dict"}  # torchdata's.
 OTHERS |= {"_type_", "_PYRO_PARAM_STORE"}  # ctypes and Pyro.
 OTHERS |= {"_internal", "_save_config"}  # Hydra's.
-OTHERS |= {"_optimizer_"}  # How the names of an optimizer's hooks begin.
+OTHERS |= {"_optimizer_", "_forward_", "_backward_"}  # How the names of hooks begin.
 OTHERS |= {"_self_", "_base_", "_BASE_"}  # Keys in the YAML files of other tools.
 # The integrations' own tests pin the names of their frameworks.
 INTEGRATIONS = "runmgr/integrations/"

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, models
 from torch import nn
 from torch.optim import SGD, Adam, lr_scheduler
 from torch.utils.data import DataLoader, IterableDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from runmgr import Run
 from tests.state.resuming import attempt, each, resumes_exactly
@@ -368,5 +369,79 @@ def test_what_a_streams_state_dict_leaves_out_comes_back(wrap, rise):
                 stream.level += rise
                 tick()
         return stream.notes
+
+    resumes_exactly(training)
+
+
+class Buffered:
+    def __init__(self):
+        self.read, self.random, self.buffer = 0, random.Random(0), {}
+
+    def __iter__(self):
+        for _ in range(3):
+            while len(self.buffer) < 3:
+                self.read += 1
+                self.buffer[self.read] = self.read
+            yield self.buffer.pop(self.random.choice(list(self.buffer)))
+
+
+class ForgetsItsBuffer(Buffered):
+    def state_dict(self):
+        return {"read": self.read}
+
+    def load_state_dict(self, state):
+        self.read = state["read"]
+
+
+class Shuffling:
+    def __init__(self):
+        self.random = random.Random(0)
+
+    def __len__(self):
+        return 6
+
+    def __iter__(self):
+        return iter(self.random.sample(range(6), 6))
+
+
+def torchdatas():
+    return StatefulDataLoader(range(6), 2, sampler=Shuffling())
+
+
+@pytest.mark.parametrize("make", [Buffered, ForgetsItsBuffer, torchdatas])
+def test_data_goes_on_from_pass_to_pass_with_what_no_state_dict_holds(make):
+    def training(run, tick):
+        data, seen = make(), []
+        for _ in run.epochs(3):
+            for batch in run.steps(data):
+                data.steps = getattr(data, "steps", 0) + 1
+                seen.append((batch, data.steps))
+                tick()
+        return seen
+
+    resumes_exactly(training)
+
+
+class Levelled:
+    level = 0
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return index + self.level
+
+
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_a_named_loader_whose_dataset_training_has_changed_is_not_other_data(kind):
+    def training(run, tick):
+        run.restore(loader=(loader := kind(Levelled(), 2)))
+        seen = []
+        for _ in run.epochs(2):
+            for batch in run.steps(loader):
+                seen.append(batch)
+                tick()
+            loader.dataset.level += 10
+        return seen
 
     resumes_exactly(training)

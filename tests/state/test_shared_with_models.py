@@ -120,6 +120,40 @@ def cached_gradients(run, tick):
     return held(model)
 
 
+def so_many_that_they_are_packed(run, tick):
+    weights, cached = nn.ParameterList(torch.ones(2) for _ in range(1100)), None
+    optimizer = torch.optim.Adam(weights.parameters())
+    for _ in run.steps(until=3):
+        torch.stack([*weights]).square().sum().backward()
+        optimizer.step()
+        cached = cached or ([p.grad for p in weights], [optimizer.state[p] for p in weights])
+        torch._foreach_zero_(cached[0])
+        cached[1][-1]["step"] = cached[1][-1]["step"] + 5
+        tick()
+    return torch.stack([*weights]).detach()
+
+
+def a_gradient_under_a_name(run, tick):
+    run.restore(weight=(weight := torch.ones(2, requires_grad=True)), cache=(cache := {}))
+    for _ in run.steps(until=4):
+        weight.square().sum().backward()
+        weight.data -= 0.1 * cache.setdefault("gradient", weight.grad)
+        cache["gradient"].zero_()
+        tick()
+    return weight.detach()
+
+
+def given_to_a_wrapper(run, tick):
+    model, outputs = nn.DataParallel(Net()), []
+    for step in run.steps(until=4):
+        if step == 1:
+            model.register_forward_hook(lambda module, given, output: 2 * output)
+        model.count = getattr(model, "count", 0) + 1
+        outputs.append(model.count * model(torch.randn(4, 3)).detach())
+        tick()
+    return outputs
+
+
 def gradients_of_bare_tensors(run, tick):
     a, b = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
     flat, cached = torch.zeros(3), None
@@ -175,6 +209,9 @@ def a_model_that_no_code_reads_again(run, tick):
 
 @each(
     cached_gradients,
+    so_many_that_they_are_packed,
+    a_gradient_under_a_name,
+    given_to_a_wrapper,
     gradients_of_bare_tensors,
     weights_moved_into_a_vector,
     a_rate_in_a_variable,

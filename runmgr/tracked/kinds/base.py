@@ -4,6 +4,7 @@ from collections.abc import Callable, Set
 from typing import Any, ClassVar, NamedTuple
 
 from runmgr.objects.graph import Graph, Scope
+from runmgr.tensors.bulk import Numbers
 from runmgr.tracked import retune
 from runmgr.tracked.lookup import Lookup
 
@@ -128,7 +129,7 @@ class Tracked:
     def before_save(self) -> None:
         """It may become twofold here."""
 
-    def notices_sharing(self, new: Set[int], changed: Set[int]) -> bool:
+    def notices_sharing(self, new: Numbers, changed: Set[int]) -> bool:
         """Whether it has become twofold, as unnamed state holds the objects with these ids."""
         return False
 

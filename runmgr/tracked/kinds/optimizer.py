@@ -7,6 +7,7 @@ from contextlib import suppress
 from operator import is_
 from typing import Any
 
+import numpy as np
 from torch.optim import Optimizer
 
 from runmgr.errors import CheckpointError, Misfit
@@ -15,7 +16,8 @@ from runmgr.objects import parts
 from runmgr.objects.encoder import Encoder
 from runmgr.objects.graph import Graph, Scope
 from runmgr.objects.records import everything_in
-from runmgr.tensors import cuda_graphs, sharded
+from runmgr.tensors import bulk, cuda_graphs, sharded
+from runmgr.tensors.bulk import Numbers
 from runmgr.tracked import optimizers, own_code
 from runmgr.tracked.kinds.base import OPTIMIZER, Lookup, Stored, Tracked
 
@@ -84,11 +86,12 @@ class TrackedOptimizer(Tracked):
         ):
             self._make_twofold()
 
-    def notices_sharing(self, new: Set[int], changed: Set[int]) -> bool:
-        states = getattr(self.value, "state", {}).values() if new or changed else ()
-        settings = (each for group in self.value.param_groups for each in group.values())
-        is_apart = (new | changed).isdisjoint(map(id, states)) and new.isdisjoint(map(id, settings))
-        return not (self.is_twofold or is_apart) and self._make_twofold()
+    def notices_sharing(self, new: Numbers, changed: Set[int]) -> bool:
+        states = list(getattr(self.value, "state", {}).values())
+        settings = [each for group in self.value.param_groups for each in group.values()]
+        is_shared = not changed.isdisjoint(map(id, states))
+        is_shared |= np.isin(bulk.ids_of(states + settings), new).any()
+        return bool(is_shared) and not self.is_twofold and self._make_twofold()
 
     def _make_twofold(self) -> bool:
         """Unnamed state cannot give a shard to a tensor that it has yet to make."""
