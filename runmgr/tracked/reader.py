@@ -224,6 +224,6 @@ class Saved:
 
     def only(self, name: str) -> Any:
         """One object's state, without keeping the other tensors of its file."""
-        if self.kinds[name] != MODULE:
+        if self.kinds[name] not in (MODULE, OPTIMIZER):  # An optimizer may refer to the others.
             self._read(state_file(TRAINER_STATE), lambda tensor: tensor.startswith(name))
         return self.state(name)

@@ -3,9 +3,9 @@
 import array
 import collections
 import copy
+import ctypes
 import decimal
 import io
-import multiprocessing
 import queue
 import types
 
@@ -81,8 +81,8 @@ def test_a_sparse_table_that_the_steps_change_stops_the_resume():
     assert (outcome.ticks, attempts()[-1].verdict) == (0, "inexact")
 
 
-def test_shared_memory_cannot_be_looked_into():
-    outcome = resumed(changing(lambda: multiprocessing.Array("d", 1), counted), 2)
+def test_an_address_cannot_be_looked_into():
+    outcome = resumed(changing(ctypes.c_void_p, lambda held: held.value), 2)
     assert "cannot look into held" in outcome.said
     assert attempts()[-1].verdict == "unchecked"
 

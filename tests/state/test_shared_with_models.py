@@ -106,6 +106,20 @@ def test_state_that_is_held_twice_is_written_once():
 
     weight = 300 * 300 * 4
     assert size("shared", True) < size("apart", False) + 1.1 * weight
+    assert Run("shared").latest().load("optimizer")["state"][0]["exp_avg"].shape == (300, 300)
+
+
+def test_an_ordinary_optimizer_that_is_made_between_two_loops_is_copied_in_the_background():
+    with Run("run") as run:
+        model = Net()
+        for limit in (2, 4):
+            optimizer = torch.optim.Adam(model.parameters(), torch.tensor(0.1))
+            for _ in run.steps(until=limit):
+                model(torch.randn(4, 3)).sum().backward()
+                optimizer.step()
+                run.save()
+            assert run._attempt.tracker.objects["optimizer"].can_copy_late()
+    assert len(run.latest().load("optimizer")["state"]) == 4
 
 
 def cached_gradients(run, tick):

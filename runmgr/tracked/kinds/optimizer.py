@@ -87,11 +87,13 @@ class TrackedOptimizer(Tracked):
             self._make_twofold()
 
     def notices_sharing(self, new: Numbers, changed: Set[int]) -> bool:
-        states = list(getattr(self.value, "state", {}).values())
-        settings = [each for group in self.value.param_groups for each in group.values()]
-        is_shared = not changed.isdisjoint(map(id, states))
-        is_shared |= np.isin(bulk.ids_of(states + settings), new).any()
-        return bool(is_shared) and not self.is_twofold and self._make_twofold()
+        own, groups = list(getattr(self.value, "state", {}).values()), self.value.param_groups
+        is_shared = not changed.isdisjoint(map(id, own))
+        # One that is new itself is there with all its groups.
+        is_new = np.isin(bulk.ids_of(groups), new).any()
+        own += [] if is_new else [each for group in groups for each in group.values()]
+        is_shared |= bool(np.isin(bulk.ids_of(own), new).any())
+        return is_shared and not self.is_twofold and self._make_twofold()
 
     def _make_twofold(self) -> bool:
         """Unnamed state cannot give a shard to a tensor that it has yet to make."""
