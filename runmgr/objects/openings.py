@@ -86,9 +86,7 @@ class Edits:
     def __init__(self) -> None:
         self.log: dict[int, list[tuple[Any, dict[str, Any]]]] = {}  # By the batch that came next.
         self.last: list[dict[str, Any]] = []  # The attributes, as the latest fetch left them.
-        self.buffers: set[int] = (
-            set()
-        )  # The ids of the containers that a fetch has added to or taken from.
+        self.buffers: set[int] = set()  # By id: the containers whose length a fetch has changed.
 
     @contextmanager
     def fetching(self, number: int, noted: list[Earlier]) -> Iterator[None]:

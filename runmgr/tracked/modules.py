@@ -186,14 +186,9 @@ def _is_copy(given: Any, weight: torch.Tensor) -> bool:
     given, weight = sharded.local(given), sharded.local(weight)
     if not (layouts.has_own_memory(weight) and layouts.is_strided(weight)):
         return type(given) is type(weight)
-    is_alike = (given.shape, given.dtype, given.layout) == (
-        weight.shape,
-        weight.dtype,
-        weight.layout,
-    )
-    return is_alike and (
-        given.data_ptr() == weight.data_ptr() or given.equal(weight.to(given.device))
-    )
+    if (given.shape, given.dtype, given.layout) != (weight.shape, weight.dtype, weight.layout):
+        return False
+    return given.data_ptr() == weight.data_ptr() or given.equal(weight.to(given.device))
 
 
 def _is_plain(live: Any, saved: Any) -> bool:

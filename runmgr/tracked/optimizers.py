@@ -260,10 +260,8 @@ def load(
         key: _fitted(values, by_key.get(key), optimizer, complete, place)
         for key, values in saved["state"].items()
     }
-    seals, loader = (
-        is_plain or not own_code.loads(optimizer),
-        _Bare(optimizer) if is_plain else optimizer,
-    )
+    seals = is_plain or not own_code.loads(optimizer)
+    loader = _Bare(optimizer) if is_plain else optimizer
     given = {
         key_here[id(by_key[key])] if is_reordered and key in by_key else key: (
             _sealed(values) if seals and key in by_key else values

@@ -280,9 +280,8 @@ class TrackedOptimizer(Tracked):
             is_plain=is_plain,
         )
         self._watch = optimizers.Watch(self.value)
-        self._watch.has_stepped |= (
-            not is_plain and self.has_own_code()
-        )  # It had the reader's memory.
+        # A loader of its own had the reader's memory, and may have changed it.
+        self._watch.has_stepped |= not is_plain and self.has_own_code()
         self._drop_deleted(stored)
 
     def _drop_deleted(self, stored: Stored) -> None:
