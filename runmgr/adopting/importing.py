@@ -52,7 +52,8 @@ class Imports:
         self._survey.add(Path(file))
         if not (self._survey.may_train(source) or _MAY_READ_THE_CLOCK.search(source)):
             return None
-        tree = (rewriter := Rewriter(self._survey, file)).visit(ast.parse(source, file))
+        tree = ast.parse(source, file)
+        (rewriter := Rewriter(self._survey, tree, Path(file))).visit(tree)
         self.loops += rewriter.loops
         return (
             compile(ast.fix_missing_locations(tree), file, "exec", dont_inherit=True)

@@ -8,7 +8,8 @@ from runmgr.attempt.attempt import Attempt
 from runmgr.attempt.loops import ENDLESS
 from runmgr.data import sources
 
-Site = tuple[str, bool]  # A loop's file and line, and whether loops that train lie inside it.
+# A loop's file and line, whether loops that train lie inside it, and whether it surely trains.
+Site = tuple[str, bool, bool]
 
 
 def _as_sequence(data: Any) -> Any:
@@ -66,7 +67,7 @@ class Driver:
             self._is_in_steps = False
 
     def _counted(self, site: Site, values: Any, bar: Any) -> Iterator[tuple[int, Any]]:
-        attempt, (where, is_epochs) = self._attempt, site
+        attempt, (where, is_epochs, _) = self._attempt, site
         base, values = self._place_in_run(values, is_epochs)
         limit = base + len(values)
         loop: Iterable[Any] = (

@@ -6,10 +6,11 @@ while TEST:                   for __turn__ in __runmgr__.turns(site):
 """
 
 import ast
-import os
+from pathlib import Path
 from typing import Any
 
-from runmgr.adopting.survey import Loop, Survey
+from runmgr.adopting.outline import Loop, Outline
+from runmgr.adopting.survey import Survey
 
 HOOKS = "__runmgr__"  # A built-in name, while the script runs.
 _CLOCKS = frozenset(
@@ -54,18 +55,21 @@ def _leaves_a_loop(nodes: list[ast.stmt]) -> bool:
 
 
 class Rewriter(ast.NodeTransformer):
-    def __init__(self, survey: Survey, file: str) -> None:
+    def __init__(self, survey: Survey, tree: ast.Module, file: Path) -> None:
         self.loops = self.changes = 0
-        self._survey = survey
-        self._file = os.path.basename(file)
+        self._survey, self._outline = survey, Outline(tree, file)
+        self._file = file.name
 
-    def _site(self, loop: Loop) -> tuple[str, bool]:
-        """Where it is, and whether loops that train lie inside it."""
+    def _site(self, loop: Loop) -> tuple[str, bool, bool] | None:
+        """The fields of a `Site`, if it trains."""
+        survey, code = self._survey, self._outline.loops.get(loop)
+        if not (code and survey.trains(code)):
+            return None
         self.loops, self.changes = self.loops + 1, self.changes + 1
-        return f"{self._file}:{loop.lineno}", self._survey.has_steps(loop.body)
+        return f"{self._file}:{loop.lineno}", survey.has_steps(code), survey.surely_trains(code)
 
     def visit_For(self, node: ast.For) -> ast.For:
-        site = self._site(node) if self._survey.trains(node) else None
+        site = self._site(node)
         self.generic_visit(node)
         if site:
             data = node.iter
@@ -83,11 +87,7 @@ class Rewriter(ast.NodeTransformer):
         return node
 
     def visit_While(self, node: ast.While) -> ast.stmt:
-        site = (
-            self._site(node)
-            if self._survey.trains(node) and not _leaves_a_loop(node.orelse)
-            else None
-        )
+        site = None if _leaves_a_loop(node.orelse) else self._site(node)
         self.generic_visit(node)
         if not site:
             return node

@@ -1,62 +1,68 @@
 """Reading the user's source files to learn which functions and loops train.
 
-This goes by names, so it is a guess. It decides only where checkpoints can be taken: a loop that is
-driven by mistake still resumes exactly, and one that is missed is reported at its first `backward`.
+Source does not say an object's class, so this is a guess. It decides only where checkpoints can be
+taken, and a loop that it misses is reported at its first `backward`.
 """
 
 import ast
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from runmgr.adopting.outline import ANYONE, CALLED, Code, Definition, Outline
 from runmgr.usercode import is_users_file
-
-Loop = ast.For | ast.While
 
 _GRADIENTS = frozenset({"backward", "manual_backward", "zero_grad"})
 _UPDATE = "step"
-# Every module has these, and calling them trains nothing.
-_OF_EVERY_CLASS = frozenset({"forward", "__init__", "__call__"})
+_CLASS = re.compile(rb"^[ \t]*class[ \t]+(\w+)[^(:\n]*\(([^)]*)", re.MULTILINE)
 _IMPORT = re.compile(
     rb"^[ \t]*(?:from[ \t]+([\w.]+)[ \t]+import[ \t]*(\([^)]*\)|.*)|import[ \t]+(.*))", re.MULTILINE
 )
 _WORD = re.compile(rb"[\w.]+")
+_PROSE = re.compile(
+    rb"""#.*|""{2}(?s:.*?)"{3}|''{2}(?s:.*?)'{3}|"(?:[^"\\\n]+|\\.)*+"|'(?:[^'\\\n]+|\\.)*+'"""
+)
+_SPACED = re.sub(rb"[^\w\x80-\xff]", b" ", bytes(range(256)))  # All that is no part of a name.
 
 
-def mentions(nodes: list[ast.stmt]) -> set[str]:
-    """The names that this code uses, and the methods that it calls."""
-    every = [each for node in nodes for each in ast.walk(node)]
-    found = {e.id for e in every if isinstance(e, ast.Name) and isinstance(e.ctx, ast.Load)}
-    for call in (e for e in every if isinstance(e, ast.Call) and isinstance(e.func, ast.Attribute)):
-        assert isinstance(call.func, ast.Attribute)
-        name, owner = call.func.attr, ast.unparse(call.func.value).lower()
-        has_data = call.keywords or any(not isinstance(each, ast.Constant) for each in call.args)
-        if name == "train" and not has_data and not re.search("^self$|trainer|agent|solver", owner):
-            continue  # It switches a module's mode.
-        is_update = name == _UPDATE and "opt" in owner
-        found |= (
-            {name, "backward"}
-            if is_update or (name, owner[-8:]) == ("grad", "autograd")
-            else {name}
-        )
-    return found - _OF_EVERY_CLASS
+class _Leading:
+    """The definitions that lead to one kind of thing."""
+
+    def __init__(self, ends: Iterable[str] = (), is_strict: bool = False) -> None:
+        """`ends` are that thing themselves. If it `is_strict`, no function is `ANYONE`'s."""
+        self.owners = {name: {CALLED} for name in ends}
+        self._left_out = {ANYONE} if is_strict else set()
+
+    def has(self, code: Code) -> bool:
+        known = self.owners
+        return any(name in known and known[name] & owners for name, owners in code.uses)
+
+    def add(self, name: str, owners: set[str]) -> bool:
+        """Returns whether that is news."""
+        known = self.owners.setdefault(name, set())
+        known |= (new := owners - known - self._left_out)
+        return bool(new)
 
 
 class Survey:
     """What is known of the files that the script imports, and of the rest of their packages."""
 
     def __init__(self, script: Path) -> None:
-        self.training = set(_GRADIENTS)  # The names that lead to a gradient,
-        self.updating = {_UPDATE}  # to a step of an optimizer,
-        self.looping: set[str] = set()  # and to a loop that has both.
         self.knows_runmgr = False
+        self._training = _Leading(_GRADIENTS)
+        self._surely_training = _Leading(_GRADIENTS, is_strict=True)
+        self._updating = _Leading([_UPDATE])
+        self._looping = _Leading()  # To a loop that has both a gradient and an update.
         self._roots = [script.parent, *script.parents[1:3]]
         self._seen: set[Path] = set()
-        self._unparsed: dict[Path, bytes] = {}
-        self._bodies: list[tuple[str, list[ast.stmt], set[str]]] = []
+        self._unparsed: dict[Path, set[bytes]] = {}  # With their words.
+        self._definitions: list[Definition] = []
+        self._bases: defaultdict[str, set[str]] = defaultdict(set)
+        self._heirs: defaultdict[str, set[str]] = defaultdict(set)
         self.add(script)
 
     def add(self, file: Path) -> None:
@@ -69,7 +75,11 @@ class Survey:
                 continue
             self._seen.add(file)
             with suppress(OSError):
-                self._unparsed[file] = source = file.read_bytes()
+                self._unparsed[file] = _words(source := file.read_bytes())
+                for name, bases in _CLASS.findall(source):
+                    for base in _words(bases):
+                        self._bases[name.decode()].add(base.decode())
+                        self._heirs[base.decode()].add(name.decode())
                 pending += ((each, True) for each in self._imports(file, source) if is_imported)
                 if file.name == "__init__.py":  # It may import them by their names.
                     pending[:0] = ((each, False) for each in file.parent.glob("*.py"))
@@ -94,34 +104,57 @@ class Survey:
                     yield from _files_on_the_way(root, name)
 
     def _learn(self) -> bool:
-        """Returns whether there are new names."""
-        pattern = re.compile(rf"\b({'|'.join(self.training)})\b|\.step\(|autograd".encode())
-        for file in [file for file, source in self._unparsed.items() if pattern.search(source)]:
-            with suppress(SyntaxError, ValueError):  # Python will say so, if it is imported.
-                self._bodies += _named_code(ast.parse(self._unparsed.pop(file)))
-        count = len(self.training) + len(self.updating) + len(self.looping)
-        for name, body, used in self._bodies:
-            if name and used & self.training:
-                self.training.add(name)
-                if name not in self.looping and (used & self.looping or self.has_steps(body)):
-                    self.looping.add(name)
-            self.updating |= {name} if used & self.updating else set()
-        return count != len(self.training) + len(self.updating) + len(self.looping)
+        """Returns whether there is news."""
+        wanted = self._wanted()
+        for file in [file for file, words in self._unparsed.items() if words & wanted]:
+            del self._unparsed[file]
+            with suppress(OSError, SyntaxError, ValueError):  # Python says so, if it is imported.
+                self._definitions += Outline(ast.parse(file.read_bytes()), file).definitions
+        is_news = False
+        for name, owners, code, home in self._definitions:
+            found = [self._updating] * self._updating.has(code)
+            if self.trains(code):
+                found += [self._training, *[self._surely_training] * self.surely_trains(code)]
+                found += [self._looping] * self.has_steps(code)
+            for each in found:
+                is_news |= each.add(name, self._relatives(home) | owners)
+        return is_news
+
+    def _relatives(self, kind: str | None) -> set[str]:
+        """The classes that share an instance with this one, so that `self` may be either."""
+        return _reached(_reached({kind}, self._heirs), self._bases) if kind else set()
+
+    def _wanted(self) -> set[bytes]:
+        names = *self._training.owners, _UPDATE, "autograd"
+        return {each.encode() for each in names}
 
     def may_train(self, source: bytes) -> bool:
-        return bool(re.search(rf"\b({'|'.join(self.training)}|step|grad)\b".encode(), source))
+        return not self._wanted().isdisjoint(_words(source))
 
-    def trains(self, loop: Loop) -> bool:
-        return bool(mentions(loop.body) & self.training)
+    def trains(self, code: Code) -> bool:
+        return self._training.has(code)
 
-    def has_steps(self, body: list[ast.stmt]) -> bool:
+    def surely_trains(self, code: Code) -> bool:
+        """Whether that holds without a method of a class that its caller's file never names."""
+        return self._surely_training.has(code)
+
+    def has_steps(self, code: Code) -> bool:
         """Whether it leads to a loop that trains. One that only gathers gradients is none."""
-        used = mentions(body)
-        loops = (each for node in body for each in ast.walk(node) if isinstance(each, Loop))
-        return bool(used & self.looping) or any(
-            self.trains(each) and (mentions(each.body) & self.updating or not used & self.updating)
-            for each in loops
+        updates = self._updating.has
+        return self._looping.has(code) or any(
+            self.trains(each) and (updates(each) or not updates(code)) for each in code.loops
         )
+
+
+def _words(source: bytes) -> set[bytes]:
+    """The names in the code. That is far quicker than parsing it."""
+    return set(_PROSE.sub(b" ", source).translate(_SPACED).split())
+
+
+def _reached(names: set[str], links: dict[str, set[str]]) -> set[str]:
+    while new := {each for name in names for each in links.get(name, ())} - names:
+        names = names | new
+    return names
 
 
 def _is_users_folder(path: str) -> bool:
@@ -136,25 +169,3 @@ def _files_on_the_way(root: Path, module: str) -> Iterator[Path]:
             return
         if os.path.isfile(file := root / "__init__.py"):
             yield file
-
-
-def _named_code(tree: ast.Module) -> Iterator[tuple[str, list[ast.stmt], set[str]]]:
-    """Each function, and each name for one, as in `step = torch.compile(train_step)`."""
-    for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef) and node.name not in _OF_EVERY_CLASS:
-            yield node.name, node.body, mentions(node.body)
-        elif isinstance(node, ast.Assign) and (used := _functions_in(node.value)):
-            for target in node.targets:
-                yield getattr(target, "id", None) or getattr(target, "attr", ""), [], used
-
-
-def _functions_in(value: ast.expr) -> set[str]:
-    """What an assignment may give another name to. A call's own function gives only a result."""
-    if isinstance(value, ast.Lambda):
-        return mentions([ast.Expr(value.body)])
-    if isinstance(value, ast.IfExp):
-        return _functions_in(value.body) | _functions_in(value.orelse)
-    if isinstance(value, ast.Call):
-        is_wrapping = re.search("compile|partial|jit|graphed|wrap", ast.unparse(value.func))
-        return _functions_in(value.args[0]) if is_wrapping and value.args else set()
-    return {getattr(value, "id", None) or getattr(value, "attr", "")} - {""}

@@ -29,8 +29,8 @@ def _mixed(mixin: type, kind: type) -> type:
 def adopt(imports: Imports, stack: ExitStack, on_trainer: Callable[[], None]) -> None:
     def watch(integration: str, module: Any) -> None:
         def made(init: Callable[..., None], trainer: Any, *arguments: Any, **options: Any) -> None:
-            init(trainer, *arguments, **options)
             on_trainer()
+            init(trainer, *arguments, **options)
             mixin = importlib.import_module(f"runmgr.integrations.{integration}").RunMixin
             if not isinstance(trainer, mixin):
                 trainer.__class__ = _mixed(mixin, trainer.__class__)

@@ -63,10 +63,11 @@ class AdoptedRun:
         self.driver: Driver | None = None
         self._script = script
         self._attempt: Attempt | None = None
-        self._has_metrics = False
+        self._has_metrics = self._has_optimizer = False
         self._logged_at = self._strays = 0
         stack.enter_context(Shield(_BeforeTheRun()))  # The set-up may open a loader.
         stack.enter_context(patching.wrapped(torch.autograd, "backward", self._backward))
+        stack.enter_context(patching.wrapped(torch.optim.Optimizer, "__init__", self._make))
         self._hook = register_optimizer_step_pre_hook(lambda *_: self._on_stray())
         stack.callback(self._hook.remove)
         if torch.distributed.is_available():
@@ -78,12 +79,18 @@ class AdoptedRun:
 
         script.imports.after("torch._dynamo", hide_from_compiler)
 
+    def _make(self, init: Callable[..., None], /, *arguments: Any, **options: Any) -> None:
+        init(*arguments, **options)
+        self._has_optimizer = True
+
     def items(self, site: Site, data: Any, is_child: bool) -> Iterator[tuple[int, Any]] | None:
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():
             return None
         if self.run is None:
             is_rank = torch.distributed.is_available() and torch.distributed.is_initialized()
             if self._script.has_trainer or entered_runs() or (is_child and not is_rank):
+                return None
+            if not (site[2] or self._has_optimizer):  # A method has the name of one that trains.
                 return None
             self._enter()
         if not self.driver or self.driver.is_in_step or self._is_in_a_trainer():
