@@ -12,6 +12,7 @@ import decimal
 import enum
 import functools
 import gc
+import inspect
 import io
 import itertools
 import mmap
@@ -25,6 +26,7 @@ import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from contextvars import ContextVar
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -34,6 +36,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from runmgr.errors import Misfit
 from runmgr.objects import (
+    caches,
     digests,
     files,
     frames,
@@ -82,8 +85,7 @@ _SEALED: tuple[type, ...] = (
 # Their data is no Python object. A subclass may have attributes beside it.
 _DATA = (np.ndarray, bytearray, array.array, *rng.GENERATOR_TYPES)
 BUILTIN_METHODS = types.BuiltinFunctionType, types.MethodWrapperType
-_CACHED_FUNCTION = type(functools.cache(len))
-_FUNCTIONS = types.FunctionType, _CACHED_FUNCTION
+_FUNCTIONS = types.FunctionType, caches.CachedFunction
 _TENSOR_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
 
 
@@ -537,20 +539,25 @@ def _set_elements(values: np.ndarray[Any, Any], content: list[Any]) -> None:
     values[...] = np.fromiter(content, object, len(content)).reshape(values.shape)
 
 
-def _cache_of(function: Any) -> list[Any]:
-    """The function, and the dict of its results. One with a limit keeps them out of reach."""
-    held = [each for each in gc.get_referents(function) if type(each) is dict]
-    is_open = function.cache_info().maxsize is None and is_users(function.__wrapped__)
-    return [
-        function.__wrapped__,
-        *(each for each in held if is_open and each is not vars(function)),
-    ]
+def _cache_attributes(cached: Any) -> dict[str, Any]:
+    return {"__wrapped__": caches.function_of(cached), "mark": caches.MARK}
 
 
-def _cache_digest(function: Any) -> int | None:
-    info = function.cache_info()
-    is_hidden = info.maxsize is not None and info.currsize and is_users(function.__wrapped__)
-    return None if is_hidden else 0
+def _cached(cached: Any) -> dict[Any, Any]:
+    """A library's function is trusted to give the same results again."""
+    function = caches.function_of(cached)
+    is_users = _is_users_callable(function) or _is_users_callable(inspect.unwrap(function))
+    return caches.entries(cached) if is_users else {}
+
+
+def _in_context(variable: ContextVar[Any]) -> dict[str, Any]:
+    return {} if (value := variable.get(ABSENT)) is ABSENT else {"value": value}
+
+
+def _set_in_context(variable: ContextVar[Any], name: str, item: Any) -> None:
+    if item is ABSENT:
+        raise Misfit("Python does not let it be unset")
+    variable.set(item)
 
 
 def _viewed(view: memoryview) -> list[Any]:
@@ -664,9 +671,14 @@ SHAPES: list[tuple[Any, Shape]] = [
         ),
     ),
     (
-        _CACHED_FUNCTION,
-        Shape(Treatment.CODE, None, Facet(_cache_of), Facet(_nothing, digest=_cache_digest)),
+        caches.CachedFunction,
+        Shape(
+            Treatment.CODE,
+            Facet(_cache_attributes, values=dict.values),
+            Facet(_cached, caches.refill, dict.values),
+        ),
     ),
+    (ContextVar, Shape(Treatment.CODE, Facet(_in_context, _set_in_context, dict.values))),
     (BUILTIN_METHODS, Shape(Treatment.CODE, items=Facet(_owner))),
     (_SEALED, Shape(Treatment.CODE, items=Facet(gc.get_referents))),
     (types.CellType, Shape(Treatment.OBJECT, Facet(_cell, _assign, dict.values))),

@@ -4,6 +4,7 @@ import functools
 import random
 import time
 import types
+from contextvars import ContextVar
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from tests.state.resuming import resumes_exactly
-from tests.stops import assert_exact, attempts, learn, parts, resumed
+from tests.stops import assert_exact, learn, parts
 from tests.support import in_child
 
 
@@ -125,15 +126,75 @@ class Timing:
 CACHES = drawn_once, DrawnOnAMiss, DrawnAfterAReturn, DrawnProperty, DrawnAfterTheLookup
 
 
-@pytest.mark.parametrize("make", [*CACHES, computed_once, ComputedProperty, Counting, Timing])
+@pytest.mark.parametrize(
+    "make", [*CACHES, computed_once, seeded_once, ComputedProperty, Counting, Timing]
+)
 def test_a_cache_a_count_or_a_timer(make):
     assert_exact(scaled_by(make))
 
 
-def test_a_cache_that_python_hides_is_named_and_the_verdict_says_so():
-    said = resumed(scaled_by(seeded_once), 4).said
-    assert said.startswith("runmgr cannot look into scale ")
-    assert attempts()[-1].verdict == "unchecked"
+def under_no_grad(function):
+    return torch.no_grad()(function)
+
+
+def as_a_method(function):
+    return types.MethodType(lambda self, *more, **options: function(*more, **options), Counting())
+
+
+CALLS = {
+    "one number": lambda cached, key: cached(key),
+    "one tuple": lambda cached, key: cached((key, 1)),
+    "keywords": lambda cached, key: cached(key, 1.0, scale=2, shift=key % 2),
+    "only keywords": lambda cached, key: cached(scale=key),
+}
+
+
+@pytest.mark.parametrize(
+    ("limit", "is_typed", "call", "wrap"),
+    [
+        *((limit, typed, call, None) for limit in (None, 3) for typed in (0, 1) for call in CALLS),
+        *((n, 0, "keywords", wrap) for n in (None, 3) for wrap in (under_no_grad, as_a_method)),
+    ],
+)
+def test_the_results_in_an_lru_cache_and_which_goes_next(limit, is_typed, call, wrap):
+    def training(run, tick):
+        def draw(*arguments, **options):
+            return torch.rand(2)
+
+        cached, seen = functools.lru_cache(limit, is_typed)(wrap(draw) if wrap else draw), []
+        first = [CALLS[call](cached, key) for key in (0, 1)]
+        for step in run.steps(until=9):
+            seen.append(CALLS[call](cached, (1, 2, 0, 3, 2, 4, 1, 4, 0)[step - 1]).add_(1).tolist())
+            tick()
+        return seen, first, cached.cache_info().currsize
+
+    resumes_exactly(training)
+
+
+def test_a_cache_that_training_has_cleared():
+    def training(run, tick):
+        cached, seen = functools.lru_cache(4)(torch.rand), []
+        cached(1)
+        for step in run.steps(until=7):
+            if step == 3:
+                cached.cache_clear()
+            seen.append(cached(1 + step // 3 % 2).tolist())
+            tick()
+        return seen
+
+    resumes_exactly(training)
+
+
+def test_a_context_variable():
+    def training(run, tick):
+        total, for_a_moment = ContextVar("total", default=0), ContextVar("for_a_moment")
+        for step in run.steps(until=5):
+            for_a_moment.reset(for_a_moment.set(step))
+            total.set(total.get() + step)
+            tick()
+        return total.get()
+
+    assert resumes_exactly(training) == 15
 
 
 def test_a_dataset_that_remembers_its_augmented_samples():
