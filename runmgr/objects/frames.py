@@ -8,6 +8,7 @@ import inspect
 import itertools
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from types import CellType, CodeType, FrameType
 from typing import Any
 
@@ -156,18 +157,37 @@ def is_in_for(frame: FrameType) -> bool:
 
 
 def own_variables(frame: FrameType, also: str = "") -> dict[str, Any]:
-    found = frame.f_locals
-    copy = {k: v for k, v in found.items() if type(k) is str and k.isidentifier() and k[:2] != "__"}
-    copy |= {also: found[also]} if also and also in found else {}
-    _drop_copy(frame, found)
-    return copy
+    code = frame.f_code
+    # Through `locals()`, the program may have added keys that only `exec` takes for variables.
+    has_any = not code.co_flags & inspect.CO_OPTIMIZED or "exec" in globals_of(code)
+    with _locals_of(frame) as found:
+        return {
+            k: v
+            for k, v in found.items()
+            if type(k) is str and (k == also or (k.isidentifier() and k[:2] != "__"))
+            if has_any or is_local(code, k)
+        }
 
 
-def _drop_copy(frame: FrameType, variables: Any) -> None:
-    """Before Python 3.13 a frame keeps the dict of `f_locals`, and with it all its values."""
-    is_copy = type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
-    if is_copy and "locals" not in globals_of(frame.f_code):
-        variables.clear()
+@contextmanager
+def _locals_of(frame: FrameType) -> Iterator[Any]:
+    """Before Python 3.13, `f_locals` overwrites the dict that `locals()` has given the program.
+
+    The frame also keeps that dict, and with it all its values. So we leave it as we found it.
+    """
+    if sys.version_info >= (3, 13) or not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        yield frame.f_locals
+        return
+    # The frame object points to the interpreter's frame, where the dict follows the builtins.
+    _, inner = (ctypes.c_size_t * 2).from_address(id(frame) + object.__basicsize__)
+    words = list((ctypes.c_size_t * 6).from_address(inner))
+    address = words[words.index(id(frame.f_builtins)) + 1]
+    before = dict(ctypes.cast(address, ctypes.py_object).value) if address else {}
+    try:
+        yield (found := frame.f_locals)
+    finally:
+        found.clear()
+        found.update(before)
 
 
 def variables(frame: FrameType) -> dict[str, Any]:
@@ -181,14 +201,13 @@ def is_local(code: CodeType, name: str) -> bool:
 
 
 def assign(frame: FrameType, values: Mapping[str, Any]) -> None:
-    found = frame.f_locals
     is_function = frame.f_code.co_flags & inspect.CO_OPTIMIZED
-    for name, value in values.items():
-        is_global = is_function and not is_local(frame.f_code, name)
-        (frame.f_globals if is_global else found)[name] = value
-    if sys.version_info < (3, 13):
-        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
-    _drop_copy(frame, found)
+    with _locals_of(frame) as found:
+        for name, value in values.items():
+            is_global = is_function and not is_local(frame.f_code, name)
+            (frame.f_globals if is_global else found)[name] = value
+        if sys.version_info < (3, 13):
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
 
 
 def cell_of(frame: FrameType, name: str) -> CellType:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from runmgr.objects import rng
+from runmgr.objects import frames, rng
 from runmgr.objects.iterators import is_iterator
 from runmgr.usercode import is_users_file
 
@@ -123,7 +123,7 @@ def outlives_the_loop(value: Any) -> bool:
         frame = frame.f_back
     if frame is None:
         return False
-    names = {name for name, held in frame.f_locals.items() if held is value}
+    names = {name for name, held in frames.own_variables(frame).items() if held is value}
     steps = list(dis.get_instructions(frame.f_code)) if names else []
     # At an epoch's end the frame stands at the `for` itself, whose jump target gives the extent of
     # the loop.
