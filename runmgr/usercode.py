@@ -1,7 +1,10 @@
 """Telling the user's code from ours and from the libraries'."""
 
 import functools
+import glob
+import io
 import os
+import sys
 
 _OURS = os.path.dirname(__file__) + os.sep
 _STANDARD = os.path.dirname(os.__file__) + os.sep
@@ -14,5 +17,20 @@ def is_our_file(filename: str) -> bool:
 
 @functools.cache
 def is_users_file(filename: str) -> bool:
-    is_installed = any(folder in filename for folder in _INSTALLED)
-    return not (is_installed or filename.startswith((_OURS, _STANDARD, "<frozen")))
+    if any(folder in filename for folder in _INSTALLED):
+        return False
+    targets = (_installed_in(each) for each in sys.path if filename.startswith(f"{each}{os.sep}"))
+    path = filename + os.sep
+    return not (
+        path.startswith((_OURS, _STANDARD, "<frozen")) or any(map(path.startswith, targets))
+    )
+
+
+@functools.cache
+def _installed_in(folder: str) -> tuple[str, ...]:
+    """What `pip install --target` has put there. The user's own files may lie beside it."""
+    names = set()
+    for record in glob.glob(os.path.join(glob.escape(str(folder)), "*.dist-info", "RECORD")):
+        with io.FileIO(record) as file:  # Our own wrapper of `open` asks whose file it is.
+            names |= {line.split(b",")[0].split(b"/")[0] for line in file.read().splitlines()}
+    return tuple(os.path.join(folder, os.fsdecode(name), "") for name in names if name)

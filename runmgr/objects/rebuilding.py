@@ -124,8 +124,7 @@ def users_code(name: str) -> Any:
         return vars(torch).get(operation) if is_operation else None
     file = getattr(sys.modules.get(module), "__file__", None) or ""
     is_users = module == "__main__" or (
-        module.partition(".")[0] not in (*sys.stdlib_module_names, "runmgr")
-        and "-packages" not in file
+        module.partition(".")[0] not in (*sys.stdlib_module_names, "runmgr") and is_users_file(file)
     )
     found = names.by_name(name) if is_users or f"{name}.".startswith(_HARMLESS) else None
     is_that = names.is_named_code(found) and names.class_name(found) == name
