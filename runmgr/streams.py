@@ -28,7 +28,7 @@ def write(stream: Any, text: str = "", flush: bool = False) -> None:
         return
     try:
         stream.write(text)
-        if flush:
+        if flush and hasattr(stream, "flush"):
             stream.flush()
     except OSError as error:
         # Redirect a broken stream, or Python's last flush would fail and change the exit status.

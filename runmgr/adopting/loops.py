@@ -69,7 +69,7 @@ class Driver:
     def _counted(self, site: Site, values: Any, bar: Any) -> Iterator[tuple[int, Any]]:
         attempt, (where, is_epochs, _) = self._attempt, site
         base, values = self._place_in_run(values, is_epochs)
-        limit = base + len(values)
+        limit = base + len(values) if values else 0
         loop: Iterable[Any] = (
             attempt.epochs(limit) if is_epochs else attempt.steps(None, limit, None)
         )

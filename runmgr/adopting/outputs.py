@@ -4,6 +4,7 @@ A resume runs the script again from its first line, and that code must neither s
 
 - Until the first loop, the files that earlier attempts have created are hidden. So the set-up
   builds what it built the first time, and does not load a checkpoint of its own.
+- The set-up may make its folders again.
 - Until training goes on, writing to any of their files has no effect. A file that is still open
   then, such as a log, goes on from where it stood at the checkpoint.
 """
@@ -17,7 +18,7 @@ import shutil
 import sys
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -84,15 +85,20 @@ class Outputs:
         """With `scratch`, as in a rehearsal, files are written there instead."""
         self._folder, self._scratch = folder, scratch
         self._known: dict[str, bool] = {}  # Whether the run has created it.
+        self._set_up_folders: set[str] = set()  # They may hold data, so they stay in sight.
         with suppress(FileNotFoundError):
             for line in folder.outputs.read_bytes().splitlines():
                 with suppress(ValueError):  # A kill has cut it short.
                     path, is_new = json.loads(line)
-                    self._known.setdefault(path, is_new)
+                    if is_new is None:
+                        self._set_up_folders.add(path)
+                    else:
+                        self._known.setdefault(path, is_new)
         self._hidden = {path for path, is_new in self._known.items() if is_new}
         has_checkpoint = self._known and catalog.has_checkpoints(folder)
         self._guarded = set(self._known) if has_checkpoint else set()
         self._is_new: dict[str, bool] = {}  # Of all that this process has written.
+        self._new_folders: list[str] = []
         self._is_training = False
         self._open: dict[str, weakref.ref[Any]] = {}
         self._held_back: list[tuple[weakref.ref[Any], str, str]] = []
@@ -165,6 +171,7 @@ class Outputs:
         """The run's folder exists now. Of the set-up's files, those that are still open count."""
         for path, _ in self._still_open():
             self._list(path)
+        self._append(dict.fromkeys(self._new_folders))
         self._is_training = True
 
     # Writing.
@@ -174,7 +181,10 @@ class Outputs:
         parents = (p for p in map(str, Path(path).parents) if self._is_new.get(p))
         if new := [each for each in (path, *parents) if each not in self._known]:
             self._known |= {each: self._is_new.get(each, False) for each in new}
-            lines = "".join(f"\n{json.dumps([each, self._known[each]])}" for each in new)
+            self._append({each: self._known[each] for each in new})
+
+    def _append(self, entries: Mapping[str, bool | None]) -> None:
+        if lines := "".join(f"\n{json.dumps(each)}" for each in entries.items()):
             with suppress(OSError), open(self._folder.outputs, "a", encoding="ascii") as file:
                 file.write(lines)
 
@@ -234,14 +244,16 @@ class Outputs:
         self, original: Callable[..., Any], path: Any, *more: Any, **options: Any
     ) -> None:
         whole = _absolute(path)
-        if whole in self._known and (self._is_hidden(path) or whole in self._guarded):
+        if whole in self._set_up_folders or whole in self._hidden or whole in self._guarded:
             self._hidden.discard(whole)
+            self._set_up_folders.discard(whole)
             with suppress(FileExistsError):
                 original(path, *more, **options)
             return
         original(path, *more, **options)
         if whole and not self._folder.path.is_relative_to(whole):
             self._is_new[whole] = True
+            self._new_folders += [] if self._is_training or _is_for_a_library() else [whole]
 
     def _removed(self, original: Callable[..., Any], path: Any, *more: Any, **options: Any) -> None:
         whole = None if options.get("dir_fd") or _is_for_a_library() else _absolute(path)

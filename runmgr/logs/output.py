@@ -40,7 +40,8 @@ class Output:
         self._terminal = sys.stderr
         self._has_status = False
         self._at_line_start = True
-        self.is_terminal = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+        is_terminal = getattr(sys.stderr, "isatty", bool)()  # A script's own may only `write`.
+        self.is_terminal = is_terminal and os.environ.get("TERM") != "dumb"
 
     def __enter__(self) -> Self:
         files.make_folder(self._path.parent)

@@ -263,6 +263,41 @@ def test_its_own_checkpoints_log_and_dated_folder_survive():
     assert len(list(Path("ours/out").iterdir())) == 1
 
 
+ODD_HABITS = """
+import pathlib, sys
+
+class Tee:
+    def __init__(self, stream):
+        self.stream, self.file = stream, open("all.txt", "a")
+
+    def write(self, text):
+        self.stream.write(text), self.file.write(text)
+
+    def flush(self):
+        self.stream.flush()
+
+sys.stdout, sys.stderr = Tee(sys.stdout), Tee(sys.stderr)
+seed()
+pathlib.Path(f"empty/{time.time_ns()}").mkdir(parents=True)
+os.makedirs("settings")
+pathlib.Path("settings/rate.txt").write_text("0.1")
+model = network()
+optimizer = torch.optim.Adam(model.parameters())
+for step in range(14):
+    model(torch.randn(4, 4)).square().mean().backward()
+    optimizer.step()
+    tick()
+for step in range(0):
+    optimizer.step()
+finish(model, len(os.listdir("empty")))
+"""
+
+
+def test_streams_of_its_own_folders_that_must_be_new_and_a_phase_with_no_steps():
+    lay_out(ODD_HABITS)
+    assert "warning" not in assert_same_bits(stops=("SIGTERM 6", "SIGKILL 5"))
+
+
 def test_a_rehearsal_compares_with_plain_python_and_leaves_no_file():
     lay_out(HABITS)
     said = runmgr("rehearse", "train.py")
