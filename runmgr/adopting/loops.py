@@ -82,12 +82,19 @@ class Driver:
                 if bar is not None:
                     bar.update(number - bar.n)
                 yield number, values[number]
+                if is_epochs and not self._position.inner:  # The inner loop is on another path.
+                    self._count_as_step(where)
             if bar is not None:
                 bar.update(len(values) - bar.n)
         finally:
             self._epochs_at, self._is_in_steps = None, False
             if bar is not None:
                 bar.close()
+
+    def _count_as_step(self, where: str) -> None:
+        self._attempt.loops.count_step()
+        if not self._has_told:
+            self._tell(where)
 
     def _place_in_run(self, values: Any, is_epochs: bool) -> tuple[int, Any]:
         """The run's count as the loop first began, and the values that it had to go through."""

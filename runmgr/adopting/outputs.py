@@ -4,7 +4,6 @@ A resume runs the script again from its first line, and that code must neither s
 
 - Until the first loop, the files that earlier attempts have created are hidden. So the set-up
   builds what it built the first time, and does not load a checkpoint of its own.
-- The set-up may make its folders again.
 - Until training goes on, writing to any of their files has no effect. A file that is still open
   then, such as a log, goes on from where it stood at the checkpoint.
 """
@@ -12,18 +11,19 @@ A resume runs the script again from its first line, and that code must neither s
 import builtins
 import errno
 import io
-import json
 import os
 import shutil
 import sys
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 from runmgr import patching
+from runmgr.adopting import repeats
+from runmgr.adopting.repeats import DELETED, MADE, Repeats
 from runmgr.store import catalog
 from runmgr.store.paths import RunFolder
 
@@ -85,20 +85,14 @@ class Outputs:
         """With `scratch`, as in a rehearsal, files are written there instead."""
         self._folder, self._scratch = folder, scratch
         self._known: dict[str, bool] = {}  # Whether the run has created it.
-        self._set_up_folders: set[str] = set()  # They may hold data, so they stay in sight.
-        with suppress(FileNotFoundError):
-            for line in folder.outputs.read_bytes().splitlines():
-                with suppress(ValueError):  # A kill has cut it short.
-                    path, is_new = json.loads(line)
-                    if is_new is None:
-                        self._set_up_folders.add(path)
-                    else:
-                        self._known.setdefault(path, is_new)
+        for _, path, is_new in repeats.entries(folder.outputs):
+            if type(is_new) is bool:
+                self._known.setdefault(path, is_new)
+        self._repeats = Repeats(folder.outputs)
         self._hidden = {path for path, is_new in self._known.items() if is_new}
         has_checkpoint = self._known and catalog.has_checkpoints(folder)
         self._guarded = set(self._known) if has_checkpoint else set()
         self._is_new: dict[str, bool] = {}  # Of all that this process has written.
-        self._new_folders: list[str] = []
         self._is_training = False
         self._open: dict[str, weakref.ref[Any]] = {}
         self._held_back: list[tuple[weakref.ref[Any], str, str]] = []
@@ -111,9 +105,10 @@ class Outputs:
         stack.enter_context(patching.wrapped(os, "mkdir", self._made_folder))
         if self._hidden or scratch:
             self._hide(stack if scratch else self._hiding)
-        if self._guarded or scratch:
-            for owner, name in (os, "remove"), (os, "unlink"), (shutil, "rmtree"):
-                stack.enter_context(patching.wrapped(owner, name, self._removed))
+        for name in ("symlink", "link"):
+            stack.enter_context(patching.wrapped(os, name, self._linked))
+        for owner, name in (os, "remove"), (os, "unlink"), (shutil, "rmtree"):
+            stack.enter_context(patching.wrapped(owner, name, self._removed))
 
     def watch_torch(self, torch: Any) -> None:
         self._stack.enter_context(patching.wrapped(torch, "save", self._saved))
@@ -171,7 +166,7 @@ class Outputs:
         """The run's folder exists now. Of the set-up's files, those that are still open count."""
         for path, _ in self._still_open():
             self._list(path)
-        self._append(dict.fromkeys(self._new_folders))
+        self._repeats.begin_training()
         self._is_training = True
 
     # Writing.
@@ -181,16 +176,11 @@ class Outputs:
         parents = (p for p in map(str, Path(path).parents) if self._is_new.get(p))
         if new := [each for each in (path, *parents) if each not in self._known]:
             self._known |= {each: self._is_new.get(each, False) for each in new}
-            self._append({each: self._known[each] for each in new})
-
-    def _append(self, entries: Mapping[str, bool | None]) -> None:
-        if lines := "".join(f"\n{json.dumps(each)}" for each in entries.items()):
-            with suppress(OSError), open(self._folder.outputs, "a", encoding="ascii") as file:
-                file.write(lines)
+            repeats.append(self._folder.outputs, [(each, self._known[each]) for each in new])
 
     def _before_writing(self, path: Any) -> str | None:
         """Returns the whole path, if it is an output."""
-        if (whole := _absolute(path)) is None or not self._is_theirs(whole) or _is_for_a_library():
+        if (whole := self._output(path)) is None:
             return None
         self._hidden.discard(whole)
         if whole not in self._known:
@@ -219,7 +209,9 @@ class Outputs:
             opened = original(file, mode, *more, **options)
             self._held_back.append((weakref.ref(opened), path, mode))
         else:
-            opened = original(self._in_scratch(file), mode, *more, **options)
+            real = mode.replace("x", "w") if self._repeats.is_due(path, MADE) else mode
+            with self._repeats.doing(path if "x" in mode else None, MADE):
+                opened = original(self._in_scratch(file), real, *more, **options)
         self._open[path] = weakref.ref(opened)
         return opened
 
@@ -240,20 +232,30 @@ class Outputs:
                 self._in_scratch(dst),
             )
 
+    def _output(self, path: Any) -> str | None:
+        """The whole path, if it is an output."""
+        whole = _absolute(path)
+        return whole if whole and self._is_theirs(whole) and not _is_for_a_library() else None
+
     def _made_folder(
         self, original: Callable[..., Any], path: Any, *more: Any, **options: Any
     ) -> None:
-        whole = _absolute(path)
-        if whole in self._set_up_folders or whole in self._hidden or whole in self._guarded:
-            self._hidden.discard(whole)
-            self._set_up_folders.discard(whole)
-            with suppress(FileExistsError):
-                original(path, *more, **options)
-            return
-        original(path, *more, **options)
+        whole = None if options.get("dir_fd") else _absolute(path)
+        with (
+            suppress(*[FileExistsError] * (whole in self._hidden)),
+            self._repeats.doing(self._output(whole), MADE),
+        ):
+            original(path, *more, **options)
         if whole and not self._folder.path.is_relative_to(whole):
+            self._hidden.discard(whole)
             self._is_new[whole] = True
-            self._new_folders += [] if self._is_training or _is_for_a_library() else [whole]
+
+    def _linked(
+        self, original: Callable[..., Any], src: Any, dst: Any, *more: Any, **options: Any
+    ) -> None:
+        is_relative = options.get("dir_fd") or options.get("dst_dir_fd")
+        with self._repeats.doing(None if is_relative else self._output(dst), MADE):
+            original(src, dst, *more, **options)
 
     def _removed(self, original: Callable[..., Any], path: Any, *more: Any, **options: Any) -> None:
         whole = None if options.get("dir_fd") or _is_for_a_library() else _absolute(path)
@@ -263,7 +265,8 @@ class Outputs:
             with suppress(FileNotFoundError):
                 os.unlink(self._in_scratch(path))
             return
-        original(path, *more, **options)
+        with self._repeats.doing(whole if whole and self._is_theirs(whole) else None, DELETED):
+            original(path, *more, **options)
 
     # Around a checkpoint.
 
@@ -273,18 +276,20 @@ class Outputs:
         }
         return ((path, ref()) for path, ref in list(self._open.items()))
 
-    def sizes(self) -> dict[str, int]:
-        """Of the files that are open, with all that has been written to them."""
+    def to_record(self) -> dict[str, Any]:
+        """`sizes` are of the files that are open, with all that has been written to them."""
         found = {}
         for path, file in self._still_open():
             with suppress(OSError, ValueError):
                 file.flush()
                 found[path] = os.fstat(file.fileno()).st_size
-        return found
+        return {"sizes": found} | self._repeats.to_record()
 
-    def go_on(self, sizes: dict[str, int]) -> None:
-        """Training goes on from a checkpoint at which the open files had these sizes."""
+    def go_on(self, record: dict[str, Any]) -> None:
+        """Training goes on from a checkpoint with this record."""
         self._guarded.clear()
+        self._repeats.go_on(record)
+        sizes = record.get("sizes", {})
         for reference, path, mode in self._held_back:
             if (file := reference()) is not None and not file.closed:
                 file.flush()

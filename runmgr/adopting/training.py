@@ -114,13 +114,14 @@ class AdoptedRun:
         attempt.checks.is_compared = lambda name: "loss" in name.lower()
         stored, driver = attempt.start.records.get("script", {}), self.driver
         self._has_metrics = stored.get("has_metrics", False)
+        files = stored.get("files", {})
         attempt.records["script"] = lambda: {
             "outer": driver.outer,
             "has_metrics": self._has_metrics,
-            "sizes": stored.get("sizes", {}) if attempt.replay.is_replaying else outputs.sizes(),
+            "files": files if attempt.replay.is_replaying else outputs.to_record(),
         }
         outputs.begin_training()
-        attempt.replay.on_live = lambda: outputs.go_on(stored.get("sizes", {}))
+        attempt.replay.on_live = lambda: outputs.go_on(files)
         if not attempt.position.loop:
             attempt.replay.on_live()
 
@@ -155,7 +156,7 @@ class AdoptedRun:
             and not self._has_metrics  # The script sends them nowhere.
             and (step == 1 or not step % (10 if step < 1000 else 100))
             and self.driver
-            and self.driver.is_in_step
+            and self.driver.is_in_loop
         ):
             self._logged_at = step
             self._log_loss(attempt, tensors)

@@ -305,14 +305,17 @@ class Loops:
                 position.step + 1 if feed.data is None else batches if accumulate else batches[0]
             )
             self._on_step(batch)
-            replay.begin_step()
-            boundary.step_begins()
+            self.count_step()
             del batches
             self._before_yield(call, "steps")
             yield batch
             del batch
             self._after_yield(call)
         return False
+
+    def count_step(self) -> None:
+        self._replay.begin_step()
+        self._boundary.step_begins()
 
     def finish(self) -> None:
         if not self._replay.is_replaying:

@@ -230,6 +230,32 @@ def test_other_shapes_of_loop(shape):
     assert not list(Path("ours").rglob("solver*.pyc"))
 
 
+def test_a_loop_whose_inner_loop_is_another_methods_has_steps_and_is_saved():
+    script = """
+        class Plain:
+            def update(self):
+                model(torch.randn(4, 4)).square().mean().backward()
+                optimizer.step()
+
+        class Meta:
+            def update(self):
+                for task in range(3):
+                    Plain().update()
+
+        seed()
+        model, method = network(), Plain()
+        optimizer = torch.optim.Adam(model.parameters())
+        for step in range(14):
+            method.update()
+            tick()
+        finish(model)
+    """
+    lay_out(script)
+    said = assert_same_bits(stops=("SIGTERM 4", "SIGKILL 4"))
+    assert "resuming at step 4" in said
+    assert [each.step for each in Run("ours/runs/job").checkpoints()][-2:] == [12, 14]
+
+
 HABITS = """
 import datetime, glob, time
 seed()
@@ -296,6 +322,40 @@ finish(model, len(os.listdir("empty")))
 def test_streams_of_its_own_folders_that_must_be_new_and_a_phase_with_no_steps():
     lay_out(ODD_HABITS)
     assert "warning" not in assert_same_bits(stops=("SIGTERM 6", "SIGKILL 5"))
+
+
+ONLY_ONCE = """
+import glob, itertools
+seed()
+model = network()
+optimizer = torch.optim.Adam(model.parameters())
+open("lock", "x").close()
+os.symlink("lock", "link")
+for step in range(1, 15):
+    model(torch.randn(4, 4)).square().mean().backward()
+    optimizer.step()
+    os.mkdir(f"step{step}")
+    with open(f"{step}.txt", "x") as file:
+        file.write(str(step))
+    if step > 1:
+        os.remove(f"{step - 1}.txt")
+    if step in (1, 14):  # It takes the first free name.
+        for number in itertools.count():
+            try:
+                with open(f"{number}.sample", "x") as file:
+                    file.write(str(step))
+                break
+            except FileExistsError:
+                pass
+    tick()
+finish(model, {name: open(name).read() for name in sorted(glob.glob("*.[ts][xa]*"))})
+"""
+
+
+def test_what_a_kill_repeats_is_no_error_but_a_name_that_was_taken_before_stays_so():
+    lay_out(ONLY_ONCE)
+    assert_same_bits(stops=("SIGTERM 3", "SIGKILL 2", "SIGTERM 1", "SIGKILL 4"))
+    assert Path("ours/0.sample").read_text() == "1"
 
 
 def test_a_rehearsal_compares_with_plain_python_and_leaves_no_file():
