@@ -77,20 +77,19 @@ class Outline:
         """A module's statements, or a function's with its arguments."""
         nodes = list(_own_nodes(body))
         scope = _with_names_of(nodes, outer)
-        for node in reversed(nodes):  # So the inner loops come first.
-            if isinstance(node, Loop):
-                self.loops[node] = self._code(list(_own_nodes(node.body)), scope)
         self._define(nodes, scope, None)
         return self._code(nodes, scope)
 
-    def _define(self, nodes: Iterable[ast.AST], scope: _Scope, home: str | None) -> None:
+    def _define(self, nodes: list[ast.AST], scope: _Scope, home: str | None) -> None:
         """`home`: the class in whose body these nodes are."""
-        for node in nodes:
-            if isinstance(node, ast.ClassDef):
+        for node in reversed(nodes):  # So the inner loops come first.
+            if isinstance(node, Loop):
+                self.loops[node] = self._code(list(_own_nodes(node.body)), scope)
+            elif isinstance(node, ast.ClassDef):
                 every = (e for e in ast.walk(node) if isinstance(e, ast.Attribute))
                 assigned = frozenset(e.attr for e in every if isinstance(e.ctx, ast.Store))
                 inner = scope._replace(home=node.name, attributes=assigned)
-                self._define(_own_nodes(node.body), inner, node.name)
+                self._define(list(_own_nodes(node.body)), inner, node.name)
             elif isinstance(node, _FUNCTIONS):
                 inner = scope._replace(key=f"{self._file}:{node.lineno}")
                 self._add(node.name, self._read([node.args, *node.body], inner), scope, home)
@@ -99,6 +98,7 @@ class Outline:
                     code = Code({Reference(each.name, frozenset({_A_MODULE}))}, [])
                     self._add(each.asname or each.name, code, scope, home, is_public=False)
             elif isinstance(node, ast.Assign) and (used := self._functions_in(node.value, scope)):
+                used |= {Reference(name, frozenset({home})) for name, _ in used if home}
                 for target in node.targets:
                     if isinstance(target, ast.Name):
                         self._add(target.id, Code(used, []), scope, home, is_public=bool(home))

@@ -99,6 +99,16 @@ PROGRAMS = {
         """,
         "loops.py": "for batch in data: agent.update(batch)  # steps perhaps",
     },
+    "the body of a class": {
+        "train.py": """
+            class Script:
+                def learn(self, batch): batch.backward()
+                again = learn
+                def all(self):
+                    for batch in data: self.again(batch)  # steps
+                for batch in batches: batch.backward()  # steps
+        """
+    },
     "a name in a text": {
         "train.py": """
             '''It's run() below.'''
