@@ -21,7 +21,7 @@ def is_users_file(filename: str) -> bool:
         return False
     targets = (_installed_in(each) for each in sys.path if filename.startswith(f"{each}{os.sep}"))
     path = filename + os.sep
-    return not any(map(path.startswith, (_OURS, _STANDARD, "<frozen", *targets)))
+    return not any(map(path.startswith, [(_OURS, _STANDARD, "<frozen"), *targets]))
 
 
 @functools.cache

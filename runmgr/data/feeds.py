@@ -103,6 +103,8 @@ class Feeds:
             return
         known = [each for each in self._holders if each.value is value]
         feed.holder = holder = known[0] if known else Holder(value, self._is_tracked)
+        for each in (each for each in self._holders if each.dataset is holder.dataset):
+            holder.fresh = each.fresh
         in_use = [each.holder for each in self._feeds.values()]
         for each in [h for h in self._holders if h not in in_use and h.pending is END]:
             each.forget_place()  # Its dataset may live on in another loader.
@@ -112,6 +114,7 @@ class Feeds:
             feed.is_rebuilt = before.is_rebuilt or before.holder is not holder
         if not saved or holder.has_been_read:
             return
+        holder.fresh = saved.get("fresh")
         if feed.interrupted or (not saved["rebuilt"] and saved["workers"] == feed.workers):
             holder.pending, holder.is_loaded = saved["state"], False
             holder.was_left = feed.history.was_left
@@ -167,6 +170,7 @@ class Feeds:
         self._note()
         states = self._states | {
             slot: {"state": f.holder.to_record(), "workers": f.workers, "rebuilt": f.is_rebuilt}
+            | {"fresh": f.holder.fresh}
             for slot, f in self._feeds.items()
             if f.holder is not None
         }

@@ -127,7 +127,7 @@ class Finder:
             self._look_for_stickiness(holder, state, first)
         verdict = self._survives_a_round_trip(holder) if first else None
         if verdict is None:  # Too near the end to tell.
-            self._open(0, lambda: holder.rewind(holder.fresh))
+            self._open(0, lambda: holder.rewind(holder.at_start))
             verdict = stream.next() is END or self._survives_a_round_trip(holder)
         return verdict is not False
 
@@ -157,7 +157,7 @@ class Finder:
             return False  # We could not tell whether the replay begins where the pass did.
         # Between two passes, some data's state describes the end of the last pass rather than the
         # start of the next. So try the fresh state too.
-        for states in [self._plan.states, holder.fresh] if self._plan.states else [holder.fresh]:
+        for states in [*filter(None, [self._plan.states]), holder.at_start]:
             self._open(0, functools.partial(holder.rewind, states))
             if first and self._count and not is_same(self._stream.next_with_digest()[1], first):
                 continue
@@ -183,6 +183,7 @@ class Finder:
         suspect, holder.resumed_with = holder.resumed_with, None
         if suspect is None:
             self._stream.open(0, lambda: self._plan.states.extend(holder.opening()))
+            holder.fresh = self._plan.states if holder.fresh is None else holder.fresh
         elif is_same(self._first(holder, lambda: None), suspect):
             fresh = holder.fresh
             self._first(holder, lambda: holder.rewind(fresh))

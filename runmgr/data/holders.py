@@ -35,7 +35,7 @@ class Holder:
         self.resumed_with: Any = None
         # Whether we changed its settings, which persistent workers would keep.
         self.is_spoilt = False
-        self.fresh: list[Any] = []  # Its state before we loaded any, if it has one.
+        self.fresh: list[Any] | None = None  # Its state before its first pass, if known.
         self._streams: list[tuple[Any, Any]] | None = None  # Hugging Face's, with their own states.
         self._remembered: Any = END
 
@@ -43,16 +43,16 @@ class Holder:
         self._is_torchdata = is_loader and type(value).__iter__.__module__.startswith("torchdata.")
         # Accelerate's loaders count each `iter` and talk to other ranks in it, so allow only one.
         self.can_start_over = not hasattr(value, "use_stateful_dataloader")
-        self._dataset = value.dataset if self._is_torchdata else value
-        self.is_hugging_face = libraries.is_hugging_face(self._dataset)
+        self.dataset = value.dataset if self._is_torchdata else value
+        self.is_hugging_face = libraries.is_hugging_face(self.dataset)
 
     @property
     def has_shuffle_buffer(self) -> bool:
-        return libraries.has_shuffle_buffer(parts(self._dataset))
+        return libraries.has_shuffle_buffer(parts(self.dataset))
 
     def owners(self) -> list[Any]:
         """The objects that only its state puts in place. The rest of a stream is unnamed state."""
-        found = list(filter(has_state, [self._dataset]))
+        found = list(filter(has_state, [self.dataset]))
         if (stream := own_stream(self.value)) is None:
             return found
         held = attributes(stream).values()
@@ -78,10 +78,10 @@ class Holder:
         """The state that `rewind` needs to begin the coming pass again, if it needs one."""
         # Workers change only their own copies, and asking torchdata for its state would start them.
         is_copied = self._is_torchdata and self.value.num_workers
-        if self.can_start_over and has_state(self._dataset):
+        if self.can_start_over and has_state(self.dataset):
             with suppress(Exception):  # Some have no state before their first pass.
                 if not (is_copied or self.is_hugging_face):
-                    return [copy.deepcopy(self._dataset.state_dict())]
+                    return [copy.deepcopy(self.dataset.state_dict())]
         return []
 
     def _before_loading(self) -> None:
@@ -92,17 +92,22 @@ class Holder:
                 (each, None if self._is_tracked(each) else libraries.given_state(each))
                 for each in streams
             ]
-            self.fresh = self.opening()
+            self.fresh = self.opening() if self.fresh is None else self.fresh
+
+    @property
+    def at_start(self) -> list[Any] | None:
+        """What `rewind` needs besides the rewinding of unnamed state, to begin this pass again."""
+        return self.fresh if self.owners() else []
 
     def load(self, state: Any) -> None:
         self._before_loading()
         self.value.load_state_dict(copy.deepcopy(state))
 
-    def rewind(self, states: list[Any]) -> None:
+    def rewind(self, states: list[Any] | None) -> None:
         self._before_loading()
         self.restart()
-        for state in states:
-            self._dataset.load_state_dict(copy.deepcopy(state))
+        for state in states or ():
+            self.dataset.load_state_dict(copy.deepcopy(state))
 
     def restart(self) -> None:
         """Clear the loaded state of a torchdata loader and of Hugging Face streams."""
@@ -114,7 +119,7 @@ class Holder:
 
     def forget_place(self) -> None:
         """Keep a later pass from starting at the state that was loaded for an earlier one."""
-        if self.is_hugging_face and self._is_tracked(self._dataset):
+        if self.is_hugging_face and self._is_tracked(self.dataset):
             self._before_loading()
         if self.is_sticky:
             self.rewind(self.fresh)

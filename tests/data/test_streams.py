@@ -121,7 +121,18 @@ class Counting(IterableDataset):
 @pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
 @pytest.mark.parametrize("options", [{"buffer": 2}, {"buffer": 3}, {"is_sticky": True}], ids=str)
 def test_a_state_that_falls_short_is_not_trusted(kind, options):
-    loop = over(lambda: kind(Counting(size=8, **options)), 2)
+    loop = over(lambda: kind(Counting(size=8, **options)), 3)
+    assert assert_exact(loop) == plain_loop(loop)
+
+
+@pytest.mark.parametrize("how", ["in a new loader each time", "in two loops"])
+@pytest.mark.parametrize("options", [{}, {"buffer": 2}, {"is_sticky": True}], ids=str)
+def test_nor_is_it_in_later_passes_over_the_same_dataset(how, options):
+    def loop(run):
+        dataset = Counting(size=6, **options)
+        for _ in run.epochs(3) if "new" in how else range(3):
+            yield from run.steps((StatefulDataLoader if "new" in how else DataLoader)(dataset, 2))
+
     assert assert_exact(loop) == plain_loop(loop)
 
 

@@ -40,11 +40,11 @@ def python(*arguments):
 
 
 def with_ctrl_c(program, *arguments):
-    steps = []
+    os.environ["STEPS"] = ""  # Not a variable, which would be state that the resume lacks.
 
     def count(*_):
-        steps.append(None)
-        if len(steps) == CTRL_C_AT:
+        os.environ["STEPS"] += "."
+        if len(os.environ["STEPS"]) == CTRL_C_AT:
             os.kill(os.getpid(), signal.SIGINT)
 
     register_optimizer_step_post_hook(count)
