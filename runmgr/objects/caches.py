@@ -2,12 +2,14 @@
 
 import functools
 import gc
+import inspect
 import itertools
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from runmgr.credentials import is_credential
 from runmgr.objects.stacks import WORD, word_of
 from runmgr.tensors import bulk
 
@@ -31,6 +33,24 @@ def entries(cached: Any) -> dict[Any, Any]:
     return dict(zip(links[::3], links[1::3], strict=True)) if links else table
 
 
+def without_credentials(cached: Any) -> dict[Any, Any]:
+    """An entry has no names, so we go by those of the function and its parameters."""
+    function, found = inspect.unwrap(function_of(cached)), entries(cached)
+    code = getattr(function, "__code__", None) if inspect.isroutine(function) else None
+    names = (code.co_name, *inspect.getargs(code).args) if code else ()
+    for name in (each for each in names if is_credential(each, "0" * 16)):
+        found = {
+            key: result
+            for key, result in found.items()
+            if not any(is_credential(name, each) for each in (result, *_as_tuple(key)))
+        }
+    return found
+
+
+def _as_tuple(key: Any) -> tuple[Any, ...]:
+    return key if type(key) is tuple else (key,)
+
+
 def _find_mark() -> Any:
     (cached := functools.cache(lambda keyword: None))(keyword=0)
     return next(iter(entries(cached)))[0]
@@ -41,7 +61,7 @@ MARK = _find_mark()  # In a key, it stands before the keywords.
 
 def _arguments(key: Any, is_typed: bool) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """If it is typed, a key ends with the type of each argument."""
-    key = key if type(key) is tuple else (key,)
+    key = _as_tuple(key)
     at = next((at for at, each in enumerate(key) if each is MARK), None)
     if at is None:
         return key[: len(key) // (1 + is_typed)], {}

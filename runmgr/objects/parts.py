@@ -547,11 +547,11 @@ def _cached(cached: Any) -> dict[Any, Any]:
     """A library's function is trusted to give the same results again."""
     function = caches.function_of(cached)
     is_users = _is_users_callable(function) or _is_users_callable(inspect.unwrap(function))
-    return caches.entries(cached) if is_users else {}
+    return caches.without_credentials(cached) if is_users else {}
 
 
 def _in_context(variable: ContextVar[Any]) -> dict[str, Any]:
-    return {} if (value := variable.get(ABSENT)) is ABSENT else {"value": value}
+    return {} if (value := variable.get(ABSENT)) is ABSENT else {variable.name: value}
 
 
 def _set_in_context(variable: ContextVar[Any], name: str, item: Any) -> None:

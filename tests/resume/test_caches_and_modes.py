@@ -1,10 +1,12 @@
 """Caches, timers, gradients and modes come back like any other state, whatever they look like."""
 
 import functools
+import os
 import random
 import time
 import types
 from contextvars import ContextVar
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
+from tests.state import resuming
 from tests.state.resuming import resumes_exactly
 from tests.stops import assert_exact, learn, parts
 from tests.support import in_child
@@ -183,6 +186,31 @@ def test_a_cache_that_training_has_cleared():
         return seen
 
     resumes_exactly(training)
+
+
+def test_a_credential_in_either_is_not_stored_and_the_resume_gets_todays(monkeypatch):
+    def training(run, tick):
+        @functools.lru_cache
+        def get_api_key():
+            return os.environ["KEY"]
+
+        @functools.cache
+        def connect(*, secret):
+            return len(secret)
+
+        password = ContextVar("password")
+        for _ in run.steps(until=3):
+            password.set(get_api_key())
+            connect(secret=get_api_key())
+            tick()
+        return password.get()[-3:]
+
+    monkeypatch.setenv("KEY", "0123456789abcdef-old")
+    assert resuming.attempt(training, stop=1) is None
+    stored = b"".join(path.read_bytes() for path in Path("run").rglob("*.safetensors"))
+    assert b"unnamed" in stored and b"-old" not in stored
+    monkeypatch.setenv("KEY", "0123456789abcdef-new")
+    assert resuming.attempt(training) == "new"
 
 
 def test_a_context_variable():
