@@ -22,6 +22,7 @@ _OF_A_TOKENIZER = re.compile(
 _SECRET = re.compile(
     r"(secret|password|passwd|credentials?|authorization|(api|access|secret|private|wandb)_?key)$"
 )
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
 _VALUE = re.compile(r"((Bearer|Basic) )?[!-~]+")
 # What is one under any name: tokens with a well-known prefix, and parts of a URL.
 _ANYWHERE = re.compile(
@@ -58,6 +59,18 @@ def is_credential(name: Any, value: Any, shortest: int = 16) -> bool:
         is_named = bool(_SECRET.search(words))
     is_marked = value[0] + value[-1] in ("<>", "[]") or value.startswith("${")
     return is_named and bool(_VALUE.fullmatch(value)) and not is_marked
+
+
+def is_certain(value: str) -> bool:
+    """Whether more than a name speaks for it: its form, or that the process was given it as one."""
+    return scrub(value) != value or bool(_ANYWHERE.search(value))
+
+
+def is_withheld(name: Any, value: Any) -> bool:
+    """Whether checkpoints leave it out. In training, a `token` may be a word of the data."""
+    return is_credential(name, value) and (
+        is_certain(value) or not (_TOKEN.search(_spelled(name)) and _WORD.fullmatch(value))
+    )
 
 
 def _placeholder(name: str, value: str) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from runmgr.credentials import is_credential
+from runmgr.credentials import is_credential, is_withheld
 from runmgr.objects.stacks import WORD, word_of
 from runmgr.tensors import bulk
 
@@ -33,18 +33,24 @@ def entries(cached: Any) -> dict[Any, Any]:
     return dict(zip(links[::3], links[1::3], strict=True)) if links else table
 
 
-def without_credentials(cached: Any) -> dict[Any, Any]:
-    """An entry has no names, so we go by those of the function and its parameters."""
-    function, found = inspect.unwrap(function_of(cached)), entries(cached)
+def credentials_in(cached: Any) -> dict[Any, tuple[str, str]]:
+    """By key: a name, which is the function's or a parameter's, and the credential."""
+    function = inspect.unwrap(function_of(cached))
     code = getattr(function, "__code__", None) if inspect.isroutine(function) else None
     names = (code.co_name, *inspect.getargs(code).args) if code else ()
-    for name in (each for each in names if is_credential(each, "0" * 16)):
-        found = {
-            key: result
-            for key, result in found.items()
-            if not any(is_credential(name, each) for each in (result, *_as_tuple(key)))
-        }
-    return found
+    return {
+        key: (name, each)
+        for name in names
+        if is_credential(name, "0" * 16)
+        for key, result in entries(cached).items()
+        for each in (result, *_as_tuple(key))
+        if is_withheld(name, each)
+    }
+
+
+def without_credentials(cached: Any) -> dict[Any, Any]:
+    found, withheld = entries(cached), credentials_in(cached)
+    return {key: each for key, each in found.items() if key not in withheld} if withheld else found
 
 
 def _as_tuple(key: Any) -> tuple[Any, ...]:
@@ -71,7 +77,8 @@ def _arguments(key: Any, is_typed: bool) -> tuple[tuple[Any, ...], dict[str, Any
 
 def refill(cached: Any, content: dict[Any, Any]) -> None:
     """Only a call adds to one that has a limit, so another function answers those calls."""
-    content, parameters = dict(content), cached.cache_parameters()
+    now, parameters = entries(cached), cached.cache_parameters()
+    content = {key: now[key] for key in credentials_in(cached)} | content
     cached.cache_clear()
     if parameters["maxsize"] is None:
         entries(cached).update(content)

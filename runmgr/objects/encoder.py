@@ -173,7 +173,9 @@ class Encoder:
         if may_pack and (packed := self.graph.packed(value, path)):
             keys, values = [{"$": Placeholder.COLUMNS.value}], [packed]
         elif has_text_keys := set(map(type, value)) <= _TEXT:
-            values = [self.node(item, prefix + key) for key, item in self.graph.items(value)]
+            values = [
+                self.node(item, prefix + key) for key, item in self.graph.items(value, prefix)
+            ]
         else:
             # Keys go first, as in decoding: a shared thing must be stored before it is referred to.
             keys = self._items(self.graph.keys(value), f"{prefix}keys")

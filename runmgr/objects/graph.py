@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 
-from runmgr.credentials import is_credential
+from runmgr.credentials import is_certain, is_withheld
 from runmgr.errors import CheckpointError
 from runmgr.objects import (
     digests,
@@ -72,7 +72,7 @@ _FEWEST_BESIDE_A_PACK = 64  # For the values that a pack has left loose, which m
 _DEEPEST_PACK = 3
 _DEEPEST = 32  # Below this, an object is stored empty and filled later, so nothing recurses far.
 _MOST_BITS = 2000  # Python refuses to write very long numbers as decimals.
-_CREDENTIAL = Supplied("a credential")
+CREDENTIAL = "a credential"
 _NO_ADDRESSES = np.zeros(0, np.int64)
 
 
@@ -307,11 +307,21 @@ class Graph:
         found = self._as_id(number)
         return number if found is number else self.record(found, path)
 
-    def items(self, mapping: Mapping[Any, Any]) -> Iterable[tuple[Any, Any]]:
+    def items(self, mapping: Mapping[Any, Any], prefix: str) -> Iterable[tuple[Any, Any]]:
         """In unnamed state a credential is a service: the code gets its own in each attempt."""
         if not self._scope.is_unnamed:
             return mapping.items()
-        return [(k, _CREDENTIAL if is_credential(k, v) else v) for k, v in mapping.items()]
+        return [
+            (key, self._credential(item, prefix + key) if is_withheld(key, item) else item)
+            for key, item in mapping.items()
+        ]
+
+    def _credential(self, value: str, path: str) -> Supplied:
+        """One that has only its name to show for it may be data, so no resume is `exact`."""
+        if is_certain(value):
+            return Supplied(CREDENTIAL)
+        self.unstored[path] = record = Supplied(CREDENTIAL, None, -1)
+        return record
 
     # Containers with many items.
 

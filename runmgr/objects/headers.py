@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from runmgr.credentials import is_credential
+from runmgr.credentials import is_withheld
 from runmgr.errors import Misfit
 from runmgr.objects import frames, iterators, parts, services, stacks
 from runmgr.objects.iterators import is_iterator
@@ -147,7 +147,7 @@ def _slots(
 def _gives_credentials(loop: _For) -> bool:
     names = frames.for_targets(loop.frame.f_code, loop.offset)
     values = frames.variables(loop.frame) if names else {}
-    return any(is_credential(name, values.get(name)) for name in names)
+    return any(is_withheld(name, values.get(name)) for name in names)
 
 
 def _fits(live: Any, value: Any) -> bool:

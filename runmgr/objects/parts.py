@@ -540,14 +540,20 @@ def _set_elements(values: np.ndarray[Any, Any], content: list[Any]) -> None:
 
 
 def _cache_attributes(cached: Any) -> dict[str, Any]:
-    return {"__wrapped__": caches.function_of(cached), "mark": caches.MARK}
+    """With its credentials, which the encoder withholds and reports like any others."""
+    found = caches.credentials_in(cached).values() if _is_users_cache(cached) else ()
+    named = {f"{index}.{name}": value for index, (name, value) in enumerate(found)}
+    return {"__wrapped__": caches.function_of(cached), "mark": caches.MARK} | named
 
 
 def _cached(cached: Any) -> dict[Any, Any]:
+    return caches.without_credentials(cached) if _is_users_cache(cached) else {}
+
+
+def _is_users_cache(cached: Any) -> bool:
     """A library's function is trusted to give the same results again."""
     function = caches.function_of(cached)
-    is_users = _is_users_callable(function) or _is_users_callable(inspect.unwrap(function))
-    return caches.without_credentials(cached) if is_users else {}
+    return _is_users_callable(function) or _is_users_callable(inspect.unwrap(function))
 
 
 def _in_context(variable: ContextVar[Any]) -> dict[str, Any]:
@@ -674,7 +680,7 @@ SHAPES: list[tuple[Any, Shape]] = [
         caches.CachedFunction,
         Shape(
             Treatment.CODE,
-            Facet(_cache_attributes, values=dict.values),
+            Facet(_cache_attributes, lambda cached, name, item: None, dict.values),
             Facet(_cached, caches.refill, dict.values),
         ),
     ),

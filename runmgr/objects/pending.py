@@ -17,7 +17,7 @@ from typing import Any
 import xxhash
 from torch.utils.hooks import RemovableHandle
 
-from runmgr.credentials import is_credential
+from runmgr.credentials import is_withheld
 from runmgr.errors import Misfit
 from runmgr.objects import frames, services, stacks
 from runmgr.objects.iterators import is_iterator
@@ -49,7 +49,7 @@ def _is_state(value: Any, frame: FrameType) -> bool:
     if issubclass(kind, _TEXT):  # It may be a secret, unless it is being added to.
         line = _line(frame.f_code, frame.f_lasti)
         assigned, own = {n for s in line for n in frames.accesses(s)[1]}, frames.variables(frame)
-        return any(own.get(n) is value and not is_credential(n, value) for n in assigned)
+        return any(own.get(n) is value and not is_withheld(n, value) for n in assigned)
     return not (issubclass(kind, _LEFT) or is_iterator(value) or services.is_service(kind))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from runmgr.credentials import is_credential
+from runmgr.credentials import is_withheld
 from runmgr.objects import frames, parts, pending
 from runmgr.usercode import is_our_file, is_users_file
 
@@ -176,9 +176,7 @@ class Variables:
                     found[name] = value[:]
                 elif type(value) is torch.Tensor and not value.ndim and was != id(value):
                     found[name] = value.detach()
-                elif (
-                    parts.is_constant(value) and was is not value and not is_credential(name, value)
-                ):
+                elif parts.is_constant(value) and was is not value and not is_withheld(name, value):
                     found[name] = value
 
         return note

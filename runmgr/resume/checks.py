@@ -157,7 +157,8 @@ class Checks:
         is_same_setup &= not findings.is_changed
         if is_same_setup and is_in_loops:
             self._repeats = Repeats(start.rows_to_cut(MOST_ROWS), self._may_vary)
-        is_known = restorer.knows_unnamed and not outcome.unreadable and stacks.can_be_read()
+        is_known = restorer.knows_unnamed and stacks.can_be_read()
+        is_known &= all(map(self._unnamed.untracked, outcome.unreadable))
         own = (
             Verdict.CHANGED
             if not is_same_setup

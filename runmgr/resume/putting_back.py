@@ -326,7 +326,7 @@ class PuttingBack:
                 with self._within(path):
                     changes.undo_data(changed)
         set_up = unnamed.tracker.set_up
-        outcome.unreadable += [each for each in notes["unreadable"] if not unnamed.untracked(each)]
+        outcome.unreadable += notes["unreadable"]
         outcome.differences += _differing(notes["settings"], set_up.settings, self._assigned)
         for root in _differing(notes["sums"], set_up.sums, ()):
             if has_same_setup and root in unnamed.after_restore.assigned:

@@ -6,7 +6,7 @@ from runmgr.messages import listed, size
 from runmgr.objects.baseline import label
 from runmgr.objects.changes import Untracked
 from runmgr.objects.encoder import Encoder
-from runmgr.objects.graph import Graph
+from runmgr.objects.graph import CREDENTIAL, Graph
 from runmgr.tracked.kinds.base import OPTIMIZER
 from runmgr.tracked.lookup import Lookup
 from runmgr.tracked.tracker import Tracker
@@ -42,6 +42,14 @@ class Telling:
     def of_unstored(self, graph: Graph) -> None:
         found = {shown(k): v for k, v in graph.unstored.items() if not k.startswith(HEADERS)}
         found = {where: each for where, each in found.items() if not self._untracked(where)}
+        withheld = [where for where, each in found.items() if each.description == CREDENTIAL]
+        if withheld and self._is_news(CREDENTIAL):
+            self._say(
+                f"checkpoints leave out what has the name of a credential: {listed(withheld)}. A "
+                "resume is therefore `unchecked`. If it is data, give it another name; if not, "
+                f"set  runmgr.untracked: [{withheld[0].rpartition('.')[2]}]"
+            )
+        found = {where: each for where, each in found.items() if each.description != CREDENTIAL}
         kinds = {where: each.description.rpartition(":")[2] for where, each in found.items()}
         self.of_unreadable({w: kinds[w] for w, each in found.items() if each.content == -1})
         for where in (

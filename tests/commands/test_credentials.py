@@ -57,7 +57,9 @@ def test_no_token_is_written_and_a_renewed_one_changes_nothing(options):
     assert all(token(place, "NEW") in seen for place in ("argument", "config", "url"))
     results += [launch("NEW", code=0), *(cli(each, "train") for each in ("ls", "show", "logs"))]
     (run,) = json.loads(cli("ls", "--json").out)
-    assert (run["name"], run["verdict"], run["step"]) == ("train", "exact", 4)
+    # Not `changed`. Nor `exact`, since only its name says that the client's token is no data.
+    assert (run["name"], run["verdict"], run["step"]) == ("train", "unchecked", 4)
+    assert "name of a credential: client.access_token." in results[0].err
     assert not [each for each in results if "DUMMY" in each.out + each.err]
     stored = files_in("runs") | files_in("mirror")
     assert not [path for path, data in stored.items() if b"DUMMY" in data + bytes(path)]

@@ -1,0 +1,139 @@
+"""What has the name of a credential may be data. It comes back, or the resume is not `exact`."""
+
+import functools
+import os
+import random
+import types
+from contextvars import ContextVar
+
+import pytest
+
+from tests.state import resuming
+from tests.stops import attempts
+from tests.support import files_in
+
+WORDS = ("internationalization", "Counterrevolutionary", "ACGTACGTACGTACGTAC")
+CODES = ("Zq3" * 6, "7Kp" * 6, "w9X" * 6)
+
+
+def in_a_variable(run, tick, texts):
+    token, seen = "", []
+    for step in run.steps(until=5):
+        seen.append(token[:3])
+        token = texts()[step % 3]
+        tick()
+    return seen
+
+
+def in_an_attribute(run, tick, texts):
+    state, seen = types.SimpleNamespace(token=""), []
+    for step in run.steps(until=5):
+        seen.append(state.token[:3])
+        state.token = texts()[step % 3]
+        tick()
+    return seen
+
+
+def in_new_dicts(run, tick, texts):
+    rows = []
+    for step in run.steps(until=5):
+        rows.append({"token": texts()[step % 3]})
+        tick()
+    return rows
+
+
+def in_a_context_variable(run, tick, texts):
+    last, seen = ContextVar("token", default=""), []
+    for step in run.steps(until=5):
+        seen.append(last.get()[:3])
+        last.set(texts()[step % 3])
+        tick()
+    return seen
+
+
+def as_a_caches_key(run, tick, texts):
+    @functools.cache
+    def vector(token):
+        return random.random()
+
+    total = 0
+    for step in run.steps(until=5):
+        total += vector(texts()[step % 3])
+        tick()
+    return total
+
+
+def as_a_caches_result(run, tick, texts):
+    @functools.lru_cache
+    def draw_token(index):
+        return random.choice(texts())
+
+    seen = []
+    for step in run.steps(until=5):
+        seen.append(draw_token(step % 2)[:3])
+        tick()
+    return seen
+
+
+everywhere = resuming.each(
+    in_a_variable,
+    in_an_attribute,
+    in_new_dicts,
+    in_a_context_variable,
+    as_a_caches_key,
+    as_a_caches_result,
+)
+
+
+def stopped_once(training, texts, **settings):
+    """The verdict, and whether the run's files have any of the texts."""
+    for stop in (2, None):
+        resuming.attempt(lambda run, tick: training(run, tick, texts), stop, runmgr=settings)
+    stored = b"".join(files_in("run").values())
+    return attempts()[-1].verdict, any(each.encode() in stored for each in texts())
+
+
+@everywhere
+def test_a_long_word_is_data(training):
+    resuming.resumes_exactly(lambda run, tick: training(run, tick, lambda: WORDS))
+    assert attempts("once2")[-1].verdict == "exact"
+
+
+@everywhere
+def test_what_may_be_either_is_withheld_and_named_and_the_resume_is_unchecked(training, capfd):
+    assert stopped_once(training, lambda: CODES) == ("unchecked", False)
+    assert "has the name of a credential" in capfd.readouterr().err
+
+
+@everywhere
+def test_untracked_says_that_it_is_a_credential(training, capfd):
+    assert stopped_once(training, lambda: CODES, untracked=["*token"]) == ("exact", False)
+    assert "credential" not in capfd.readouterr().err
+
+
+@everywhere
+@pytest.mark.parametrize("value", ["givenintheenvironment", "hf_" + "aB" * 17])
+def test_a_certain_one_is_withheld_and_changes_no_verdict(training, value, monkeypatch, capfd):
+    monkeypatch.setenv("OTHER" if value.startswith("hf_") else "SERVER_TOKEN", value)
+
+    def texts():
+        return [os.environ.get("SERVER_TOKEN") or os.environ["OTHER"]] * 3
+
+    assert stopped_once(training, texts) == ("exact", False)
+    assert "credential" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("limit", [None, 100])
+def test_a_cache_keeps_the_withheld_entries_that_the_set_up_gave_it(limit):
+    def training(run, tick):
+        @functools.lru_cache(limit)
+        def vector(token):
+            return random.random()
+
+        total = sum(map(vector, CODES))
+        for step in run.steps(until=5):
+            total += vector(CODES[step % 3]) + vector(str(step))
+            tick()
+        return total
+
+    resuming.resumes_exactly(training)
