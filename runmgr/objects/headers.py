@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from runmgr.credentials import is_withheld
+from runmgr.credentials import is_certain, is_withheld
 from runmgr.errors import Misfit
 from runmgr.objects import frames, iterators, parts, services, stacks
 from runmgr.objects.iterators import is_iterator
@@ -102,6 +102,11 @@ class Headers:
         found = {k: v for each in self._loops() for k, v in self._due(each, apart).items()}
         return found | {_AUTOCAST: _autocast()}
 
+    def withheld(self) -> list[str]:
+        """The variables for whose name alone a loop's items are not stored."""
+        found = (pair for each in self._loops() for pair in _credentials(each).items())
+        return [name for name, value in found if not is_certain(value)]
+
     def slots(self, apart: Container[int]) -> dict[str, dict[str, Slot]]:
         """By the name of their loop, with which their own names begin."""
         found = {each.name: _slots_of(each, apart) for each in self._loops()}
@@ -110,7 +115,7 @@ class Headers:
 
 def _slots_of(loop: _For, apart: Container[int] = ()) -> dict[str, Slot]:
     index = stacks.heights(loop.frame.f_code)[loop.offset] - 1
-    if not (above := stacks.values(loop.frame)[index:]) or _gives_credentials(loop):
+    if not (above := stacks.values(loop.frame)[index:]) or _credentials(loop):
         return {}
     is_running = frames.is_in_for(loop.frame) and len(above) == 1
     replace = functools.partial(stacks.replace, loop.frame, index)
@@ -144,10 +149,10 @@ def _slots(
         yield name, Slot(value, replace)
 
 
-def _gives_credentials(loop: _For) -> bool:
+def _credentials(loop: _For) -> dict[str, str]:
     names = frames.for_targets(loop.frame.f_code, loop.offset)
     values = frames.variables(loop.frame) if names else {}
-    return any(is_withheld(name, values.get(name)) for name in names)
+    return {name: values[name] for name in names if is_withheld(name, values.get(name))}
 
 
 def _fits(live: Any, value: Any) -> bool:

@@ -1,6 +1,6 @@
 """What the user is told about unnamed state, each thing once."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from runmgr.messages import listed, size
 from runmgr.objects.baseline import label
@@ -42,13 +42,7 @@ class Telling:
     def of_unstored(self, graph: Graph) -> None:
         found = {shown(k): v for k, v in graph.unstored.items() if not k.startswith(HEADERS)}
         found = {where: each for where, each in found.items() if not self._untracked(where)}
-        withheld = [where for where, each in found.items() if each.description == CREDENTIAL]
-        if withheld and self._is_news(CREDENTIAL):
-            self._say(
-                f"checkpoints leave out what has the name of a credential: {listed(withheld)}. A "
-                "resume is therefore `unchecked`. If it is data, give it another name; if not, "
-                f"set  runmgr.untracked: [{withheld[0].rpartition('.')[2]}]"
-            )
+        self.of_withheld(where for where, each in found.items() if each.description == CREDENTIAL)
         found = {where: each for where, each in found.items() if each.description != CREDENTIAL}
         kinds = {where: each.description.rpartition(":")[2] for where, each in found.items()}
         self.of_unreadable({w: kinds[w] for w, each in found.items() if each.content == -1})
@@ -61,6 +55,14 @@ class Telling:
                 "the values in tensors, arrays, lists or dicts, or give the object that holds it "
                 "state_dict() and load_state_dict() and pass that to run.restore.\n"
                 + _or_else(where)
+            )
+
+    def of_withheld(self, labels: Iterable[str]) -> None:
+        if (found := [e for e in labels if not self._untracked(e)]) and self._is_news(CREDENTIAL):
+            self._say(
+                f"checkpoints leave out what has the name of a credential: {listed(found)}. A "
+                "resume is therefore `unchecked`. If it is data, give it another name; if not, "
+                f"set  runmgr.untracked: [{found[0].rpartition('.')[2]}]"
             )
 
     def of_unreadable(self, kinds: Mapping[str, str]) -> None:

@@ -337,6 +337,7 @@ class Unnamed:
             where: kind for where, kind in unreadable.items() if not self.untracked(where)
         }
         self._telling.of_unreadable(unreadable)
+        self._telling.of_withheld(withheld := self.headers.withheld() if headers else [])
         self._telling.if_large(encoder, known, lookup)
         sums = self.tracker.set_up.sums
         notes = {
@@ -348,7 +349,7 @@ class Unnamed:
             "touched": sorted(touched),
             "twins": lookup.twins(),
             "is_joined": graph.has_joined,
-            "unreadable": list(unreadable),
+            "unreadable": [*unreadable, *withheld],
             "settings": self.tracker.set_up.settings,
             "sums": {
                 k: sums[k]

@@ -75,6 +75,20 @@ def as_a_caches_result(run, tick, texts):
     return seen
 
 
+def in_a_loops_header(run, tick, texts):
+    seen = []
+
+    def train(start):
+        for _ in run.steps([start]):
+            seen.append(start)
+            tick()
+
+    for _ in run.epochs(2):
+        for token in texts()[:: -1 if len(seen) % 3 else 1]:
+            train(token[:3])
+    return seen
+
+
 everywhere = resuming.each(
     in_a_variable,
     in_an_attribute,
@@ -82,6 +96,7 @@ everywhere = resuming.each(
     in_a_context_variable,
     as_a_caches_key,
     as_a_caches_result,
+    in_a_loops_header,
 )
 
 
@@ -96,7 +111,7 @@ def stopped_once(training, texts, **settings):
 @everywhere
 def test_a_long_word_is_data(training):
     resuming.resumes_exactly(lambda run, tick: training(run, tick, lambda: WORDS))
-    assert attempts("once2")[-1].verdict == "exact"
+    assert {each.verdict for each in attempts()[1:]} == {"exact"}
 
 
 @everywhere
