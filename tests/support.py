@@ -201,7 +201,9 @@ def signal_own_group(number):
         os.killpg(0, number)
         return
     name = signal.Signals(number).name.removeprefix("SIG")
-    subprocess.run(["sh", "-c", f"trap '' {name}; kill -{name} 0"], check=True)
+    # This thread blocks signals until the shell has started. One that came sooner would go to
+    # another thread, which may not get to handle it within the step. So the shell waits for a line.
+    subprocess.run(["sh", "-c", f"trap '' {name}; read _; kill -{name} 0"], input=b"\n", check=True)
 
 
 def write(path, text):
