@@ -228,9 +228,10 @@ def test_what_is_prepared_is_stored_once():
     }
 
 
-def test_deepspeed_is_refused(monkeypatch):
+def test_deepspeed_is_refused():
     accelerator = new_accelerator()
-    monkeypatch.setattr(accelerator.state, "distributed_type", accelerate.DistributedType.DEEPSPEED)
+    # Not by monkeypatch, which would write the old value into the state after `forget` empties it.
+    accelerator.state.distributed_type = accelerate.DistributedType.DEEPSPEED
     with Run("run") as run, pytest.raises(CheckpointError, match="under DEEPSPEED"):
         run.restore(accelerator=accelerator)
 
