@@ -47,6 +47,7 @@ def attempt(
     ranks, role = Ranks.join(folder), Role(folder)
     current: Attempt | None = None
     with ExitStack() as stack:
+        stack.callback(ranks.leave)
 
         def take() -> str:
             nonlocal role

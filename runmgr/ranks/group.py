@@ -1,10 +1,11 @@
 """Starting the process group, and agreeing among ranks. Only CPU tensors and JSON are exchanged."""
 
 import atexit
+import copy
 import json
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -109,8 +110,20 @@ def _meet(folder: RunFolder) -> None:
 def _end_default_group() -> None:
     # After a failure the others may be inside a collective, and a GPU backend would wait for it.
     if dist.is_initialized() and (dist.get_backend() == "gloo" or not Ranks.has_failed):
-        _groups.clear()
         dist.destroy_process_group()
+
+
+@atexit.register
+def _end_own_groups() -> None:
+    """Let go of them while the interpreter is whole, which joins their threads.
+
+    Such a thread may free a collective's tensors some time after the collective has returned. If
+    the interpreter ends meanwhile, the process aborts.
+    """
+    while _groups:
+        world, own = _groups.popitem()
+        for group in own if world is dist.group.WORLD else ():
+            dist.destroy_process_group(group)
 
 
 class Ranks:
@@ -118,12 +131,11 @@ class Ranks:
 
     has_failed = False
 
-    def __init__(
-        self, rank: int = 0, size: int = 1, groups: tuple[Any, Any] = (None, None)
-    ) -> None:
+    def __init__(self, rank: int = 0, size: int = 1, groups: Iterable[Any] = ()) -> None:
         self.rank = rank
         self.size = size
-        self._groups = groups
+        self._groups = list(groups)  # One for each channel.
+        self._channel = 0
         self._guard: AbstractContextManager[object] = nullcontext()  # Around calls into torch.
 
     @classmethod
@@ -138,16 +150,21 @@ class Ranks:
             )
         return cls(dist.get_rank(), dist.get_world_size(), _groups[world])
 
+    def leave(self) -> None:
+        """Close both channels, so that no part of a past attempt keeps their groups alive."""
+        self._groups.clear()
+
     def for_writer(self) -> "Ranks":
         """The same ranks on a channel of their own, as threads must not share one."""
-        ranks = Ranks(self.rank, self.size, self._groups[::-1])
-        ranks._guard = forks.held_off()
+        ranks = copy.copy(self)
+        ranks._channel, ranks._guard = 1, forks.held_off()
         return ranks
 
     def _collective(self, operation: Callable[..., Any], *arguments: Any) -> None:
+        group = self._groups[self._channel]  # Held, or the exit would wait for this collective.
         try:
             with self._guard:
-                work = operation(*arguments, group=self._groups[0], async_op=True)
+                work = operation(*arguments, group=group, async_op=True)
             work.wait()  # Unguarded: a fork need not wait for the other ranks.
         except RuntimeError as error:
             raise RunError(
