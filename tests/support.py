@@ -21,6 +21,7 @@ import torch
 
 import runmgr.attempt.lifetime
 from runmgr import Run, python_random
+from runmgr.attempt.signals import _listening
 from runmgr.cli.main import main
 from runmgr.objects.compare import fingerprint
 from tests.old_torch import let_fsdp_run_on_the_cpu
@@ -196,14 +197,17 @@ def memory_growth(function, *arguments, **options):
 
 
 def signal_own_group(number):
-    """As Slurm or a terminal would: from another process, and to the workers too."""
+    """As Slurm or a terminal would: from another process, and to the workers too.
+
+    It returns once the signal has reached the run. The kernel may give it to any thread, and
+    Python hears of it only when that thread runs, which can be a step later.
+    """
     if number in (signal.SIGKILL, signal.SIGSTOP):
         os.killpg(0, number)
         return
     name = signal.Signals(number).name.removeprefix("SIG")
-    # This thread blocks signals until the shell has started. One that came sooner would go to
-    # another thread, which may not get to handle it within the step. So the shell waits for a line.
-    subprocess.run(["sh", "-c", f"trap '' {name}; read _; kill -{name} 0"], input=b"\n", check=True)
+    subprocess.run(["sh", "-c", f"trap '' {name}; kill -{name} 0"], check=True)
+    wait_until(lambda: _listening[-1].received or _listening[-1].interrupted, pause=0.001)
 
 
 def write(path, text):
