@@ -4,12 +4,10 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from runmgr.adopting.rewriting import Site
 from runmgr.attempt.attempt import Attempt
 from runmgr.attempt.loops import ENDLESS
 from runmgr.data import sources
-
-# A loop's file and line, whether loops that train lie inside it, and whether it surely trains.
-Site = tuple[str, bool, bool]
 
 
 def _as_sequence(data: Any) -> Any:
@@ -49,8 +47,8 @@ class Driver:
             return self._steps(site, data)
         bare = sources.without_bar(data)
         is_counting = type(bare) in (range, itertools.count) and "." not in repr(bare)
-        values = _as_sequence(bare) if site[1] or is_counting else None
-        if values is None and (data is not None or not site[1]):
+        values = _as_sequence(bare) if site.has_steps or is_counting else None
+        if values is None and (data is not None or not site.has_steps):
             return self._steps(site, data)
         return self._counted(
             site, range(ENDLESS) if data is None else values, None if bare is data else data
@@ -61,7 +59,7 @@ class Driver:
         try:
             for item in self._attempt.steps(data, None, None):
                 if not self._has_told:
-                    self._tell(site[0])
+                    self._tell(site.where)
                 yield position.current.batches - 1, item  # type: ignore[union-attr]
         finally:
             self._is_in_steps = False

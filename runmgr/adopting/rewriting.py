@@ -7,7 +7,7 @@ while TEST:                   for __turn__ in __runmgr__.turns(site):
 
 import ast
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from runmgr.adopting.outline import Loop, Outline
 from runmgr.adopting.survey import Survey
@@ -29,6 +29,14 @@ _CLOCKS = frozenset(
 )
 _TO_TEXT = frozenset({"str", "strftime", "isoformat", "format"})
 _PRINTING = frozenset({"print", "debug", "info", "warning", "error", "write"})
+
+
+class Site(NamedTuple):
+    """A loop that trains. The rewritten code holds it as a plain tuple."""
+
+    where: str  # Its file and line.
+    has_steps: bool  # Whether loops that train lie inside it.
+    surely_trains: bool
 
 
 def _name_of(node: ast.AST) -> str:
@@ -60,13 +68,14 @@ class Rewriter(ast.NodeTransformer):
         self._survey, self._outline = survey, Outline(tree, file)
         self._file = file.name
 
-    def _site(self, loop: Loop) -> tuple[str, bool, bool] | None:
+    def _site(self, loop: Loop) -> tuple[Any, ...] | None:
         """The fields of a `Site`, if it trains."""
         survey, code = self._survey, self._outline.loops.get(loop)
         if not (code and survey.trains(code)):
             return None
         self.loops, self.changes = self.loops + 1, self.changes + 1
-        return f"{self._file}:{loop.lineno}", survey.has_steps(code), survey.surely_trains(code)
+        where = f"{self._file}:{loop.lineno}"
+        return tuple(Site(where, survey.has_steps(code), survey.surely_trains(code)))
 
     def visit_For(self, node: ast.For) -> ast.For:
         site = self._site(node)

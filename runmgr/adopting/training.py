@@ -11,8 +11,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from runmgr import patching
 from runmgr.adopting.importing import Imports
-from runmgr.adopting.loops import Driver, Site
+from runmgr.adopting.loops import Driver
 from runmgr.adopting.outputs import Outputs
+from runmgr.adopting.rewriting import Site
 from runmgr.attempt.attempt import Attempt
 from runmgr.data.workers import Shield
 from runmgr.errors import ConfigError
@@ -90,8 +91,8 @@ class AdoptedRun:
             is_rank = torch.distributed.is_available() and torch.distributed.is_initialized()
             if self._script.has_trainer or entered_runs() or (is_child and not is_rank):
                 return None
-            if not (site[2] or self._has_optimizer):  # A method has the name of one that trains.
-                return None
+            if not (site.surely_trains or self._has_optimizer):
+                return None  # A method has the name of one that trains.
             self._enter()
         if not self.driver or self.driver.is_in_step or self._is_in_a_trainer():
             return None
