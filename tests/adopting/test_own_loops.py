@@ -409,6 +409,36 @@ def test_hydras_config_and_tensorboards_scalars_are_the_runs():
     assert [row["step"] for row in run.metrics() if "train/loss" in row] == list(range(1, 13))
 
 
+GATHERING = """
+    seed()
+    model, data = network(), torch.randn(3, 2, 4)
+    optimizer = torch.optim.Adam(model.parameters())
+    for epoch in range(2):
+        found = []
+        for x in data:
+            (y := model(x)).square().mean().backward()
+            optimizer.step()
+            found.append(y.detach())
+        targets = torch.cat(found)
+        for x in data:
+            (model(x) - targets.mean()).square().mean().backward()
+            optimizer.step()
+            tick()
+    finish(model)
+"""
+
+
+def test_code_that_needs_a_finished_loops_tensors_is_told_a_guard_that_gives_the_same_bits():
+    guard, command = "torch.cat(found) if found else None", ("launch", "train.py", "--name=job")
+    lay_out(GATHERING)
+    expected = plain()
+    runmgr(*command, stop="SIGTERM 2", codes=(75,))
+    assert f"`{guard}`" in runmgr(*command, codes=(1,))
+    lay_out(GATHERING.replace("torch.cat(found)", guard))
+    assert "resuming at step 5" in runmgr(*command)
+    assert Path("ours/result").read_text() == expected
+
+
 def test_a_traceback_has_the_scripts_own_lines():
     lay_out(SHAPES["while with accumulation"].replace("step += 1", "step += 1 + 0 // (3 - step)"))
     said = runmgr("launch", "train.py", codes=(1,))
