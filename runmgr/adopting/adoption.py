@@ -21,7 +21,7 @@ from runmgr.adopting import children, metrics, trainers
 from runmgr.adopting.arguments import Arguments
 from runmgr.adopting.importing import Imports
 from runmgr.adopting.outputs import Outputs
-from runmgr.adopting.rewriting import HOOKS, Site
+from runmgr.adopting.rewriting import HOOKS, Fields, Site
 from runmgr.adopting.survey import Survey
 from runmgr.config.hparams import Values
 from runmgr.run import Host, Run
@@ -126,19 +126,19 @@ class Adoption(Host):
 
     # What the rewritten code calls.
 
-    def _items(self, site: tuple[Any, ...], data: Any) -> Iterator[tuple[int, Any]] | None:
+    def _items(self, site: Fields, data: Any) -> Iterator[tuple[int, Any]] | None:
         """None if the loop is to run as it is."""
         training = self._training
         if not training or threading.current_thread() is not threading.main_thread():
             return None
         return training.items(Site(*site), data, self._is_child)
 
-    def loop(self, site: tuple[Any, ...], data: Any) -> Any:
+    def loop(self, site: Fields, data: Any) -> Any:
         items = None if data is None else self._items(site, data)
         return data if items is None else (item for _, item in items)
 
     def counted(
-        self, site: tuple[Any, ...], function: Callable[..., Any], *arguments: Any, **options: Any
+        self, site: Fields, function: Callable[..., Any], *arguments: Any, **options: Any
     ) -> Any:
         if function is not enumerate or not arguments or arguments[0] is None:
             return self.loop(site, function(*arguments, **options))
@@ -147,7 +147,7 @@ class Adoption(Host):
         start, _ = next(enumerate([None], *arguments[1:], **options))
         return ((start + number, item) for number, item in items)
 
-    def turns(self, site: tuple[Any, ...]) -> Iterator[Callable[..., bool]]:
+    def turns(self, site: Fields) -> Iterator[Callable[..., bool]]:
         if (items := self._items(site, None)) is None:
             return itertools.repeat(_always)
         turn = self._training.driver.turn  # type: ignore[union-attr]

@@ -32,11 +32,14 @@ _PRINTING = frozenset({"print", "debug", "info", "warning", "error", "write"})
 
 
 class Site(NamedTuple):
-    """A loop that trains. The rewritten code holds it as a plain tuple."""
+    """A loop that trains."""
 
     where: str  # Its file and line.
     has_steps: bool  # Whether loops that train lie inside it.
     surely_trains: bool
+
+
+Fields = tuple[str, bool, bool]  # A `Site` in the rewritten code, whose constants are plain.
 
 
 def _name_of(node: ast.AST) -> str:
@@ -68,14 +71,13 @@ class Rewriter(ast.NodeTransformer):
         self._survey, self._outline = survey, Outline(tree, file)
         self._file = file.name
 
-    def _site(self, loop: Loop) -> tuple[Any, ...] | None:
+    def _site(self, loop: Loop) -> Fields | None:
         """The fields of a `Site`, if it trains."""
         survey, code = self._survey, self._outline.loops.get(loop)
         if not (code and survey.trains(code)):
             return None
         self.loops, self.changes = self.loops + 1, self.changes + 1
-        where = f"{self._file}:{loop.lineno}"
-        return tuple(Site(where, survey.has_steps(code), survey.surely_trains(code)))
+        return f"{self._file}:{loop.lineno}", survey.has_steps(code), survey.surely_trains(code)
 
     def visit_For(self, node: ast.For) -> ast.For:
         site = self._site(node)
