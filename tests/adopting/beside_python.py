@@ -14,7 +14,7 @@ from runmgr.store.record import read_record
 from tests.support import TORCHRUN, write
 
 COMMON = """
-import hashlib, os, random, signal, socket, time
+import hashlib, os, random, signal, socket, sys, time
 import numpy as np
 import torch
 from torch import nn
@@ -57,6 +57,8 @@ def finish(*values):
     if os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0":
         with open("result", "w") as file:
             file.write(repr([values, torch.rand(1).item(), random.random(), np.random.rand()]))
+    if torch.distributed.is_initialized() and "runmgr" not in sys.modules:
+        time.sleep(0.5)  # Plain torch aborts if it exits before gloo has freed its last collective.
 """
 ON_TWO_RANKS = "-c", TORCHRUN, "--nproc-per-node=2"
 STOPS = {"SIGTERM": (75,), "SIGKILL": (-9,)}

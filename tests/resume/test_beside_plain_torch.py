@@ -15,7 +15,7 @@ from tests.support import REPOSITORY, TORCHRUN, write
 pytestmark = pytest.mark.slow
 
 PROGRAMS = """
-import collections, contextlib, itertools, os, random, shutil, signal, sys
+import collections, contextlib, itertools, os, random, shutil, signal, sys, time
 import numpy as np, torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
@@ -130,6 +130,8 @@ for name in names:
     if result and os.environ.get("RANK", "0") == "0":
         torch.save([result, torch.rand(1)], f"{name}-{how}.pt")
 assert how != "plain" or "runmgr" not in sys.modules
+if how == "plain" and "RANK" in os.environ:
+    time.sleep(0.5)  # Plain torch aborts if it exits before gloo has freed its last collective.
 """
 ON_ONE_RANK = (
     "named_objects accumulation replayed_stream stream_in_workers stream_with_a_state "
