@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 from runmgr import run as runs
 from runmgr.adopting import children, metrics, trainers
 from runmgr.adopting.arguments import Arguments
+from runmgr.adopting.entropy import Entropy
 from runmgr.adopting.importing import Imports
 from runmgr.adopting.outputs import Outputs
 from runmgr.adopting.rewriting import HOOKS, Fields, Site
@@ -51,12 +52,14 @@ class Adoption(Host):
         self._training: AdoptedRun | None = None
         self._texts = read_record(launch.folder).texts
         self._uses = Counter[str]()
-        self._is_set_up = False
         self.imports = imports = Imports(survey, stack)
         scratch = Path(f"{launch.path}-files") if launch.is_rehearsal else None
         if scratch:
             scratch.mkdir(exist_ok=True)
         self.outputs = Outputs(launch.folder, stack, scratch)
+        # All ranks know the first name, and it is kept, so a fork or a renamed run draws the same.
+        name = "" if launch.is_rehearsal else self._texts.setdefault("name", launch.folder.name)
+        self._entropy = Entropy(name, imports, stack)
         random.seed(0)
         imports.after("numpy.random", lambda module: module.seed(0))
         imports.after("torch", lambda torch: torch.manual_seed(0))
@@ -85,7 +88,7 @@ class Adoption(Host):
 
     @contextmanager
     def around(self, run: Run) -> Iterator[None]:
-        self._is_set_up = True
+        self._entropy.is_set_up = True
         self.outputs.end_set_up()
         run._given, run._seeds = (
             (self._arguments.values if run._given else self._arguments.found())
@@ -155,7 +158,7 @@ class Adoption(Host):
 
     def once(self, code: str, value: Any) -> Any:
         """A text or a seed from the clock. Before the first loop, it is the first attempt's."""
-        if self._is_set_up or type(value) not in (str, int, float):
+        if self._entropy.is_set_up or type(value) not in (str, int, float):
             return value
         self._uses[code] += 1
         return self._texts.setdefault(f"{code} {self._uses[code]}", value)

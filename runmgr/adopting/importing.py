@@ -16,7 +16,7 @@ from runmgr.adopting.rewriting import Rewriter
 from runmgr.adopting.survey import Survey
 from runmgr.usercode import is_users_file
 
-_MAY_READ_THE_CLOCK = re.compile(rb"time|uuid")
+_MAY_VARY = re.compile(rb"time|uuid|seed", re.IGNORECASE)
 
 
 class Imports:
@@ -50,7 +50,7 @@ class Imports:
     def _rewritten(self, source: bytes, file: str) -> CodeType | None:
         assert self._survey
         self._survey.add(Path(file))
-        if not (self._survey.may_train(source) or _MAY_READ_THE_CLOCK.search(source)):
+        if not (self._survey.may_train(source) or _MAY_VARY.search(source)):
             return None
         tree = ast.parse(source, file)
         (rewriter := Rewriter(self._survey, tree, Path(file))).visit(tree)

@@ -14,19 +14,10 @@ from runmgr.adopting.survey import Survey
 
 HOOKS = "__runmgr__"  # A built-in name, while the script runs.
 _CLOCKS = frozenset(
-    {
-        "time",
-        "time_ns",
-        "now",
-        "utcnow",
-        "today",
-        "strftime",
-        "uuid1",
-        "uuid4",
-        "gmtime",
-        "localtime",
-    }
+    "time time_ns now utcnow today strftime uuid1 uuid4 gmtime localtime".split()  # noqa: SIM905
 )
+# Only for a seed. A text that is made from these may be a key, which must not be stored.
+_CHANCES = _CLOCKS | {"urandom", "randbits", "randbelow", "SystemRandom", "getpid"}
 _TO_TEXT = frozenset({"str", "strftime", "isoformat", "format"})
 _PRINTING = frozenset({"print", "debug", "info", "warning", "error", "write"})
 
@@ -53,10 +44,8 @@ def _hook(name: str, *arguments: Any) -> ast.Call:
     return ast.Call(ast.Attribute(ast.Name(HOOKS, ast.Load()), name, ast.Load()), nodes, [])
 
 
-def _reads_the_clock(node: ast.AST) -> bool:
-    return any(
-        isinstance(each, ast.Call) and _name_of(each.func) in _CLOCKS for each in ast.walk(node)
-    )
+def _calls(node: ast.AST, names: frozenset[str]) -> bool:
+    return any(isinstance(e, ast.Call) and _name_of(e.func) in names for e in ast.walk(node))
 
 
 def _leaves_a_loop(nodes: list[ast.stmt]) -> bool:
@@ -118,26 +107,26 @@ class Rewriter(ast.NodeTransformer):
         return ast.copy_location(_hook("once", f"{self._file}: {ast.unparse(node)}", node), node)
 
     def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.expr:
-        return self._once(node) if _reads_the_clock(node) else node
+        return self._once(node) if _calls(node, _CLOCKS) else node
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
         is_text = isinstance(node.left, ast.Constant) and isinstance(node.left.value, str)
-        return self._once(node) if is_text and _reads_the_clock(node) else self.generic_visit(node)
+        return self._once(node) if is_text and _calls(node, _CLOCKS) else self.generic_visit(node)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         name = _name_of(node.func)
-        if name == "strftime" or (name in _TO_TEXT and _reads_the_clock(node)):
+        if name == "strftime" or (name in _TO_TEXT and _calls(node, _CLOCKS)):
             return self._once(node)
         if "seed" in name.lower():
             node.args = [
-                self._once(e) if _reads_the_clock(e) and not isinstance(e, ast.Starred) else e
+                self._once(e) if _calls(e, _CHANCES) and not isinstance(e, ast.Starred) else e
                 for e in node.args
             ]
             return node
         return node if name in _PRINTING else self.generic_visit(node)
 
     def visit_Assign(self, node: ast.Assign) -> ast.AST:
-        if "seed" in _name_of(node.targets[0]).lower() and _reads_the_clock(node.value):
+        if "seed" in _name_of(node.targets[0]).lower() and _calls(node.value, _CHANCES):
             node.value = self._once(node.value)
             return node
         return self.generic_visit(node)

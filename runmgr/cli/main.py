@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import os
 import signal
 import sys
 import traceback
@@ -89,7 +90,20 @@ def _app_for(arguments: list[str]) -> typer.Typer:
     return app
 
 
+def _seed_hashes() -> None:
+    """Or `list(set(words))` has another order in each attempt. Python reads this only at its start.
+
+    A program that calls `main` with other arguments than its own is not started again.
+    """
+    arguments = sys.argv[1:]
+    if sys.orig_argv[-len(arguments) :] == arguments and not os.environ.get("PYTHONHASHSEED"):
+        environment = os.environ | {"PYTHONHASHSEED": "0"}
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
+
+
 def main() -> None:
+    if sys.argv[1:2] in (["launch"], ["resume"], ["rehearse"]):
+        _seed_hashes()
     reopen_closed()
     _plain_warnings()
     # Escape the characters that the locale's encoding lacks, instead of failing.

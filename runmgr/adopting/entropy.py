@@ -1,0 +1,75 @@
+"""Generators that the set-up seeds from the system, as `np.random.default_rng()` does.
+
+What it draws from one, such as a split, must be the same in every attempt. So each gets a seed that
+is made from the run, the process and the calling function, and that no other gets.
+"""
+
+import multiprocessing
+import os
+import random
+import sys
+import traceback
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import FrameType
+from typing import Any
+
+import xxhash
+
+from runmgr import patching
+from runmgr.adopting.importing import Imports
+from runmgr.store.provenance import launched_ranks
+from runmgr.usercode import is_users_file
+
+_PASSING_ON = __name__, "runmgr.patching", "random"
+
+
+def _caller() -> FrameType:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next(each for each in frames if each.f_globals.get("__name__") not in _PASSING_ON)
+
+
+class Entropy:
+    """`os.urandom` and `secrets` are left alone, since keys are made from them."""
+
+    def __init__(self, run: str, imports: Imports, stack: ExitStack) -> None:
+        self.is_set_up = False  # From then on, the system gives the seeds again.
+        self._run = run
+        self._uses = Counter[str]()
+        self._pids = {multiprocessing.current_process().name: os.getpid()}
+
+        def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
+            stack.enter_context(patching.wrapped(owner, name, around))
+
+        wrap(random, "seed", lambda seed, a=None, *more, **rest: seed(self._or(a), *more, **rest))
+        wrap(random.Random, "seed", self._for_python)
+        imports.after("numpy.random", lambda m: wrap(m.bit_generator, "randbits", self._for_numpy))
+        imports.after("torch", lambda torch: wrap(torch, "seed", self._for_torch))
+        imports.after("torch", lambda torch: wrap(torch.random, "seed", self._for_torch))
+
+    def _seed(self) -> int | None:
+        """None in a helper process. What it draws is in no checkpoint, and would come again."""
+        process, pid, frame = multiprocessing.current_process(), os.getpid(), _caller()
+        if self.is_set_up or process.daemon or self._pids.setdefault(process.name, pid) != pid:
+            return None
+        who = self._run, launched_ranks()[0], os.environ.get("LOCAL_RANK", "0"), process.name
+        where = ascii([*who, frame.f_globals.get("__name__"), frame.f_code.co_qualname])
+        self._uses[where] += 1
+        return xxhash.xxh3_128_intdigest(where.encode(), self._uses[where])
+
+    def _or(self, given: Any) -> Any:
+        """Libraries draw the names of temporary files and the like from Python's generators."""
+        is_due = given is None and is_users_file(_caller().f_code.co_filename)
+        return self._seed() if is_due else given
+
+    def _for_python(self, seed: Any, generator: Any, a: Any = None, *more: Any, **rest: Any) -> Any:
+        return seed(generator, self._or(a), *more, **rest)
+
+    def _for_numpy(self, randbits: Callable[[int], int], count: int) -> int:
+        return randbits(count) if (seed := self._seed()) is None else seed % 2**count
+
+    def _for_torch(self, from_the_system: Callable[[], int]) -> int:
+        if (seed := self._seed()) is None:
+            return from_the_system()
+        return int(sys.modules["torch"].manual_seed(seed % 2**64).initial_seed())
