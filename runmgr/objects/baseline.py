@@ -78,7 +78,7 @@ class Column:
 
     def holds(self, rows: Numbers, numbers: Numbers) -> Numbers:
         """For each pair: whether that row held that object."""
-        own = np.searchsorted(self.table.starts, self.at, "right") - 1
+        own = self.table.rows_of(self.at)
         return np.isin(rows << 32 | numbers, own << 32 | self.numbers)
 
 
@@ -95,7 +95,7 @@ class Table:
         self.is_marked = np.zeros(len(self.lengths), bool)  # Changed for good.
         if self._versions is not None:  # The search must read these, for the objects in them.
             at = np.concatenate([column.at for column in self.columns])
-            self._versions[np.searchsorted(self.starts, at, "right") - 1] = -1
+            self._versions[self.rows_of(at)] = -1
 
     def to_read(self, rows: Numbers, objects: Objects) -> tuple[Numbers, Objects]:
         """Without the dicts of constants that have not been written to."""
@@ -104,12 +104,15 @@ class Table:
         is_due = versions.of_dicts(addresses(objects)) != self._versions[rows]
         return (rows, objects) if is_due.all() else (rows[is_due], objects[is_due])
 
+    def rows_of(self, places: Numbers | int) -> Any:
+        return np.searchsorted(self.starts, places, "right") - 1
+
     def span(self, row: int) -> slice:
         return slice(start := int(self.starts[row]), start + int(self.lengths[row]))
 
     def step(self, column: Column, place: int) -> tuple[int, str]:
         """The row that a part belongs to, and the step from there to that part."""
-        row = int(np.searchsorted(self.starts, place, "right")) - 1
+        row = int(self.rows_of(place))
         index, keys = place - int(self.starts[row]), self.columns[0]
         if len(self.columns) == 1:
             return row, f"[{index}]"
@@ -162,7 +165,7 @@ class Baseline:
         self.holds_on = self._has_given_up = False
         self.is_weak = np.zeros(0, bool)  # By number: whether it has a weak reference.
         self._firsts: list[int] = []
-        self._columns: list[Column] = []
+        self.columns: list[Column] = []
         self._root_places: dict[str, tuple[Column, int]] = {}
         self._addresses = self._numbers = np.zeros(0, np.int64)  # Ordered by address.
         self._steps: dict[int, dict[str, Any]] = {}
@@ -186,6 +189,8 @@ class Baseline:
         count, known = len(self.groups), len(self.roots)
         top = self._group(_DICT, objects_of([dict(roots)]), nowhere, nowhere, nowhere, True)
         self.roots += roots
+        for name in roots:
+            self.mark_root(name)
         self._root_places |= {name: (top.tables[0].columns[1], i) for i, name in enumerate(roots)}
         level = [top]
         with bulk.no_collection():
@@ -210,11 +215,11 @@ class Baseline:
         for group in level:
             for table in group.tables:
                 for column in table.columns:
-                    self._columns.append(column)
+                    self.columns.append(column)
                     if len(at := column.at) and table.facet.has_places:
-                        rows = np.searchsorted(table.starts, at, "right") - 1
+                        rows = table.rows_of(at)
                         roots = first_root + at if group.is_roots else group.roots[rows]
-                        source = np.full(len(at), len(self._columns) - 1)
+                        source = np.full(len(at), len(self.columns) - 1)
                         met.append((column.values[at], source, at, roots))
         if not met:
             return []
@@ -235,7 +240,7 @@ class Baseline:
         return groups
 
     def _number_columns(self) -> None:
-        for column in self._columns:
+        for column in self.columns:
             if len(column.at):
                 column.numbers = self.numbers_at(column.addresses[column.at])
                 column.addresses[column.at[column.numbers < 0]] = 0
@@ -252,7 +257,7 @@ class Baseline:
 
     def settle(self) -> None:
         """Call this before a comparison. It is put off until then, as it takes a while."""
-        for column in self._columns if self._has_given_up else ():
+        for column in self.columns if self._has_given_up else ():
             column.addresses[column.at[self.is_gone[column.numbers]]] = 0
         self._has_given_up = False
 
@@ -270,7 +275,7 @@ class Baseline:
         self.holds_on, self._steps = False, {}
         for group in self.groups:
             group.objects, group.copies = group.objects[:0].copy(), {}
-        for column in self._columns:
+        for column in self.columns:
             column.values[column.at] = None
 
     # From objects to numbers and paths.
@@ -317,7 +322,7 @@ class Baseline:
         steps: Path = []
         group, row = self.locate(number)
         while not group.is_roots:
-            column = self._columns[group.sources[row]]
+            column = self.columns[group.sources[row]]
             row, step = column.table.step(column, int(group.places[row]))
             group = column.table.group
             steps.append(step)
@@ -327,9 +332,9 @@ class Baseline:
         """Ordered: of the objects that some root leads to other than by way of these."""
         roots = [index for index, name in enumerate(self.roots) if name in names]
         found = [np.zeros(0, np.int64)]
-        for column in (each for each in self._columns if len(each.at)):
+        for column in (each for each in self.columns if len(each.at)):
             table = column.table
-            rows = np.searchsorted(table.starts, column.at, "right") - 1
+            rows = table.rows_of(column.at)
             found.append(column.addresses[column.at[~np.isin(table.group.roots[rows], roots)]])
         return np.unique(np.concatenate(found))
 
@@ -340,14 +345,14 @@ class Baseline:
         for group, span in self.by_group(numbers[order]):
             rows = numbers[order[span]] - group.first
             for source in np.unique(group.sources[rows]).tolist():
-                table = (column := self._columns[source]).table
+                table = (column := self.columns[source]).table
                 if (
                     not (table.is_attributes or table.group.is_roots)
                     and column is table.columns[-1]
                 ):
                     is_here = group.sources[rows] == source
                     at = group.places[rows[is_here]]
-                    holding = np.searchsorted(table.starts, at, "right") - 1
+                    holding = table.rows_of(at)
                     holders[order[span][is_here]] = table.group.first + holding
                     places[order[span][is_here]] = at - table.starts[holding]
         return holders, places

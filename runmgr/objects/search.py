@@ -82,25 +82,25 @@ class Search:
         self.unreadable: dict[int, Any] = {}
         self.arrays: list[Objects] = []  # All the tensors and arrays that it has met.
         self._sees_data = sees_data
-        self._is_seen = np.zeros(len(baseline.is_gone), bool)
-        self._is_confirmed = self._is_seen.copy()
+        self.is_seen = np.zeros(len(baseline.is_gone), bool)
+        self._is_confirmed = self.is_seen.copy()
         self._contents = np.sort(exempt.content_addresses())
         self._stale: list[Numbers] = []
         numbers = baseline.numbers_at(bulk.numbers(exempt.whole, len(exempt.whole)))
         # Not "seen": one that is new may have the address of a dead object of the baseline.
-        self._is_exempt = self._is_seen.copy()
+        self._is_exempt = self.is_seen.copy()
         self._is_exempt[numbers[numbers >= 0]] = True
 
     def confirm(self, containers: Iterable[Any]) -> None:
         """Of containers that are stored whole: find which of their first parts they still hold."""
         inner = _Confirming(self.baseline, Exempt(), sees_data=False)
         inner.reach(containers, are_known=True)
-        self._is_confirmed = inner._is_seen
+        self._is_confirmed = inner.is_seen
 
     def _are_known(self, numbers: Any) -> Any:
         """Whether the objects at these addresses are surely the baseline's."""
         baseline = self.baseline
-        is_sure = baseline.is_weak[numbers] | self._is_seen[numbers] | self._is_confirmed[numbers]
+        is_sure = baseline.is_weak[numbers] | self.is_seen[numbers] | self._is_confirmed[numbers]
         return is_sure | baseline.holds_on
 
     def peek(self, value: Any) -> int | None:
@@ -112,13 +112,13 @@ class Search:
 
     def number_of(self, value: Any) -> int | None:
         """The same, and the search goes on from it."""
-        if (number := self.peek(value)) is not None and not self._is_seen[number]:
+        if (number := self.peek(value)) is not None and not self.is_seen[number]:
             self.reach([value])
             return self.baseline.number_of(value)
         return number
 
     def has_seen(self, value: Any) -> bool:
-        return (number := self.baseline.number_of(value)) is not None and self._is_seen[number]
+        return (number := self.baseline.number_of(value)) is not None and self.is_seen[number]
 
     def numbers_of(self, values: list[Any]) -> Numbers:
         """The same for many. -1 for each that is new."""
@@ -133,9 +133,9 @@ class Search:
         """`are_known`: each is still in the variable that held it in the baseline."""
         objects = values if isinstance(values, np.ndarray) else objects_of(values)
         with bulk.no_collection():
-            while len(self._is_seen):
+            while len(self.is_seen):
                 self.baseline.settle()
-                before = self._is_seen.copy(), dict(self.changed)
+                before = self.is_seen.copy(), dict(self.changed)
                 numbers = self.baseline.numbers_at(addresses(objects))
                 level = [(np.where(are_known | self._are_known(numbers), numbers, -1), objects)]
                 while level:
@@ -144,16 +144,16 @@ class Search:
                     return
                 # Whatever holds one of those has changed, so look again.
                 self.baseline.give_up(np.concatenate(self._stale))
-                self._stale, (self._is_seen, self.changed) = [], before
+                self._stale, (self.is_seen, self.changed) = [], before
 
     def _visit(self, numbers: Numbers, objects: Objects) -> list[tuple[Numbers, Objects]]:
-        is_due = (numbers >= 0) & ~self._is_seen[numbers] & ~self.baseline.is_gone[numbers]
+        is_due = (numbers >= 0) & ~self.is_seen[numbers] & ~self.baseline.is_gone[numbers]
         if not is_due.all():
             numbers, objects = numbers[is_due], objects[is_due]
         if (numbers[1:] <= numbers[:-1]).any():
             numbers, firsts = np.unique(numbers, return_index=True)
             objects = objects[firsts]
-        self._is_seen[numbers] = True
+        self.is_seen[numbers] = True
         if (is_exempt := self._is_exempt[numbers]).any():
             numbers, objects = numbers[~is_exempt], objects[~is_exempt]
         below: list[tuple[Numbers, Objects]] = []
@@ -236,7 +236,7 @@ def give_up_unreached(baseline: Baseline, known: Iterable[Any]) -> None:
     """Call this before it grows: a list that it takes in may have the address of a dead one."""
     if baseline.groups and not baseline.holds_on:
         (search := Search(baseline, Exempt(), sees_data=False)).reach(known, are_known=True)
-        baseline.give_up(np.flatnonzero(~(search._is_seen | baseline.is_weak)))
+        baseline.give_up(np.flatnonzero(~(search.is_seen | baseline.is_weak)))
         baseline.settle()
 
 

@@ -5,7 +5,8 @@ still make what is missing, and must not find its own work done. So until then n
 no iterator is moved, and no layers or hooks are touched.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -21,6 +22,7 @@ from runmgr.objects.records import Composed, Delta
 from runmgr.objects.search import Search
 from runmgr.objects.switches import Switches
 from runmgr.objects.variables import is_manager, is_operand
+from runmgr.resume.set_ups import Comparison
 from runmgr.tracked import imports
 from runmgr.tracked.kinds.base import STATEFUL
 from runmgr.tracked.lookup import Lookup
@@ -87,7 +89,9 @@ class PuttingBack:
         if isinstance(misfit, NoService):
             self.outcome.missing_services.append(where)
         elif not (self._unnamed.untracked(where) or (root and root.kind == STATEFUL)):
-            self.outcome.losses.setdefault(where, str(misfit).replace(f"{path} is", "it is", 1))
+            cause = str(misfit).replace(f"{path} is", "it is", 1)
+            cause = re.sub(r"^unnamed/\S+", lambda inner: shown(inner[0]), cause)
+            self.outcome.losses.setdefault(where, cause)
 
     def _built(self, live: Any, saved: Any, path: str) -> Any:
         try:
@@ -244,7 +248,6 @@ class PuttingBack:
                     changes.apply(delta, target, place, self._loader, untracked, rule)
                 self._unnamed.written.add(id(target))
                 self._assigned |= {setting_name(target, name) for name in delta.attributes}
-                self._unnamed.moved |= {delta.target.path[0]} if delta.data else set()
 
         for rest in (each for each in deltas if type(each) is not Delta):
             self._built(None, rest, "the depths of the unnamed state")
@@ -309,12 +312,13 @@ class PuttingBack:
                 tracker.adopt(name, value, name in self._notes["per_rank"]).is_rebuilt = True
         self._lookup.look_again()
 
-    def compare(self, has_same_setup: bool) -> None:
+    def compare(self, has_same_setup: bool, is_edited: bool) -> None:
         """At the very end: what training had not changed must be as it was."""
         unnamed, notes, outcome = self._unnamed, self._notes, self.outcome
         self._lookup.tie(notes["twins"])
         variables = {k: v for k, v in unnamed.read(only_live=False).items() if k in notes["live"]}
-        for number, changed in unnamed.search(variables).search.changed.items():
+        search = unnamed.search(variables).search
+        for number, changed in search.changed.items():
             path = self._baseline.path(number)
             is_known = changed.has_new_data and changed.row in changed.group.digests
             is_known &= not self._loads_itself(path[0])
@@ -325,14 +329,17 @@ class PuttingBack:
             ):
                 with self._within(path):
                     changes.undo_data(changed)
-        set_up = unnamed.tracker.set_up
         outcome.unreadable += notes["unreadable"]
-        outcome.differences += _differing(notes["settings"], set_up.settings, self._assigned)
-        for root in _differing(notes["sums"], set_up.sums, ()):
-            if has_same_setup and root in unnamed.after_restore.assigned:
-                self._lose(label([root]), Misfit(_AFTER_RESTORE))
-            else:
-                outcome.differences.append(label([root]))
+        loaded = [
+            number
+            for number, each in search.changed.items()
+            if self._loader.has_filled(each.value)
+            or self._loads_itself(self._baseline.path(number)[0])
+        ]
+        comparison = Comparison(unnamed, notes, search, loaded)
+        outcome.differences += comparison.settings(apart=self._assigned)
+        for where, misfit in comparison.values(has_same_setup, is_edited):
+            self._lose(where, misfit) if misfit else outcome.differences.append(where)
         outcome.differences = [each for each in outcome.differences if not unnamed.untracked(each)]
 
 
@@ -340,14 +347,6 @@ _OTHER_TURN = (
     "its `for` loop was at {!r}, and is at {!r}. A plain loop around run.steps must start from its "
     "beginning in every attempt; run.epochs leaves out what is done"
 )
-_AFTER_RESTORE = (
-    "it has other values than before. It is made after run.restore, so it may be computed from the "
-    "loaded state; make it before run.restore, or pass it to run.restore too"
-)
-
-
-def _differing(then: Mapping[str, int], now: Mapping[str, int], apart: Iterable[str]) -> list[str]:
-    return [key for key in then if now.get(key, then[key]) != then[key] and key not in apart]
 
 
 def _wraps_step(delta: Delta) -> bool:

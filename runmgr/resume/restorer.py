@@ -59,7 +59,7 @@ class Restorer:
         if failure := saved.get("unnamed", "failure"):
             self._notes, self.outcome.losses["the unnamed state"] = None, failure
         self.on_backward: Callable[[str], None] = lambda path: None
-        self._changes = changes
+        self._changes, self._is_edited = changes, is_edited
         self._same_ranks = saved.manifest.ranks == ranks.size
         self._is_imported = saved.get("loop", "imported", False)
         self._saved_device = saved.get("loop", "device")
@@ -348,7 +348,7 @@ class Restorer:
             self._read_again_if_changed()
             putting, lookup = self._load_all(skipped, around, is_plain=True)
         if putting:
-            putting.compare(has_same_setup=self._same_ranks and not self._changes)
+            putting.compare(self._same_ranks and not self._changes, self._is_edited)
         lookup.close()
 
     def _load_all(

@@ -56,8 +56,6 @@ class AfterRestore:
         # A manager that has noted the loaded state is stored whole.
         late = [k for k in self.assigned if is_manager(k) and leads_to_loaded(variables[k])]
         set_up.baseline.forget(late)
-        for name in late:
-            set_up.sums.pop(name, None)
         targets = [e for e in found.values() if e.owner is not None or e.name in variables]
         inside = self._search(given if targets else ()).has_seen
         self._take_first_values(targets, lambda value: is_loaded(value) or inside(value))

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 import xxhash
 
-from runmgr.objects import parts, recipes, services
+from runmgr.objects import parts, recipes, services, tally
 from runmgr.objects.baseline import Baseline
-from runmgr.objects.search import ARRAYS, give_up_unreached, note_data
+from runmgr.objects.search import give_up_unreached, note_data
 from runmgr.tensors.bulk import Numbers
 
 _NUMBERS = (bool, int, float, type(None))
@@ -28,7 +28,7 @@ class SetUp:
         self.containers: set[str] = set()  # The roots that are stored whole.
         self._held_outside: dict[str | None, Numbers] = {}
         self.settings: dict[str, int] = {}  # By class and attribute.
-        self.sums: dict[str, int] = {}  # By root: of its tensors and arrays.
+        self.tally: tally.Tally | None = None
         self._roots: dict[str, Any] = {}  # Only until it is over.
         self._values: dict[str, set[str]] = {}  # Of each setting, in all objects of its class.
 
@@ -46,11 +46,6 @@ class SetUp:
         try:
             yield stored
             note_data(groups, np.concatenate(stored), keeps_copies=self.awaits_state)
-            for group in groups:
-                for row, digest in group.digests.items():
-                    if digest and issubclass(group.kinds[row], ARRAYS):
-                        root = baseline.roots[group.roots[row]]
-                        self.sums[root] = (self.sums.get(root, 0) + digest) % 2**63
         finally:
             if groups and not self.awaits_state:
                 baseline.let_go()

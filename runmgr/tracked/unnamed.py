@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch.utils.hooks import RemovableHandle
 
-from runmgr.objects import changes, openings, parts, rng
+from runmgr.objects import changes, openings, parts, rng, tally
 from runmgr.objects.baseline import label
 from runmgr.objects.changes import Untracked
 from runmgr.objects.encoder import Encoder
@@ -61,7 +61,6 @@ class Unnamed:
         self.carried: dict[str, Any] | None = None  # A checkpoint's, until it is put back.
         self.written: set[int] = set()  # The ids of the objects that a resume has written into.
         self.after_restore = AfterRestore(tracker, self.variables, self.untracked)
-        self.moved: set[str] = set()  # The roots in which training has changed an array.
         self.has_settled_modules = False
         self.failure: str | None = None  # Why checkpoints lack the unnamed state.
         self._telling = Telling(tracker, self.untracked, warn, say)
@@ -174,6 +173,7 @@ class Unnamed:
             stored.append(weights)
         set_up.note_settings(())
         self.headers.note_set_up(self.after_restore.end(variables))
+        set_up.tally = tally.of(set_up.baseline)
         set_up.end()
         self.imports.repeat(name for name in self.were_imported if not self.untracked(name))
 
@@ -294,7 +294,6 @@ class Unnamed:
             while True:
                 for delta in changes.deltas(lookup.search, done, is_stored, self.untracked):
                     touched.add(delta.target.path[0])
-                    self.moved |= {delta.target.path[0]} if delta.data else set()
                     yield delta
                 if not graph.put_off:
                     break
@@ -339,7 +338,6 @@ class Unnamed:
         self._telling.of_unreadable(unreadable)
         self._telling.of_withheld(withheld := self.headers.withheld() if headers else [])
         self._telling.if_large(encoder, known, lookup)
-        sums = self.tracker.set_up.sums
         notes = {
             "kinds": {name: each.kind for name, each in named.items() if each.is_found},
             "twofold": [name for name, each in named.items() if each.is_twofold],
@@ -351,11 +349,7 @@ class Unnamed:
             "is_joined": graph.has_joined,
             "unreadable": [*unreadable, *withheld],
             "settings": self.tracker.set_up.settings,
-            "sums": {
-                k: sums[k]
-                for k in (*variables, DATA, *self.held)
-                if k in sums and k not in self.moved
-            },
+            "tally": self.tracker.set_up.tally,
             "derived": self.after_restore.first_values,
             "turns": {} if self.variables.at_break else self.variables.turns(),
             "after_loops": self.variables.after_loops,

@@ -24,7 +24,7 @@ def size_beside(data, path):
 def test_data_that_training_only_reads_adds_no_bytes():
     rows = [{"text": str(index), "pair": (index, [index])} for index in range(20_000)]
     large = size_beside([rows, np.ones(10**6), torch.ones(10**6)], "large")
-    assert abs(large - size_beside([[], np.ones(1), torch.ones(1)], "small")) < 50
+    assert abs(large - size_beside([rows[:2], np.ones(1), torch.ones(1)], "small")) < 50
 
 
 def test_a_tensor_that_the_program_drops_is_freed():
