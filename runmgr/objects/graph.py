@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import inspect
 import io
+import logging
 import types
 import weakref
 from collections import defaultdict, deque
@@ -180,7 +181,7 @@ class Graph:
             return same
         has_identity = parts.shape_of(kind).role in _WITH_IDENTITY
         has_identity |= trimmings is not None or issubclass(kind, io.IOBase)
-        has_identity |= bool(recipes.name_of(kind))
+        has_identity |= bool(recipes.name_of(kind)) or names.class_name(kind) in services.SPARES
         if not (has_identity or kind in (*_SHARED_RECORDS, types.FunctionType)):
             return self._first_time(value, path, is_root)
         self._shared.kept[key] = value
@@ -547,7 +548,7 @@ class Graph:
         if shape.role is Treatment.SERVICE and not recipes.name_of(kind):
             place = shape.data and shape.data.read and shape.data.read(value)
             if place is None:
-                return Supplied(description)
+                return Supplied(description, name=value.name if kind is logging.Logger else None)
             return Composed("input", [*files.origin(value), place])
         if names.is_named_code(value):
             return Supplied(description)

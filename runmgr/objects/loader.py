@@ -100,6 +100,7 @@ class Loader:
         self._results: dict[int, tuple[Any, Any]] = {}  # Itself, and what it has become.
         self._taken: dict[int, Any] = {}
         self._classes: dict[str, Any] = {}
+        self._filled_kinds: set[type] = set()
         self._unpacker = Unpacker()
         self._record_unpacker = Unpacker()  # For items that are loaded one by one.
 
@@ -414,6 +415,7 @@ class Loader:
         self, result: Any, live: Any, fields: Mapping[str, Any], path: str, is_new: bool = False
     ) -> None:
         likes = parts.attributes(live)
+        self._filled_kinds.add(type(result))
         if is_new:  # The optimizer that it replaces keeps its state to itself.
             likes = {k: v for k, v in likes.items() if id(v) not in self._program.keeps}
         for name, item in fields.items():
@@ -422,9 +424,12 @@ class Loader:
                 if is_new or value is not likes.get(name, ABSENT):
                     self._write(result, name, value)
             except Misfit as misfit:
-                if is_new:
+                spare = services.SPARES.get(item.description) if type(item) is Supplied else None
+                if is_new and spare:
+                    self._write(result, name, self._became(item, spare(item.name)))
+                elif is_new:
                     raise Misfit(str(misfit)) from None
-                if not (self.on_misfit or isinstance(misfit, NoService)):
+                elif not (self.on_misfit or isinstance(misfit, NoService)):
                     raise
                 if self.on_misfit:
                     self.on_misfit(f"{path}/{name}", misfit)
@@ -531,7 +536,9 @@ class Loader:
                 if saved.content == -1:
                     self._program.on_unreadable(path, name)
                 return found
-        if name != saved.description and (found := rebuilding.code(name, saved.content)):
+        if name != saved.description and (
+            found := rebuilding.code(name, saved.content, self._filled_kinds)
+        ):
             return found
         if saved.content == -1:
             self._program.on_unreadable(path, name)
@@ -568,7 +575,9 @@ class Loader:
             self._fill(result, defaultdict, live, pieces[1], path)
             return result
         has_pieces = parts.shape_of(type(live)).role in (Treatment.VALUE, Treatment.ITERATOR)
-        built = self._items(parts.items(live) if has_pieces else None, pieces, path)
+        likes = parts.items(live) if has_pieces else None
+        is_code = how == "recipe" and parts.shape_of(type(live)).role is Treatment.CODE
+        built = self._items(recipes.of(live) if is_code else likes, pieces, path)
         match how:
             case "iterator":
                 wanted = iterators.made(*built)
@@ -582,7 +591,9 @@ class Loader:
 
     def _closure(self, live: Any, path: str, description: str, signature: int, fields: Any) -> Any:
         others = (each for _, each in self._baseline.of_kind(types.FunctionType))
-        code, space = rebuilding.closure_code(description, signature, live, others)
+        code, space = rebuilding.closure_code(
+            description, signature, live, others, self._filled_kinds
+        )
         is_same = getattr(live, "__code__", None) is code
         likes = parts.attributes(live) if is_same else {}
         for name in set(code.co_freevars) - fields.keys():  # It is a service's decorator.

@@ -24,7 +24,7 @@ _HARMLESS = (
     *("torch.nn.functional", "torch.nn.modules.", "torch._C._nn", "torch.utils.data.", "math:"),
     *(f"builtins:{kind.__name__}." for kind in (int, float, bool, str, list, dict, set, tuple)),
     *("collections:", "torch.optim.", "torch.amp.", "transformers.optimization:", "typing:Any."),
-    *("torch.nn.utils.", "torch.utils._contextlib:"),
+    *("torch.nn.utils.", "torch.utils._contextlib:", "inspect:_empty."),
 )
 _SET_SLOT_BYTES = 16
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
@@ -101,10 +101,10 @@ def method_of(owner: Any, name: str) -> Any:
     return method.__get__(owner)
 
 
-def code(name: str, digest: int | None) -> Any:
+def code(name: str, digest: int | None, holders: Iterable[type]) -> Any:
     """What a checkpoint has described so. With a digest, it is an instance of that class."""
     if digest is None:
-        return users_code(name)
+        return users_code(name) or _holders_code(name, holders)
     known = (each for library in (torch, np) for each in list(vars(library).values()))
     alike = (each for each in known if names.class_name(type(each)) == name)
     return next((each for each in alike if digests.of_pickle(each) == digest), None)
@@ -131,27 +131,37 @@ def users_code(name: str) -> Any:
     return found if is_that else None
 
 
+def _holders_code(name: str, holders: Iterable[type]) -> Any:
+    """A library's own function or class, if the module of one of these classes has it too."""
+    module, _, qualified = name.partition(":")
+    if (package := module.partition(".")[0]) in (*sys.stdlib_module_names, "runmgr"):
+        return None
+    homes = {base.__module__ for kind in holders for base in kind.__mro__}
+    found = (names.by_name(f"{e}:{qualified}") for e in homes if e.partition(".")[0] == package)
+    return next((e for e in found if names.is_named_code(e) and names.class_name(e) == name), None)
+
+
 def closure_code(
-    description: str, signature: int, live: Any, others: Iterable[Any]
+    description: str, signature: int, live: Any, others: Iterable[Any], holders: Iterable[type]
 ) -> tuple[types.CodeType, dict[str, Any]]:
     """The code of a function that has no name of its own, and its globals.
 
     It is that of the function in the same place, or one that is defined in the user's running
-    code or in one of the `others`.
+    code, in one of the `others`, or in the library of one of the `holders`.
     """
     module, _, qualified = description.removeprefix("code ").partition(":")
     known = [(live.__code__, live.__globals__)] if type(live) is types.FunctionType else []
-    outer = users_code(f"{module}:{qualified.partition('.<locals>')[0]}")
+    outer = code(f"{module}:{qualified.partition('.<locals>')[0]}", None, holders)
     homes = [(outer.__code__, outer.__globals__)] if type(outer) is types.FunctionType else []
     homes += [(frame.f_code, frame.f_globals) for frame in _users_frames()]
     others = (each for each in others if each.__globals__.get("__name__") == module)
     homes += [(e.__code__, e.__globals__) for e in others if parts.is_users(e)]
-    known += [(each, space) for code, space in homes for each in frames.nested(code)]
-    named = {code: space for code, space in reversed(known) if code.co_qualname == qualified}
-    same = [code for code in reversed(named) if names.signature(code) == signature]
+    known += [(each, space) for home, space in homes for each in frames.nested(home)]
+    named = {each: space for each, space in reversed(known) if each.co_qualname == qualified}
+    same = [each for each in reversed(named) if names.signature(each) == signature]
     if not same and len(named) != 1:
         raise Misfit(f"it is the function {qualified}, which the code has not made again")
-    return (code := (same or list(named))[0]), named[code]
+    return (found := (same or list(named))[0]), named[found]
 
 
 def running_cells(code: types.CodeType) -> dict[str, types.CellType]:

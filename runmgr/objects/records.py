@@ -116,6 +116,7 @@ class Supplied:
     description: str
     path: list[str] | str | None = None  # In the baseline. Format 2 has it as one text.
     content: int | None = None  # The digest of an object that is written in C; -1 if it has none.
+    name: str | None = None  # A logger's.
 
 
 @dataclass(eq=False)

@@ -4,6 +4,8 @@ docs/guides/state.md shows the same list to users.
 """
 
 import functools
+import logging
+import threading
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -77,6 +79,13 @@ LOADER_OPTIONS = frozenset(
     "num_workers prefetch_factor persistent_workers pin_memory timeout "  # noqa: SIM905
     "_DataLoader__multiprocessing_context".split()
 )
+# If an object that training has made holds one, and the code makes it no other, it gets a new one.
+SPARES: dict[str, Callable[[str | None], Any]] = {
+    "logging:Logger": logging.getLogger,
+    "logging:RootLogger": logging.getLogger,
+    "_thread:lock": lambda name: threading.Lock(),
+    "_thread:RLock": lambda name: threading.RLock(),
+}
 _ALIASES = {"pytorch_lightning": "lightning.pytorch", "lightning_fabric": "lightning.fabric"}
 
 

@@ -1,15 +1,20 @@
 """Libraries' values that training makes or changes, compared as those libraries compare."""
 
+import copy
 import logging
+import os
 import struct
+import sys
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from threading import RLock
 from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+import torchmetrics
 from PIL import Image
 from sklearn.neighbors import KDTree
 from torch import nn
@@ -325,6 +330,54 @@ def test_a_notice_names_a_service_that_training_had_made(capsys):
 
     assert resumed(training, stop_at=1).said == ""
     assert "training had made log: a service" in capsys.readouterr().err
+
+
+class Meter:
+    def __init__(self, lock):
+        self.log, self.lock, self.own, self.total = logging.getLogger("meter"), lock, RLock(), 0
+
+
+def test_an_object_that_training_has_made_gets_its_logger_and_new_locks():
+    def training(run, tick):
+        meters = []
+        for step in run.steps(until=4):
+            meters = meters or [Meter(lock := threading.Lock()), Meter(lock)]
+            with meters[0].lock, meters[0].own, meters[0].own:
+                meters[0].total += step * meters[1].lock.locked()
+            tick()
+        return meters[0].total, meters[1].log is logging.getLogger("meter")
+
+    assert beside_plain(training) == ((10, True),) * 2
+
+
+def test_metrics_that_training_has_made_or_copied():
+    def training(run, tick):
+        mean, kept = torchmetrics.MeanMetric(), []
+        for step in run.steps(until=4):
+            kept += [copy.deepcopy(mean), torchmetrics.AUROC("binary")] * (step == 1)
+            kept[0].update(torch.rand(3))
+            kept[1](torch.rand(2), torch.tensor([0, 1]))
+            tick()
+        return [each.compute().item() for each in kept]
+
+    found, expected = beside_plain(training)
+    assert found == expected
+
+
+@pytest.mark.parametrize("function", [os.system, torch.load, np.load])
+def test_a_checkpoint_cannot_give_an_object_a_function_of_another_module(function):
+    def training(run, tick):
+        layer = None
+        for _ in run.steps(until=3):
+            layer = layer or nn.Identity()
+            layer.act = made()
+            tick()
+
+    def made():
+        return getattr(sys.modules[module], name)
+
+    module, name = function.__module__, function.__name__
+    assert f"{name}, which no checkpoint can hold" in resumed(training, stop_at=1).said
 
 
 def quantized():

@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import Future
 from importlib import import_module
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -61,10 +62,16 @@ def _future(is_cancelled: bool, error: Any, result: Any) -> Future[Any]:
     return future
 
 
+def _proxy_pieces(proxy: Any) -> Sequence[Any] | None:
+    """That of a class is code."""
+    return None if "__module__" in proxy else gc.get_referents(proxy)
+
+
 RECIPES = {
     "builtins.BaseException": Recipe(_error_pieces, _error, is_inherited=True),
     "concurrent.Future": Recipe(_future_pieces, _future),
     "builtins.object": Recipe(lambda _: (), object),
+    "builtins.mappingproxy": Recipe(_proxy_pieces, MappingProxyType),
     "re.Pattern": Recipe(operator.attrgetter("pattern", "flags"), re.compile),
     "operator.itemgetter": Recipe(lambda getter: getter.__reduce__()[1], operator.itemgetter),
     **{
