@@ -4,6 +4,7 @@ import builtins
 import importlib.util
 import io
 import os
+import re
 import runpy
 import sys
 import traceback
@@ -21,7 +22,8 @@ from runmgr.store import code
 from runmgr.store.launcher import Launch
 from runmgr.usercode import is_users_file
 
-_CONFIGURATION = ".yaml", ".yml", ".toml", ".gin", ".ini", ".cfg", ".py"
+# Other JSON files are data, or results that another run may add to.
+_CONFIGURATION = re.compile(r"(\.(ya?ml|toml|gin|ini|cfg|py)|(config|params|configs/)[^/]*\.json)$")
 _OPENING = "pathlib", "runmgr.patching", "runmgr.adopting.outputs", __name__
 _NO_READERS = "runmgr.", "runpy", "inspect", "linecache", "tokenize", "torch."
 _LARGEST = 100_000  # Bytes.
@@ -43,7 +45,7 @@ def _noting_configuration() -> Iterator[None]:
         original: Callable[..., Any], file: Any, mode: str = "r", *more: Any, **options: Any
     ) -> Any:
         found = original(file, mode, *more, **options)
-        if isinstance(file, str | os.PathLike) and str(file).endswith(_CONFIGURATION):
+        if isinstance(file, str | os.PathLike) and _CONFIGURATION.search(str(file)):
             path = os.path.abspath(file)
             callers = (
                 frame.f_globals.get("__name__", "")

@@ -175,6 +175,15 @@ def test_a_configuration_file_that_the_script_reads_counts_as_code():
         assert result in cli("launch", "train.py").out
 
 
+@pytest.mark.parametrize("file", ["config.json", "configs/base.json", "hparams.json", "seen.json"])
+def test_so_does_json_if_its_name_says_that_it_is_one(file):
+    write("recipe.py", f"import json\nRATE = json.load(open('{file}'))['rate']")
+    for rate, result in (1, "RESULT 6"), (2, "already" if file == "seen.json" else "RESULT 12"):
+        write(file, f'{{"rate": {rate}, "api_key": "k3Jd92hFs7Qp0xLm5Vb8"}}')
+        assert result in cli("launch", "train.py").out
+    assert not any(b"k3Jd92hFs7Qp0xLm5Vb8" in e.read_bytes() for e in Path("runs").rglob("*.jsonl"))
+
+
 def test_another_experiment_of_the_same_name_is_refused():
     write("experiments/other/e.yaml", "seed: 0")
     write("experiments/other/e.py", EXPERIMENT)
