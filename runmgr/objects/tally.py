@@ -124,8 +124,7 @@ def _places_of(baseline: Baseline, group: Group, in_columns: dict[Column, Number
         places[is_here] = in_columns[baseline.columns[source]][group.places[is_here]]
     for kind, at, _ in bulk.grouped(group.kinds.tolist(), lambda kind: kind):
         # A list, a function or a Namespace belongs to whoever holds it.
-        is_standard = kind.__module__.partition(".")[0] in sys.stdlib_module_names
-        if not (is_standard or kind is parts.Selection):
+        if kind.__module__.partition(".")[0] not in sys.stdlib_module_names:
             places["is_librarys"][at] = not parts.is_users(kind)
     return places
 
