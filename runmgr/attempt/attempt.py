@@ -174,6 +174,7 @@ class Attempt:
         generators = self.generators
         if may_seed:
             cleanup.enter_context(seeding.for_a_run(self.values, self.ranks, self.role, generators))
+        generators.note_draws()
         entry = self.start.records.get("entry") or generators.global_state()
         generators.set_global_state(entry)
         self.records["entry"] = lambda: entry

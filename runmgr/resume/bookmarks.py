@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from runmgr.objects import rng
+from runmgr.objects.compare import fingerprint
 from runmgr.tracked.kinds.base import GENERATOR
 from runmgr.tracked.unnamed import Unnamed
 
@@ -34,6 +35,9 @@ class Generators:
 
     def set_global_state(self, state: dict[str, Any] | None) -> None:
         rng.apply(state or {}, *self._devices)
+
+    def note_draws(self) -> None:
+        self._tracker.set_up.draws.append(fingerprint(self.global_state()))
 
     def tracked_states(self) -> dict[str, Any]:
         return self._tracker.generator_states()

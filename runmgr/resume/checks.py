@@ -143,7 +143,8 @@ class Checks:
         findings.share()
         if outcome.differences and is_same_setup:
             self._role.note(
-                f"{listed(outcome.differences)}: not as before, and now as today's code makes it"
+                f"{listed(dict.fromkeys(outcome.differences))}: not as before, and now as today's "
+                "code makes it"
             )
         if outcome.missing_services:
             self._role.note(

@@ -126,6 +126,7 @@ class Replay:
         """The code's first call of restore, save or a loop."""
         if self.phase is not Phase.NOT_BEGUN:
             return
+        self._generators.note_draws()
         self.phase = Phase.REPLAYING if self.position.loop else Phase.LIVE
         if self._start.checkpoint and not self.is_replaying:
             # The checkpoint is from before any loop, so there is nothing to replay.

@@ -1,6 +1,7 @@
 """Whether the set-up has built the same as before. No checkpoint holds what it builds."""
 
 from collections.abc import Container, Iterator, Mapping
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,22 @@ _OTHER_ORDER = (
     "each process, and so may a folder's files or an unseeded shuffle. The earlier order is not "
     "known any more, so sort or seed it, and train from the start"
 )
+_OTHER_DRAWS = (
+    "it has other values than before, and the set-up has drawn other random numbers. If it draws "
+    "some only while it builds a cache, delete that cache and run the same command. If its seed "
+    "varies, give it the earlier one"
+)
 _AFTER_RESTORE = (
     "it has other values than before. It is made after run.restore, so it may be computed from the "
     "loaded state; make it before run.restore, or pass it to run.restore too"
 )
+_INSIDE_A_MODULE = "._modules", "._parameters", "._buffers"
+
+
+def _shown(difference: tally.Difference) -> str:
+    """A module stands for all its weights."""
+    outer = takewhile(lambda step: step not in _INSIDE_A_MODULE, difference.path)
+    return label(list(outer) if difference.is_array else difference.path)
 
 
 class Comparison:
@@ -41,8 +54,9 @@ class Comparison:
     def values(self, has_same_setup: bool, is_edited: bool) -> Iterator[tuple[str, Misfit | None]]:
         """What differs; with a cause, if the run cannot go on with that.
 
-        Other values may come from a newer file or from rounding, but another order cannot. A list
-        that no code reads any more may have spoilt what was made from it, such as an encoded text.
+        Rounding, a clock or a folder's name may explain other values, but neither another order nor
+        other random numbers. A list that no code reads any more may have spoilt what was made from
+        it, such as an encoded text.
         """
         unnamed, then, now = self._unnamed, self._notes.get("tally"), self._set_up.tally
         if then is None or now is None:
@@ -50,15 +64,18 @@ class Comparison:
         found = tally.differences(self._set_up.baseline, then, now, self._fates)
         own = [each for each in found if not unnamed.untracked(label(each.path))]
         reordered = [each for each in own if each.is_reordered]
+        is_alike = has_same_setup and not is_edited
         for each in (each for each in own if each.is_used):
             is_late = each.is_array and each.path[0] in unnamed.after_restore.assigned
             if has_same_setup and is_late:
-                yield label(each.path), Misfit(_AFTER_RESTORE)
-            elif has_same_setup and reordered and not is_edited:
+                yield _shown(each), Misfit(_AFTER_RESTORE)
+            elif is_alike and self._notes["draws"] != self._set_up.draws:
+                yield _shown(each), Misfit(_OTHER_DRAWS)
+            elif is_alike and reordered:
                 cause = each if each.is_reordered else reordered[0]
-                yield label(cause.path), Misfit(_OTHER_ORDER)
+                yield _shown(cause), Misfit(_OTHER_ORDER)
             else:
-                yield label(each.path), None
+                yield _shown(each), None
 
     def _fates(self, values: tally.Values) -> Numbers:
         group, column, at = values.group, values.column, values.at

@@ -29,6 +29,7 @@ class SetUp:
         self._held_outside: dict[str | None, Numbers] = {}
         self.settings: dict[str, int] = {}  # By class and attribute.
         self.tally: tally.Tally | None = None
+        self.draws: list[str] = []  # Of the random state: as the run is entered, and as it begins.
         self._roots: dict[str, Any] = {}  # Only until it is over.
         self._values: dict[str, set[str]] = {}  # Of each setting, in all objects of its class.
 

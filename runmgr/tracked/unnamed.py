@@ -350,6 +350,7 @@ class Unnamed:
             "unreadable": [*unreadable, *withheld],
             "settings": self.tracker.set_up.settings,
             "tally": self.tracker.set_up.tally,
+            "draws": self.tracker.set_up.draws,
             "derived": self.after_restore.first_values,
             "turns": {} if self.variables.at_break else self.variables.turns(),
             "after_loops": self.variables.after_loops,

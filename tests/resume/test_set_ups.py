@@ -16,7 +16,7 @@ import torch
 from sklearn.preprocessing import LabelEncoder
 from torch import nn
 
-from runmgr import Run
+from runmgr import CheckpointError, Run, Stopped
 from tests.stops import attempt, attempts
 from tests.support import write
 
@@ -120,6 +120,7 @@ def count_in_an_array(holder):
 
 OTHER = {
     "a split": (lambda: sorted(words()[:3]), None, "value"),
+    "a module that is not trained": (lambda: nn.PReLU(init=float(is_resume())), None, "value"),
     "a longer list": (lambda: [0.5] * (2 + is_resume()), None, "value"),
     "an array beside one that training changes": (
         lambda: Holder(counts=np.zeros(2), basis=np.full(2, is_resume())),
@@ -147,6 +148,35 @@ def test_an_array_counts_although_its_first_variable_is_not_read_any_more():
     attempt(training, stop_at=2)
     Path("stopped").touch()
     assert (attempt(training).said, attempts()[-1].verdict) == ("", "changed")
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_cache_that_has_spared_it_random_numbers_stops_the_resume_until_it_is_deleted(is_inside):
+    def set_up():
+        if not os.path.exists("cache.pt"):
+            torch.save(torch.randn(3), "cache.pt")
+        return torch.load("cache.pt"), torch.randn(3)
+
+    def train(stop_at=None):
+        torch.manual_seed(1)
+        built, total = None if is_inside else set_up(), 0
+        with Run("run") as run:
+            data, target = built or set_up()
+            for step in run.steps(until=4):
+                total += (data @ target).item()
+                if step == stop_at:
+                    run.stop()
+        return total
+
+    with pytest.raises(Stopped):
+        train(stop_at=2)
+    with pytest.raises(CheckpointError, match=r"drawn other random numbers.*delete that cache"):
+        train()
+    os.remove("cache.pt")
+    total = train()
+    torch.manual_seed(1)
+    assert total == 4 * (torch.randn(3) @ torch.randn(3)).item()
+    assert attempts()[-1].verdict == "exact"
 
 
 def with_ids():
