@@ -11,16 +11,16 @@ Of a library's objects only the arrays count, since they keep many lists whose o
 import marshal
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from enum import Enum
 from itertools import chain, repeat
-from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
-from runmgr.objects import digests, parts
+from runmgr.objects import parts
 from runmgr.objects.baseline import (
     Baseline,
     Column,
@@ -40,6 +40,7 @@ Tally = Numbers  # A row for each kind of place: its digest, and the three sums.
 _PLACE = np.dtype([("kind", int), ("keys", int), ("path", int), ("is_librarys", bool)])
 # What has become of a value by the end of a resume. Of these, only the last is still the set-up's.
 PUT_BACK, UNREAD, USED = range(3)
+_AT_ONCE = 50_000  # Constants. A corpus may be a list of a hundred million.
 
 
 class Values(NamedTuple):
@@ -67,22 +68,26 @@ def _mixed(a: Numbers, b: Numbers | int) -> Numbers:
 
 def _digests(baseline: Baseline, values: Objects) -> Numbers:
     """0 for an object, the `id` of one, and what only the user's code could tell."""
-    _, firsts, again = np.unique(addresses(values), return_index=True, return_inverse=True)
-    found = np.zeros(len(firsts), np.uint64)
-    for kind, at, alike in bulk.grouped(values[firsts].tolist(), type) if len(firsts) else ():
-        if issubclass(kind, PurePath):
-            kind, alike = str, list(map(PurePath.__str__, alike))
-        elif issubclass(kind, Enum):
-            kind, alike = str, [parts.own_dict(each).get("_name_") for each in alike]
-        if kind is int and max(map(abs, alike)) < 2**63:
+    found = np.zeros(len(values), np.int64)
+    for kind, at, alike in bulk.grouped(values.tolist(), type) if len(values) else ():
+        if kind is float:
+            found[at] = _mixed(np.array(alike).view(np.int64), 1)
+        elif kind is int and -(2**63) <= min(alike) <= max(alike) < 2**63:
             numbers = bulk.numbers(alike, len(alike))
             found[at] = np.where(baseline.numbers_at(numbers) < 0, _mixed(numbers, 0), 0)
-        elif kind in (*parts.SCALARS, bytes) or issubclass(kind, np.number):
-            packed = map(marshal.dumps, alike, repeat(2))  # Later versions note what is interned.
-            found[at] = np.fromiter(map(xxhash.xxh3_64_intdigest, packed), np.uint64, len(at))
-        elif not parts.is_users(kind) and parts.are_constants(alike):
-            found[at] = np.array([digests.of_pickle(each) or 0 for each in alike], np.uint64)
-    return found[again].view(np.int64)
+        elif (plain := _builtin(kind, alike)) is not None:
+            packed = map(marshal.dumps, plain, repeat(2))  # Later versions note what is interned.
+            with suppress(ValueError):  # A tuple holds something else.
+                found[at] = np.fromiter(map(xxhash.xxh3_64_intdigest, packed), np.uint64, len(at))
+    return found
+
+
+def _builtin(kind: type, values: list[Any]) -> Iterable[Any] | None:
+    if kind in (*parts.SCALARS, bytes, tuple):
+        return values
+    if issubclass(kind, Enum):
+        return (parts.own_dict(each).get("_name_") for each in values)
+    return map(str, values) if parts.are_constants(values) and not parts.is_users(kind) else None
 
 
 def _inside(holders: Numbers, indices: Numbers | int, names: Numbers | int = 0) -> Numbers:
@@ -91,11 +96,11 @@ def _inside(holders: Numbers, indices: Numbers | int, names: Numbers | int = 0) 
     return places
 
 
-def _places_in(baseline: Baseline, table: Table, holders: Numbers) -> Numbers:
-    rows = table.rows_of(at := np.arange(table.lengths.sum()))
+def _places_in(baseline: Baseline, table: Table, holders: Numbers, at: Numbers) -> Numbers:
+    rows = table.rows_of(at)
     if not table.facet.values:
         return _inside(holders[rows], at - table.starts[rows])
-    keys = _digests(baseline, table.columns[0].values)
+    keys = _digests(baseline, table.columns[0].values[at])
     places = _inside(holders[rows], keys, keys * (table.is_attributes or table.group.is_roots))
     places["keys"] += keys
     return places
@@ -117,11 +122,11 @@ def _constants(baseline: Baseline, values: Objects, like: Values) -> Iterator[Va
         yield from _constants(baseline, items, inner)
 
 
-def _places_of(baseline: Baseline, group: Group, in_columns: dict[Column, Numbers]) -> Numbers:
+def _places_of(baseline: Baseline, group: Group, known: dict[Group, Numbers]) -> Numbers:
     places = np.zeros(len(group.kinds), _PLACE)
     for source in () if group.is_roots else np.unique(group.sources).tolist():
-        is_here = group.sources == source
-        places[is_here] = in_columns[baseline.columns[source]][group.places[is_here]]
+        table, is_here = baseline.columns[source].table, group.sources == source
+        places[is_here] = _places_in(baseline, table, known[table.group], group.places[is_here])
     for kind, at, _ in bulk.grouped(group.kinds.tolist(), lambda kind: kind):
         # A list, a function or a Namespace belongs to whoever holds it.
         if kind.__module__.partition(".")[0] not in sys.stdlib_module_names:
@@ -130,22 +135,26 @@ def _places_of(baseline: Baseline, group: Group, in_columns: dict[Column, Number
 
 
 def _values(baseline: Baseline) -> Iterator[Values]:
-    in_columns: dict[Column, Numbers] = {}
+    known: dict[Group, Numbers] = {}
     for group in baseline.groups:
-        own = _places_of(baseline, group, in_columns)
-        is_there = ~baseline.is_gone[group.first : group.first + len(own)]
+        own = known[group] = _places_of(baseline, group, known)
+        is_there = ~baseline.is_gone[group.first : group.first + len(own)] | group.is_roots
         if issubclass(group.kinds[0], ARRAYS):
             rows = np.flatnonzero(is_there)
             found = np.array([group.digests.get(row) or 0 for row in rows.tolist()], np.uint64)
             yield Values(group, None, rows, own[rows], found.view(np.int64))
         for table in (each for each in group.tables if each.facet.has_places):
-            places, column = _places_in(baseline, table, own), table.columns[-1]
-            in_columns |= {each: places for each in table.columns if len(each.at)}
-            is_due = column.addresses != 0 if group.is_roots else is_there.repeat(table.lengths)
+            column, is_due = (
+                table.columns[-1],
+                (is_there & ~own["is_librarys"]).repeat(table.lengths),
+            )
             is_due[column.at] = False
-            at = np.flatnonzero(is_due & ~places["is_librarys"])
-            like = Values(group, column, at, places[at], at, is_sequence=not table.facet.values)
-            yield from _constants(baseline, column.values[at], like)
+            is_due &= column.addresses != 0 if group.is_roots else True  # Or it was noted anew.
+            for start in range(0, len(is_due), _AT_ONCE):
+                if len(at := start + np.flatnonzero(is_due[start : start + _AT_ONCE])):
+                    places = _places_in(baseline, table, own, at)
+                    like = Values(group, column, at, places, at, not table.facet.values)
+                    yield from _constants(baseline, column.values[at], like)
 
 
 def of(baseline: Baseline) -> Tally:
@@ -175,17 +184,17 @@ def differences(
     kinds, *at = np.intersect1d(then[:, 0], now[:, 0], return_indices=True)
     values, keys, pairs = (then[at[0], 1:] != now[at[1], 1:]).T
     other, reordered = kinds[values], kinds[pairs & ~values & ~keys]
-    found: dict[int, list[tuple[Values, Numbers, Numbers]]] = defaultdict(list)
+    found: dict[int, list[tuple[int, int, Path, bool]]] = defaultdict(list)
     for each in _values(baseline) if len(other) or len(reordered) else ():
         due = np.concatenate([reordered, other]) if each.is_sequence else reordered
         for kind in np.intersect1d(each.places["kind"], due).tolist():
-            is_here = each.places["kind"] == kind
-            found[kind].append((each, each.at[is_here], fates(each)[is_here]))
+            own = fates(each)[is_here := each.places["kind"] == kind]
+            path = _path(baseline, each, each.at[is_here][own.argmax()])
+            found[kind].append((own.max(), own.min(), path, not each.column))
     for kind, pieces in found.items():
-        if kind in reordered or all(own.min() > PUT_BACK for _, _, own in pieces):
-            each, places, own = max(pieces, key=lambda piece: piece[2].max())
-            path = _path(baseline, each, places[own.argmax()])
-            yield Difference(path, not each.column, kind in reordered, own.max() == USED)
+        if kind in reordered or all(least > PUT_BACK for _, least, *_ in pieces):
+            fate, _, path, is_array = max(pieces, key=lambda piece: piece[0])
+            yield Difference(path, is_array, kind in reordered, fate == USED)
 
 
 def _path(baseline: Baseline, values: Values, at: Any) -> Path:

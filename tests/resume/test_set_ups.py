@@ -8,6 +8,7 @@ import random
 import subprocess
 import sys
 import time
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,8 @@ from sklearn.preprocessing import LabelEncoder
 from torch import nn
 
 from runmgr import CheckpointError, Run, Stopped
+from runmgr.objects import tally
+from runmgr.objects.baseline import Baseline
 from tests.stops import attempt, attempts
 from tests.support import write
 
@@ -61,6 +64,9 @@ REORDERED = {
     "a tuple": (lambda: tuple(words()), "value"),
     "by word": (lambda: {word: at for at, word in enumerate(words())}, "value"),
     "by number": (lambda: dict(enumerate(words())), "value"),
+    "the ends of a long list": (lambda: [words()[0], *range(10**5), words()[-1]], "value"),
+    "by pair": (lambda: {(word, 0): at for at, word in enumerate(words())}, "value"),
+    "fractions": (lambda: [ord(each[0]) / 7 for each in words()], "value"),
     "two labels": (lambda: [each for each in words() if each < "c"], "value"),
     "paths": (lambda: list(map(Path, words())), "value"),
     "numbers": (lambda: [WORDS.index(each) for each in words()], "value"),
@@ -217,6 +223,16 @@ HARMLESS = {
 def test_what_comes_back_or_is_only_looked_up_is_no_difference(name, capsys):
     assert resume(*HARMLESS[name]) == ("", "exact")
     assert "not as before" not in capsys.readouterr().err
+
+
+def test_a_long_list_is_summed_in_less_memory_than_it_takes():
+    (baseline := Baseline()).add({"tokens": (tokens := [1, 2] * 10**6)})
+    tracemalloc.start()
+    try:
+        tally.of(baseline)
+        assert tracemalloc.get_traced_memory()[1] < sys.getsizeof(tokens)
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_named_vocabulary_comes_back():
