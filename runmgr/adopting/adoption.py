@@ -10,7 +10,7 @@ import random
 import sys
 import threading
 import traceback
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 from runmgr import run as runs
 from runmgr.adopting import children, metrics, trainers
 from runmgr.adopting.arguments import Arguments
-from runmgr.adopting.entropy import Entropy
+from runmgr.adopting.entropy import Entropy, this_process
 from runmgr.adopting.importing import Imports
 from runmgr.adopting.outputs import Outputs
 from runmgr.adopting.rewriting import HOOKS, Fields, Site
@@ -100,8 +100,9 @@ class Adoption(Host):
 
     @contextmanager
     def inside(self, run: Run) -> Iterator[None]:
-        if run.rank == 0 and self._texts != (claim := run._attempt.role.claim).record.texts:  # type: ignore[union-attr]
-            claim.record.texts = dict(self._texts)
+        texts = dict(ChainMap(*run._attempt.ranks.each(lambda: self._texts)))  # type: ignore[union-attr]
+        if run.rank == 0 and texts != (claim := run._attempt.role.claim).record.texts:  # type: ignore[union-attr]
+            claim.record.texts = texts
             claim.write()
         with self._host.inside(run):
             yield
@@ -161,7 +162,9 @@ class Adoption(Host):
         if self._entropy.is_set_up or type(value) not in (str, int, float):
             return value
         self._uses[code] += 1
-        return self._texts.setdefault(f"{code} {self._uses[code]}", value)
+        key = f"{code} {self._uses[code]}"
+        # A rank that the first attempt lacked takes rank 0's.
+        return self._texts.setdefault(key + this_process(), self._texts.get(key, value))
 
 
 def _depth() -> int:

@@ -30,6 +30,13 @@ def _caller() -> FrameType:
     return next(each for each in frames if each.f_globals.get("__name__") not in _PASSING_ON)
 
 
+def this_process() -> str:
+    """Which of a run's processes it is, before they have met. Empty for the first."""
+    rank, local = launched_ranks()[0], os.environ.get("LOCAL_RANK", "0")
+    name = f" in {rank} {local} {multiprocessing.current_process().name}"
+    return "" if name == " in 0 0 MainProcess" else name
+
+
 class Entropy:
     """`os.urandom` and `secrets` are left alone, since keys are made from them."""
 
@@ -53,7 +60,7 @@ class Entropy:
         process, pid, frame = multiprocessing.current_process(), os.getpid(), _caller()
         if self.is_set_up or process.daemon or self._pids.setdefault(process.name, pid) != pid:
             return None
-        who = self._run, launched_ranks()[0], os.environ.get("LOCAL_RANK", "0"), process.name
+        who = self._run, this_process()
         where = ascii([*who, frame.f_globals.get("__name__"), frame.f_code.co_qualname])
         self._uses[where] += 1
         return xxhash.xxh3_128_intdigest(where.encode(), self._uses[where])

@@ -12,6 +12,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from runmgr import patching
+from runmgr.adopting.clocks import Clocks
 from runmgr.adopting.rewriting import Rewriter
 from runmgr.adopting.survey import Survey
 from runmgr.usercode import is_users_file
@@ -54,10 +55,11 @@ class Imports:
             return None
         tree = ast.parse(source, file)
         (rewriter := Rewriter(self._survey, tree, Path(file))).visit(tree)
+        (clocks := Clocks(Path(file))).visit(tree)
         self.loops += rewriter.loops
         return (
             compile(ast.fix_missing_locations(tree), file, "exec", dont_inherit=True)
-            if rewriter.changes
+            if rewriter.loops or clocks.changes
             else None
         )
 

@@ -103,7 +103,8 @@ class RunRecord:
     pruned: dict[str, list[float]] = field(default_factory=dict)
     is_stripped: bool = False  # Whether `prune --only` has taken its last checkpoint,
     best: dict[str, Any] | None = None  # and what `ls` said of its best one before that.
-    # What an adopted script's set-up has made from the clock, by the code that made it.
+    # What an adopted script's set-up has made from the clock, by the code and process that made it;
+    # and the run's first `name`, from which its fresh seeds are made.
     texts: dict[str, Any] = field(default_factory=dict)
     lineage: list[dict[str, Any]] = field(default_factory=list)
     pending_changes: list[dict[str, Any]] = field(default_factory=list)  # Made between attempts.

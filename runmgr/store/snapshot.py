@@ -98,7 +98,8 @@ def _refusal(folder: RunFolder, record: RunRecord, changes: list[Change]) -> str
             f"Carry on with the new values:  runmgr resume {folder.argument()} -- ARGUMENTS\n"
             "                          or:  Run(hparams=..., allow_changes=True)\n"
             "Or start another run:          runmgr launch SCRIPT --name NAME -- ARGUMENTS\n"
-            "A value that is new at every start, such as the time, must be left out of hparams."
+            "If a value is new at every start, as a port may be, give its earlier one among the "
+            "ARGUMENTS of resume, or leave it out of hparams."
         )
     if not record.command:
         return (

@@ -289,6 +289,40 @@ def test_its_own_checkpoints_log_and_dated_folder_survive():
     assert len(list(Path("ours/out").iterdir())) == 1
 
 
+NAMES_FROM_THE_CLOCK = """
+import argparse, datetime, uuid
+
+def shard(start):
+    return f"shard{start}"
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--number", default=time.time_ns())
+now, start, own = datetime.datetime.now(), time.time_ns(), uuid.uuid4()
+names = [f"{now:%S%f}", str(now), "at %d" % start, "{}_".format(start), own.hex[:9]]
+names += [uuid.uuid4().hex, f"n{parser.parse_args().number}"]
+beside = f"{os.getpid()}/{start}"
+for name in names:
+    os.makedirs(f"out/{name}", exist_ok=True)
+began, start = start, os.getpid()
+assert shard(start)[5:] == f"{start}" == beside.split("/")[0] == repr(os.getpid())
+assert began > float(open("began").read() if os.path.exists("began") else 0)
+open("began", "w").write(repr(time.time_ns()))
+seed()
+model = network()
+optimizer = torch.optim.Adam(model.parameters())
+for step in range(8):
+    model(torch.randn(4, 4)).square().mean().backward()
+    optimizer.step()
+    tick()
+finish(model, len(os.listdir("out")))
+"""
+
+
+def test_a_name_from_the_clock_stays_however_it_is_made_and_the_rest_is_todays():
+    lay_out(NAMES_FROM_THE_CLOCK)
+    assert_same_bits(stops=("SIGTERM 3",))
+
+
 ODD_HABITS = """
 import pathlib, sys
 

@@ -61,6 +61,7 @@ def main():
         by_a_helper = pool.apply(draw)
     key = f"{os.urandom(16).hex()}"
     own_seed = int.from_bytes(os.urandom(6), "little")
+    kept.append(f"log{os.environ.get('RANK')}-{time.time_ns()}")
     if "RANK" in os.environ:
         torch.distributed.init_process_group("gloo")
     model = network()
@@ -90,7 +91,7 @@ def test_a_seed_from_the_system_is_the_same_in_each_attempt_and_another_in_each_
     assert len({*first["new"], *second["new"], *third["new"]}) == 9
     assert first["new"][1] not in Path("ours/runs/one/run.json").read_text()
     runmgr("launch", "train.py", "--name=two")
-    assert len({*first["kept"], *drawn()[0]["kept"]}) == 14
+    assert len({*first["kept"], *drawn()[0]["kept"]}) == 16
 
 
 def test_each_rank_has_its_own_also_after_the_run_is_renamed():
@@ -101,4 +102,4 @@ def test_each_rank_has_its_own_also_after_the_run_is_renamed():
     assert record().attempts[1].verdict == "exact"
     ours, others = drawn(0), drawn(1)
     assert (ours[0]["kept"], others[0]["kept"]) == (ours[2]["kept"], others[2]["kept"])
-    assert len({*ours[0]["kept"], *others[0]["kept"]}) == 14
+    assert len({*ours[0]["kept"], *others[0]["kept"]}) == 16
