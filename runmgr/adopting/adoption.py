@@ -51,6 +51,7 @@ class Adoption(Host):
         self.depth = 0  # Of the frames beneath the script's.
         self._training: AdoptedRun | None = None
         self._texts = read_record(launch.folder).texts
+        self.parents_texts: dict[str, Any] = {}  # One that spawns the ranks enters no run itself.
         self._uses = Counter[str]()
         self.imports = imports = Imports(survey, stack)
         scratch = Path(f"{launch.path}-files") if launch.is_rehearsal else None
@@ -73,7 +74,8 @@ class Adoption(Host):
         imports.after("torch", self._watch_torch)
         metrics.listen(imports, stack, self._log)
         trainers.adopt(imports, stack, lambda: setattr(self, "has_trainer", True))
-        children.follow(stack, script, lambda: (_arrive, (script, parsed)), self._around_child)
+        arrival = _arrive, (script, parsed, self._texts)
+        children.follow(stack, script, lambda: arrival, self._around_child)
 
     def _watch_torch(self, torch: Any) -> None:
         from runmgr.adopting.training import AdoptedRun
@@ -100,8 +102,9 @@ class Adoption(Host):
 
     @contextmanager
     def inside(self, run: Run) -> Iterator[None]:
-        texts = dict(ChainMap(*run._attempt.ranks.each(lambda: self._texts)))  # type: ignore[union-attr]
-        if run.rank == 0 and texts != (claim := run._attempt.role.claim).record.texts:  # type: ignore[union-attr]
+        attempt: Any = run._attempt
+        texts = dict(ChainMap(*attempt.ranks.each(lambda: self._texts), self.parents_texts))
+        if run.rank == 0 and texts != (claim := attempt.role.claim).record.texts:
             claim.record.texts = texts
             claim.write()
         with self._host.inside(run):
@@ -175,12 +178,12 @@ def _depth() -> int:
     return sum(1 for _ in traceback.walk_stack(frame))
 
 
-def _arrive(script: Path, parsed: Values) -> None:
+def _arrive(script: Path, parsed: Values, texts: dict[str, Any]) -> None:
     """In a spawned process, for as long as it lives."""
     launch = launcher.announced()
     assert launch
     _for_life.append(stack := ExitStack())
-    Adoption(script, Survey(script), launch, parsed, stack)
+    Adoption(script, Survey(script), launch, parsed, stack).parents_texts = texts
 
 
 _for_life: list[ExitStack] = []

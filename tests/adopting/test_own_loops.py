@@ -1,5 +1,6 @@
 """Scripts that know nothing of runmgr, and have loops of their own."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -537,6 +538,8 @@ def test_ddp_that_the_script_sets_up(workers):
 
 
 def test_ranks_that_it_spawns_are_stopped_by_a_signal_to_their_parent_alone():
-    lay_out(RANKS.replace("tick()", "tick(os.getppid())"))
+    dated = 'os.makedirs(f"out/{time.time()}", exist_ok=True); meeting ='
+    lay_out(RANKS.replace("tick()", "tick(os.getppid())").replace("meeting =", dated))
     assert_same_bits("0", stops=("SIGTERM 6", "SIGTERM 2"))
+    assert len(os.listdir("ours/out")) == 1
     assert record().attempts[0].ranks == 2
