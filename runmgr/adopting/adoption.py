@@ -166,8 +166,9 @@ class Adoption(Host):
             return value
         self._uses[code] += 1
         key = f"{code} {self._uses[code]}"
-        # A rank that the first attempt lacked takes rank 0's.
-        return self._texts.setdefault(key + this_process(), self._texts.get(key, value))
+        if type(value) is str:  # A new rank or a worker takes rank 0's folder, but not its seed.
+            value = self._texts.get(key, value)
+        return self._texts.setdefault(key + this_process(), value)
 
 
 def _depth() -> int:

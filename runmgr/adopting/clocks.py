@@ -52,8 +52,9 @@ class Clocks(ast.NodeTransformer):
         return ast.copy_location(hook("once", f"{self._file}: {ast.unparse(node)}", node), node)
 
     def _has_reading(self, node: ast.AST) -> bool:
-        is_duration = any(isinstance(each, ast.Sub) for each in ast.walk(node))
-        return bool(self._readings and not is_duration and self._readings & _variables(node))
+        """Other than in a difference, which is a duration."""
+        has_any = self._readings and self._readings & _variables(node)
+        return bool(has_any) and not any(isinstance(each, ast.Sub) for each in ast.walk(node))
 
     def _varies(self, node: ast.AST, sources: frozenset[str] = _CLOCKS) -> bool:
         return _calls(node, sources) or self._has_reading(node)
@@ -111,12 +112,10 @@ class Clocks(ast.NodeTransformer):
                 for e in node.args
             ]
             return node
-        return node if name in _PRINTING else self.generic_visit(node)
-
-    def visit_keyword(self, node: ast.keyword) -> ast.AST:
-        """An argument's default is a hyperparameter, so another would be refused."""
         before = self.changes
-        self.generic_visit(node)
-        if node.arg == "default" and self.changes == before and self._varies(node.value):
-            node.value = self._once(node.value)
+        if name not in _PRINTING:
+            self.generic_visit(node)
+        # An argument is a hyperparameter, so a resume with another default would be refused.
+        for each in node.keywords if name == "add_argument" and self.changes == before else ():
+            each.value = self._once(each.value) if self._varies(each.value) else each.value
         return node

@@ -94,6 +94,32 @@ def test_a_seed_from_the_system_is_the_same_in_each_attempt_and_another_in_each_
     assert len({*first["kept"], *drawn()[0]["kept"]}) == 16
 
 
+SPAWNED_WORKERS = """
+def reseed(worker=None):
+    np.random.seed(time.time_ns() % 2**32)
+
+class Draws(Noisy):
+    def __getitem__(self, index):
+        return torch.tensor(np.random.rand(4)).float()
+
+if __name__ == "__main__":
+    reseed()
+    model, seen = network(), set()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    options = dict(num_workers=2, worker_init_fn=reseed, multiprocessing_context="spawn")
+    for x in DataLoader(Draws(), 4, **options):
+        model(x).square().mean().backward()
+        optimizer.step()
+        seen.add(x.sum().item())
+    assert len(seen) == 4
+"""
+
+
+def test_workers_that_seed_from_the_clock_do_not_share_the_runs_seed():
+    lay_out(SPAWNED_WORKERS)
+    assert "finished at step 4" in runmgr("launch", "train.py")
+
+
 def test_each_rank_has_its_own_also_after_the_run_is_renamed():
     lay_out(FROM_THE_SYSTEM)
     runmgr("launch", "train.py", "--name=old", "--nproc=2", stop="SIGTERM 4", codes=(75,))
