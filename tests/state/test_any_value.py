@@ -178,13 +178,13 @@ CODE = {
     "a pattern": (lambda: re.compile("a"), lambda _: re.compile("b", re.IGNORECASE)),
     "a key": (lambda: operator.itemgetter(0), lambda _: operator.itemgetter(1, "a")),
     "a dict's view": (lambda: None, lambda _: collections.OrderedDict(a=1).items()),
+    "another proxy": (lambda: MappingProxyType({"a": 1}), lambda _: MappingProxyType({"a": 2})),
 }
 LOST = {
     "a bit generator": (lambda: None, lambda _: np.random.PCG64(3)),
     "a subclass of NumPy's generator": (lambda: None, lambda _: Stream(np.random.PCG64(3))),
     "a subclass of bytearray": (lambda: None, lambda _: Buffer(b"ab")),
     "a subclass of bytes": (lambda: None, lambda _: Blob(b"ab")),
-    "another proxy": (lambda: MappingProxyType({"a": 1}), lambda _: MappingProxyType({"a": 2})),
     "other limits": (lambda: torch.finfo(torch.half), lambda _: torch.finfo(torch.double)),
     "another attribute": (lambda: operator.attrgetter("a"), lambda _: operator.attrgetter("b")),
 }
