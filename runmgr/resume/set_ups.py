@@ -10,6 +10,7 @@ from runmgr.errors import Misfit
 from runmgr.objects import tally
 from runmgr.objects.baseline import label
 from runmgr.objects.search import Search
+from runmgr.tensors import bulk
 from runmgr.tensors.bulk import Numbers
 from runmgr.tracked.unnamed import Unnamed
 
@@ -82,8 +83,9 @@ class Comparison:
         rows = column.table.rows_of(at) if column else at
         numbers = group.first + rows
         is_read, is_put_back = self._search.is_seen[numbers], np.isin(numbers, self._loaded)
-        if column is None:  # One that a checkpoint holds has no digest.
-            is_put_back |= values.digests == 0
+        if column is None:  # One that a checkpoint holds has no digest, unless it was named late.
+            is_named = bulk.among(group.addresses[at], self._search.exempt.contents)
+            is_put_back |= (values.digests == 0) | is_named
         else:
             is_put_back |= column.table.is_marked[rows] | (column.addresses[at] == 0)
         if column and group.is_roots:

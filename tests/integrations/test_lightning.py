@@ -20,7 +20,7 @@ from runmgr.errors import Stopped
 from runmgr.integrations.lightning import RunMixin, Trainer
 from tests.integrations import lit
 from tests.integrations.lit import QUIET, Data, Net, attempt, everything, fit, weights
-from tests.stops import Crash
+from tests.stops import Crash, attempts
 from tests.support import (
     REPOSITORY,
     Child,
@@ -179,6 +179,21 @@ def test_the_seed_of_torch_counts_too_but_may_differ_on_a_resume(monkeypatch):
         torch.manual_seed(epochs + 6)
         Trainer(default_root_dir="run", max_epochs=epochs, **QUIET).fit(Net(), Data())
     assert (Run("run").step, Run("run").hparams.seed) == (10, 7)
+
+
+def test_the_first_weights_may_be_others_on_a_resume_although_a_callback_holds_the_module():
+    def train(draws, tick):
+        L.seed_everything(3, verbose=False)
+        torch.rand(draws)
+        (callback := lit.Ticks(tick)).net = (net := Net())
+        Trainer(default_root_dir="run", max_epochs=2, callbacks=[callback], **QUIET).fit(
+            net, Data()
+        )
+
+    with pytest.raises(Stopped):
+        train(1, signal_at(3))
+    train(2, lit.Hidden(lambda: None))
+    assert (Run("run").step, attempts()[-1].verdict) == (10, "exact")
 
 
 def test_finish_ends_the_training_for_good():
