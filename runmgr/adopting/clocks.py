@@ -82,7 +82,10 @@ class Clocks(ast.NodeTransformer):
         is_pairs = isinstance(target, ast.Tuple) and isinstance(node.value, ast.Tuple)
         sides = (vars(each)["elts"] if is_pairs else [each] for each in (target, node.value))
         for own, value in zip(*sides, strict=False):
-            (self._readings.add if _is_reading(value) else self._readings.discard)(ast.unparse(own))
+            if _is_reading(value):
+                self._readings.add(ast.unparse(own))
+            elif self._readings:
+                self._readings.discard(ast.unparse(own))
         return node
 
     def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.expr:

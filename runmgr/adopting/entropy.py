@@ -57,18 +57,19 @@ class Entropy:
 
     def _seed(self) -> int | None:
         """None in a helper process. What it draws is in no checkpoint, and would come again."""
-        process, pid, frame = multiprocessing.current_process(), os.getpid(), _caller()
+        process, pid = multiprocessing.current_process(), os.getpid()
         if self.is_set_up or process.daemon or self._pids.setdefault(process.name, pid) != pid:
             return None
-        who = self._run, this_process()
+        who, frame = (self._run, this_process()), _caller()
         where = ascii([*who, frame.f_globals.get("__name__"), frame.f_code.co_qualname])
         self._uses[where] += 1
         return xxhash.xxh3_128_intdigest(where.encode(), self._uses[where])
 
     def _or(self, given: Any) -> Any:
         """Libraries draw the names of temporary files and the like from Python's generators."""
-        is_due = given is None and is_users_file(_caller().f_code.co_filename)
-        return self._seed() if is_due else given
+        if given is not None or self.is_set_up:
+            return given
+        return self._seed() if is_users_file(_caller().f_code.co_filename) else None
 
     def _for_python(self, seed: Any, generator: Any, a: Any = None, *more: Any, **rest: Any) -> Any:
         return seed(generator, self._or(a), *more, **rest)

@@ -179,9 +179,10 @@ class Graph:
         is_data = isinstance(value, torch.Tensor) and not (window or self._is_marked(value))
         if (trimmings is not None or not is_data) and (same := self._same(key)):
             return same
-        has_identity = parts.shape_of(kind).role in _WITH_IDENTITY
+        has_identity = (role := parts.shape_of(kind).role) in _WITH_IDENTITY
         has_identity |= trimmings is not None or issubclass(kind, io.IOBase)
-        has_identity |= bool(recipes.name_of(kind)) or names.class_name(kind) in services.SPARES
+        has_identity |= bool(recipes.name_of(kind))
+        has_identity |= role is Treatment.SERVICE and names.class_name(kind) in services.SPARES
         if not (has_identity or kind in (*_SHARED_RECORDS, types.FunctionType)):
             return self._first_time(value, path, is_root)
         self._shared.kept[key] = value

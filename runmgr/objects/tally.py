@@ -144,10 +144,8 @@ def _values(baseline: Baseline) -> Iterator[Values]:
             found = np.array([group.digests.get(row) or 0 for row in rows.tolist()], np.uint64)
             yield Values(group, None, rows, own[rows], found.view(np.int64))
         for table in (each for each in group.tables if each.facet.has_places):
-            column, is_due = (
-                table.columns[-1],
-                (is_there & ~own["is_librarys"]).repeat(table.lengths),
-            )
+            column = table.columns[-1]
+            is_due = (is_there & ~own["is_librarys"]).repeat(table.lengths)
             is_due[column.at] = False
             is_due &= column.addresses != 0 if group.is_roots else True  # Or it was noted anew.
             for start in range(0, len(is_due), _AT_ONCE):

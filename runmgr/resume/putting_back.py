@@ -317,11 +317,14 @@ class PuttingBack:
         unnamed, notes, outcome = self._unnamed, self._notes, self.outcome
         self._lookup.tie(notes["twins"])
         variables = {k: v for k, v in unnamed.read(only_live=False).items() if k in notes["live"]}
-        search = unnamed.search(variables).search
+        search, loaded = unnamed.search(variables).search, []
         for number, changed in search.changed.items():
             path = self._baseline.path(number)
+            loads_itself = self._loads_itself(path[0])
+            if loads_itself or self._loader.has_filled(changed.value):
+                loaded.append(number)
             is_known = changed.has_new_data and changed.row in changed.group.digests
-            is_known &= not self._loads_itself(path[0])
+            is_known &= not loads_itself
             if (
                 is_known
                 and self._may_undo(changed.value, path, None)
@@ -330,16 +333,13 @@ class PuttingBack:
                 with self._within(path):
                     changes.undo_data(changed)
         outcome.unreadable += notes["unreadable"]
-        loaded = [
-            number
-            for number, each in search.changed.items()
-            if self._loader.has_filled(each.value)
-            or self._loads_itself(self._baseline.path(number)[0])
-        ]
         comparison = Comparison(unnamed, notes, search, loaded)
         outcome.differences += comparison.settings(apart=self._assigned)
         for where, misfit in comparison.values(has_same_setup, is_edited):
-            self._lose(where, misfit) if misfit else outcome.differences.append(where)
+            if misfit:
+                self._lose(where, misfit)
+            else:
+                outcome.differences.append(where)
         outcome.differences = [each for each in outcome.differences if not unnamed.untracked(each)]
 
 
