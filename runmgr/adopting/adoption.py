@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from runmgr import run as runs
-from runmgr.adopting import children, metrics, trainers
+from runmgr.adopting import children, environment, metrics, trainers
 from runmgr.adopting.arguments import Arguments
 from runmgr.adopting.entropy import Entropy, this_process
 from runmgr.adopting.importing import Imports
@@ -70,11 +70,12 @@ class Adoption(Host):
         vars(builtins)[HOOKS] = self
         stack.callback(vars(builtins).pop, HOOKS)
         self._arguments = Arguments(imports, stack, parsed)
+        self.variables = variables = environment.EnvironmentReads(imports, stack)
         self._host = stack.enter_context(runs.hosting(self))
         imports.after("torch", self._watch_torch)
         metrics.listen(imports, stack, self._log)
         trainers.adopt(imports, stack, lambda: setattr(self, "has_trainer", True))
-        arrival = _arrive, (script, parsed, self._texts)
+        arrival = _arrive, (script, parsed, self._texts, variables.given, variables.read)
         children.follow(stack, script, lambda: arrival, self._around_child)
 
     def _watch_torch(self, torch: Any) -> None:
@@ -92,11 +93,13 @@ class Adoption(Host):
     def around(self, run: Run) -> Iterator[None]:
         self._entropy.is_set_up = True
         self.outputs.end_set_up()
+        self.variables.end_set_up()
         run._given, run._seeds = (
             (self._arguments.values if run._given else self._arguments.found())
             | (run._given or {}),
             False,
         )
+        self.variables.allow_new_defaults(run, self._arguments.values)
         with self._host.around(run):
             yield
 
@@ -107,6 +110,8 @@ class Adoption(Host):
         if run.rank == 0 and texts != (claim := attempt.role.claim).record.texts:
             claim.record.texts = texts
             claim.write()
+        if run.rank == 0:
+            self.variables.compare(attempt)
         with self._host.inside(run):
             yield
 
@@ -179,12 +184,15 @@ def _depth() -> int:
     return sum(1 for _ in traceback.walk_stack(frame))
 
 
-def _arrive(script: Path, parsed: Values, texts: dict[str, Any]) -> None:
+def _arrive(
+    script: Path, parsed: Values, texts: dict[str, Any], given: dict[str, str], read: set[str]
+) -> None:
     """In a spawned process, for as long as it lives."""
     launch = launcher.announced()
     assert launch
     _for_life.append(stack := ExitStack())
-    Adoption(script, Survey(script), launch, parsed, stack).parents_texts = texts
+    adoption = Adoption(script, Survey(script), launch, parsed, stack)
+    adoption.parents_texts, adoption.variables.given, adoption.variables.read = texts, given, read
 
 
 _for_life: list[ExitStack] = []

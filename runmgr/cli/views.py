@@ -149,6 +149,8 @@ def run_page(run: Report) -> str:
     lines = [f"{styled(printable(run['name']), 'bold')}: {status} at step {run['step']}"]
     values = flatten(without_settings(run["hparams"]))
     fields = [("hparams", " ".join(f"{key}={hparam_cell(value)}" for key, value in values.items()))]
+    variables = run["attempts"][-1]["environment"] if run["attempts"] else {}
+    fields.append(("environment", ", ".join(f"{k}={v}" for k, v in variables.items() if v)))
     fields += [
         ("note", f"{' '.join(note['text'].split())} ({time_cell(note['time'], '%b %d')})")
         for note in run["notes"]

@@ -22,6 +22,7 @@ def _code(folder: RunFolder, attempt: int | None) -> Values:
         "commit": attempts[-1].git_commit,
         "dirty": attempts[-1].git_dirty,
         **attempts[-1].versions,
+        **{f"${k}": v for k, v in attempts[-1].environment.items() if v is not None},
     }
 
 

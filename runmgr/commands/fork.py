@@ -65,7 +65,8 @@ def fork(
             if parent.tokenizer.is_dir():
                 shutil.copytree(parent.tokenizer, draft.tokenizer)
             saver = parent_record.attempts[manifest.attempt - 1 : manifest.attempt]
-            record.code = saver[0].code if saver else parent_record.code
+            maker = saver[0] if saver else parent_record
+            record.code, record.environment = maker.code, maker.environment
             record.lineage, record.texts = parent_record.lineage, parent_record.texts
             record.set_entry(recorded_entry(parent, parent_record), folder)
             record.script = script

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from runmgr import credentials
+from runmgr.adopting import environment
 from runmgr.checkpoint import Checkpoint
 from runmgr.config import arguments, yaml_io
 from runmgr.config import experiment as experiments
@@ -117,12 +118,14 @@ class _Chooser(NamedTuple):
             return series.following(first) if has_begun else folder, origin
         if self.anew is Anew.KEEP or provenance.is_restart():
             return folder, origin._replace(is_resume=True)
-        if not (edited := series.edited_since_finishing(folder, entry)):
+        edited = series.edited_since_finishing(folder, entry)
+        if not (edited or (variables := environment.changes_since_finishing(folder))):
             return folder, origin
-        if not origin.is_named_by_us or trained_in(folder).path != folder.path:
+        # A variable may be the machine's, so that alone begins no training.
+        if not (edited and origin.is_named_by_us) or trained_in(folder).path != folder.path:
             raise series.refusal(
                 trained_in(folder),
-                f"{listed(edited)} changed",
+                f"{listed(edited) if edited else f'the environment ({listed(variables)})'} changed",
                 ("Train from the start, in a new run", "add --again"),
                 *[("Leave the runs that have finished", "add --keep")] * self.is_sweep,
                 ("Go on with this code", f"{series.resume_command(folder)} OVERRIDES"),

@@ -271,6 +271,7 @@ class Lead(Role):
         claim.entries.append(commit.commit(self.folder, staging, manifest, fence))
         claim.record.code = self._code and self._code.version(fence)  # type: ignore[assignment]
         claim.record.entry_digest = self._entry_digest
+        claim.record.environment = claim.record.attempts[-1].environment
         claim.update_attempt(has_saved=True, code=claim.record.code)
         rules, mirror = Rules(settings, ends=claim.record.ends()), self._mirror
         decision = pruner.plan(claim, rules)

@@ -186,6 +186,11 @@ class Project:
             )
         ]
 
+    def is_version(self, name: str | None) -> bool:
+        """Whether it has no other files so far, and none with another meaning."""
+        version = (stored := StoredCode(self._folder)).versions.get(name or "", {})
+        return self.imported() <= version.keys() and not self.edited(stored, version)
+
     def read(self, names: Iterable[str]) -> tuple[Version, dict[str, str]]:
         """Their digests, and their texts by digest."""
         texts = {name: text for name in sorted(names) if (text := self.text(name)) is not None}

@@ -16,6 +16,9 @@ from runmgr.store import files, lease
 from runmgr.store.manifest import newer_format
 from runmgr.store.paths import FORMAT, RunFolder, shown
 
+# The environment variables that an adopted script's set-up has read. None for one that is not set.
+NotedVariables = dict[str, str | None]
+
 
 class Cause(enum.StrEnum):
     """What ended an attempt, or asked its process to end."""
@@ -58,6 +61,7 @@ class AttemptRecord:
     git_commit: str | None = None
     git_dirty: bool | None = None
     code: str | None = None  # A version in `logs/code.jsonl`.
+    environment: NotedVariables = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
     first_step: int = 0
     last_step: int | None = None
@@ -99,6 +103,7 @@ class RunRecord:
     follows: str | None = None  # The first run of the same command, if this is `NAME.2` or later.
     code: str | None = None  # The version that saved its newest checkpoint,
     entry_digest: str | None = None  # and the digest of its script or experiment's file.
+    environment: NotedVariables = field(default_factory=dict)  # As that checkpoint was saved.
     # By metric: the lowest and the highest value among the checkpoints that have been pruned.
     pruned: dict[str, list[float]] = field(default_factory=dict)
     is_stripped: bool = False  # Whether `prune --only` has taken its last checkpoint,

@@ -537,9 +537,12 @@ def test_ddp_that_the_script_sets_up(workers):
     assert_same_bits(workers, options=["--nproc=2"], launcher=ON_TWO_RANKS)
 
 
-def test_ranks_that_it_spawns_are_stopped_by_a_signal_to_their_parent_alone():
-    dated = 'os.makedirs(f"out/{time.time()}", exist_ok=True); meeting ='
+def test_ranks_that_it_spawns_are_stopped_by_a_signal_to_their_parent_alone(monkeypatch):
+    monkeypatch.setenv("WEIGHT", "0.5")
+    dated = 'os.makedirs(f"out/{time.time()}", exist_ok=True); '
+    dated += 'os.environ["WEIGHT"] += str(os.getpid()); meeting ='
     lay_out(RANKS.replace("tick()", "tick(os.getppid())").replace("meeting =", dated))
     assert_same_bits("0", stops=("SIGTERM 6", "SIGTERM 2"))
     assert len(os.listdir("ours/out")) == 1
     assert record().attempts[0].ranks == 2
+    assert record().environment == {"WEIGHT": "0.5"}  # As the parent was given it, and read it.
