@@ -21,13 +21,13 @@ from runmgr.adopting import children, environment, metrics, trainers
 from runmgr.adopting.arguments import Arguments
 from runmgr.adopting.entropy import Entropy, this_process
 from runmgr.adopting.importing import Imports
-from runmgr.adopting.outputs import Outputs
 from runmgr.adopting.rewriting import HOOKS, Fields, Site
 from runmgr.adopting.survey import Survey
 from runmgr.config.hparams import Values
 from runmgr.run import Host, Run
 from runmgr.store import launcher
 from runmgr.store.launcher import Launch
+from runmgr.store.outputs import Outputs
 from runmgr.store.record import read_record
 
 if TYPE_CHECKING:
@@ -65,6 +65,7 @@ class Adoption(Host):
         imports.after("numpy.random", lambda module: module.seed(0))
         imports.after("torch", lambda torch: torch.manual_seed(0))
         imports.after("torch", self.outputs.watch_torch)
+        imports.after("safetensors.torch", self.outputs.watch_safetensors)
         if not survey:
             return
         vars(builtins)[HOOKS] = self

@@ -24,7 +24,7 @@ from runmgr.usercode import is_users_file
 
 # Other JSON files are data, or results that another run may add to.
 _CONFIGURATION = re.compile(r"(\.(ya?ml|toml|gin|ini|cfg|py)|(config|params|configs/)[^/]*\.json)$")
-_OPENING = "pathlib", "runmgr.patching", "runmgr.adopting.outputs", __name__
+_OPENING = "pathlib", "runmgr.patching", "runmgr.store.outputs", __name__
 _NO_READERS = "runmgr.", "runpy", "inspect", "linecache", "tokenize", "torch."
 _LARGEST = 100_000  # Bytes.
 

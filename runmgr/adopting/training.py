@@ -12,7 +12,6 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from runmgr import patching
 from runmgr.adopting.importing import Imports
 from runmgr.adopting.loops import Driver
-from runmgr.adopting.outputs import Outputs
 from runmgr.adopting.rewriting import Site
 from runmgr.attempt.attempt import Attempt
 from runmgr.data.workers import Shield
@@ -23,6 +22,7 @@ from runmgr.objects import frames
 from runmgr.objects.loaders import taps
 from runmgr.run import Run, entered_runs
 from runmgr.store import catalog, launcher
+from runmgr.store.outputs import Outputs
 from runmgr.usercode import is_users_file
 
 _MOST_STRAY = 20  # Gradients outside the driven loops that need not be training, such as a warm-up.

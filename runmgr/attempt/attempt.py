@@ -124,7 +124,7 @@ class Attempt:
         cleanup.callback(feeds.close)
         self.checks = checks = Checks(role, device, unnamed, start, findings)
         self.replay = replay = Replay(
-            start, settings.seed, ranks, role, unnamed, generators, feeds, checks
+            start, settings.seed, ranks, role, unnamed, generators, feeds, checks, cleanup
         )
         self.keeper = keeper = Keeper(
             ranks,
@@ -164,7 +164,7 @@ class Attempt:
         listener.findings, listener.replay = findings, replay
         listener.resumes = start.checkpoint is not None
         self.identity = identity = Identity(ranks, role, start, replay, unnamed, findings)
-        replay.on_first_loop = identity.check
+        replay.on_first_loop, replay.on_loop_over = identity.check, keeper.note_results
         # More for a checkpoint's `loop` section.
         self.records: dict[str, Callable[[], Any]] = {"datasets": lambda: identity.datasets}
         keeper.more_records = lambda: {key: make() for key, make in self.records.items()}

@@ -21,6 +21,7 @@ from runmgr.resume.checks import Checks
 from runmgr.resume.replay import Replay
 from runmgr.resume.start import Start
 from runmgr.store.manifest import Occasion
+from runmgr.tensors import bulk
 from runmgr.tracked.capture import Capture
 from runmgr.tracked.kinds.base import MODULE, OPTIMIZER
 from runmgr.tracked.modules import stamps
@@ -156,6 +157,15 @@ class Keeper:
             yield
         finally:
             self._is_torn, self._left = False, None
+
+    def note_results(self, is_end: bool = True) -> None:
+        """As an outermost loop ends, or else begins."""
+        if not (replay := self._replay).is_replaying:
+            self._saver.release_optimizers()
+            random_state = self._generators.global_state()
+            with self._handlers.undone(), bulk.no_collection():
+                (replay.results.end if is_end else replay.results.begin)(replay.loops)
+            self._generators.set_global_state(random_state)
 
     def _capture(self) -> Capture:
         random_state = self._generators.global_state()

@@ -33,6 +33,7 @@ class _Call:
     items: Callable[[], Generator[Any, None, None] | None] = lambda: None  # A weak reference.
     slot: int = 0  # Its number within the epoch; 0 for an outermost loop.
     paused: Exit | None = None  # Set while no `for` is taking items from it.
+    has_paused: bool = False
     is_plain: bool = False  # Whether that `for` has it directly, with no wrapper.
     has_yielded: bool = False
 
@@ -93,6 +94,9 @@ class Loops:
                 call.paused = Exit.BREAK if call.slot else how_it_is_left()
                 with _unless_the_device_has_failed():
                     self._replay.pause_loop(call.slot)
+                    if call.paused is Exit.BREAK and not (call.slot or call.has_paused):
+                        self._keeper.note_results()
+                call.has_paused = True
 
         call.items, parts = weakref.ref(items), (items, on_iter, pause)
         return Loop(*parts) if length is None else SizedLoop(*parts, length)
@@ -118,6 +122,8 @@ class Loops:
         """Note how a loop ends."""
         how = Exit.EXCEPTION
         self._replay.begin_running(call.slot)
+        if not call.slot:
+            self._keeper.note_results(is_end=False)
         try:
             yield
             how = Exit.END

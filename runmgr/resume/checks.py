@@ -217,8 +217,8 @@ class Checks:
         if is_replaying:
             self._role.warn_once(
                 f"The {type(error).__name__} came from code that a resume runs again on its way to "
-                "the checkpoint. There, loops that had ended yield nothing. If that code needs "
-                "their results, let it do without, as in `torch.cat(found) if found else None`. "
+                "the checkpoint. There, loops that had ended yield nothing, and not all their "
+                "results are kept. Let it do without, as in `torch.cat(found) if found else None`. "
                 "The checkpoint replaces what it computes."
             )
         elif missing := restorer.outcome.missing_services:

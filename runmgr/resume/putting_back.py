@@ -109,6 +109,18 @@ class PuttingBack:
         )
         self._loader.on_misfit = None
 
+    def results(self, state: Mapping[str, Any]) -> None:
+        """What a loop that is skipped had left. What does not fit stays as it is."""
+        self._loader.may_run_code, self._loader.on_misfit = False, self._lose
+        now = self._unnamed.variables.read()
+        values = {
+            name: self._built(now.get(name), saved, name)
+            for name, saved in state["variables"].items()
+            if not self._unnamed.untracked(label([name]))
+        }
+        self._change(state["changes"], roots=())
+        self._unnamed.variables.assign({k: v for k, v in values.items() if v is not ABSENT})
+
     def everything(
         self, state: Mapping[str, Any], around: tuple[str, Callable[[], list[Any]]] | None
     ) -> None:

@@ -7,6 +7,7 @@ checkpoint was taken. There it *goes live*: all state is loaded again, which und
 
 import enum
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any, Literal
 
 from runmgr.data import sources
@@ -25,7 +26,10 @@ from runmgr.resume.limits import Limits
 from runmgr.resume.position import Position
 from runmgr.resume.restorer import Restorer
 from runmgr.resume.start import Start
+from runmgr.store.outputs import EarlierFiles
+from runmgr.store.paths import shown
 from runmgr.tracked.kinds.base import GENERATOR
+from runmgr.tracked.results import Results
 from runmgr.tracked.unnamed import Unnamed
 
 Unit = Literal["step", "epoch"]
@@ -50,6 +54,7 @@ class Replay:
         generators: Generators,
         feeds: Feeds,
         checks: Checks,
+        cleanup: ExitStack,
     ) -> None:
         self.phase = Phase.NOT_BEGUN
         self.position = Position()
@@ -57,10 +62,13 @@ class Replay:
         self.inner = 0  # `steps` loops in its current epoch,
         self._saves = 0  # and calls of `run.save` since the last loop.
         self.limits = Limits(start, role)
+        self.results = Results(unnamed, start.records.get("results", {}))
         self.on_first_loop: Callable[[], None] = lambda: None
-        self.on_live: Callable[[], None] = lambda: None
+        self.on_live: Callable[[], None] | None = None  # For whoever guards the program's files.
+        self.on_loop_over: Callable[[], None] = lambda: None  # An outermost one, and not skipped.
         self.asks_again = False  # Whether a framework decides anew if a loop that it left goes on.
         self._was_left = False
+        self._cleanup = cleanup
         self._checks = checks
         self._start = start
         self._seed = seed
@@ -114,6 +122,9 @@ class Replay:
             "bookmarks": (outer[1], inner[1]),
             "first_states": self._first_states.kept,
             "data": notes,
+            "results": self.results.to_record(
+                self.position.loop - (not self.position.saves_after_loop)
+            ),
         } | self.limits.to_records()
 
     # The phases.
@@ -163,7 +174,8 @@ class Replay:
             self._seed_if_changed()
             self._checks.on_resume(is_in_loops=True)
             self.phase = Phase.LIVE
-            self.on_live()
+            if self.on_live:
+                self.on_live()
             self._start.drop_replayed_logs()
             self._start.open_logs()
 
@@ -238,6 +250,7 @@ class Replay:
             )
         if self.loops == position.loop and not position.saves_after_loop:
             self._go_live()
+            self.on_loop_over()
             return False
         is_raised = self._start.changes and (limit or 0) > getattr(position, unit)
         if self.loops < position.loop and is_raised:
@@ -245,9 +258,26 @@ class Replay:
                 f"Loop {self.loops} finished in an earlier attempt, and a later loop has begun. So "
                 f"raising its limit to {limit} has no effect."
             )
-        self._between_loops.rewind(self.loops)
         self._unnamed.variables.skip_loop()
+        self._restorer.put_back_results(self.results, self.loops)
+        self._between_loops.rewind(self.loops)
+        self.on_live = self.on_live or self._guard_files()
         return False
+
+    def _guard_files(self) -> Callable[[], None]:
+        """The code after a skipped loop has other weights than it had, and must not save those."""
+        assert self._start.checkpoint
+        stack = self._cleanup.enter_context(ExitStack())
+        files = EarlierFiles(self._role.folder, stack, self._start.checkpoint.path)
+
+        def go_on() -> None:
+            files.go_on({})
+            stack.close()
+            if files.spared and not self._start.goes_on_alike:
+                names = listed(map(shown, files.spared))
+                self._role.say(f"code that a resume runs again has not overwritten {names}")
+
+        return go_on
 
     def _carries_on(self, limit: int | None) -> bool:
         """Whether the checkpoint's own loop has more to do."""
@@ -277,6 +307,7 @@ class Replay:
     def end_loop(self) -> None:
         self._go_live()
         self._note_end(0)
+        self.on_loop_over()
         self.position.has_loop_ended = True
         self._between_loops.place(self.loops)
 

@@ -36,6 +36,7 @@ _RECORDS = (
     "entry",
     "script",
     "datasets",
+    "results",
 )
 
 

@@ -326,7 +326,7 @@ class Unnamed:
         wrapped = {
             k: Whole(v) if k != "data" and type(v) in (list, dict) else v for k, v in state.items()
         }
-        node = encoder.encode(wrapped, "unnamed", self._scope(lookup, models))
+        node = encoder.encode(wrapped, "unnamed", self.scope(lookup, models))
         graph = encoder.graph
         self.note_unstored(graph)
         unreadable = {
@@ -359,7 +359,7 @@ class Unnamed:
         }
         return {"state": node, "notes": encoder.encode(notes, "unnamed/notes")}
 
-    def _scope(self, lookup: Lookup, models: Mapping[str, Any]) -> Scope:
+    def scope(self, lookup: Lookup, models: Mapping[str, Any]) -> Scope:
         stand_ins: dict[int, Any] = {
             id(e): Supplied(description(e)) for e in lookup.left_alone if not rng.is_global(e)
         }

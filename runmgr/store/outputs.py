@@ -22,10 +22,9 @@ from pathlib import Path
 from typing import Any
 
 from runmgr import patching
-from runmgr.adopting import repeats
-from runmgr.adopting.repeats import DELETED, MADE, Repeats
-from runmgr.store import catalog
+from runmgr.store import catalog, repeats
 from runmgr.store.paths import RunFolder
+from runmgr.store.repeats import DELETED, MADE, Repeats
 
 # What these write is no output of the script's.
 _CACHING = (
@@ -112,6 +111,9 @@ class Outputs:
 
     def watch_torch(self, torch: Any) -> None:
         self._stack.enter_context(patching.wrapped(torch, "save", self._saved))
+
+    def watch_safetensors(self, module: Any) -> None:
+        self._stack.enter_context(patching.wrapped(module, "serialize_file", self._serialized))
 
     # Before the first loop.
 
@@ -221,6 +223,13 @@ class Outputs:
         if not self._is_guarded(path := self._before_writing(f)):
             original(obj, self._in_scratch(f) if path else f, *more, **options)
 
+    def _serialized(
+        self, original: Callable[..., Any], data: Any, filename: Any, *more: Any, **options: Any
+    ) -> None:
+        """Never to scratch, where the library's reader would not find it."""
+        if self._scratch or not self._is_guarded(self._before_writing(filename)):
+            original(data, filename, *more, **options)
+
     def _moved(self, original: Callable[..., Any], src: Any, dst: Any, **options: Any) -> None:
         if options or (path := self._before_writing(dst)) is None:
             original(src, dst, **options)
@@ -301,3 +310,27 @@ class Outputs:
                 os.close(real)
                 file.seek(0, os.SEEK_END)
         self._held_back.clear()
+
+
+class EarlierFiles(Outputs):
+    """For a program that lists no outputs: it cannot write to what is older than a checkpoint.
+
+    A newer file may be one that this attempt has written, and is to write again.
+    """
+
+    def __init__(self, folder: RunFolder, stack: ExitStack, checkpoint: Path) -> None:
+        super().__init__(folder, stack, None)
+        self.spared: dict[Path, None] = {}
+        self._until = os.stat(checkpoint).st_mtime_ns
+        self.watch_torch(sys.modules["torch"])
+        if module := sys.modules.get("safetensors.torch"):
+            self.watch_safetensors(module)
+
+    def _is_theirs(self, path: str) -> bool:
+        return not path.startswith(("/dev/", "/proc/", "/sys/"))
+
+    def _is_guarded(self, path: str | None) -> bool:
+        if path and os.path.isfile(path) and os.stat(path).st_mtime_ns <= self._until:
+            self.spared[Path(path)] = None
+            return True
+        return False
