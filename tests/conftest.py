@@ -1,6 +1,8 @@
+import functools
 import gc
 import importlib.util
 import os
+import sys
 import tempfile
 
 # Tests fork this process, which is safe only while it has started no thread pool and no GPU.
@@ -28,8 +30,11 @@ os.environ.update(
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 import torch  # noqa: E402
+import typer.testing  # noqa: E402
 from filelock import SoftFileLease  # noqa: E402, F401  Once here spares every child.
 
+from runmgr.cli.app import app  # noqa: E402
+from runmgr.data import epochs  # noqa: E402
 from runmgr.store import code  # noqa: E402
 from tests import support  # noqa: E402
 
@@ -56,6 +61,7 @@ def pytest_collection_finish():
     torch.optim.SGD(
         [torch.zeros(1, requires_grad=True)]
     ).step()  # Its first step imports much of torch.
+    typer.testing.CliRunner().invoke(app, ["show", "--help"])  # Its first parser imports pydantic.
     gc.set_threshold(700)  # Python's own, for all that is forked.
     gc.collect()
     gc.freeze()  # Or each child's collector would copy the pages that it shares with us.
@@ -67,6 +73,18 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     support.unseed()
     yield
     support.end_children()
+
+
+_search = epochs.kinds_with_set_epoch
+_searched = functools.cache(lambda modules: _search())
+
+
+@pytest.fixture(autouse=True)
+def search_the_classes_once_for_each_import(request, monkeypatch):
+    """That search takes a sixth of a forked run's time. Only a test's own class could be new."""
+    if "def set_epoch" not in request.path.read_text():
+        _searched(len(sys.modules))
+        monkeypatch.setattr(epochs, "kinds_with_set_epoch", lambda: _searched(len(sys.modules)))
 
 
 @pytest.fixture

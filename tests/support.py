@@ -12,6 +12,7 @@ import sys
 import tempfile
 import textwrap
 import time
+import traceback
 import warnings
 from pathlib import Path
 from typing import NamedTuple
@@ -69,6 +70,7 @@ class Child:
             warnings.showwarning = _show_warning  # pytest would keep them to itself.
             function(*arguments, **options)
 
+        traceback.format_stack()  # As `torch.manual_seed` does. Each child would read those files.
         self._process = multiprocessing.get_context("fork").Process(target=start)
         self._process.start()
         self.pid = self._process.pid

@@ -137,13 +137,16 @@ def watch(values: Iterable[Any]) -> None:
             _replace(base, "set_epoch", _noting)
 
 
+def kinds_with_set_epoch() -> list[type]:
+    return [kind for kind in names.descendants(object) if "set_epoch" in vars(kind)]
+
+
 def _watch_all() -> None:
     """Watch every class's `set_epoch`. Repeated after imports, which may bring new classes."""
     if _watch.attempts and _watch.modules != len(sys.modules):
         _watch.modules = len(sys.modules)
-        for kind in names.descendants(object):
-            if "set_epoch" in vars(kind):
-                _replace(kind, "set_epoch", _noting)
+        for kind in kinds_with_set_epoch():
+            _replace(kind, "set_epoch", _noting)
 
 
 @contextmanager
