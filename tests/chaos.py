@@ -208,7 +208,9 @@ def damage(chance):
     if len(sound) < 2:
         return False
     path = chance.choice(sorted(each for each in sound[-1].path.rglob("*") if each.is_file()))
-    at, how = chance.randrange(path.stat().st_size), chance.random()
+    # Most of a small file is its header's padding, so half of the faults go to its last values.
+    size, how = path.stat().st_size, chance.random()
+    at = chance.randrange(chance.choice([0, max(size - 64, 0)]), size)
     if how < 0.7:
         flip_bit(path, at, 1 << chance.randrange(8))
     elif how < 0.9:

@@ -17,7 +17,7 @@ def test_it_notices_a_missing_hash_check(monkeypatch):
     monkeypatch.setattr(manifest, "check_digest", lambda *arguments: None)
     # A flipped bit may lie in a key of the stored state, and then any error can end the resume.
     with pytest.raises(AssertionError, match=r"differs from plain|CheckpointError|Traceback"):
-        chaos(200, 1, seed=0, kinds=["damage"], epochs=3)
+        chaos(200, 1, seed=0, kinds=["damage"], epochs=1)
 
 
 def test_it_notices_a_missing_lease(monkeypatch):
