@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from torch.utils.data import DataLoader, Dataset
+
 from runmgr.adopting.rewriting import Site
 from runmgr.attempt.attempt import Attempt
 from runmgr.attempt.loops import ENDLESS
@@ -41,18 +43,38 @@ class Driver:
     def is_in_loop(self) -> bool:
         return self._is_in_steps or self._epochs_at is not None
 
-    def items(self, site: Site, data: Any) -> Iterator[tuple[int, Any]]:
+    def items(self, site: Site, data: Any, has_optimizer: bool) -> Iterator[tuple[int, Any]]:
         """Each item with its number. `data` is None for a `while` loop."""
         if self._epochs_at:
             return self._steps(site, data)
         bare = sources.without_bar(data)
         is_counting = type(bare) in (range, itertools.count) and "." not in repr(bare)
         values = _as_sequence(bare) if site.has_steps or is_counting else None
-        if values is None and (data is not None or not site.has_steps):
-            return self._steps(site, data)
-        return self._counted(
-            site, range(ENDLESS) if data is None else values, None if bare is data else data
-        )
+        bar = None if bare is data else data
+        if values is not None or (data is None and site.has_steps):
+            return self._counted(site, range(ENDLESS) if data is None else values, bar)
+        if site.has_steps and self._repeats_trainings(bare, has_optimizer):
+            return self._one_by_one(site, bare, bar)
+        return self._steps(site, data)
+
+    def _repeats_trainings(self, data: Any, has_optimizer: bool) -> bool:
+        """As a loop over folds does. One over batches begins after its optimizer has been made."""
+        if (number := self._attempt.replay.loops + 1) == self._position.loop:
+            return bool(self.outer and self.outer[0] == number)  # As the checkpoint has it.
+        return not (has_optimizer or isinstance(data, DataLoader | Dataset))
+
+    def _one_by_one(self, site: Site, data: Any, bar: Any) -> Iterator[tuple[int, Any]]:
+        """Epochs over an iterator. That and its latest item are state, as if in variables."""
+        attempt, held = self._attempt, [iter(data), None]
+        attempt.unnamed.hold({"the outer loop": held})
+        for number, _ in self._counted(site, range(ENDLESS), bar):
+            if not attempt.replay.is_replaying:
+                try:
+                    held[1] = next(held[0])
+                except StopIteration:
+                    held[1] = None
+                    break
+            yield number, held[1]
 
     def _steps(self, site: Site, data: Any) -> Iterator[tuple[int, Any]]:
         position, self._is_in_steps = self._position, True

@@ -96,7 +96,7 @@ class AdoptedRun:
             self._enter()
         if not self.driver or self.driver.is_in_step or self._is_in_a_trainer():
             return None
-        return self.driver.items(site, data)
+        return self.driver.items(site, data, self._has_optimizer)
 
     def _is_in_a_trainer(self) -> bool:
         return bool(
