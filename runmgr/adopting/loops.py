@@ -65,7 +65,7 @@ class Driver:
 
     def _one_by_one(self, site: Site, data: Any, bar: Any) -> Iterator[tuple[int, Any]]:
         """Epochs over an iterator. That and its latest item are state, as if in variables."""
-        attempt, held = self._attempt, [iter(data), None]
+        attempt, held = self._attempt, list[Any]([iter(data), None])
         attempt.unnamed.hold({"the outer loop": held})
         for number, _ in self._counted(site, range(ENDLESS), bar):
             if not attempt.replay.is_replaying:

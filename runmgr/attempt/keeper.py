@@ -158,13 +158,14 @@ class Keeper:
         finally:
             self._is_torn, self._left = False, None
 
-    def note_results(self, is_end: bool = True) -> None:
-        """As an outermost loop ends, or else begins."""
-        if not (replay := self._replay).is_replaying:
+    def note_results(self, slot: int, is_end: bool = True) -> None:
+        """As a loop ends, or else begins. Slot 0 is an outermost loop."""
+        results, key = self._replay.results, (self._replay.loops, slot)
+        if not self._replay.is_replaying and results.is_due(key):
             self._saver.release_optimizers()
             random_state = self._generators.global_state()
             with self._handlers.undone(), bulk.no_collection():
-                (replay.results.end if is_end else replay.results.begin)(replay.loops)
+                results.end(key) if is_end else results.begin(key)
             self._generators.set_global_state(random_state)
 
     def _capture(self) -> Capture:

@@ -94,8 +94,8 @@ class Loops:
                 call.paused = Exit.BREAK if call.slot else how_it_is_left()
                 with _unless_the_device_has_failed():
                     self._replay.pause_loop(call.slot)
-                    if call.paused is Exit.BREAK and not (call.slot or call.has_paused):
-                        self._keeper.note_results()
+                    if call.paused is Exit.BREAK and not call.has_paused:
+                        self._keeper.note_results(call.slot)
                 call.has_paused = True
 
         call.items, parts = weakref.ref(items), (items, on_iter, pause)
@@ -122,8 +122,7 @@ class Loops:
         """Note how a loop ends."""
         how = Exit.EXCEPTION
         self._replay.begin_running(call.slot)
-        if not call.slot:
-            self._keeper.note_results(is_end=False)
+        self._keeper.note_results(call.slot, is_end=False)
         try:
             yield
             how = Exit.END

@@ -29,6 +29,14 @@ _SWITCHES: dict[str, _Switch] = {
     "deterministic_algorithms": (torch.get_deterministic_debug_mode, _set_deterministic),
     "matmul_precision": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
     "num_threads": (torch.get_num_threads, torch.set_num_threads),
+    "flush_denormal": (lambda: not sys.float_info.min / 2, torch.set_flush_denormal),
+}
+_SWITCHES |= {
+    f"{kind}_sdp": (
+        getattr(torch.backends.cuda, f"{kind}_sdp_enabled"),
+        getattr(torch.backends.cuda, f"enable_{kind}_sdp"),
+    )
+    for kind in ("flash", "mem_efficient", "math", "cudnn")
 }
 _SWITCHES |= {
     name: _in_backends(name)

@@ -65,7 +65,7 @@ class Replay:
         self.results = Results(unnamed, start.records.get("results", {}))
         self.on_first_loop: Callable[[], None] = lambda: None
         self.on_live: Callable[[], None] | None = None  # For whoever guards the program's files.
-        self.on_loop_over: Callable[[], None] = lambda: None  # An outermost one, and not skipped.
+        self.on_loop_over: Callable[[int], None] = lambda slot: None  # One that was not skipped.
         self.asks_again = False  # Whether a framework decides anew if a loop that it left goes on.
         self._was_left = False
         self._cleanup = cleanup
@@ -115,6 +115,8 @@ class Replay:
         state = self._start.records["rng"] if self.is_replaying else self._generators.global_state()
         outer, inner = self._between_loops.to_records(), self._within_epoch.to_records()
         streams, notes = self._feeds.to_records()
+        loop, inner_loop = self.position.loop, self.position.inner
+        running = () if self.position.saves_after_loop else ((loop, 0), (loop, inner_loop))
         position = self.position.to_record() | {"marks": outer[0] | inner[0], "streams": streams}
         return {
             "position": position,
@@ -122,9 +124,7 @@ class Replay:
             "bookmarks": (outer[1], inner[1]),
             "first_states": self._first_states.kept,
             "data": notes,
-            "results": self.results.to_record(
-                self.position.loop - (not self.position.saves_after_loop)
-            ),
+            "results": self.results.to_record(running),
         } | self.limits.to_records()
 
     # The phases.
@@ -250,7 +250,7 @@ class Replay:
             )
         if self.loops == position.loop and not position.saves_after_loop:
             self._go_live()
-            self.on_loop_over()
+            self.on_loop_over(0)
             return False
         is_raised = self._start.changes and (limit or 0) > getattr(position, unit)
         if self.loops < position.loop and is_raised:
@@ -258,11 +258,16 @@ class Replay:
                 f"Loop {self.loops} finished in an earlier attempt, and a later loop has begun. So "
                 f"raising its limit to {limit} has no effect."
             )
-        self._unnamed.variables.skip_loop()
-        self._restorer.put_back_results(self.results, self.loops)
-        self._between_loops.rewind(self.loops)
-        self.on_live = self.on_live or self._guard_files()
+        self._skip(0)
         return False
+
+    def _skip(self, slot: int) -> None:
+        """Prepare for the code after a loop that has ended in an earlier attempt."""
+        self._unnamed.variables.skip_loop()
+        self._restorer.put_back_results(self.results, (self.loops, slot))
+        bookmarks, number = self._bookmarks(slot)
+        bookmarks.rewind(number)
+        self.on_live = self.on_live or self._guard_files()
 
     def _guard_files(self) -> Callable[[], None]:
         """The code after a skipped loop has other weights than it had, and must not save those."""
@@ -300,6 +305,7 @@ class Replay:
                 f"This loop has nothing to do. Its limit of {limit} counts from the start of the "
                 f"run, not of the loop, and the run is at {unit} {getattr(position, unit)}."
             )
+        self.results.end_epoch(None)
         position.loop, position.limit, position.current = self.loops, limit, None
         position.has_loop_ended, position.saves_after_loop = False, 0
         self._feeds.clear()
@@ -307,7 +313,6 @@ class Replay:
     def end_loop(self) -> None:
         self._go_live()
         self._note_end(0)
-        self.on_loop_over()
         self.position.has_loop_ended = True
         self._between_loops.place(self.loops)
 
@@ -319,6 +324,7 @@ class Replay:
         if note := self._loop_ends.pop(bool(slot), None):
             note()
         self._unnamed.data, self._unnamed.opening = None, []
+        self.on_loop_over(slot)
 
     def _bookmarks(self, slot: int) -> tuple[Bookmarks, int]:
         return (self._within_epoch, slot) if slot else (self._between_loops, self.loops)
@@ -359,6 +365,7 @@ class Replay:
             raise self._missed_place()
         position = self.position
         position.epoch_of_step, position.epoch = position.epoch, position.epoch + 1
+        self.results.end_epoch(position.inner)
         position.inner, position.current = 0, None
         self._unnamed.data, self._unnamed.opening = None, []
         self._within_epoch.clear()
@@ -374,8 +381,7 @@ class Replay:
             self._first_states.end_stretch()
             self.position.inner, self.position.current = self.inner, None
         elif self.inner < self.position.inner:
-            self._within_epoch.rewind(self.inner)
-            self._unnamed.variables.skip_loop()
+            self._skip(self.inner)
             return False
         else:
             self._within_epoch.erase(self.inner)

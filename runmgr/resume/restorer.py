@@ -25,7 +25,7 @@ from runmgr.tracked.kinds.optimizer import TrackedOptimizer
 from runmgr.tracked.kinds.table import KINDS
 from runmgr.tracked.lookup import Lookup
 from runmgr.tracked.reader import Saved, Sharing
-from runmgr.tracked.results import Results
+from runmgr.tracked.results import LoopKey, Results
 from runmgr.tracked.telling import shown as shown_path
 from runmgr.tracked.tracker import Stored
 from runmgr.tracked.unnamed import Unnamed
@@ -195,9 +195,9 @@ class Restorer:
             self._load_now({n: s for n, s in ready.items() if not objects[n].waits_for_code(s)})
         lookup.close()
 
-    def put_back_results(self, results: Results, number: int) -> None:
-        """Before the code after an outermost loop that is skipped."""
-        state = results.state(number, functools.partial(self._place, is_shared=False))
+    def put_back_results(self, results: Results, loop: LoopKey) -> None:
+        """Before the code after a loop that is skipped."""
+        state = results.state(loop, functools.partial(self._place, is_shared=False))
         if state and self._saved and self._notes and not self._unnamed.untracked.is_all:
             with closing(self._lookup(is_last=False)) as lookup:
                 putting = PuttingBack(self._unnamed, self._notes, lookup, is_last=False)

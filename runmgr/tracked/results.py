@@ -1,13 +1,14 @@
-"""What each outermost loop has left in variables and objects, for the code after it.
+"""What each loop has left in variables and objects, for the code after it.
 
 A resume skips a loop that has ended, but runs that code, which fails on an empty history or a
-`None`. So it first gets these results, as unnamed state from that moment. Whatever it computes from
-them is undone when training goes on. So weights need not be right, and are left out, like any
+`None`. So it first gets these results, as unnamed state from that moment. Whatever it computes is
+undone when training goes on, so it can do without the right weights. Those are left out, as is any
 result that is too large.
 """
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -34,7 +35,9 @@ from runmgr.tracked.unnamed import Unnamed
 # Every later checkpoint has them. Each loop may take half of the bytes that are left.
 MOST_BYTES, MOST_LOOPS = 16_000_000, 64
 _MOST_OF_A_WEIGHT = 10_000  # Elements. A larger tensor with a weight's shape comes back as zeros.
+_FREE_SECONDS, _SHARE = 1.0, 0.01  # Of the time, for the loops in epochs.
 
+LoopKey = tuple[int, int]
 Result = tuple[str, Any] | Delta  # A variable with its value, or a change to the baseline.
 
 
@@ -56,46 +59,66 @@ def _as_file(document: Document) -> bytes:
 
 
 class Results:
+    """A loop is known by the number of the outermost one, and its own in the epoch, or else 0."""
+
     def __init__(self, unnamed: Unnamed, record: Mapping[str, Any]) -> None:
         self._unnamed = unnamed
-        self._files: dict[int, Any] = dict(record.get("files", {}))  # By the loop's number.
-        self._before = record.get("before", ())  # The digests of all there was as the latest began.
+        self._files: dict[LoopKey, Any] = dict(record.get("files", {}))
+        # The digests of all that differed as the latest loop began, by whether that is in an epoch.
+        self._before: dict[bool, Any] = dict(record.get("before", {}))
+        self._in_last_epoch: int | None = record.get("in_last_epoch")  # How many loops it had.
+        self._began, self._spent = time.monotonic(), 0.0
 
-    def to_record(self, loops: int) -> dict[str, Any]:
-        """For a checkpoint whose resume skips this many."""
-        files = {number: each for number, each in self._files.items() if number <= loops}
-        return {key: v for key, v in (("files", files), ("before", self._before)) if len(v)}
+    def to_record(self, running: Collection[LoopKey]) -> dict[str, Any]:
+        """A resume needs nothing of the loops that it goes on from."""
+        files = {key: each for key, each in self._files.items() if key not in running}
+        before = {key: each for key, each in self._before.items() if len(each)}
+        return {"files": files, "before": before, "in_last_epoch": self._in_last_epoch}
 
-    def begin(self, number: int) -> None:
-        if number > 1:  # Before the first, nothing differs from the baseline.
-            self._before = np.array([digest for _, digest, _ in self._look(number)[0]], np.uint64)
+    def is_due(self, key: LoopKey) -> bool:
+        """Epochs may be short, so in one there must be time, and another loop likely to follow."""
+        inner = key[1]
+        is_last = self._in_last_epoch is not None and inner >= self._in_last_epoch
+        has_time = self._spent < _FREE_SECONDS + _SHARE * (time.monotonic() - self._began)
+        is_off = self._unnamed.failure or self._unnamed.untracked.is_all
+        return not is_off and max(key) <= MOST_LOOPS and (not inner or (has_time and not is_last))
 
-    def end(self, number: int) -> None:
-        (found, scope), room, due = self._look(number), self._room(number), []
-        known = set(map(int, self._before))
+    def begin(self, key: LoopKey) -> None:
+        is_first = key[0] == 1 and (not key[1] or (key[1] == 1 and self._in_last_epoch is None))
+        found = [] if is_first else self._look(key)[0]  # Nothing has trained before the first.
+        self._before[bool(key[1])] = np.array([digest for _, digest, _ in found], np.uint64)
+
+    def end(self, key: LoopKey) -> None:
+        self._files.pop(key, None)
+        (found, scope), room, due = self._look(key), self._room(), []
+        known = set(map(int, self._before.get(bool(key[1]), ())))
         for size, digest, result in sorted(found, key=lambda each: each[0]):
             if digest not in known and (room := room - size) >= 0:
                 due.append(result)
-        self._files.pop(number, None)
         if due and (document := _document(due, scope)):
-            self._files[number] = np.frombuffer(bytearray(_as_file(document)), np.uint8)
+            self._files[key] = np.frombuffer(bytearray(_as_file(document)), np.uint8)
 
-    def state(self, number: int, place: Callable[[torch.Tensor, str], torch.Tensor]) -> Any:
+    def end_epoch(self, loops: int | None) -> None:
+        """None as another outermost loop begins."""
+        self._files = {key: each for key, each in self._files.items() if not key[1]}
+        self._before.pop(True, None)
+        self._in_last_epoch = loops
+
+    def state(self, key: LoopKey, place: Callable[[torch.Tensor, str], torch.Tensor]) -> Any:
         """None if that loop has left nothing."""
-        if number not in self._files:
+        if key not in self._files:
             return None
-        metadata, tensors, _ = tensorread.view(bytearray(self._files[number]), tensorread.Views())
+        metadata, tensors, _ = tensorread.view(bytearray(self._files[key]), tensorread.Views())
         tree = json.loads(credentials.reveal(metadata["state"], as_json=True))
         return Decoder(tensors, place=place, shared={}).decode(tree)
 
-    def _room(self, number: int) -> int:
-        return (MOST_BYTES - sum(len(v) for k, v in self._files.items() if k < number)) // 2
+    def _room(self) -> int:
+        return (MOST_BYTES - sum(map(len, self._files.values()))) // 2
 
-    def _look(self, number: int) -> tuple[list[tuple[int, int, Result]], Scope]:
+    def _look(self, key: LoopKey) -> tuple[list[tuple[int, int, Result]], Scope]:
         """The size and digest of each result that there is room for."""
-        unnamed, room, found = self._unnamed, self._room(number), []
-        if number > MOST_LOOPS or unnamed.failure or unnamed.untracked.is_all:
-            return [], Scope()
+        unnamed, room, found, scope = self._unnamed, self._room(), [], Scope()
+        started = time.thread_time()
         with suppress(Exception):
             variables = {
                 name: value
@@ -108,8 +131,8 @@ class Results:
                 size = sum(each.nbytes for each in document.tensors.values()) if document else 0
                 if document and (size := size + len(json.dumps(document.tree))) <= room:
                     found.append((size, xxhash.xxh3_64_intdigest(_as_file(document)), result))
-            return found, scope
-        return [], Scope()
+        self._spent += time.thread_time() - started if key[1] else 0.0
+        return found, scope
 
     def _candidates(self, variables: Mapping[str, Any], lookup: Lookup) -> Iterator[Result]:
         yield from (each for each in variables.items() if not lookup.baseline.is_root(*each))

@@ -463,15 +463,9 @@ GATHERING = """
 """
 
 
-def test_code_that_needs_a_finished_loops_tensors_is_told_a_guard_that_gives_the_same_bits():
-    guard, command = "torch.cat(found) if found else None", ("launch", "train.py", "--name=job")
+def test_code_that_needs_a_finished_loops_tensors_gets_them():
     lay_out(GATHERING)
-    expected = plain()
-    runmgr(*command, stop="SIGTERM 2", codes=(75,))
-    assert f"`{guard}`" in runmgr(*command, codes=(1,))
-    lay_out(GATHERING.replace("torch.cat(found)", guard))
-    assert "resuming at step 5" in runmgr(*command)
-    assert Path("ours/result").read_text() == expected
+    assert_same_bits(stops=("SIGTERM 2", "SIGTERM 3"))
 
 
 def test_a_traceback_has_the_scripts_own_lines():

@@ -355,6 +355,8 @@ def test_switches_of_torch_that_training_has_thrown():
         torch.use_deterministic_algorithms(is_on, warn_only=is_on)
         torch.set_default_dtype(torch.float64 if is_on else torch.float32)
         torch.backends.cudnn.benchmark = is_on
+        torch.set_flush_denormal(is_on)
+        torch.backends.cuda.enable_flash_sdp(not is_on)
 
     def seen():
         return (
@@ -362,6 +364,8 @@ def test_switches_of_torch_that_training_has_thrown():
             torch.get_deterministic_debug_mode(),
             torch.ones(1).dtype,
             torch.backends.cudnn.benchmark,
+            bool(torch.tensor(1e-30, dtype=torch.float32) * 1e-10),
+            torch.backends.cuda.flash_sdp_enabled(),
             torch.backends.mkldnn.enabled,
         )
 

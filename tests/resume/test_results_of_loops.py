@@ -16,6 +16,7 @@ from torch import nn
 from runmgr import Run, RunWarning
 from runmgr.store.record import read_record
 from runmgr.tracked import results
+from tests.state.resuming import resumes_exactly
 from tests.support import same_weights
 
 pytestmark = pytest.mark.filterwarnings("error::runmgr.RunWarning")
@@ -115,6 +116,24 @@ def test_it_gets_what_the_loop_had_left(program, stops):
     assert verdicts() == ["exact"] * len(stops)
 
 
+@pytest.mark.parametrize("program", [histories, best_weights, folds])
+def test_so_it_does_inside_an_epoch(program):
+    def twice(run, tick):
+        return [program(run.steps, tick) for _ in run.epochs(2)][-1].state_dict()
+
+    resumes_exactly(twice)
+
+
+def test_an_epoch_with_one_loop_is_looked_at_only_once(monkeypatch):
+    looks, look = [], results.Results._look
+    monkeypatch.setattr(results.Results, "_look", lambda *a: looks.append(a[1]) or look(*a))
+    with Run("run") as run:
+        for _ in run.epochs(5):
+            for _ in run.steps(range(2)):
+                pass
+    assert looks == [(1, 1), (1, 0)]
+
+
 def results_in(checkpoint):
     with safetensors.safe_open(checkpoint.path / "trainer_state.safetensors", "pt") as file:
         names = [name for name in file.keys() if name.startswith("loop/results/files")]  # noqa: SIM118
@@ -133,11 +152,16 @@ def test_one_that_is_too_large_is_left_out_and_the_failure_explained():
         fitter, found, meter = Fitter(), [], Meter()
         for _ in steps(range(3)):
             meter.add(fitter.step(tick)), found.append(np.zeros(5000))
-        return fitter.go_on(steps, tick, 1 / meter.count + np.concatenate(found).sum())
+        return fitter.go_on(steps, tick, 1 / meter.count + join(found).sum())
 
+    join = np.concatenate
     stopped(gathering, 4)
-    with pytest.warns(RunWarning, match="runs again"), pytest.raises(ValueError, match="at least"):
+    with pytest.warns(RunWarning, match="if found else"), pytest.raises(ValueError, match="least"):
         attempt(gathering)
+    join = lambda found: np.concatenate(found) if found else np.zeros(1)  # noqa: E731
+    guarded = attempt(gathering).state_dict()
+    torch.manual_seed(1)
+    assert same_weights(guarded, gathering(iter, lambda: None).state_dict())
 
 
 def test_what_the_code_made_before_the_loop_is_as_todays_code_makes_it():
