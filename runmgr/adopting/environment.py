@@ -69,7 +69,8 @@ def changes_since_finishing(folder: RunFolder) -> list[str]:
 
 def _reader() -> tuple[CodeType, int]:
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    frame = next(each for each in frames if each.f_globals.get("__name__") not in _PASSING_ON)
+    callers = (each for each in frames if each.f_globals.get("__name__") not in _PASSING_ON)
+    frame = next(callers, None) or sys._getframe()  # A thread of C code may have no other.
     return frame.f_code, frame.f_lasti
 
 
