@@ -268,7 +268,8 @@ class Outputs:
 
     def _removed(self, original: Callable[..., Any], path: Any, *more: Any, **options: Any) -> None:
         whole = None if options.get("dir_fd") or _is_for_a_library() else _absolute(path)
-        if whole and any(f"{each}/".startswith(f"{whole}/") for each in self._guarded):
+        inside = (f"{each}/".startswith(f"{whole}/") for each in self._guarded)
+        if whole and (self._is_guarded(whole) or any(inside)):
             return
         if whole and self._scratch and self._is_theirs(whole):
             with suppress(FileNotFoundError):
@@ -313,7 +314,7 @@ class Outputs:
 
 
 class EarlierFiles(Outputs):
-    """For a program that lists no outputs: it cannot write to what is older than a checkpoint.
+    """For a program that lists no outputs: it cannot change a file older than a checkpoint.
 
     A newer file may be one that this attempt has written, and is to write again.
     """

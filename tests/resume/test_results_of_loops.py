@@ -185,26 +185,32 @@ def test_what_the_code_made_before_the_loop_is_as_todays_code_makes_it():
     assert Path("log").read_text() == "0.2\n"
 
 
+NAMES = "score.json", "log", "first best", "best", "last"
+
+
 def writing(steps, tick):
     Path("split").write_text("first")
     fitter = Fitter()
     for _ in steps(range(3)):
-        fitter.step(tick)
+        Path("best").write_text(str(fitter.step(tick))), Path("last").touch()
     torch.save(state := fitter.model.state_dict(), "run/phase.pt")
     safetensors.torch.save_file(state, "phase.safetensors")
     Path("score.tmp").write_text(json.dumps(fitter.model(torch.ones(4)).item()))
     os.replace("score.tmp", "score.json")
     Path("split").write_text("second")
+    os.rename("best", "first best"), os.remove("last")
     with open("log", "w", buffering=1) as log:
         print("second phase", file=log)
-        for _ in steps(range(3)):
+        for number in steps(range(3)):
+            if number == 0:
+                Path("best").write_text("of the second phase"), Path("last").write_text("too")
             print(fitter.step(tick).item(), Path("split").read_text(), file=log)
 
 
 def test_it_does_not_overwrite_what_it_has_saved_with_the_weights_that_it_has_now(monkeypatch):
     def written():
         weights = torch.load("run/phase.pt"), safetensors.torch.load_file("phase.safetensors")
-        texts = [Path(name).read_text() for name in ("score.json", "log")]
+        texts = [Path(name).read_text() for name in NAMES]
         return [*texts, *({k: v.tolist() for k, v in each.items()} for each in weights)]
 
     stopped(writing, 4)
