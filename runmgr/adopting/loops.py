@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from runmgr.adopting.rewriting import Site
 from runmgr.attempt.attempt import Attempt
+from runmgr.attempt.boundary import NOTHING, Due, Place
 from runmgr.attempt.loops import ENDLESS
 from runmgr.data import sources
 
@@ -65,15 +66,16 @@ class Driver:
 
     def _one_by_one(self, site: Site, data: Any, bar: Any) -> Iterator[tuple[int, Any]]:
         """Epochs over an iterator. That and its latest item are state, as if in variables."""
-        attempt, held = self._attempt, list[Any]([iter(data), None])
+        attempt, held = self._attempt, [iter(data)]
         attempt.unnamed.hold({"the outer loop": held})
         for number, _ in self._counted(site, range(ENDLESS), bar):
             if not attempt.replay.is_replaying:
-                try:
-                    held[1] = next(held[0])
-                except StopIteration:
-                    held[1] = None
-                    break
+                held[1:] = itertools.islice(held[0], 1)
+            if not held[1:]:  # Any loop is saved at its end.
+                boundary = attempt.boundary
+                due = Due.ASKED if boundary.is_dirty else NOTHING
+                boundary.answer(boundary.vote(Place.EPOCH_END, due))
+                break
             yield number, held[1]
 
     def _steps(self, site: Site, data: Any) -> Iterator[tuple[int, Any]]:

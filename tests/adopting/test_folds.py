@@ -69,3 +69,12 @@ def test_so_is_each_training_of_a_search(search):
     assert Path("ours/result").read_text() == Path("plain/result").read_text()
     assert [each.first_step for each in record().attempts] == [0, 4, 6, 6, 11]
     assert [each.verdict for each in record().attempts[1:]] == ["exact"] * 4
+
+
+def test_all_is_saved_before_the_code_after_the_last_fold():
+    loop = f"for rows, rate in {SEARCHES['a grid']}: scores.append(fit(rows, rate))"
+    lay_out(f"{FIT}{loop}\nprint(len(scores), rate, 1 / int(os.environ['STOP'] == ''))")
+    with chdir("ours"):
+        cli("launch", "train.py", "--name=job", code=1, env={"STOP": "SIGTERM 100"})
+        assert "3 0.02 1.0" in cli("launch", "train.py", "--name=job", env={"STOP": ""}).out
+    assert record().attempts[1].first_step == 9
