@@ -37,7 +37,7 @@ _NO_SETTING = re.compile(
     r"|PYTHON\w+|HOSTNAME|TMPDIR|PWD|TERM|DISPLAY"
 )
 _NUMBER = re.compile(r"[-+]?(\d{1,12}\.?\d{0,17}|\.\d{1,17})(e[-+]?\d+)?|true|false", re.IGNORECASE)
-_PASSING_ON = __name__, "runmgr.patching", "os", "collections.abc", "_collections_abc"
+_PASSING_ON = __name__, "runmgr.patching", "os", "collections.abc"
 
 
 def _noted(value: str | None) -> str | None:
