@@ -55,6 +55,11 @@ _is_code, _tests = code.is_code, str(support.REPOSITORY / "tests")
 code.is_code = lambda file: _is_code(file) and not file.startswith(_tests)
 
 
+def pytest_collection_modifyitems(items):
+    """The sweeps that would come last take a minute each, in which the other cores would idle."""
+    items.sort(key=lambda item: item.path.name not in ("test_crashes.py", "test_damage.py"))
+
+
 def pytest_collection_finish():
     """Do once what every forked child would otherwise do for itself."""
     importlib.import_module("numpy.ma")
@@ -62,6 +67,7 @@ def pytest_collection_finish():
         [torch.zeros(1, requires_grad=True)]
     ).step()  # Its first step imports much of torch.
     typer.testing.CliRunner().invoke(app, ["show", "--help"])  # Its first parser imports pydantic.
+    code.Project(None, None).imported()
     gc.set_threshold(700)  # Python's own, for all that is forked.
     gc.collect()
     gc.freeze()  # Or each child's collector would copy the pages that it shares with us.

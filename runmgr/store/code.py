@@ -25,6 +25,7 @@ from runmgr.usercode import is_users_file
 Version = dict[str, str]  # By the file's path from the folder of the script or experiment.
 
 also_read: set[str] = set()  # Configuration files, which count as code.
+_libraries: dict[int, Any] = {}  # By id, the thousands of modules that need no second look.
 
 
 class Frozen(NamedTuple):
@@ -74,6 +75,15 @@ def _meaning(name: str, text: str) -> Any:
 
 def is_code(file: str) -> bool:
     return file.endswith(".py") and is_users_file(file)
+
+
+def _imported_files() -> Iterator[str]:
+    for module in [each for each in list(sys.modules.values()) if id(each) not in _libraries]:
+        file = vars(module).get("__file__") if type(module) is type(sys) else None
+        if type(file) is str and is_code(file):
+            yield file
+        elif type(file) is str and vars(module).get("__name__") != "__main__":
+            _libraries[id(module)] = module
 
 
 def main_file() -> str | None:
@@ -165,14 +175,7 @@ class Project:
         return None
 
     def imported(self) -> set[str]:
-        found = (
-            getattr(each, "__dict__", {}).get("__file__")
-            for each in list(sys.modules.values())
-            if type(each) is type(sys)
-        )
-        return set(
-            map(self._name, [*(f for f in found if type(f) is str and is_code(f)), *also_read])
-        )
+        return set(map(self._name, [*_imported_files(), *also_read]))
 
     def edited(self, stored: StoredCode, version: Version) -> list[str]:
         """The files of that version which mean something else now, or are gone."""
