@@ -67,7 +67,7 @@ def pytest_collection_finish():
         [torch.zeros(1, requires_grad=True)]
     ).step()  # Its first step imports much of torch.
     typer.testing.CliRunner().invoke(app, ["show", "--help"])  # Its first parser imports pydantic.
-    code.Project(None, None).imported()
+    list(code._imported_files())
     gc.set_threshold(700)  # Python's own, for all that is forked.
     gc.collect()
     gc.freeze()  # Or each child's collector would copy the pages that it shares with us.
