@@ -5,10 +5,20 @@ import glob
 import io
 import os
 import sys
+import traceback
+from collections.abc import Container
+from types import FrameType
 
 _OURS = os.path.dirname(__file__) + os.sep
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+
+
+def caller(passing_on: Container[str]) -> FrameType:
+    """The innermost frame outside these modules. In a thread of C code, it may be this one."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    outside = (each for each in frames if each.f_globals.get("__name__") not in passing_on)
+    return next(outside, None) or sys._getframe()
 
 
 def is_our_file(filename: str) -> bool:

@@ -8,11 +8,9 @@ import multiprocessing
 import os
 import random
 import sys
-import traceback
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import FrameType
 from typing import Any
 
 import xxhash
@@ -20,14 +18,9 @@ import xxhash
 from runmgr import patching
 from runmgr.adopting.importing import Imports
 from runmgr.store.provenance import launched_ranks
-from runmgr.usercode import is_users_file
+from runmgr.usercode import caller, is_users_file
 
 _PASSING_ON = __name__, "runmgr.patching", "random"
-
-
-def _caller() -> FrameType:
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return next(each for each in frames if each.f_globals.get("__name__") not in _PASSING_ON)
 
 
 def this_process() -> str:
@@ -60,7 +53,7 @@ class Entropy:
         process, pid = multiprocessing.current_process(), os.getpid()
         if self.is_set_up or process.daemon or self._pids.setdefault(process.name, pid) != pid:
             return None
-        who, frame = (self._run, this_process()), _caller()
+        who, frame = (self._run, this_process()), caller(_PASSING_ON)
         where = ascii([*who, frame.f_globals.get("__name__"), frame.f_code.co_qualname])
         self._uses[where] += 1
         return xxhash.xxh3_128_intdigest(where.encode(), self._uses[where])
@@ -69,7 +62,7 @@ class Entropy:
         """Libraries draw the names of temporary files and the like from Python's generators."""
         if given is not None or self.is_set_up:
             return given
-        return self._seed() if is_users_file(_caller().f_code.co_filename) else None
+        return self._seed() if is_users_file(caller(_PASSING_ON).f_code.co_filename) else None
 
     def _for_python(self, seed: Any, generator: Any, a: Any = None, *more: Any, **rest: Any) -> Any:
         return seed(generator, self._or(a), *more, **rest)

@@ -6,8 +6,6 @@ number a run stores only a digest that is too short to give it away.
 
 import os
 import re
-import sys
-import traceback
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from types import CodeType
@@ -25,7 +23,7 @@ from runmgr.store.paths import RunFolder
 from runmgr.store.record import NotedVariables, Verdict, read_record, trained_in
 from runmgr.store.series import is_over
 from runmgr.store.snapshot import read_snapshot
-from runmgr.usercode import is_users_file
+from runmgr.usercode import caller, is_users_file
 
 if TYPE_CHECKING:
     from runmgr.attempt.attempt import Attempt
@@ -68,9 +66,7 @@ def changes_since_finishing(folder: RunFolder) -> list[str]:
 
 
 def _reader() -> tuple[CodeType, int]:
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    callers = (each for each in frames if each.f_globals.get("__name__") not in _PASSING_ON)
-    frame = next(callers, None) or sys._getframe()  # A thread of C code may have no other.
+    frame = caller(_PASSING_ON)
     return frame.f_code, frame.f_lasti
 
 
@@ -110,13 +106,14 @@ class EnvironmentReads:
 
         No person has asked for other values then, and none may be there to answer a refusal.
         """
-        launch, stored = run._launch, read_snapshot(run._folder)
+        if not (launch := run._launch) or launch.allows_changes:
+            return
+        stored = read_snapshot(run._folder)
         found = diff(stored, run._given or {}) if stored else []
-        if launch and found and {each.key for each in found} <= flatten(parsed).keys():
+        if found and {each.key for each in found} <= flatten(parsed).keys():
             record = read_record(run._folder)
             project = code.Project(run._folder, launch.entry, is_frozen=launch.version is not None)
-            is_as_before = project.is_version(record.code) and not self._changes(record.environment)
-            if is_as_before and not launch.allows_changes:
+            if project.is_version(record.code) and not self._changes(record.environment):
                 run._allow_changes, self._new_defaults = True, found
 
     def compare(self, attempt: "Attempt") -> None:

@@ -119,13 +119,17 @@ class _Chooser(NamedTuple):
         if self.anew is Anew.KEEP or provenance.is_restart():
             return folder, origin._replace(is_resume=True)
         edited = series.edited_since_finishing(folder, entry)
-        if not (edited or (variables := environment.changes_since_finishing(folder))):
+        if edited:
+            what = listed(edited)
+        elif variables := environment.changes_since_finishing(folder):
+            what = f"the environment ({listed(variables)})"
+        else:
             return folder, origin
         # A variable may be the machine's, so that alone begins no training.
         if not (edited and origin.is_named_by_us) or trained_in(folder).path != folder.path:
             raise series.refusal(
                 trained_in(folder),
-                f"{listed(edited) if edited else f'the environment ({listed(variables)})'} changed",
+                f"{what} changed",
                 ("Train from the start, in a new run", "add --again"),
                 *[("Leave the runs that have finished", "add --keep")] * self.is_sweep,
                 ("Go on with this code", f"{series.resume_command(folder)} OVERRIDES"),
