@@ -202,22 +202,23 @@ def is_sound(checkpoint):
     return False
 
 
-def damage(chance):
-    """The newest checkpoint, if another is left to go back to."""
-    sound = list(filter(is_sound, Run("run").checkpoints()))
-    if len(sound) < 2:
-        return False
-    path = chance.choice(sorted(each for each in sound[-1].path.rglob("*") if each.is_file()))
-    # Most of a small file is its header's padding, so half of the faults go to its last values.
-    size, how = path.stat().st_size, chance.random()
-    at = chance.randrange(chance.choice([0, max(size - 64, 0)]), size)
+def spoil(checkpoint, chance):
+    path = chance.choice(sorted(each for each in checkpoint.rglob("*") if each.is_file()))
+    at, how = chance.randrange(path.stat().st_size), chance.random()
     if how < 0.7:
         flip_bit(path, at, 1 << chance.randrange(8))
     elif how < 0.9:
         os.truncate(path, at)
     else:
         path.unlink()
-    return True
+
+
+def damage(chance):
+    """The newest checkpoint, if another is left to go back to."""
+    sound = list(filter(is_sound, Run("run").checkpoints()))
+    if len(sound) > 1:
+        spoil(sound[-1].path, chance)
+    return len(sound) > 1
 
 
 def wipe(path):
@@ -260,6 +261,14 @@ class Torment:
 
     def sigkill(self):
         (job := self.begin()).hit(signal.SIGKILL, self.chance)
+        return [self.await_end(job)]
+
+    def sigkill_after_two_saves(self):
+        """On a busy machine, a job that is killed by the clock would seldom get that far."""
+        job = self.begin(must_train=True)
+        wait_until(lambda: len(Run("run").checkpoints()) > 1 or not job.is_alive, 300)
+        self.was_hit = job.is_alive
+        job.hit(signal.SIGKILL, self.chance)
         return [self.await_end(job)]
 
     def rival(self):
@@ -318,6 +327,7 @@ class Torment:
         faults = {
             "SIGTERM": self.sigterm,
             "SIGTERM and wipe": self.sigterm,
+            "damage": self.sigkill_after_two_saves,
             "rival": self.rival,
             "far rival": self.far_rival,
             "cut-off": lambda: self.outage(self.server.cut_off),

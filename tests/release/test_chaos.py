@@ -2,6 +2,7 @@ import pytest
 
 from runmgr.store import lease, manifest
 from tests.chaos import FAULTS, chaos
+from tests.support import flip_bit
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::runmgr.RunWarning")]
 
@@ -13,11 +14,22 @@ def test_random_faults_change_nothing(ranks):
     assert done.keys() <= set(FAULTS)
 
 
+def negate_a_weight(checkpoint, chance):
+    """Nothing but the hash can tell, and training cannot round it away."""
+    flip_bit(checkpoint / "model.safetensors", -1, 0x80)
+
+
+def test_a_damaged_weight_changes_nothing(monkeypatch):
+    monkeypatch.setattr("tests.chaos.spoil", negate_a_weight)
+    done, _ = chaos(1, 1, seed=0, kinds=["damage"], epochs=3)
+    assert done == {"damage": 1}
+
+
 def test_it_notices_a_missing_hash_check(monkeypatch):
     monkeypatch.setattr(manifest, "check_digest", lambda *arguments: None)
-    # A flipped bit may lie in a key of the stored state, and then any error can end the resume.
-    with pytest.raises(AssertionError, match=r"differs from plain|CheckpointError|Traceback"):
-        chaos(200, 1, seed=0, kinds=["damage"], epochs=1)
+    monkeypatch.setattr("tests.chaos.spoil", negate_a_weight)
+    with pytest.raises(AssertionError, match="differs from plain"):
+        chaos(1, 1, seed=0, kinds=["damage"], epochs=3)
 
 
 def test_it_notices_a_missing_lease(monkeypatch):
