@@ -62,6 +62,9 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     """Do once what every forked child would otherwise do for itself."""
+    large = sys.modules.keys() & {"lightning", "pandas", "scipy", "transformers"}
+    if large and "TEST_LEAN" in os.environ:
+        raise pytest.UsageError(f"A test file imports {large}. List it as apart in scripts/test.")
     importlib.import_module("numpy.ma")
     torch.optim.SGD(
         [torch.zeros(1, requires_grad=True)]

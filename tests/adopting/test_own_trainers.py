@@ -1,12 +1,16 @@
 """Scripts that know nothing of runmgr, and leave their loop to a framework."""
 
+from importlib.util import find_spec
+
 import pytest
 
 from runmgr import Run
 from tests.adopting.beside_python import ON_TWO_RANKS, assert_same_bits, lay_out
 
-pytestmark = pytest.mark.slow
-pytest.importorskip("lightning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not find_spec("lightning"), reason="the frameworks are not installed"),
+]
 
 OPTIONS = """
 import argparse

@@ -188,7 +188,6 @@ def test_weights_that_on_nan_has_stopped_are_not_retried():
 
 @quick
 def test_a_resume_that_on_inexact_has_stopped_is_not_retried():
-    pytest.importorskip("pandas")
     experiment()
     write(
         "experiments/job.py",

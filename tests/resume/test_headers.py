@@ -11,7 +11,6 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -55,6 +54,12 @@ class AnIterator:
         return self.scales[-1]
 
 
+def tables():
+    import pandas
+
+    return [pandas.DataFrame({"a": range(n)}) for n in (1, 2, 3)]
+
+
 def lines():
     with open("numbers/1") as file:
         yield from file
@@ -81,7 +86,7 @@ READ = {
     "scandir": lambda model: map(len, map(str, os.scandir("numbers"))),
     "lines": lambda model: lines(),
     "csv": lambda model: itertools.chain.from_iterable(csv.reader(lines())),
-    "tables": lambda model: map(len, [pd.DataFrame({"a": range(n)}) for n in (1, 2, 3)]),
+    "tables": lambda model: map(len, tables()),
     "loader": lambda model: DataLoader([1.0, 2.0, 3.0], shuffle=True),
     "models": lambda model: map(size, [copy.deepcopy(model) for _ in range(3)]),
 }

@@ -14,7 +14,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from sklearn.preprocessing import LabelEncoder
 from torch import nn
 
 from runmgr import CheckpointError, Run, Stopped
@@ -192,6 +191,8 @@ def with_ids():
 
 
 def of_a_library():
+    from sklearn.preprocessing import LabelEncoder
+
     (encoder := LabelEncoder()).names = words()
     return encoder
 
