@@ -307,8 +307,12 @@ def as_dataclass(class_name: str, fields: dict[str, Any]) -> Any:
 def numpy_dtype(node: dict[str, Any]) -> np.dtype[Any]:
     text = node["dtype"]
     if type(text) is list:
-        fields = [(name, numpy_dtype({"dtype": kind}), tuple(shape)) for name, kind, shape in text]
-        return np.dtype(fields, align=bool(node.get("is_aligned")))
+        kinds = [
+            (numpy_dtype(kind if type(kind) is dict else {"dtype": kind}), tuple(shape))
+            for _, kind, shape in text
+        ]
+        fields: Any = {"names": [name for name, *_ in text], "formats": kinds}
+        return np.dtype(fields | node.get("places", {}), align=bool(node.get("is_aligned")))
     if text[0] not in "<>|" or text[1] not in NUMPY_KINDS or "," in text:
         raise ValueError(text)
     return np.dtype(text)

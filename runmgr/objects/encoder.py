@@ -22,7 +22,15 @@ import torch
 
 from runmgr.errors import CheckpointError
 from runmgr.objects import names, parts
-from runmgr.objects.decoder import MAPPINGS, NUMPY_KINDS, SEQUENCES, WRITTEN, Decoder, is_struct
+from runmgr.objects.decoder import (
+    MAPPINGS,
+    NUMPY_KINDS,
+    SEQUENCES,
+    WRITTEN,
+    Decoder,
+    is_struct,
+    numpy_dtype,
+)
 from runmgr.objects.graph import Graph, Scope
 from runmgr.objects.packing import LARGE
 from runmgr.objects.records import RECORDS, Later, Members, Placeholder, key_name
@@ -422,13 +430,16 @@ def _described(dtype: np.dtype[Any]) -> dict[str, Any] | None:
     """The dtype as JSON, or None if its bytes alone would not give the values back."""
     if dtype.kind in NUMPY_KINDS:
         return {"dtype": dtype.str}
-    fields = [(name, dtype[name].base, dtype[name].shape) for name in dtype.names or ()]
-    if not fields or any(kind.kind not in NUMPY_KINDS for _, kind, _ in fields):
+    if not dtype.fields or dtype.hasobject or len(dtype.fields) != len(dtype.names or ()):
         return None
-    if np.dtype(fields, align=dtype.isalignedstruct) != dtype:
-        return None
-    listed = [[name, kind.str, list(shape)] for name, kind, shape in fields]
-    return {"dtype": listed, "is_aligned": dtype.isalignedstruct}
+    listed, offsets = [], [field[1] for field in dtype.fields.values()]
+    for name, (kind, *_) in dtype.fields.items():
+        if not (inner := _described(kind.base)):
+            return None
+        listed.append([name, inner if kind.base.names else inner["dtype"], list(kind.shape)])
+    node = {"dtype": listed, "is_aligned": dtype.isalignedstruct}
+    places = {"offsets": offsets, "itemsize": dtype.itemsize}
+    return node if numpy_dtype(node) == dtype else node | {"places": places}
 
 
 def _unstorable(path: str, what: str) -> CheckpointError:
