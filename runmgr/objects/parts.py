@@ -197,11 +197,13 @@ def _extends_data(kind: type) -> bool:
 
 
 def trimmings(value: Any) -> dict[str, Any] | None:
-    """The attributes of a value that is stored as a builtin one. None if that says all of it."""
+    """The attributes of a value that is stored as a builtin one, or of a service. Else None."""
     kind = type(value)
     if isinstance(value, torch.Tensor):
         found = _tensor_attributes(value)
         return found if found or (kind not in layouts.PLAIN and _is_open_tensor(value)) else None
+    if shape_of(kind).role is Treatment.SERVICE:
+        return attributes(value) or None
     if isinstance(value, _DATA):
         return own_attributes(value) if _extends_data(kind) else None
     has_any = isinstance(value, tuple) or kind in (OrderedDict, Counter)
@@ -361,13 +363,17 @@ def _wrappers_facet(kind: type) -> Facet:
 
 
 def _added_by_user(kind: type) -> Facet | None:
-    """The attributes of a service that only the user's subclass assigns."""
-    if not (services.may_be_extended(kind) and any(map(is_users, kind.__mro__))):
+    """The attributes of a service that only the user's subclass assigns, and a bar's count."""
+    own = _assigned_by(kind, users=True) if services.may_be_extended(kind) else set()
+    own, counts = own and own - _assigned_by(kind, users=False), services.counts_of(kind)
+    if not (own or counts):
         return None
-    own = _assigned_by(kind, users=True) - _assigned_by(kind, users=False)
 
     def read(value: Any) -> dict[str, Any]:
-        return {name: item for name, item in _all_attributes(value).items() if name in own}
+        found = _all_attributes(value)
+        # A bar that has data counts by itself, and only now and then.
+        kept = own | counts if found.get("iterable") is None else own
+        return {name: item for name, item in found.items() if name in kept}
 
     return Facet(read, set_attribute, dict.values)
 

@@ -122,6 +122,11 @@ def may_be_extended(kind: type) -> bool:
     return _is_among(_names(kind), _EXTENDED)
 
 
+def counts_of(kind: type) -> set[str]:
+    """The attributes that a progress bar's `update` adds to. Code may read them."""
+    return {"n", "last_print_n"} if _is_among(_names(kind), "tqdm") else set()
+
+
 def is_closed(kind: type) -> bool:
     return _is_among(_names(kind), _CLOSED)
 

@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import os
 import struct
 import sys
 import threading
@@ -20,6 +19,7 @@ from sklearn.neighbors import KDTree
 from torch import nn
 from torch.optim import swa_utils
 from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
 
 from tests.state.resuming import plainly
 from tests.stops import assert_exact, attempt, attempts, learn, parts, resumed
@@ -364,7 +364,7 @@ def test_metrics_that_training_has_made_or_copied():
     assert found == expected
 
 
-@pytest.mark.parametrize("function", [os.system, torch.load, np.load])
+@pytest.mark.parametrize("function", ["posix:system", "torch.serialization:load", "numpy:load"])
 def test_a_checkpoint_cannot_give_an_object_a_function_of_another_module(function):
     def training(run, tick):
         layer = None
@@ -376,7 +376,7 @@ def test_a_checkpoint_cannot_give_an_object_a_function_of_another_module(functio
     def made():
         return getattr(sys.modules[module], name)
 
-    module, name = function.__module__, function.__name__
+    module, name = function.split(":")
     assert f"{name}, which no checkpoint can hold" in resumed(training, stop_at=1).said
 
 
@@ -409,7 +409,8 @@ def test_what_the_set_up_made_and_training_only_uses_gives_no_alarm(make, use):
     assert_exact(training, places=2)
 
 
-def test_what_the_users_subclass_adds_to_a_service_comes_back():
+@pytest.mark.parametrize("is_late", [False, True])
+def test_what_the_users_subclass_adds_to_a_service_comes_back(is_late):
     class Writer(SummaryWriter):
         def __init__(self):
             super().__init__("events")
@@ -421,13 +422,68 @@ def test_what_the_users_subclass_adds_to_a_service_comes_back():
             self.add_scalar("loss", loss, self.calls)
 
     def training(run, tick):
-        with Writer() as writer:
-            for step in run.steps(until=4):
-                writer.add(1 / step)
-                tick()
-        return writer.calls, writer.losses
+        seen = []
+        with Writer() as first:
+            for _ in run.epochs(2):
+                with Writer() if is_late else first as writer:
+                    for step in run.steps(range(1, 4)):
+                        writer.add(1 / step)
+                        tick()
+                seen += [writer.calls, *writer.losses]
+        return seen
 
     assert_exact(training)
+
+
+def until_the_bar_is_full(run, tick):
+    seen = []
+    with tqdm(total=20) as bar:
+        for step in run.steps(until=99):
+            bar.update(step)
+            seen.append(bar.n)
+            tick()
+            if bar.n >= bar.total:
+                break
+    return seen
+
+
+def with_a_bar_in_each_epoch(run, tick):
+    seen = []
+    for _ in run.epochs(2):
+        with tqdm(total=6) as bar:
+            for size in run.steps([1, 2, 3]):
+                bar.update(size)
+                seen.append(bar.n)
+                tick()
+    return seen
+
+
+@pytest.mark.parametrize("training", [until_the_bar_is_full, with_a_bar_in_each_epoch])
+def test_the_count_of_a_bar_that_the_code_updates_comes_back(training):
+    found, expected = beside_plain(training)
+    assert found == expected
+
+
+RECORDS = {
+    "nested": lambda: np.ones(3, [("seen", [("x", "f4", (2,)), ("lives", "u1")]), ("done", "?")]),
+    "some fields": lambda: np.ones(3, [("a", "u1"), ("b", "f8"), ("c", "i2")])[["c", "a"]],
+    "aligned": lambda: np.ones(3, np.dtype([("a", "u1"), ("b", [("c", "u1"), ("d", "f8")])], True)),
+}
+
+
+@pytest.mark.parametrize("make", RECORDS.values(), ids=RECORDS)
+def test_records_with_gaps_or_inner_records_come_back(make):
+    def training(run, tick):
+        held = None
+        for step in run.steps(until=5):
+            held = make() if step == 1 else held
+            held[step % 3] = step
+            tick()
+        return held
+
+    found, expected = beside_plain(training)
+    assert found.dtype == expected.dtype
+    assert np.array_equal(found, expected)
 
 
 def test_a_buffer_that_is_a_conjugate_view_comes_back():
