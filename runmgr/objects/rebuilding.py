@@ -7,7 +7,6 @@ import traceback
 import types
 from collections import defaultdict, deque
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ import torch
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from runmgr.errors import Misfit
-from runmgr.objects import digests, frames, names, parts, rng, services
+from runmgr.objects import digests, frames, mentions, names, parts, rng, services
 from runmgr.objects.decoder import is_struct
 from runmgr.objects.records import Generator, Instance
 from runmgr.usercode import is_users_file
@@ -25,6 +24,7 @@ _HARMLESS = (
     *(f"builtins:{kind.__name__}." for kind in (int, float, bool, str, list, dict, set, tuple)),
     *("collections:", "torch.optim.", "torch.amp.", "transformers.optimization:", "typing:Any."),
     *("torch.nn.utils.", "torch.utils._contextlib:", "inspect:_empty."),
+    "scipy._lib.array_api_compat.",
 )
 _SET_SLOT_BYTES = 16
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
@@ -32,20 +32,17 @@ _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
 def blank(kind: Any, saved: Instance, path: str) -> Any:
     """An instance that has no attributes yet."""
-    name = saved.class_name
-    if kind is types.CellType:
-        return types.CellType()
-    if issubclass(kind, _BaseDataLoaderIter):
-        return object.__new__(kind)
-    is_foreign = parts.shape_of(kind).role is parts.Treatment.FOREIGN and saved.data
-    if is_foreign and _is_pickled_blank(kind):
-        with suppress(TypeError):
+    refusal = Misfit(
+        f"{path} is a {saved.class_name}, which only its constructor can make. Build one in that "
+        "place before the loop."
+    )
+    if not can_be_blank(kind, bool(saved.data)):
+        raise refusal
+    if not parts.is_plain(kind):
+        try:
             return kind.__new__(kind)
-    if not parts.is_plain(kind) or services.has_finalizer(kind) or services.is_wrapper(kind):
-        raise Misfit(
-            f"{path} is a {name}, which only its constructor can make. Build one in that "
-            "place before the loop."
-        )
+        except TypeError:
+            raise refusal from None
     base = parts.content_type(kind)
     instance = (base or names.builtin_base(kind)).__new__(kind)
     if base is deque:
@@ -58,6 +55,14 @@ def blank(kind: Any, saved: Instance, path: str) -> Any:
     if saved.is_own_dict:
         object.__setattr__(instance, "__dict__", instance)
     return instance
+
+
+def can_be_blank(kind: type, has_data: bool) -> bool:
+    if parts.shape_of(kind).role is parts.Treatment.FOREIGN:
+        return has_data and _is_pickled_blank(kind)
+    if issubclass(kind, types.CellType | _BaseDataLoaderIter):
+        return True
+    return parts.is_plain(kind) and not (services.has_finalizer(kind) or services.is_wrapper(kind))
 
 
 def _is_pickled_blank(kind: Any) -> bool:
@@ -104,8 +109,10 @@ def method_of(owner: Any, name: str) -> Any:
 def code(name: str, digest: int | None, holders: Iterable[type]) -> Any:
     """What a checkpoint has described so. With a digest, it is an instance of that class."""
     if digest is None:
-        return users_code(name) or _holders_code(name, holders)
-    known = (each for library in (torch, np) for each in list(vars(library).values()))
+        named = filter(names.is_named_code, mentions.values())
+        mentioned = (each for each in named if names.class_name(each) == name)
+        return users_code(name) or _holders_code(name, holders) or next(mentioned, None)
+    known = itertools.chain([*vars(torch).values(), *vars(np).values()], mentions.values())
     alike = (each for each in known if names.class_name(type(each)) == name)
     return next((each for each in alike if digests.of_pickle(each) == digest), None)
 

@@ -3,11 +3,13 @@
 import gc
 import operator
 import re
+import sys
+import typing
 from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import Future
 from importlib import import_module
-from types import MappingProxyType
+from types import MappingProxyType, ModuleType, NoneType, UnionType
 from typing import Any
 
 import numpy as np
@@ -67,9 +69,47 @@ def _proxy_pieces(proxy: Any) -> Sequence[Any] | None:
     return None if "__module__" in proxy else gc.get_referents(proxy)
 
 
+def _module_pieces(module: ModuleType) -> Sequence[Any] | None:
+    is_imported = sys.modules.get(name := vars(module).get("__name__", "")) is module
+    return [name] if is_imported and name.partition(".")[0] not in sys.stdlib_module_names else None
+
+
+def _module(name: str) -> ModuleType:
+    if name not in sys.modules or not _module_pieces(sys.modules[name]):
+        raise Misfit(f"it is the module {name}, which the program has not imported by now")
+    return sys.modules[name]
+
+
+def _hint_pieces(hint: Any) -> Sequence[Any]:
+    """A type hint, such as a signature holds: its name in `typing`, or else what it subscripts."""
+    if isinstance(hint, UnionType):
+        origin, arguments = typing.Union, hint.__args__
+    elif isinstance(reduced := hint.__reduce__(), str):
+        return [reduced]
+    else:
+        origin, arguments = reduced[1]
+    if type(arguments) is tuple:
+        arguments = tuple(None if each is NoneType else each for each in arguments)
+    return origin, arguments
+
+
+def _hint(origin: Any, *arguments: Any) -> Any:
+    found = origin if arguments else vars(typing)[origin]
+    if not (isinstance(found, type) or type(found).__module__ == "typing"):
+        raise ValueError(origin)
+    return found[arguments[0]] if arguments else found
+
+
+_HINTS = (
+    *("typing._BaseGenericAlias", "typing._SpecialForm", "typing.Union"),
+    *("types.GenericAlias", "types.UnionType"),
+)
 RECIPES = {
+    **dict.fromkeys(_HINTS, Recipe(_hint_pieces, _hint, is_inherited=True)),
+    "builtins.module": Recipe(_module_pieces, _module),
     "builtins.BaseException": Recipe(_error_pieces, _error, is_inherited=True),
     "concurrent.Future": Recipe(_future_pieces, _future),
+    "builtins.ellipsis": Recipe(lambda _: (), lambda: ...),
     "builtins.object": Recipe(lambda _: (), object),
     "builtins.mappingproxy": Recipe(_proxy_pieces, MappingProxyType),
     "re.Pattern": Recipe(operator.attrgetter("pattern", "flags"), re.compile),
