@@ -41,6 +41,7 @@ class Due(enum.IntFlag):
     AHEAD = enum.auto()  # A rank has fetched a batch that no checkpoint can go back before.
     FAILED = enum.auto()  # A rank's background thread has an error to raise.
     FINDING = enum.auto()  # A rank has found that the resume is not exact.
+    DOUBT = enum.auto()  # A rank holds something that only its epoch's code could make again.
     SAVE = ASKED | COUNTED | TIMED
     STOP = SIGNAL | INTERRUPT | REQUEST
 
@@ -162,6 +163,7 @@ class Boundary:
         position, due = self._replay.position, self._own_vote()
         if place is Place.EPOCH_END:
             self._role.mark_progress(position.step, position.epoch)
+            due |= Due.DOUBT if self._keeper.has_doubts else NOTHING
         votes = self._ranks.agree(position.step * 8 + place, due | own if own else due)
         if not votes:
             return NOTHING
@@ -171,6 +173,8 @@ class Boundary:
             self._ranks.first(self._logbook.flush)
         if due & Due.FINDING:
             self._checks.findings.share()
+        if due & Due.DOUBT:
+            self._keeper.settle_doubts()
         if due & Due.FINISH and not position.is_finished:
             self._replay.finish()
             self.is_dirty = True

@@ -168,6 +168,16 @@ class Keeper:
                 results.end(key) if is_end else results.begin(key)
             self._generators.set_global_state(random_state)
 
+    @property
+    def has_doubts(self) -> bool:
+        return bool(self._unnamed.obstacles.doubtful)
+
+    def settle_doubts(self) -> None:
+        """Between two epochs: look at what a checkpoint would hold here."""
+        self._saver.release_optimizers()
+        self._capture()
+        self._unnamed.obstacles.settle()
+
     def _capture(self) -> Capture:
         random_state = self._generators.global_state()
         if self._start.restorer:
@@ -178,6 +188,10 @@ class Keeper:
         else:
             records["checks"] = self._checks.to_record(self._is_torn)
         records |= self.more_records()
+        position = self._replay.position
+        is_over = position.has_loop_ended or position.saves_after_loop or self._left is not None
+        is_sure = not (is_over or self._is_torn or self._replay.is_replaying)
+        self._unnamed.obstacles.stand_at(position.loop if is_sure else 0, bool(position.inner))
         with self._handlers.undone(), memories.attached() as workers:
             records["workers"] = (
                 self._start.records.get("workers", []) if self._replay.is_replaying else workers

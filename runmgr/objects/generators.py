@@ -149,13 +149,27 @@ def _called(function: Any, variables: Container[str]) -> Any:
     return generator
 
 
-def _set_down(generator: Any, offset: Any, loops: int, exits: Sequence[int]) -> None:
-    code, frame = generator.gi_code, generator.gi_frame
+def can_be_made(generator: Any) -> bool:
+    """Whether another can be set down where this one rests."""
+    if not generator.gi_suspended:
+        return True
+    held = len(_loops(generator)) + len((origin(generator) or [()] * 4)[3])
+    return bool(_layout_at(generator.gi_code, generator.gi_frame.f_lasti, held))
+
+
+@functools.lru_cache(256)
+def _layout_at(code: CodeType, offset: int, held: int) -> "_Layout | None":
+    """None unless that is a `yield`, with only that many loops and files on the stack."""
     before = [step.opname for step in dis.get_instructions(code) if step.offset <= offset]
     before = before[: -1 if sys.version_info >= (3, 13) else None]  # There it stands past it.
-    layout = _layout(_delegating if before[-2:-1] == ["SEND"] else _looping)
+    is_simple = before[-1:] == ["YIELD_VALUE"] and len(stacks.slots(code, offset)) == held
+    return _layout(_delegating if before[-2:-1] == ["SEND"] else _looping) if is_simple else None
+
+
+def _set_down(generator: Any, offset: Any, loops: int, exits: Sequence[int]) -> None:
+    code, frame = generator.gi_code, generator.gi_frame
     slots = stacks.slots(code, offset)
-    if not layout or before[-1:] != ["YIELD_VALUE"] or len(slots) != loops + len(exits):
+    if not (layout := _layout_at(code, offset, loops + len(exits))):
         raise Misfit(
             "it is a generator that training has made, and it stands inside a `with`, an `except` "
             "or an expression. Make it before the loop, or `yield` outside those."

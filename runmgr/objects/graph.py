@@ -133,6 +133,8 @@ class Graph:
         self.origins: dict[str, Path] = {}  # By path in this state: the path in the baseline.
         self.has_joined = False
         self.unstored: dict[str, Supplied] = {}  # By path: what is written in C, and is new.
+        self.new: list[tuple[str, Any, Any]] = []  # Of unnamed state: a path, a value, its record.
+        self.sequences: dict[str, Any] = {}  # Its lists and tuples that are not packed, by path.
 
     def finish(self, tensors: Collection[tuple[Any, torch.Tensor]]) -> None:
         """Mark what is shared. `tensors` has a (node, tensor) pair for each encoded tensor."""
@@ -344,6 +346,8 @@ class Graph:
             values = values if type(values) is list else list(values)
             keys = [list(container)] if is_mapping else []
         else:
+            if self._scope.is_unnamed and type(container) in (list, tuple):
+                self.sequences[path] = container
             return None
         pack = packing.pack(
             values, keys[0] if keys else None, self._setting(container, path, apart)
@@ -501,16 +505,20 @@ class Graph:
         if self._depth and (
             isinstance(value, self._scope.left_out) or is_supplied(kind) or is_hook
         ):
-            return self.record(self._code_or_resource(value, path), path)
+            return self._anew(value, self._code_or_resource(value, path), path)
         is_object = parts.is_plain(kind) or kind is types.CellType
         if is_object and not self._is_only_items(value, is_root):
-            return self.record(self._instance(value), path)
+            return self._anew(value, self._instance(value), path)
         try:
             return self._encoder.by_type(value, path)
         except CheckpointError:
             if self._is_whole:
                 raise
             return self.last_resort(value, path)
+
+    def _anew(self, value: Any, record: Any, path: str) -> Any:
+        self.new += [(path, value, record)] if self._scope.is_unnamed else []
+        return self.record(record, path)
 
     def _marked(self, tensor: torch.Tensor) -> Any:
         if self._scope.is_unnamed and self._scope.owner_of(tensor):
@@ -638,7 +646,9 @@ class Graph:
         """An array that is an object's data stands for its values, and has no identity."""
         encoder = self._encoder
         if name == "data" and type(value) is list:
-            return [self._field(name, each, path) for each in value]
+            known, nodes = len(self.new), [self._field(name, each, path) for each in value]
+            del self.new[known:]  # The object's own are filled.
+            return nodes
         if name == "data" and isinstance(value, torch.Tensor | np.ndarray):
             return encoder.by_type(value, path)
         if name == "attributes":

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import xxhash
 
-from runmgr.objects import parts, recipes, services, tally
+from runmgr.objects import foresight, parts, recipes, services, tally
 from runmgr.objects.baseline import Baseline
 from runmgr.objects.search import give_up_unreached, note_data
 from runmgr.tensors.bulk import Numbers
@@ -28,6 +28,7 @@ class SetUp:
         self.containers: set[str] = set()  # The roots that are stored whole.
         self._held_outside: dict[str | None, Numbers] = {}
         self.settings: dict[str, int] = {}  # By class and attribute.
+        self.supplies: set[str] = set()  # Describes each kind of thing that a resume finds made.
         self.tally: tally.Tally | None = None
         self.draws: list[str] = []  # Of the random state: as the run is entered, and as it begins.
         self._roots: dict[str, Any] = {}  # Only until it is over.
@@ -44,6 +45,7 @@ class SetUp:
             self._roots |= roots
         groups = baseline.add(roots, set(map(id, self.loaded)), kept) if is_due else []
         self._held_outside = {} if groups else self._held_outside
+        self.supplies |= foresight.supplied_by(groups)
         try:
             yield stored
             note_data(groups, np.concatenate(stored), keeps_copies=self.awaits_state)
@@ -60,6 +62,7 @@ class SetUp:
         groups = self.baseline.add(roots, set(map(id, apart)))
         note_data(groups, np.zeros(0, np.int64), keeps_copies=self.awaits_state)
         self._held_outside = {}
+        self.supplies |= foresight.supplied_by(groups)
         if not self.awaits_state:
             self.baseline.let_go()
 

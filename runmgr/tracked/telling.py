@@ -1,5 +1,6 @@
 """What the user is told about unnamed state, each thing once."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 
 from runmgr.messages import listed, size
@@ -55,6 +56,15 @@ class Telling:
                 "the values in tensors, arrays, lists or dicts, or give the object that holds it "
                 "state_dict() and load_state_dict() and pass that to run.restore.\n"
                 + _or_else(where)
+            )
+
+    def of_obstacle(self, path: str, description: str) -> None:
+        where, kind = shown(path).partition(".(")[0], description.rpartition(":")[2]
+        if not self._untracked(where) and self._is_news(holder := re.split(r"[.[]", where)[0]):
+            self._warn(
+                f"A resume will stop, since it cannot make {where} ({kind}), which training has "
+                "made. Make it before the loop, or keep its values in tensors, arrays, lists or "
+                f"dicts.\n{_or_else(holder)}"
             )
 
     def of_withheld(self, labels: Iterable[str]) -> None:

@@ -25,6 +25,7 @@ from runmgr.tracked.after_restore import AfterRestore
 from runmgr.tracked.kinds.base import GENERATOR, MODULE, OPTIMIZER, SCHEDULER
 from runmgr.tracked.lookup import Lookup
 from runmgr.tracked.naming import Naming
+from runmgr.tracked.obstacles import Obstacles
 from runmgr.tracked.telling import Telling
 from runmgr.tracked.tracker import Tracker
 
@@ -64,6 +65,7 @@ class Unnamed:
         self.has_settled_modules = False
         self.failure: str | None = None  # Why checkpoints lack the unnamed state.
         self._telling = Telling(tracker, self.untracked, warn, say)
+        self.obstacles = Obstacles(tracker, self._telling)
         self._imported: list[str] = []  # Since the first loop began, in order.
         self._roots: dict[str, Any] = {}
 
@@ -329,6 +331,7 @@ class Unnamed:
         node = encoder.encode(wrapped, "unnamed", self.scope(lookup, models))
         graph = encoder.graph
         self.note_unstored(graph)
+        self.obstacles.judge(graph, lookup, self.self_loading)
         unreadable = {
             label(baseline.path(n)): type(v).__name__ for n, v in lookup.search.unreadable.items()
         }

@@ -18,6 +18,9 @@ class PlainLoops:
     def restore(self, **objects):
         pass
 
+    def save(self):
+        pass
+
     def epochs(self, n):
         while self.epoch < n:
             yield self.epoch
