@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from sklearn.preprocessing import LabelEncoder
 from torch import nn
 
 from runmgr import CheckpointError, Run, Stopped
@@ -191,8 +192,6 @@ def with_ids():
 
 
 def of_a_library():
-    from sklearn.preprocessing import LabelEncoder
-
     (encoder := LabelEncoder()).names = words()
     return encoder
 
