@@ -11,6 +11,7 @@ A resume runs the script again from its first line, and that code must neither s
 import builtins
 import errno
 import io
+import itertools
 import os
 import shutil
 import sys
@@ -25,6 +26,7 @@ from runmgr import patching
 from runmgr.store import catalog, repeats
 from runmgr.store.paths import RunFolder
 from runmgr.store.repeats import DELETED, MADE, Repeats
+from runmgr.usercode import caller
 
 # What these write is no output of the script's.
 _CACHING = (
@@ -40,15 +42,7 @@ def _absolute(path: Any) -> str | None:
 
 
 def _is_for_a_library() -> bool:
-    frame: Any = sys._getframe(1)
-    while frame.f_globals.get("__name__") in (
-        __name__,
-        "runmgr.patching",
-        "pathlib",
-        "os",
-        "shutil",
-    ):
-        frame = frame.f_back
+    frame = caller((__name__, "runmgr.patching", "pathlib", "os", "shutil"))
     return bool(frame.f_globals.get("__name__", "").startswith(_CACHING))
 
 
@@ -234,7 +228,8 @@ class Outputs:
         if options or (path := self._before_writing(dst)) is None:
             original(src, dst, **options)
         elif self._is_guarded(path):
-            os.remove(src)
+            if not (self._is_guarded(_absolute(src)) or os.path.isdir(src)):
+                os.remove(src)
         elif not self._is_guarded(_absolute(src)):
             original(
                 self._to_read(src) if not self._scratch else self._in_scratch(src),
@@ -331,7 +326,12 @@ class EarlierFiles(Outputs):
         return not path.startswith(("/dev/", "/proc/", "/sys/"))
 
     def _is_guarded(self, path: str | None) -> bool:
-        if path and os.path.isfile(path) and os.stat(path).st_mtime_ns <= self._until:
-            self.spared[Path(path)] = None
-            return True
-        return False
+        """A folder is, if it holds such a file."""
+        if not path:
+            return False
+        found = itertools.chain([Path(path)], Path(path).rglob("*"))
+        if not any(each.is_file() and each.stat().st_mtime_ns <= self._until for each in found):
+            return False
+        self.spared[Path(path)] = None
+        self._repeats.expect(path, MADE)  # The code may think that it has cleared the way.
+        return True

@@ -41,6 +41,9 @@ class Repeats:
         """Whether an earlier attempt has done this, and this one has yet to."""
         return (path, what) in self._due
 
+    def expect(self, path: str, what: str) -> None:
+        self._due.add((path, what))
+
     @contextmanager
     def doing(self, path: str | None, what: str) -> Iterator[None]:
         """It is listed first, so that a kill cannot hide it; but not if it is going to fail."""

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import shutil
 import signal
 from collections import defaultdict
 from pathlib import Path
@@ -219,3 +220,33 @@ def test_it_does_not_overwrite_what_it_has_saved_with_the_weights_that_it_has_no
     os.makedirs("plain/run"), monkeypatch.chdir("plain"), torch.manual_seed(1)
     writing(iter, lambda: None)
     assert ours == written()
+
+
+CLEARING = {
+    "removed": lambda: shutil.rmtree("out"),
+    "renamed": lambda: os.rename("out", "first"),
+    "moved": lambda: shutil.move("out", "first"),
+}
+
+
+@pytest.mark.parametrize("clear", CLEARING.values(), ids=CLEARING)
+def test_it_does_not_clear_a_folder_that_the_next_loop_has_written_to(clear, monkeypatch):
+    def training(steps, tick):
+        fitter = Fitter()
+        os.makedirs("out", exist_ok=True)
+        for phase in range(2):
+            if phase:
+                clear(), os.mkdir("out")
+                Path("latest").unlink(missing_ok=True), os.symlink("out", "latest")
+            for number in steps(range(3)):
+                Path(f"out/{number}").write_text(str(fitter.step(tick).item()))
+
+    def written():
+        return {path: path.read_text() for path in Path().glob("[of]*/**/[012]")}
+
+    stopped(training, 5)
+    attempt(training)
+    ours = written()
+    os.mkdir("plain"), monkeypatch.chdir("plain"), torch.manual_seed(1)
+    training(iter, lambda: None)
+    assert ours == written() and Path("out/0") in ours
