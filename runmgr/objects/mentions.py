@@ -23,7 +23,7 @@ def values() -> Iterator[Any]:
             for first, *rest in _dotted_names(module):
                 found = vars(module).get(first, vars(builtins).get(first))
                 for name in rest:
-                    found = vars(found).get(name) if isinstance(found, ModuleType) else None
+                    found = vars(found).get(name) if issubclass(type(found), ModuleType) else None
                 yield found
 
 

@@ -13,7 +13,7 @@ def class_name(kind: Any) -> str:
 
 
 def is_named_code(value: Any) -> bool:
-    return isinstance(value, type | types.FunctionType | types.BuiltinFunctionType)
+    return issubclass(type(value), type | types.FunctionType | types.BuiltinFunctionType)
 
 
 def description(value: Any) -> str:

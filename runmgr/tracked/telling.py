@@ -1,6 +1,5 @@
 """What the user is told about unnamed state, each thing once."""
 
-import re
 from collections.abc import Callable, Iterable, Mapping
 
 from runmgr.messages import listed, size
@@ -60,7 +59,10 @@ class Telling:
 
     def of_obstacle(self, path: str, description: str) -> None:
         where, kind = shown(path).partition(".(")[0], description.rpartition(":")[2]
-        if not self._untracked(where) and self._is_news(holder := re.split(r"[.[]", where)[0]):
+        steps = path.split("/")  # A variable, or an object of the baseline and its attribute.
+        has_attribute = steps[1] == "changes" and "".join(steps[3:4]).isidentifier()
+        holder = shown("/".join(steps[: 3 + has_attribute]))
+        if not self._untracked(where) and self._is_news(holder):
             self._warn(
                 f"A resume will stop, since it cannot make {where} ({kind}), which training has "
                 "made. Make it before the loop, or keep its values in tensors, arrays, lists or "

@@ -8,6 +8,7 @@ import queue
 import statistics
 import threading
 import typing
+import weakref
 from contextlib import suppress
 from types import SimpleNamespace
 
@@ -206,6 +207,27 @@ def test_untracked_silences_the_warning():
     assert attempt(in_a_step(*STOP["a queue"]), untracked=["held"]).said == ""
 
 
+def test_the_advice_names_the_attribute_and_not_all_of_its_owner():
+    def training(run, tick):
+        owner = SimpleNamespace(line=None, gone=weakref.proxy(Finalized()))
+        for _ in run.steps(until=3):
+            owner.line = owner.line or queue.Queue()
+
+    said = attempt(training).said
+    assert said.endswith("untracked: [owner.line]") and said.count("untracked") == 1
+    assert attempt(training, "again", untracked=["owner.line"]).said == ""
+
+
+def test_a_layer_that_a_step_has_parametrized_is_named():
+    def training(run, tick):
+        layer = torch.nn.Linear(2, 2)
+        for step in run.steps(until=3):
+            if step == 1:
+                torch.nn.utils.parametrizations.weight_norm(layer)
+
+    assert "A resume will stop, since it cannot make layer" in attempt(training).said
+
+
 SCRIPT = """
     import queue, torch
     model, held = torch.nn.Linear(1, 1), None
@@ -223,6 +245,13 @@ def test_an_unedited_script_hears_of_it_after_its_first_epoch():
     write("train.py", SCRIPT)
     said = cli("launch", "train.py").err
     assert said.index("epoch 0\n") < said.index(WARNING) < said.index("epoch 1\n")
+
+
+def test_a_function_that_an_unedited_script_passes_as_a_value_comes_back():
+    stop = "held = held or torch.cat; epoch == len(held([x])) and os.kill(os.getpid(), 15)"
+    write("train.py", SCRIPT.replace("queue,", "os,").replace("held = held or queue.Queue()", stop))
+    assert [cli("launch", "train.py", code=None).code for _ in range(4)] == [75, 75, 75, 0]
+    assert attempts("runs/train")[-1].verdict == "exact"
 
 
 def test_all_ranks_look_if_one_of_them_has_a_doubt():
