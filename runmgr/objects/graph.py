@@ -626,8 +626,11 @@ class Graph:
         if isinstance(record, Delta):
             path = f"{path}/{label(record.target.path)}"
         if not isinstance(record, Instance):
-            fields = vars(record).items()
-            return {"$": TAGS[type(record)]} | {k: self._field(k, v, path) for k, v in fields}
+            known = len(self.new)
+            fields = {k: self._field(k, v, path) for k, v in vars(record).items()}
+            if isinstance(record, Delta) and record.data:
+                del self.new[known:]  # Putting its data back may make them, as in a generator.
+            return {"$": TAGS[type(record)]} | fields
         node = {"$": record.tag, "class": record.class_name}
         self._depth += 1
         try:
@@ -646,9 +649,7 @@ class Graph:
         """An array that is an object's data stands for its values, and has no identity."""
         encoder = self._encoder
         if name == "data" and type(value) is list:
-            known, nodes = len(self.new), [self._field(name, each, path) for each in value]
-            del self.new[known:]  # The object's own are filled.
-            return nodes
+            return [self._field(name, each, path) for each in value]
         if name == "data" and isinstance(value, torch.Tensor | np.ndarray):
             return encoder.by_type(value, path)
         if name == "attributes":

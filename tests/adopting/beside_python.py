@@ -11,6 +11,7 @@ from pathlib import Path
 
 from runmgr import Run
 from runmgr.store.record import read_record
+from tests.adopting import preloaded
 from tests.support import TORCHRUN, write
 
 COMMON = """
@@ -64,7 +65,12 @@ ON_TWO_RANKS = "-c", TORCHRUN, "--nproc-per-node=2"
 STOPS = {"SIGTERM": (75,), "SIGKILL": (-9,)}
 
 
-def start(folder, *words, stop=""):
+TORCH = "torch", "torch._dynamo"
+
+
+def start(folder, *words, stop="", imported=()):
+    if imported:
+        return preloaded.run(imported, folder, [*map(str, words)], {"STOP": stop})
     return subprocess.run(
         [sys.executable, *map(str, words)],
         cwd=folder,
@@ -76,8 +82,8 @@ def start(folder, *words, stop=""):
     )
 
 
-def runmgr(*words, stop="", codes=(0,)):
-    done = start("ours", "-m", "runmgr", *words, stop=stop)
+def runmgr(*words, stop="", codes=(0,), imported=()):
+    done = start("ours", "-m", "runmgr", *words, stop=stop, imported=imported)
     assert done.returncode in codes, done.stdout + done.stderr
     return done.stdout + done.stderr
 
@@ -90,8 +96,8 @@ def lay_out(script, **more):
             write(f"{folder}/{name}", text)
 
 
-def plain(*arguments, launcher=()):
-    done = start("plain", *launcher, "train.py", *arguments)
+def plain(*arguments, launcher=(), imported=()):
+    done = start("plain", *launcher, "train.py", *arguments, imported=imported)
     assert done.returncode == 0, done.stderr
     return Path("plain/result").read_text()
 
@@ -100,11 +106,19 @@ def record(name="job"):
     return read_record(Run(f"ours/runs/{name}")._folder)
 
 
-def assert_same_bits(*arguments, stops=("SIGTERM 6", "SIGKILL 4"), options=(), launcher=()):
-    """Returns all that the attempts printed."""
-    expected = plain(*arguments, launcher=launcher)
+def assert_same_bits(
+    *arguments, stops=("SIGTERM 6", "SIGKILL 4"), options=(), launcher=(), imported=()
+):
+    """Returns all that the attempts printed.
+
+    With `imported` libraries, only the last attempt has a new interpreter, and the rest are forks.
+    """
+    expected = plain(*arguments, launcher=launcher, imported=imported)
     command = "launch", "train.py", "--name=job", *options, "runmgr.save_every=3", "--", *arguments
-    said = "".join(runmgr(*command, stop=stop, codes=STOPS[stop.split()[0]]) for stop in stops)
+    said = "".join(
+        runmgr(*command, stop=stop, codes=STOPS[stop.split()[0]], imported=imported)
+        for stop in stops
+    )
     said += runmgr(*command)
     assert Path("ours/result").read_text() == expected, said
     assert "RunWarning" not in said, said

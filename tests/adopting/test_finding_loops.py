@@ -11,7 +11,7 @@ import pytest
 from runmgr.adopting.outline import Outline
 from runmgr.adopting.survey import Survey
 from runmgr.usercode import is_users_file
-from tests.adopting.beside_python import assert_same_bits, lay_out
+from tests.adopting.beside_python import TORCH, assert_same_bits, lay_out
 from tests.support import write
 
 ENGINE = """
@@ -153,7 +153,7 @@ def test_a_loop_of_the_set_up_that_calls_a_dicts_update_is_left_alone():
     registry = "SIZES = {}\nfor name in ('small', 'large'):\n    SIZES.update({name: len(name)})"
     loops = "def fit(agent, data):\n    for batch in data:\n        agent.update(batch)"
     lay_out(script, **{"engine.py": ENGINE, "registry.py": registry, "loops.py": loops})
-    assert ": steps at loops.py:2;" in assert_same_bits()
+    assert ": steps at loops.py:2;" in assert_same_bits(imported=TORCH)
 
 
 EDITABLE = {
@@ -199,7 +199,7 @@ def test_a_whole_framework_among_the_users_files(package):
         shutil.copytree(
             Path(importlib.util.find_spec(package).origin).parent, f"{folder}/{package}"
         )
-    assert_same_bits()
+    assert_same_bits(imported=TORCH)
     assert ", 0], " in Path("ours/result").read_text()
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.adopting.beside_python import STOPS, assert_same_bits, lay_out, record
+from tests.adopting.beside_python import STOPS, TORCH, assert_same_bits, lay_out, record
 from tests.support import cli, in_child
 
 FIT = """
@@ -47,7 +47,7 @@ SEARCHES = {
 
 def test_a_fold_is_saved_after_each_of_its_epochs():
     lay_out(FIT + FOLDS)
-    said = assert_same_bits(stops=("SIGTERM 15", "SIGKILL 14"))
+    said = assert_same_bits(stops=("SIGTERM 15", "SIGKILL 14"), imported=TORCH)
     assert "epochs at train.py:23, steps at train.py:10" in said
     assert record().attempts[1].first_step == 4
 

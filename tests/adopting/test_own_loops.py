@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from runmgr import Run
 from tests.adopting.beside_python import (
     ON_TWO_RANKS,
+    TORCH,
     assert_same_bits,
     lay_out,
     plain,
@@ -64,7 +65,7 @@ if __name__ == "__main__":
 @pytest.mark.parametrize("options", ["", "--workers=2", "--workers=2 --persistent"])
 def test_epochs_and_batches(options):
     lay_out(CLASSIC)
-    said = assert_same_bits(*options.split())
+    said = assert_same_bits(*options.split(), imported=TORCH if options else ())
     assert "epochs at train.py:29, steps at train.py:8; keeping model, optimizer" in said
 
 
@@ -227,7 +228,7 @@ class Solver:
 @pytest.mark.parametrize("shape", SHAPES)
 def test_other_shapes_of_loop(shape):
     lay_out(SHAPES[shape], **{"parts/solver.py": SOLVER})
-    assert_same_bits(stops=("SIGTERM 6", "SIGKILL 5", "SIGTERM 2"))
+    assert_same_bits(stops=("SIGTERM 6", "SIGKILL 5", "SIGTERM 2"), imported=TORCH)
     assert not list(Path("ours").rglob("solver*.pyc"))
 
 
@@ -252,7 +253,7 @@ def test_a_loop_whose_inner_loop_is_another_methods_has_steps_and_is_saved():
         finish(model)
     """
     lay_out(script)
-    said = assert_same_bits(stops=("SIGTERM 4", "SIGKILL 4"))
+    said = assert_same_bits(stops=("SIGTERM 4", "SIGKILL 4"), imported=TORCH)
     assert "resuming at step 4" in said
     assert [each.step for each in Run("ours/runs/job").checkpoints()][-2:] == [12, 14]
 
@@ -286,7 +287,7 @@ finish(model, open(f"{folder}/log.txt").read(), list(torch.load(f"{folder}/early
 
 def test_its_own_checkpoints_log_and_dated_folder_survive():
     lay_out(HABITS)
-    assert_same_bits(stops=("SIGTERM 6", "SIGKILL 5"))
+    assert_same_bits(stops=("SIGTERM 6", "SIGKILL 5"), imported=TORCH)
     assert len(list(Path("ours/out").iterdir())) == 1
 
 
@@ -321,7 +322,7 @@ finish(model, len(os.listdir("out")))
 
 def test_a_name_from_the_clock_stays_however_it_is_made_and_the_rest_is_todays():
     lay_out(NAMES_FROM_THE_CLOCK)
-    assert_same_bits(stops=("SIGTERM 3",))
+    assert_same_bits(stops=("SIGTERM 3",), imported=TORCH)
 
 
 ODD_HABITS = """
@@ -356,7 +357,7 @@ finish(model, len(os.listdir("empty")))
 
 def test_streams_of_its_own_folders_that_must_be_new_and_a_phase_with_no_steps():
     lay_out(ODD_HABITS)
-    assert "warning" not in assert_same_bits(stops=("SIGTERM 6", "SIGKILL 5"))
+    assert "warning" not in assert_same_bits(stops=("SIGTERM 6", "SIGKILL 5"), imported=TORCH)
 
 
 ONLY_ONCE = """
@@ -389,7 +390,7 @@ finish(model, {name: open(name).read() for name in sorted(glob.glob("*.[ts][xa]*
 
 def test_what_a_kill_repeats_is_no_error_but_a_name_that_was_taken_before_stays_so():
     lay_out(ONLY_ONCE)
-    assert_same_bits(stops=("SIGTERM 3", "SIGKILL 2", "SIGTERM 1", "SIGKILL 4"))
+    assert_same_bits(stops=("SIGTERM 3", "SIGKILL 2", "SIGTERM 1", "SIGKILL 4"), imported=TORCH)
     assert Path("ours/0.sample").read_text() == "1"
 
 
@@ -465,7 +466,7 @@ GATHERING = """
 
 def test_code_that_needs_a_finished_loops_tensors_gets_them():
     lay_out(GATHERING)
-    assert_same_bits(stops=("SIGTERM 2", "SIGTERM 3"))
+    assert_same_bits(stops=("SIGTERM 2", "SIGTERM 3"), imported=TORCH)
 
 
 def test_a_traceback_has_the_scripts_own_lines():

@@ -1,6 +1,6 @@
 """A script whose own `state_dict`s lose state, in new interpreters and beside plain Python."""
 
-from tests.adopting.beside_python import ON_TWO_RANKS, assert_same_bits, lay_out
+from tests.adopting.beside_python import ON_TWO_RANKS, TORCH, assert_same_bits, lay_out
 
 SCRIPT = """
     class Adapted(nn.Sequential):
@@ -40,7 +40,7 @@ SCRIPT = """
 
 def test_alone():
     lay_out(SCRIPT)
-    assert_same_bits()
+    assert_same_bits(imported=TORCH)
 
 
 def test_on_two_ranks():

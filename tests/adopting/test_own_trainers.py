@@ -9,6 +9,7 @@ from tests.adopting.beside_python import ON_TWO_RANKS, assert_same_bits, lay_out
 
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.xdist_group("frameworks"),  # So that one interpreter imports them for all.
     pytest.mark.skipif(not find_spec("lightning"), reason="the frameworks are not installed"),
 ]
 
@@ -63,12 +64,13 @@ Trainer(max_epochs=4 * args.devices, accumulate_grad_batches=2, **settings).fit(
 finish(model)
 """
 WORKERS = ["", "--workers=2", "--workers=2 --persistent"]
+FRAMEWORKS = "lightning.pytorch", "transformers.trainer"
 
 
 @pytest.mark.parametrize("options", [*WORKERS, "--devices=2"])
 def test_lightning(options):
     lay_out(OPTIONS + LIGHTNING + FIT)
-    assert_same_bits(*options.split())
+    assert_same_bits(*options.split(), imported=FRAMEWORKS if "workers" in options else ())
     assert "workers" in Run("ours/runs/job").hparams
 
 
@@ -139,4 +141,4 @@ accelerator.end_training()
 def test_hugging_faces(script, options):
     lay_out(OPTIONS + script)
     ranks = {"options": ["--nproc=2"], "launcher": ON_TWO_RANKS} if "devices" in options else {}
-    assert_same_bits(*options.split(), **ranks)
+    assert_same_bits(*options.split(), imported=FRAMEWORKS if "workers" in options else (), **ranks)

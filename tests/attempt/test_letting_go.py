@@ -26,11 +26,11 @@ USERS = torch.nn.Module, torch.nn.Parameter, torch.optim.Optimizer, DataLoader, 
 )
 def test_the_users_objects_and_workers_end_with_the_function_that_made_them(training):
     def alive():
-        return [type(each).__name__ for each in gc.get_objects() if issubclass(type(each), USERS)]
+        return {id(each): each for each in gc.get_objects() if issubclass(type(each), USERS)}
 
     def attempts():
         gc.disable()
-        before = alive()
+        before = alive()  # What earlier tests have left. It is held, or it might end meanwhile.
         for stop_at in (5, None, None):
             with contextlib.suppress(Stopped), Run("run", {"runmgr": {"save_every": 2}}) as run:
 
@@ -39,7 +39,7 @@ def test_the_users_objects_and_workers_end_with_the_function_that_made_them(trai
                         signal.raise_signal(signal.SIGTERM)
 
                 training(run, tick, 2)
-            assert alive() == before
+            assert alive().keys() == before.keys()
             assert not multiprocessing.active_children()
 
     in_child(attempts)

@@ -184,6 +184,7 @@ OTHERS |= {"_type_", "_PYRO_PARAM_STORE"}  # ctypes and Pyro.
 OTHERS |= {"_internal", "_save_config"}  # Hydra's.
 OTHERS |= {"_optimizer_", "_forward_", "_backward_"}  # How the names of hooks begin.
 OTHERS |= {"_self_", "_base_", "_BASE_"}  # Keys in the YAML files of other tools.
+OTHERS |= {"_BaseGenericAlias", "_SpecialForm", "_lib"}  # typing's, and scipy's.
 OTHERS |= {"_sdp", "_sdp_enabled"}  # How the names of public switches end.
 # The integrations' own tests pin the names of their frameworks.
 INTEGRATIONS = "runmgr/integrations/"

@@ -83,7 +83,7 @@ def _module(name: str) -> ModuleType:
 def _hint_pieces(hint: Any) -> Sequence[Any]:
     """A type hint, such as a signature holds: its name in `typing`, or else what it subscripts."""
     if isinstance(hint, UnionType):
-        origin, arguments = typing.Union, hint.__args__
+        origin, arguments = typing.Union, typing.get_args(hint)
     elif isinstance(reduced := hint.__reduce__(), str):
         return [reduced]
     else:
