@@ -10,6 +10,8 @@ import tempfile
 os.environ.setdefault("TEST_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
 os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
 os.environ["TEST_QUICK_START"] = "1"  # See scripts/setup.
+# Or each attempt would take pytest for its script, and ask git for this repository's status.
+os.environ["GIT_CEILING_DIRECTORIES"] = sys.prefix
 _OUTSIDE = "SLURM_", "RUNMGR_ROOT", "RUNMGR_MIRROR", "WANDB_", "MLFLOW_"
 for name in [name for name in os.environ if name.startswith(_OUTSIDE)]:
     del os.environ[name]
@@ -66,6 +68,8 @@ def pytest_collection_finish():
     if large and "TEST_LEAN" in os.environ:
         raise pytest.UsageError(f"A test file imports {large}. List it as apart in scripts/test.")
     importlib.import_module("numpy.ma")
+    for name in ("sharedctypes", "queues", "synchronize"):  # For a DataLoader's workers.
+        importlib.import_module(f"multiprocessing.{name}")
     torch.optim.SGD(
         [torch.zeros(1, requires_grad=True)]
     ).step()  # Its first step imports much of torch.

@@ -76,13 +76,13 @@ def test_lightning(options):
 
 def test_pytorch_lightning():
     lay_out(OPTIONS + LIGHTNING.replace("lightning.pytorch", "pytorch_lightning") + FIT)
-    assert_same_bits()
+    assert_same_bits(imported=FRAMEWORKS)
 
 
 def test_lightnings_own_command_line():
     end = "from lightning.pytorch.cli import LightningCLI\nfinish(LightningCLI(Model).model)"
     lay_out(f"options = {{}}\n{LIGHTNING}{end}")
-    assert_same_bits("fit", "--seed_everything=1", "--trainer.max_epochs=2")
+    assert_same_bits("fit", "--seed_everything=1", "--trainer.max_epochs=2", imported=FRAMEWORKS)
 
 
 TRANSFORMERS = """
