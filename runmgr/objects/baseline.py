@@ -46,10 +46,10 @@ def read(facet: Facet, objects: Objects) -> tuple[Numbers, list[Objects]]:
     rows = objects if facet.read is None else objects_of(map(facet.read, objects), len(objects))
     while True:
         lengths = bulk.numbers(map(len, rows), len(rows))
-        filled = rows if lengths.all() else rows[lengths > 0]
+        filled = rows if np.count_nonzero(lengths) == len(rows) else rows[lengths > 0]
         columns = [objects_of(_chain(filled))]
         columns += [objects_of(_chain(map(facet.values, filled)))] if facet.values else []
-        if all(len(each) == lengths.sum() for each in columns):  # Unless a thread came between.
+        if len(columns[0]) == len(columns[-1]) == lengths.sum():  # Unless a thread came between.
             return lengths, columns
 
 
@@ -139,6 +139,7 @@ class Group:
     sources: Numbers  # For each: the column in which it was met,
     places: Numbers  # its place in that column,
     roots: Numbers  # and the root that it was reached from.
+    deaths: list[Any]  # Gets each weak reference whose object dies.
     is_roots: bool = False
     tables: list[Table] = field(default_factory=list)
     digests: dict[int, int | None] = field(default_factory=dict)  # By row. None if unreadable.
@@ -147,8 +148,8 @@ class Group:
     def __post_init__(self) -> None:
         self.addresses = addresses(self.objects)
         self.kinds = objects_of(map(type, self.objects), len(self.objects))
-        is_weak = self.kinds[0].__weakrefoffset__
-        self.references = list(map(weakref.ref, self.objects)) if is_weak else []
+        weak = self.objects if self.kinds[0].__weakrefoffset__ else ()
+        self.references = list(map(weakref.ref, weak, itertools.repeat(self.deaths.append)))
         facets = (self.shape.attributes, True), (self.shape.items, False)
         self.tables = [
             Table(self, facet, is_attributes) for facet, is_attributes in facets if facet
@@ -169,6 +170,7 @@ class Baseline:
         self._root_places: dict[str, tuple[Column, int]] = {}
         self._addresses = self._numbers = np.zeros(0, np.int64)  # Ordered by address.
         self._steps: dict[int, dict[str, Any]] = {}
+        self._deaths: list[Any] = []
 
     # Building it.
 
@@ -187,7 +189,7 @@ class Baseline:
         self.holds_on, self._steps = True, {}
         nowhere = np.full(1, -1)
         count, known = len(self.groups), len(self.roots)
-        top = self._group(_DICT, objects_of([dict(roots)]), nowhere, nowhere, nowhere, True)
+        top = self._group(_DICT, objects_of([dict(roots)]), nowhere, nowhere, nowhere, is_roots=True)
         self.roots += roots
         for name in roots:
             self.mark_root(name)
@@ -203,8 +205,11 @@ class Baseline:
         self._number_columns()
         return self.groups[count + 1 :]
 
-    def _group(self, shape: Shape, objects: Objects, *origin: Any) -> Group:
-        self.groups.append(group := Group(shape, len(self.is_gone), objects, *origin))
+    def _group(self, shape: Shape, objects: Objects, *origin: Any, is_roots: bool = False) -> Group:
+        sources, places, roots = origin
+        first = len(self.is_gone)
+        group = Group(shape, first, objects, sources, places, roots, self._deaths, is_roots)
+        self.groups.append(group)
         self._firsts.append(group.first)
         self.is_gone = np.concatenate([self.is_gone, np.zeros(len(objects), bool)])
         self.is_weak = np.concatenate([self.is_weak, np.full(len(objects), bool(group.references))])
@@ -262,6 +267,9 @@ class Baseline:
         self._has_given_up = False
 
     def drop_the_dead(self) -> None:
+        if not self._deaths:
+            return
+        self._deaths.clear()
         dead = [
             group.first + np.flatnonzero(now != group.addresses)
             for group in self.groups
@@ -283,7 +291,7 @@ class Baseline:
     def numbers_at(self, wanted: Numbers) -> Numbers:
         """-1 for an address at which the baseline has nothing."""
         is_found, at = bulk.search(self._addresses, wanted)
-        if not is_found.any():
+        if not np.count_nonzero(is_found):
             return np.full(len(wanted), -1)
         numbers = self._numbers[at]
         return np.where(is_found & ~self.is_gone[numbers], numbers, -1)
@@ -314,8 +322,8 @@ class Baseline:
 
     def by_group(self, numbers: Numbers) -> Iterator[tuple[Group, slice]]:
         """For ordered numbers: each group that has some, and where those are."""
-        bounds = np.searchsorted(numbers, [*self._firsts, len(self.is_gone)])
-        for index in np.flatnonzero(np.diff(bounds)).tolist():
+        bounds = numbers.searchsorted([*self._firsts, len(self.is_gone)])
+        for index in (bounds[1:] > bounds[:-1]).nonzero()[0].tolist():
             yield self.groups[index], slice(bounds[index], bounds[index + 1])
 
     def path(self, number: int) -> Path:

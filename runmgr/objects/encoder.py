@@ -116,6 +116,8 @@ class Encoder:
 
     def node(self, value: Any, path: str) -> Any:
         kind = type(value)
+        if kind in layouts.PLAIN and not self.graph.is_active:
+            return self._ordinary(value, path) or self._tensor(value, path)
         if value is None or kind is str or kind is bool:
             return value
         if kind is int:
@@ -124,11 +126,7 @@ class Encoder:
             return value if math.isfinite(value) else {"$": "float", "text": repr(value)}
         if kind is tuple:
             return {"$": "tuple", "items": self._contents(value, path)}
-        if self.graph.is_active:
-            return self.graph.encode(value, path)
-        if kind in layouts.PLAIN:
-            return self._ordinary(value, path) or self._tensor(value, path)
-        return self.by_type(value, path)
+        return self.graph.encode(value, path) if self.graph.is_active else self.by_type(value, path)
 
     def by_type(self, value: Any, path: str) -> Any:
         """Encode a value by its type alone, without checking whether it was met before."""
@@ -312,10 +310,9 @@ class Encoder:
     def _ordinary(self, tensor: torch.Tensor, path: str) -> Any:
         """A fast path of `_tensor` for dense, contiguous tensors. None for any other."""
         if not (
-            (tensor.is_cpu or tensor.is_cuda)
-            and layouts.is_strided(tensor)
+            ((is_cpu := tensor.is_cpu) or tensor.is_cuda)
+            and layouts.is_usual(tensor)
             and tensor.dtype in DTYPE_NAMES
-            and layouts.of(tensor) is None
             and (address := tensor.data_ptr())
             and address not in self._tied
             and path not in self._names
@@ -325,7 +322,7 @@ class Encoder:
         self._names.add(path)
         self.tensors[path] = tensor
         node = {"$": "tensor", "name": path}
-        if not (tensor.is_cpu or self.is_for_comparing):
+        if not (is_cpu or self.is_for_comparing):
             node["device"] = str(tensor.device)
         self._tied[address] = node, tensor
         return node

@@ -148,26 +148,27 @@ class Search:
 
     def _visit(self, numbers: Numbers, objects: Objects) -> list[tuple[Numbers, Objects]]:
         is_due = (numbers >= 0) & ~self.is_seen[numbers] & ~self.baseline.is_gone[numbers]
-        if not is_due.all():
+        if np.count_nonzero(is_due) < len(is_due):
             numbers, objects = numbers[is_due], objects[is_due]
-        if (numbers[1:] <= numbers[:-1]).any():
+        if not len(numbers):
+            return []
+        if np.count_nonzero(numbers[1:] <= numbers[:-1]):
             numbers, firsts = np.unique(numbers, return_index=True)
             objects = objects[firsts]
         self.is_seen[numbers] = True
-        if (is_exempt := self._is_exempt[numbers]).any():
+        if np.count_nonzero(is_exempt := self._is_exempt[numbers]):
             numbers, objects = numbers[~is_exempt], objects[~is_exempt]
         below: list[tuple[Numbers, Objects]] = []
         for group, span in self.baseline.by_group(numbers):
             rows, alike = numbers[span] - group.first, objects[span]
             if not group.references:  # Another kind of object may have taken the address.
                 kinds = objects_of(map(type, alike), len(alike))
-                if (is_other := addresses(kinds) != addresses(group.kinds[rows])).any():
+                if np.count_nonzero(is_other := addresses(kinds) != addresses(group.kinds[rows])):
                     self._stale.append(group.first + rows[is_other])
                     rows, alike = rows[~is_other], alike[~is_other]
             for table in group.tables:
                 due, read_now = table.to_read(rows, alike)
-                if len(due):
-                    differing = self._compare(table, due, read_now, below)
+                if len(due) and len(differing := self._compare(table, due, read_now, below)):
                     self._note(table, due[differing], read_now[differing])
             if group.shape.data and self._sees_data:
                 self._compare_data(group, rows, alike)
@@ -176,11 +177,12 @@ class Search:
     def _compare(self, table: Table, rows: Numbers, objects: Objects, below: list[Any]) -> Numbers:
         """Which of these differ. The objects that they hold now are added to `below`."""
         lengths, columns = read(table.facet, objects)
-        differs = (lengths != table.lengths[rows]) | table.is_marked[rows]
-        is_aligned = len(rows) == len(table.lengths) and np.array_equal(lengths, table.lengths)
+        differs = table.is_marked[rows]
+        if not (is_aligned := bulk.are_equal(lengths, table.lengths)):
+            differs |= lengths != table.lengths[rows]
         for column, values in zip(table.columns, columns, strict=True) if len(columns[0]) else ():
             now = addresses(values)
-            if is_aligned and np.array_equal(now, column.addresses):
+            if is_aligned and bulk.are_equal(now, column.addresses):
                 held = values if len(column.at) == len(values) else values[column.at]
                 below += [(column.numbers, held)] if len(held) else []
                 continue
@@ -195,11 +197,11 @@ class Search:
                 holders = rows[np.searchsorted(np.cumsum(lengths), at, "right")]
                 at = at[self._are_known(numbers[at]) | column.holds(holders, numbers[at])]
                 below.append((numbers[at], values[at]))
-        return np.flatnonzero(differs)
+        return differs.nonzero()[0]
 
     def _note(self, table: Table, rows: Numbers, objects: Objects) -> None:
         group = table.group
-        if len(rows) and not table.is_attributes:
+        if not table.is_attributes:
             is_own = ~bulk.search(self._contents, addresses(objects))[0]
             rows, objects = rows[is_own], objects[is_own]
         is_bulk = len(rows) > _MOST_ONE_BY_ONE and group.shape.role is Treatment.OBJECT

@@ -46,11 +46,16 @@ def joined(rows: Iterable[Iterable[Any]]) -> list[Any]:
     return list(itertools.chain.from_iterable(rows))
 
 
+def are_equal(a: Numbers, b: Numbers) -> bool:
+    """For short arrays, `any`, `all` and `array_equal` take several times as long."""
+    return len(a) == len(b) and not np.count_nonzero(a != b)
+
+
 def search(ordered: Numbers, wanted: Numbers) -> tuple[Numbers, Numbers]:
     """Whether each of `wanted` is in `ordered`, and if so where."""
     if not len(ordered):
         return np.zeros(len(wanted), bool), np.zeros(len(wanted), np.int64)
-    at = np.minimum(np.searchsorted(ordered, wanted), len(ordered) - 1)
+    at = np.minimum(ordered.searchsorted(wanted), len(ordered) - 1)
     return ordered[at] == wanted, at
 
 

@@ -26,6 +26,15 @@ def of(value: Any) -> Layout:
     return None if (strides := value.stride()) in _USUAL else from_strides(value.shape, strides)
 
 
+def is_usual(tensor: torch.Tensor) -> bool:
+    """Whether a plain tensor is strided, and has no layout. A save asks this of every one."""
+    return (
+        tensor.layout is torch.strided
+        and not tensor.is_nested
+        and ((strides := tensor.stride()) in _USUAL or not from_strides(tensor.shape, strides))
+    )
+
+
 def is_strided(tensor: torch.Tensor) -> bool:
     """Whether it has one shape, and one piece of memory."""
     return tensor.layout is torch.strided and not tensor.is_nested

@@ -121,6 +121,13 @@ class View:
         """The weights that its `state_dict` lacks. They are unnamed state."""
         return self.weights().keys() - self.given.keys() if self.has_own_saver else set()
 
+    @functools.cached_property
+    def stored_weights(self) -> dict[str, Any]:
+        weights = self.weights()
+        for key in self.left_out():
+            del weights[key]
+        return weights
+
     def altered(self) -> dict[str, Any]:
         """The weights under whose keys its `state_dict` has something else."""
         pairs = ((key, each, self.given.get(key, each)) for key, each in self.weights().items())

@@ -88,8 +88,8 @@ class TrackedModule(Tracked):
         }
 
     def weights(self, lookup: Lookup) -> dict[str, Any]:
-        prefix, left_out = f"{self.name}/", (view := lookup.view(self.value)).left_out()
-        return {prefix + key: each for key, each in view.weights().items() if key not in left_out}
+        prefix = f"{self.name}/"
+        return {prefix + key: each for key, each in lookup.view(self.value).stored_weights.items()}
 
     def scope(self, lookup: Lookup) -> Scope:
         return Scope(search=lookup.search)
@@ -99,7 +99,8 @@ class TrackedModule(Tracked):
 
     def stored_contents(self, lookup: Lookup) -> list[Any]:
         """Its weights, and whether each layer is in training mode."""
-        return [*lookup.view(self.value).parts.values(), *self.weights(lookup).values()]
+        view = lookup.view(self.value)
+        return [*view.parts.values(), *view.stored_weights.values()]
 
     def stored(self, lookup: Lookup) -> Stored:
         view = lookup.view(self.value)
