@@ -189,7 +189,9 @@ class Baseline:
         self.holds_on, self._steps = True, {}
         nowhere = np.full(1, -1)
         count, known = len(self.groups), len(self.roots)
-        top = self._group(_DICT, objects_of([dict(roots)]), nowhere, nowhere, nowhere, is_roots=True)
+        top = self._group(
+            _DICT, objects_of([dict(roots)]), nowhere, nowhere, nowhere, is_roots=True
+        )
         self.roots += roots
         for name in roots:
             self.mark_root(name)

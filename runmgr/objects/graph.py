@@ -335,6 +335,10 @@ class Graph:
 
     def packed(self, container: Any, path: str) -> dict[str, Any] | None:
         """One node for all the items of a container that has many. Else None."""
+        if self._scope.is_unnamed and type(container) in (list, tuple):
+            self.sequences[path] = container
+        if 1 < len(container) < packing.FEWEST_ROWS:
+            return None
         apart: list[Collection[int]] = [self._nodes, self._scope.names, self._scope.stand_ins]
         if (stored := packed_in(container)) is not None:
             *keys, values = self._shared.unpacker.records(stored)
@@ -346,8 +350,6 @@ class Graph:
             values = values if type(values) is list else list(values)
             keys = [list(container)] if is_mapping else []
         else:
-            if self._scope.is_unnamed and type(container) in (list, tuple):
-                self.sequences[path] = container
             return None
         pack = packing.pack(
             values, keys[0] if keys else None, self._setting(container, path, apart)

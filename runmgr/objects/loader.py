@@ -78,6 +78,7 @@ class Program(NamedTuple):
     is_new_setting: Callable[[Any, Any], bool] = lambda stored, live: False
     on_unreadable: Callable[[str, str], None] = lambda path, description: None
     on_backward: Callable[[str], None] = lambda path: None
+    imported: Callable[[str, str], Any] = lambda module, name: None  # By one of the code's imports.
 
 
 class Loader:
@@ -555,6 +556,8 @@ class Loader:
         how, pieces = saved.how, saved.pieces
         if how == "closure":
             return self._closure(live, path, *pieces)
+        if how == "import":
+            return self._program.imported(*pieces)
         if how == "rest":
             self._targets[id(pieces[1])] = self.build(None, pieces[0], path)
             return self.build(None, pieces[1], path)

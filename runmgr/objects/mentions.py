@@ -19,7 +19,7 @@ from runmgr.objects import parts
 
 def values() -> Iterator[Any]:
     for module in list(sys.modules.values()):
-        if type(module) is ModuleType and parts.is_users(module):
+        if type(module) is ModuleType:
             for first, *rest in _dotted_names(module):
                 found = vars(module).get(first, vars(builtins).get(first))
                 for name in rest:
@@ -29,6 +29,8 @@ def values() -> Iterator[Any]:
 
 @functools.cache
 def _dotted_names(module: ModuleType) -> list[list[str]]:
+    if not parts.is_users(module):
+        return []
     nodes = []
     with suppress(OSError, TypeError, SyntaxError):  # It has no source, or that is being edited.
         nodes = list(ast.walk(ast.parse(inspect.getsource(module))))

@@ -7,6 +7,7 @@ import traceback
 import types
 from collections import defaultdict, deque
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -32,17 +33,18 @@ _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
 def blank(kind: Any, saved: Instance, path: str) -> Any:
     """An instance that has no attributes yet."""
-    refusal = Misfit(
+    if can_be_blank(kind, bool(saved.data)):
+        if parts.is_plain(kind):
+            return _plain_blank(kind, saved)
+        with suppress(TypeError):
+            return kind.__new__(kind)
+    raise Misfit(
         f"{path} is a {saved.class_name}, which only its constructor can make. Build one in that "
         "place before the loop."
     )
-    if not can_be_blank(kind, bool(saved.data)):
-        raise refusal
-    if not parts.is_plain(kind):
-        try:
-            return kind.__new__(kind)
-        except TypeError:
-            raise refusal from None
+
+
+def _plain_blank(kind: Any, saved: Instance) -> Any:
     base = parts.content_type(kind)
     instance = (base or names.builtin_base(kind)).__new__(kind)
     if base is deque:

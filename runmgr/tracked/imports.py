@@ -1,4 +1,8 @@
-"""The user's modules that no variable leads to: those that a function imports as it runs."""
+"""What the code imports while it trains.
+
+A resume imports that again, if the user's code has an `import` for it. A module of the user's joins
+the baseline. A library's module or function is stored as the `import` that gives it.
+"""
 
 import dis
 import functools
@@ -14,23 +18,36 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from runmgr import patching
+from runmgr.errors import Misfit
 from runmgr.objects import frames, parts
 from runmgr.objects.baseline import Baseline
+from runmgr.objects.parts import Treatment
+from runmgr.objects.records import Composed
 from runmgr.usercode import is_users_file
 
 PREFIX = "import:"  # Of their roots.
 _BY_NAME, _ANY = {"import_module", "__import__"}, "*"
 
 
+Import = tuple[str, str]  # A module, and the name that is taken from it, or else "".
+
+
 @functools.lru_cache(4096)
-def _packages_in(code: CodeType, own: str) -> set[str]:
-    """The first part of each name that it imports. `own` is that of a relative import."""
+def _imports_in(code: CodeType, own: str) -> set[Import]:
+    """`own` is the package, which stands for whatever a relative import gives."""
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    return ({_ANY} if _BY_NAME.intersection(code.co_names) else set()) | {
-        (own if level.argval else step.argval).partition(".")[0]
-        for level, step in zip(steps, steps[2:], strict=False)
-        if step.opname == "IMPORT_NAME"
-    }
+    found = {(_ANY, "")} if _BY_NAME.intersection(code.co_names) else set()
+    for level, taken, step in zip(steps, steps[1:], steps[2:], strict=False):
+        if step.opname == "IMPORT_NAME" and level.argval:
+            found.add((own, ""))
+        elif step.opname == "IMPORT_NAME":
+            found |= {(step.argval, name) for name in taken.argval or [""]}
+            found |= set() if taken.argval else {(step.argval.partition(".")[0], "")}
+    return found
+
+
+def _packages(imports: Iterable[Import]) -> set[str]:
+    return {module.partition(".")[0] for module, _ in imports}
 
 
 class LocalImports:
@@ -39,7 +56,8 @@ class LocalImports:
     def __init__(self, on_import: Callable[[dict[str, ModuleType]], None]) -> None:
         """`on_import` gets the user's modules that an `import` of this thread has just run."""
         self._on_import = on_import
-        self._packages: set[str] = set()  # All that the user's code has an `import` for.
+        self._imports: set[Import] = set()  # All that the user's code has.
+        self._awaited: set[str] = set()  # Their modules that the set-up has not loaded.
         self._owner = os.getpid(), threading.get_ident()
         self._new: dict[str, ModuleType] | None = None  # While an import is running.
 
@@ -68,9 +86,9 @@ class LocalImports:
         functions = (each for _, each in baseline.of_kind(FunctionType) if parts.is_users(each))
         for outer, space in [*codes, *((each.__code__, each.__globals__) for each in functions)]:
             for code in (outer, *frames.nested(outer)):
-                self._packages |= (own := _packages_in(code, space.get("__package__") or ""))
+                self._imports |= (own := _imports_in(code, space.get("__package__") or ""))
                 # What the top of a file imports is in its variables.
-                wanted |= own if code.co_flags & inspect.CO_OPTIMIZED else set()
+                wanted |= _packages(own) if code.co_flags & inspect.CO_OPTIMIZED else set()
         found = ((name, sys.modules.get(name)) for name in sorted(wanted))
         return {
             name: module
@@ -78,12 +96,48 @@ class LocalImports:
             if module and parts.is_users(module) and baseline.number_of(module) is None
         }
 
+    def _modules(self) -> set[str]:
+        """What `from` takes may be a module too."""
+        return {each for pair in self._imports for each in (pair[0], ".".join(pair))}
+
+    def note_libraries(self) -> None:
+        """As training begins."""
+        self._awaited = self._modules() - sys.modules.keys()
+
+    def late_libraries(self) -> list[str]:
+        found = self._awaited & sys.modules.keys()
+        return sorted(name for name in found if not parts.is_users(sys.modules[name]))
+
     def repeat(self, names: Iterable[str]) -> None:
         """Import these again, as far as the code itself could. A checkpoint chooses no others."""
         for name in names:
-            if self._packages & {(package := name.partition(".")[0]), _ANY} and _is_users(package):
-                with suppress(ModuleNotFoundError):  # If its state is needed, that is reported.
+            is_known = _packages(self._imports) & {(package := name.partition(".")[0]), _ANY}
+            if name in self._awaited or (is_known and _is_users(package)):
+                with suppress(ImportError):  # If its state is needed, that is reported.
                     importlib.import_module(name)
+
+    def stand_ins(self) -> dict[int, Composed]:
+        found = ((_librarys(*each), each) for each in sorted(self._imports))
+        return {
+            id(value): Composed("import", [*each]) for value, each in found if value is not None
+        }
+
+    def find(self, module: str, name: str) -> Any:
+        if (module, name) not in self._imports or (found := _librarys(module, name)) is None:
+            statement = f"from {module} import {name}" if name else f"import {module}"
+            raise Misfit(f"it came from `{statement}`, which the code has not run again")
+        return found
+
+
+def _librarys(module: str, name: str) -> Any:
+    """What this import has given, if that is a library's code or service. Else None."""
+    if (home := sys.modules.get(module)) is None or parts.is_users(home):
+        return None
+    value = parts.own_dict(home).get(name) if name else home
+    if (role := parts.shape_of(type(value)).role) is Treatment.FOREIGN:
+        return value if callable(value) else None
+    is_patch = type(value) is FunctionType and parts.is_users(value)
+    return value if role in (Treatment.CODE, Treatment.SERVICE) and not is_patch else None
 
 
 def _is_users(package: str) -> bool:

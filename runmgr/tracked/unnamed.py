@@ -177,6 +177,7 @@ class Unnamed:
         self.headers.note_set_up(self.after_restore.end(variables))
         set_up.tally = tally.of(set_up.baseline)
         set_up.end()
+        self.imports.note_libraries()
         self.imports.repeat(name for name in self.were_imported if not self.untracked(name))
 
     def _new_roots(self, modules: Mapping[str, ModuleType] | None = None) -> dict[str, Any]:
@@ -245,6 +246,7 @@ class Unnamed:
 
     def lookup(self) -> Lookup:
         lookup = self.tracker.lookup()
+        lookup.program = lookup.program._replace(imported=self.imports.find)
         if self.untracked:  # Even if another variable or a closure leads to it too.
             found = self.variables.read().items()
             left = [value for name, value in found if self.untracked(label([name]))]
@@ -357,13 +359,14 @@ class Unnamed:
             "derived": self.after_restore.first_values,
             "turns": {} if self.variables.at_break else self.variables.turns(),
             "after_loops": self.variables.after_loops,
-            "imports": self._imported,
+            "imports": self._imported + self.imports.late_libraries(),
             "next_hook": RemovableHandle.next_id,
         }
         return {"state": node, "notes": encoder.encode(notes, "unnamed/notes")}
 
     def scope(self, lookup: Lookup, models: Mapping[str, Any]) -> Scope:
-        stand_ins: dict[int, Any] = {
+        stand_ins: dict[int, Any] = self.imports.stand_ins()
+        stand_ins |= {
             id(e): Supplied(description(e)) for e in lookup.left_alone if not rng.is_global(e)
         }
         for each in self.tracker.objects.values():
