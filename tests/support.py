@@ -148,6 +148,11 @@ def on_ranks(count, function, *arguments, code=0, **options):
     return results
 
 
+def has_warned(printed):
+    """The command line shows a warning in its own way, and plain `python` with its class."""
+    return bool(re.search("runmgr: warning|RunWarning", printed))
+
+
 def run_main(*arguments):
     sys.argv = ["runmgr", *map(str, arguments)]
     main()

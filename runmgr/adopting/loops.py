@@ -33,6 +33,9 @@ class Driver:
         stored = attempt.start.records.get("script", {})
         # Of the latest outermost loop: its number, the count at which it began, and its range.
         self.outer: tuple[int, int, tuple[int, int, int] | None] | None = stored.get("outer")
+        # A stored run must go on counting the loops that it has counted.
+        self.drives_all: bool = stored.get("drives_all", bool(stored))
+        self._epoch_updates = False
         attempt.loops.is_adopted = True
         attempt.feeds.sets_epochs = False
 
@@ -44,8 +47,10 @@ class Driver:
     def is_in_loop(self) -> bool:
         return self._is_in_steps or self._epochs_at is not None
 
-    def items(self, site: Site, data: Any, has_optimizer: bool) -> Iterator[tuple[int, Any]]:
-        """Each item with its number. `data` is None for a `while` loop."""
+    def items(self, site: Site, data: Any, has_optimizer: bool) -> Iterator[tuple[int, Any]] | None:
+        """Each item with its number, or None to leave the loop alone. A `while` has no `data`."""
+        if self._is_within_an_update(site, has_optimizer) and not self.drives_all:
+            return None
         if self._epochs_at:
             return self._steps(site, data)
         bare = sources.without_bar(data)
@@ -57,6 +62,12 @@ class Driver:
         if site.has_steps and self._repeats_trainings(bare, has_optimizer):
             return self._one_by_one(site, bare, bar)
         return self._steps(site, data)
+
+    def _is_within_an_update(self, site: Site, has_optimizer: bool) -> bool:
+        """Such a loop gives a result that a resume could not skip, or a graph that none stores."""
+        if self._epochs_at:
+            return site.only_gathers and self._epoch_updates
+        return site.builds_graph and bool(has_optimizer or self._attempt.replay.loops)
 
     def _repeats_trainings(self, data: Any, has_optimizer: bool) -> bool:
         """As a loop over folds does. One over batches begins after its optimizer has been made."""
@@ -89,13 +100,14 @@ class Driver:
             self._is_in_steps = False
 
     def _counted(self, site: Site, values: Any, bar: Any) -> Iterator[tuple[int, Any]]:
-        attempt, (where, is_epochs, _) = self._attempt, site
+        attempt, where, is_epochs = self._attempt, site.where, site.has_steps
         base, values = self._place_in_run(values, is_epochs)
         limit = base + len(values) if values else 0
         loop: Iterable[Any] = (
             attempt.epochs(limit) if is_epochs else attempt.steps(None, limit, None)
         )
         self._epochs_at, self._is_in_steps = where if is_epochs else None, not is_epochs
+        self._epoch_updates = not site.only_gathers
         try:
             for count in loop:
                 number = count - base - (not is_epochs)

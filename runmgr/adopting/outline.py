@@ -14,6 +14,7 @@ Loop = ast.For | ast.While
 
 ANYONE = "<anyone>"  # An owner for when the code does not say whose function it calls.
 CALLED = "<called>"  # Of every reference but a variable that is only read.
+GRAPH = "<graph>"  # The name of a gradient that is taken in order to be differentiated again.
 _A_MODULE = "<module>"
 # Every module has these, and calling them trains nothing.
 _OF_EVERY_CLASS = frozenset({"forward", "__init__", "__call__"})
@@ -23,9 +24,6 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 class Reference(NamedTuple):
     name: str
     owners: frozenset[str]
-
-
-_BACKWARD = Reference("backward", frozenset({CALLED}))
 
 
 class Code(NamedTuple):
@@ -121,7 +119,7 @@ class Outline:
         for call in (each for each in nodes if isinstance(each, ast.Call)):
             if isinstance(call.func, ast.Name | ast.Attribute) and not _switches_mode(call):
                 uses.add(self._reference(call.func, scope, is_called=True))
-                uses |= {_BACKWARD} if _stands_for_backward(call.func) else set()
+                uses |= {Reference(name, frozenset({CALLED})) for name in _gradients_of(call)}
         return Code(uses, [self.loops[each] for each in nodes if each in self.loops])
 
     def _reference(
@@ -183,8 +181,12 @@ def _switches_mode(call: ast.Call) -> bool:
     return not (has_data or re.search("^self$|trainer|agent|solver", owner))
 
 
-def _stands_for_backward(function: ast.Name | ast.Attribute) -> bool:
-    if not (isinstance(function, ast.Attribute) and function.attr in ("step", "grad")):
-        return False
-    owner = ast.unparse(function.value).lower()
-    return "opt" in owner if function.attr == "step" else owner.endswith("autograd")
+def _gradients_of(call: ast.Call) -> list[str]:
+    """What it stands for, although it has another name."""
+    if not (isinstance(call.func, ast.Attribute) and call.func.attr in ("step", "grad")):
+        return []
+    owner = ast.unparse(call.func.value).lower()
+    if call.func.attr == "step":
+        return ["backward"] * ("opt" in owner)
+    name = GRAPH if "create_graph=True" in map(ast.unparse, call.keywords) else "backward"
+    return [name] * owner.endswith("autograd")

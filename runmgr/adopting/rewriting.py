@@ -21,9 +21,13 @@ class Site(NamedTuple):
     where: str  # Its file and line.
     has_steps: bool  # Whether loops that train lie inside it.
     surely_trains: bool
+    only_gathers: bool
+    builds_graph: bool
 
 
-Fields = tuple[str, bool, bool]  # A `Site` in the rewritten code, whose constants are plain.
+Fields = tuple[
+    str, bool, bool, bool, bool
+]  # A `Site` in the rewritten code, whose constants are plain.
 
 
 def hook(name: str, *arguments: Any) -> ast.Call:
@@ -49,7 +53,13 @@ class Rewriter(ast.NodeTransformer):
         if not (code and survey.trains(code)):
             return None
         self.loops += 1
-        return f"{self._file}:{loop.lineno}", survey.has_steps(code), survey.surely_trains(code)
+        return (
+            f"{self._file}:{loop.lineno}",
+            survey.has_steps(code),
+            survey.surely_trains(code),
+            survey.only_gathers(code),
+            survey.builds_graph(code),
+        )
 
     def visit_For(self, node: ast.For) -> ast.For:
         site = self._site(node)

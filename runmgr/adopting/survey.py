@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from runmgr.adopting.outline import ANYONE, CALLED, Code, Definition, Outline
+from runmgr.adopting.outline import ANYONE, CALLED, GRAPH, Code, Definition, Outline
 from runmgr.usercode import is_users_file
 
 _GRADIENTS = frozenset({"backward", "manual_backward", "zero_grad"})
@@ -53,9 +53,11 @@ class Survey:
 
     def __init__(self, script: Path) -> None:
         self.knows_runmgr = False
-        self._training = _Leading(_GRADIENTS)
-        self._surely_training = _Leading(_GRADIENTS, is_strict=True)
+        self._training = _Leading([*_GRADIENTS, GRAPH])
+        self._surely_training = _Leading([*_GRADIENTS, GRAPH], is_strict=True)
+        self._descending = _Leading(_GRADIENTS)
         self._updating = _Leading([_UPDATE])
+        self._ending = _Leading([_UPDATE, "zero_grad"])  # A library may hide the update.
         self._looping = _Leading()  # To a loop that has both a gradient and an update.
         self._roots = [script.parent, *script.parents[1:3]]
         self._seen: set[Path] = set()
@@ -112,7 +114,7 @@ class Survey:
                 self._definitions += Outline(ast.parse(file.read_bytes()), file).definitions
         is_news = False
         for name, owners, code, home in self._definitions:
-            found = [self._updating] * self._updating.has(code)
+            found = [e for e in (self._updating, self._ending, self._descending) if e.has(code)]
             if self.trains(code):
                 found += [self._training, *[self._surely_training] * self.surely_trains(code)]
                 found += [self._looping] * self.has_steps(code)
@@ -137,6 +139,14 @@ class Survey:
     def surely_trains(self, code: Code) -> bool:
         """Whether that holds without a method of a class that its caller's file never names."""
         return self._surely_training.has(code)
+
+    def only_gathers(self, code: Code) -> bool:
+        """Whether it neither uses its gradients up nor clears them, as an attack's loop does."""
+        return not self._ending.has(code)
+
+    def builds_graph(self, code: Code) -> bool:
+        """Whether all its gradients are differentiated again, as those of a Laplacian are."""
+        return not self._descending.has(code)
 
     def has_steps(self, code: Code) -> bool:
         """Whether it leads to a loop that trains. One that only gathers gradients is none."""

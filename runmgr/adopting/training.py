@@ -118,6 +118,7 @@ class AdoptedRun:
         files = stored.get("files", {})
         attempt.records["script"] = lambda: {
             "outer": driver.outer,
+            "drives_all": driver.drives_all,
             "has_metrics": self._has_metrics,
             "files": files if attempt.replay.is_replaying else outputs.to_record(),
         }

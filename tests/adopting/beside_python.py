@@ -12,7 +12,7 @@ from pathlib import Path
 from runmgr import Run
 from runmgr.store.record import read_record
 from tests.adopting import preloaded
-from tests.support import TORCHRUN, write
+from tests.support import TORCHRUN, has_warned, write
 
 COMMON = """
 import hashlib, os, random, signal, socket, sys, time
@@ -121,7 +121,7 @@ def assert_same_bits(
     )
     said += runmgr(*command)
     assert Path("ours/result").read_text() == expected, said
-    assert "RunWarning" not in said, said
+    assert not has_warned(said), said
     assert [each.verdict for each in record().attempts[1:]] == ["exact"] * len(stops), said
     assert record().attempts[-1].ending == "finished"
     return said

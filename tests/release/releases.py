@@ -20,7 +20,8 @@ def _from_git(command, name, *more):
 
 
 def unpack(release, folder):
-    archive = _from_git("archive", COMMITS[release], "runmgr")
+    """`release` is a format, or a commit."""
+    archive = _from_git("archive", COMMITS.get(release, release), "runmgr")
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
 
 
