@@ -10,7 +10,7 @@ import pytest
 from tests.cluster.jobs import ask, drained
 from tests.integrations import lit
 from tests.stops import attempts
-from tests.support import REPOSITORY, cli, wait_until, write
+from tests.support import REPOSITORY, cli, has_warned, wait_until, write
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("slurm")]
 EPOCHS = 12
@@ -40,7 +40,7 @@ def test_a_preempted_job_comes_back_and_ends_as_the_unbroken_run():
     log = Path("runs/job/logs/slurm.log").read_text()
     endings = [(each.ending, each.verdict) for each in attempts("runs/job")]
     assert endings == [("stopped", None), ("finished", "exact")], log
-    assert "RunWarning" not in log
+    assert not has_warned(log)
     expected = lit.attempt(lit.everything, "unbroken", workers=2, max_epochs=EPOCHS).result
     assert json.loads(Path("summary.json").read_text()) == expected
 

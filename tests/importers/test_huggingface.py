@@ -17,7 +17,7 @@ from runmgr import CheckpointError, ConfigError, Run, RunWarning
 from runmgr.commands.importing import import_run
 from runmgr.commands.weights import export
 from tests.pretrained import TOKENS, adapted, gpt2, logits, lora, mixtral, peft, transformers
-from tests.support import files_in, in_child, same_weights, write
+from tests.support import files_in, has_warned, in_child, same_weights, write
 
 accelerate = pytest.importorskip("accelerate")
 pytestmark = pytest.mark.filterwarnings("error::runmgr.RunWarning")
@@ -73,7 +73,7 @@ def test_our_trainer_takes_over_an_import_and_its_run_can_be_exported():
     expected = torch.load("final.pt")
     import_run("out/checkpoint-8", name="old")
     said = in_child(with_trainer, lambda: adapted(seed=1), Trainer, "runs/old").err
-    assert "resuming at step 8" in said and "RunWarning" not in said
+    assert "resuming at step 8" in said and not has_warned(said)
     export("old", "adapter")
     again = peft.PeftModel.from_pretrained(gpt2(), "adapter")
     assert same_weights(again.state_dict(), expected)

@@ -11,7 +11,7 @@ import pytest
 
 from runmgr import Run
 from tests.release.releases import unpack
-from tests.support import write
+from tests.support import has_warned, write
 
 SHARED = """
 import os, signal, sys, torch
@@ -95,7 +95,7 @@ def test_a_run_of_format_2_goes_on_through_another_stop_to_the_same_end(framewor
         command = [sys.executable, "train.py", folder, str(stop_at)]
         done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
         assert done.returncode == (75 if stop_at else 0), done.stderr
-        assert "RunWarning" not in done.stderr
+        assert not has_warned(done.stderr)
         return done.stdout.partition("RESULT")[2]
 
     expected = train("unbroken", PYTHONPATH=str(release))

@@ -26,6 +26,7 @@ from tests.support import (
     Child,
     cli,
     expect,
+    has_warned,
     in_child,
     run_main,
     same_weights,
@@ -465,7 +466,7 @@ def test_each_trainer_of_a_script_that_names_no_folder_gets_a_run_of_its_own():
     cli("launch", "train.py", "--name", "whole")
     first = cli("launch", "train.py", "--name", "both", env={"STOP": "1"}, code=75)
     assert [Run(each).step for each in ("runs/both", "runs/both_2")] == [5, 1]
-    assert "RunWarning" not in first.err + cli("launch", "train.py", "--name", "both").err
+    assert not has_warned(first.err + cli("launch", "train.py", "--name", "both").err)
     assert same_weights(*(Run(f"runs/{name}_2").latest().load() for name in ("whole", "both")))
 
 

@@ -14,6 +14,7 @@ from tests.support import (
     REPOSITORY,
     Child,
     expect,
+    has_warned,
     in_child,
     on_ranks,
     signal_own_group,
@@ -44,7 +45,7 @@ def assert_same(folder, results, ranks=1):
     for rank in range(ranks):
         ours, unbroken = (Path(f"{name}.{rank}.json").read_text() for name in (folder, "unbroken"))
         assert json.loads(ours) == json.loads(unbroken)
-    assert not [each.err for each in results if "RunWarning" in each.err]
+    assert not [each.err for each in results if has_warned(each.err)]
     assert {each.verdict for each in attempts(folder)} <= {None, "exact"}
 
 

@@ -19,7 +19,7 @@ import yaml
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from runmgr.config.settings import read_settings
-from tests.support import REPOSITORY, in_child, run_main, write
+from tests.support import REPOSITORY, has_warned, in_child, run_main, write
 
 LIBRARIES = "accelerate", "lightning", "transformers", "wandb", "optuna"
 # These loops are long enough for a person to interrupt.
@@ -74,7 +74,7 @@ def run_line(line):
 
 
 def without_warnings(result):
-    assert not re.search("runmgr: warning|RunWarning", result.err), result.err
+    assert not has_warned(result.err), result.err
     return result.out
 
 

@@ -25,6 +25,7 @@ from tests.support import (
     Result,
     cli,
     expect,
+    has_warned,
     in_child,
     on_ranks,
     outcome,
@@ -68,7 +69,7 @@ def train(device, training, *attempts, code=0, **options):
     else:
         command = "-m", "tests.on_accelerator", device, training, *attempts
         result = expect(in_new_python(*command, **options), code)
-    assert "RunWarning" not in result.err, result.err
+    assert not has_warned(result.err), result.err
     return result
 
 

@@ -10,7 +10,7 @@ import sys
 import pytest
 import torch
 
-from tests.support import REPOSITORY, TORCHRUN, write
+from tests.support import REPOSITORY, TORCHRUN, has_warned, write
 
 pytestmark = pytest.mark.slow
 
@@ -153,7 +153,7 @@ def test_a_stop_and_a_crash_change_no_bit(names, launcher):
             capture_output=True,
             text=True,
         )
-        assert done.returncode == 0 and "RunWarning" not in done.stderr, done.stderr
+        assert done.returncode == 0 and not has_warned(done.stderr), done.stderr
         resumes = len(names.split()) * (how in ("crash", "finish"))
         assert done.stderr.count("resuming at step") == resumes, done.stderr
     for name in names.split():

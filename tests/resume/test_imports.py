@@ -1,4 +1,4 @@
-"""Modules that only an `import` inside a function leads to. Each attempt is a new interpreter."""
+"""What only an `import` inside a function leads to. Each attempt is a new interpreter."""
 
 import subprocess
 import sys
@@ -8,7 +8,7 @@ import pytest
 
 from runmgr import Run
 from runmgr.store.record import read_record
-from tests.support import write
+from tests.support import has_warned, write
 
 NOISE = """
 import random
@@ -100,4 +100,55 @@ def test_a_checkpoint_has_nothing_imported_that_the_code_does_not_import():
     Path("imported").unlink()
     write("main.py", MAIN.format(top="", work="    return 0"))
     assert "noise: the code has not imported it" in python("never").stderr
+    assert not Path("imported").exists()
+
+
+LIBRARY = """
+import collections, enum, random
+
+random.random()
+Pair = collections.namedtuple("Pair", "first second")
+Mode = enum.Enum("Mode", "FAST")
+
+class Scale:
+    factor = 3
+
+def halve(number):
+    return number / 2
+"""
+USING_IT = """
+    global math, exp, halve, made
+    if step == 2:
+        import math
+        from numpy import exp
+        from late.inner import Mode, Pair, Scale, halve
+        made = Pair(Mode.FAST, Scale())
+    if step == 6:
+        import late.inner
+    return step > 1 and (halve(exp(math.pi)), made.first.name, made.second.factor)
+"""
+
+
+def write_a_user_of_a_library(work):
+    write("site-packages/late/__init__.py", "open('imported', 'w').close()")
+    write("site-packages/late/inner.py", LIBRARY)
+    write("main.py", MAIN.format(top="sys.path.append('site-packages')", work=work))
+
+
+def test_what_training_has_imported_from_a_library_comes_back():
+    write_a_user_of_a_library(USING_IT)
+    assert [python(stop).returncode for stop in "34"] == [75, 75]
+    last, plain = python("never"), python("plain")
+    assert (last.stdout, has_warned(last.stderr)) == (plain.stdout, False), last.stderr
+    assert "FAST" in plain.stdout
+    assert [each.verdict for each in read_record(Run("run")._folder).attempts[1:]] == ["exact"] * 2
+
+
+def test_no_library_is_imported_that_the_code_does_not_import():
+    write_a_user_of_a_library(USING_IT)
+    assert python("3").returncode == 75
+    Path("imported").unlink()
+    write_a_user_of_a_library("    return halve, made, math, exp")
+    said = python("never").stderr
+    assert "`from late.inner import halve`" in said and "`import math`" in said
     assert not Path("imported").exists()

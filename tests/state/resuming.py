@@ -1,12 +1,14 @@
 """Comparing a training that is stopped after every step with the same code under plain loops."""
 
 import signal
+import threading
 import warnings
 
 import pytest
 
 from runmgr import Run, RunWarning
 from runmgr.objects.compare import fingerprint
+from tests import stops
 from tests.support import unseed
 
 
@@ -86,3 +88,17 @@ def save(**objects):
 def load(**objects):
     with Run("run") as run:
         return run.restore(**objects)
+
+
+def beside_plain(training, places=(2, 1)):
+    """Its result under plain loops, and after stops at these places, of which nothing is said."""
+    results = threading.local()
+
+    def noting(run, tick):
+        results.last = training(run, tick)
+
+    plainly(noting)
+    expected = results.last
+    assert {stops.attempt(noting, stop_at=at).said for at in (*places, None)} == {""}
+    assert results.last is not expected
+    return results.last, expected

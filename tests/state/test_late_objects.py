@@ -22,7 +22,7 @@ from scipy.spatial.transform import Rotation
 from sklearn import cluster, ensemble
 
 from runmgr import Run
-from tests.state.resuming import plainly
+from tests.state.resuming import beside_plain
 from tests.stops import attempt, attempts
 from tests.support import cli, on_ranks, write
 
@@ -59,6 +59,7 @@ COME_BACK = {
     "a module": (lambda: SimpleNamespace(backend=torch), lambda held: held.backend.ones(1)),
     "hints": (lambda: [eval(each, vars(typing)) for each in HINTS], str),
     "newer hints": (lambda: dict[str, list[int]], str),
+    "a union": (lambda: int | None, lambda hint: hint == int | None),
     "a generator": (lambda: begun(n for n in range(9)), next),
 }
 STOP = {
@@ -83,9 +84,9 @@ def each_of(table):
     return pytest.mark.parametrize(("make", "use"), table.values(), ids=table)
 
 
-def in_a_step(make, use):
+def in_a_step(make, use, in_the_set_up=lambda: None):
     def training(run, tick):
-        held, seen = None, []
+        held, seen = in_the_set_up(), []
         for step in run.steps(until=6):
             held = make() if step == 1 else held
             seen.append(repr(use(held)))
@@ -152,28 +153,9 @@ def between_two_loops(make, use):
     return training
 
 
-def in_the_set_up_too(make, use):
-    def training(run, tick):
-        held, seen = make(), []
-        for step in run.steps(until=6):
-            held = make() if step == 1 else held
-            seen.append(repr(use(held)))
-            tick()
-        return seen
-
-    return training
-
-
 def assert_exact_in_silence(training):
-    results = threading.local()
-
-    def noting(run, tick):
-        results.last = training(run, tick)
-
-    plainly(noting)
-    expected, results.last = results.last, None
-    assert [attempt(noting, stop_at=at).said for at in (4, None)] == ["", ""]
-    assert (results.last, attempts()[-1].verdict) == (expected, "exact")
+    found, expected = beside_plain(training, places=[4])
+    assert (found, attempts()[-1].verdict) == (expected, "exact")
 
 
 @each_of(COME_BACK)
@@ -199,7 +181,7 @@ def test_what_the_code_makes_again_is_no_cause_for_a_warning(place, make, use):
 
 @each_of(STOP)
 def test_one_that_replaces_the_set_ups_is_named_just_if_it_stops_the_resume(make, use):
-    first, second = (attempt(in_the_set_up_too(make, use), stop_at=at) for at in (4, None))
+    first, second = (attempt(in_a_step(make, use, make), stop_at=at) for at in (4, None))
     assert (WARNING in first.said) == ("cannot be put back" in second.said)
 
 

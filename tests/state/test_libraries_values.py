@@ -21,22 +21,8 @@ from torch.optim import swa_utils
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-from tests.state.resuming import plainly
+from tests.state.resuming import beside_plain
 from tests.stops import assert_exact, attempt, attempts, learn, parts, resumed
-
-
-def beside_plain(training):
-    """Its result under plain loops, and after two stops."""
-    results = threading.local()
-
-    def noting(run, tick):
-        results.last = training(run, tick)
-
-    plainly(noting)
-    expected = results.last
-    assert [attempt(noting, stop_at=at).said for at in (2, 1, None)] == ["", "", ""]
-    assert results.last is not expected
-    return results.last, expected
 
 
 def mixed():
