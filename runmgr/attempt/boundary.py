@@ -22,8 +22,10 @@ from runmgr.resume.replay import Replay
 from runmgr.store.manifest import Occasion
 from runmgr.store.record import Cause, Ending
 from runmgr.tensors import cuda_graphs
+from runmgr.tracked.capture import Capture
 
 _TICK_SECONDS = 0.2
+_PATIENCE = 10.0  # Seconds that a save waits for an update. Slurm kills a job 30 after its signal.
 
 
 class Due(enum.IntFlag):
@@ -42,6 +44,7 @@ class Due(enum.IntFlag):
     FAILED = enum.auto()  # A rank's background thread has an error to raise.
     FINDING = enum.auto()  # A rank has found that the resume is not exact.
     DOUBT = enum.auto()  # A rank holds something that only its epoch's code could make again.
+    NOW = enum.auto()  # A rank sees no use in waiting for an update.
     SAVE = ASKED | COUNTED | TIMED
     STOP = SIGNAL | INTERRUPT | REQUEST
 
@@ -105,6 +108,7 @@ class Boundary:
         self._has_saved_for_stop = False
         self._last_save = time.monotonic()
         self._next_tick = 0.0
+        self._deadline = math.inf  # While a save waits for an update.
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -155,6 +159,8 @@ class Boundary:
             due |= Due.FAILED
         if self._checks.has_findings():
             due |= Due.FINDING
+        if due and (now >= self._deadline or not self._keeper.awaits_update):
+            due |= Due.NOW
         return due
 
     def vote(self, place: Place, own: Due = NOTHING) -> Due:
@@ -183,7 +189,7 @@ class Boundary:
             other.ask(due & Due.STOP)
         return due
 
-    def save_if(self, due: Due, metrics: bool = True) -> None:
+    def save_if(self, due: Due, metrics: bool = True, ready: Capture | None = None) -> None:
         """One checkpoint serves every reason that is due."""
         is_stopping = bool(due & Due.STOP) and not self._has_saved_for_stop
         if is_stopping:
@@ -199,16 +205,26 @@ class Boundary:
             if pacer:
                 pacer.begin(now, self._saver.is_interim)
             self._role.mark_progress(self._replay.position.step, is_final=True)
-            self._keeper.save(metrics, bool(due & (Due.WAIT | Due.STOP)), self._occasion)
+            self._keeper.save(metrics, bool(due & (Due.WAIT | Due.STOP)), self._occasion, ready)
             if pacer:
                 pacer.go_on(time.monotonic())
             self._due &= Due.STOP
             self.is_dirty = False
-            self._last_save = time.monotonic()
+            self._last_save, self._deadline = time.monotonic(), math.inf
 
-    def answer(self, due: Due) -> None:
+    def answer_between_steps(self, due: Due) -> None:
+        """No checkpoint can hold a graph that spans steps. So wait for the update that uses it."""
+        if due & (Due.ASKED | Due.NOW) or not (self.is_dirty and due & (Due.SAVE | Due.STOP)):
+            self.answer(due)
+        elif self._deadline == math.inf:
+            if capture := self._keeper.capture_without_graph():
+                self.answer(due, capture)
+            else:
+                self._deadline = time.monotonic() + _PATIENCE
+
+    def answer(self, due: Due, ready: Capture | None = None) -> None:
         """Save if that is due, and then stop if that is."""
-        self.save_if(due)
+        self.save_if(due, ready=ready)
         if due & Due.STOP and self.may_stop():
             self.stop = self.why_stopping()
             step = self._replay.position.step

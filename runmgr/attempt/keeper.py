@@ -1,6 +1,7 @@
 """The user's objects in one attempt: tracked and loaded, then captured for each checkpoint."""
 
 import functools
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -59,6 +60,7 @@ class Keeper:
         self._settled: set[int] = set()  # The modules whose DDP buckets are.
         self._steps = 0
         self._has_optimizer_stepped = self._are_buffers_ready = False
+        self._has_updated = True  # In the latest step.
         self._scored: dict[str, Any] | None = None  # The weights at `run.save(metrics)`.
         self._is_torn = False
         self._has_loaded = False  # Whether the code has loaded a checkpoint since then.
@@ -112,7 +114,7 @@ class Keeper:
         self._checks.on_log(step, self._logbook.log(step, values))
 
     def before_step(self) -> None:
-        self._steps += 1
+        self._steps, self._has_updated = self._steps + 1, False
         if not self._are_buffers_ready and self._steps > 1 and self._is_state_complete():
             self._are_buffers_ready = True
             self._saver.prepare(self._capture)
@@ -127,7 +129,7 @@ class Keeper:
         return self._has_optimizer_stepped or not optimizers or any(o.state for o in optimizers)
 
     def before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        self._has_optimizer_stepped = True
+        self._has_optimizer_stepped = self._has_updated = True
         self._saver.release_optimizers()
         if self._replay.is_replaying and self._start.restorer:
             self._start.restorer.before_step(optimizer)
@@ -178,6 +180,19 @@ class Keeper:
         self._capture()
         self._unnamed.obstacles.settle()
 
+    @property
+    def awaits_update(self) -> bool:
+        return not self._has_updated and bool(self._tracker.of_kind(OPTIMIZER))
+
+    def capture_without_graph(self) -> Capture | None:
+        """For a save at this place. None if any rank holds a part of an autograd graph."""
+        self._saver.wait()
+        started = time.monotonic()
+        with bulk.no_collection():
+            capture = self._capture()
+        self._saver.blocked += time.monotonic() - started
+        return None if any(self._ranks.each(lambda: capture.has_graph)) else capture
+
     def _capture(self) -> Capture:
         random_state = self._generators.global_state()
         if self._start.restorer:
@@ -200,7 +215,7 @@ class Keeper:
         self._generators.set_global_state(random_state)
         return capture
 
-    def save(self, metrics: bool, wait: bool, occasion: Occasion) -> None:
+    def save(self, metrics: bool, wait: bool, occasion: Occasion, ready: Capture | None) -> None:
         if not (self._tracker.objects or self._tracker.carried or self._replay.loops):
             self._role.warn_once("The checkpoint holds no model: pass yours to run.restore first.")
         if metrics and self._has_loaded and self.rescored():
@@ -213,4 +228,5 @@ class Keeper:
             )
         self._scored = None
         self._are_buffers_ready |= self._steps > 0 and self._is_state_complete()
-        self._saver.save(self._capture, self._replay.position, metrics, wait, occasion)
+        capture = (lambda: ready) if ready else self._capture
+        self._saver.save(capture, self._replay.position, metrics, wait, occasion)

@@ -298,7 +298,7 @@ class Loops:
                 return False
             replay.reach_step()
             if due and can_save and not due & Due.AHEAD:
-                boundary.answer(due)
+                boundary.answer_between_steps(due)
             self._keeper.before_step()
             feed.forget()
 

@@ -204,7 +204,7 @@ class Saver:
                 "Optimizer state was changed outside optimizer.step() while it was being copied. "
                 "That save was dropped and is taken again; from now on all is copied at once."
             )
-        documents, late, kinds, weights, frozen = capture()
+        documents, late, kinds, weights, frozen, _ = capture()
         documents, parts, sharing = self._plan(documents, frozen)
         weights = {
             file: {name: label for name, label in labels.items() if name in documents[file].tensors}

@@ -177,8 +177,10 @@ class Graph:
             self.origins[path] = search.baseline.path(number)
         window = self._window(value) or self._twin(value)
         trimmings = None if is_root else self._trimmings(value)
+        is_tensor = isinstance(value, torch.Tensor)
+        self._shared.has_graph |= is_tensor and not value.is_leaf
         # Tensors are tied by their names.
-        is_data = isinstance(value, torch.Tensor) and not (window or self._is_marked(value))
+        is_data = is_tensor and not (window or self._is_marked(value))
         if (trimmings is not None or not is_data) and (same := self._same(key)):
             return same
         has_identity = (role := parts.shape_of(kind).role) in _WITH_IDENTITY

@@ -31,6 +31,7 @@ class Shared:
         self.packs: list[Placed] = []
         self.twins: Twins = defaultdict(dict)  # The tensors in those packs.
         self.tensors: list[tuple[Any, torch.Tensor]] = []  # The other tensors, with their nodes.
+        self.has_graph = False  # Whether any tensor is a result that autograd has recorded.
         self.unpacker = Unpacker()  # For stored packs that are encoded again.
         self._numbers: dict[int, int] = {}
         self._marked: set[int] = set()

@@ -23,6 +23,7 @@ class Capture(NamedTuple):
     kinds: dict[str, str]
     weights: dict[str, dict[str, str]]  # By file and name: what to call each that must be finite.
     frozen: dict[str, list[str]]  # By a module's file: the tensors that take no gradient.
+    has_graph: bool = False  # Whether it has cut a tensor off its autograd graph.
 
 
 class Rest(Protocol):
@@ -63,8 +64,9 @@ class Capturing:
                     return None
         self.current = None
         tree["loop"] = {key: trainer.encode(value, f"loop/{key}") for key, value in loop.items()}
+        has_graph = trainer.shared.has_graph
         capture.documents[self._file] = trainer.document(tree)
-        return capture
+        return capture._replace(has_graph=has_graph)
 
     def _add(self, name: str, stored: Stored, tracked: Tracked | None) -> None:
         trainer, tree, capture, lookup = self._trainer, self._tree, self._capture, self._lookup
