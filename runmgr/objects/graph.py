@@ -491,7 +491,8 @@ class Graph:
         is_parameter = bool(self._depth) and isinstance(tensor, torch.nn.Parameter)
         if self._scope.is_unnamed and self._scope.owner_of(tensor):
             return True
-        return is_parameter or (tensor.requires_grad and (tensor.is_leaf or not self._is_whole))
+        is_saved = bool(self._scope.search) and not self._encoder.is_for_comparing
+        return is_parameter or (tensor.requires_grad and (tensor.is_leaf or is_saved))
 
     def _first_time(self, value: Any, path: str, is_root: bool) -> Any:
         kind: type = type(value)

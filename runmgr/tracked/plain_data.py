@@ -91,6 +91,8 @@ class _Flattening:
                 return self._referred(name)
             case Reference():
                 return self._other(value.name)
+            case Composed(how="graph"):
+                return self.plain(value.pieces[0], name)
             case Supplied() | Link() | Composed() | Kept():
                 return None
             case Window():

@@ -47,12 +47,14 @@ def test_so_does_a_save_that_is_due_by_the_count():
 
 
 @pytest.mark.parametrize("cause", ["time", "run.save"])
-def test_a_checkpoint_that_could_not_wait_stops_the_resume(cause, monkeypatch):
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_checkpoint_that_could_not_wait_stops_the_resume(is_named, cause, monkeypatch):
     if cause == "time":
         monkeypatch.setattr(boundary, "_PATIENCE", 0)
-    outcome = resumed(lambda run, tick: through_time(run, tick, asks=cause != "time"), 1)
+    outcome = resumed(lambda run, tick: through_time(run, tick, is_named, cause != "time"), 1)
     assert "whose autograd graph no checkpoint can hold" in outcome.said
     assert attempts()[1].first_step == (2 if cause == "time" else 1)
+    assert not is_named or Run("run").latest().load("state.hidden").shape == (3, 2)
 
 
 def test_gradients_that_add_up_are_no_cause_to_wait():
