@@ -177,7 +177,7 @@ class Loops:
                 self._after_yield(call)
                 due = boundary.vote(Place.EPOCH_END)
                 if position.epoch < n and not position.is_finished:
-                    boundary.answer(due)
+                    boundary.answer_between_steps(due)
             self._end_outermost(due)
 
     def _end_epoch(self) -> None:

@@ -2,7 +2,7 @@
 
 This happens more than once in a resume. Before the last time, code that has yet to run again may
 still make what is missing, and must not find its own work done. So until then nothing is reported,
-no iterator is moved, and no layers or hooks are touched.
+no iterator is moved, and no layers, groups or hooks are touched.
 """
 
 import re
@@ -35,7 +35,8 @@ _LAYERS_AND_HOOKS = {k for k, v in vars(torch.nn.Module()).items() if isinstance
 
 
 def _is_structure(attribute: Any) -> bool:
-    return attribute in _LAYERS_AND_HOOKS or str(attribute).startswith("_optimizer_")
+    is_optimizers = attribute == "param_groups" or str(attribute).startswith("_optimizer_")
+    return is_optimizers or attribute in _LAYERS_AND_HOOKS
 
 
 def _turn(target: Any) -> tuple[bool, bool]:

@@ -191,6 +191,7 @@ class Restorer:
                 for n, e in objects.items()
                 if e.is_found and n in self._kinds and n not in self._loaded
             ]
+            due += [each.name for each in self._optimizers() if each.has_other_parameters()]
             ready = self._all_stored(due)
             self._load_now({n: s for n, s in ready.items() if not objects[n].waits_for_code(s)})
         lookup.close()

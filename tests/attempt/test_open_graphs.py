@@ -40,6 +40,25 @@ def test_a_stop_waits_for_the_update(is_named):
     assert [(e.first_step, e.verdict) for e in attempts()[1:]] == [(4, "exact"), (8, "exact")]
 
 
+def test_even_past_the_end_of_an_epoch():
+    def training(run, tick):
+        policy, scores = nn.Linear(2, 1), []
+        optimizer = torch.optim.Adam(policy.parameters())
+        for _ in run.epochs(4):
+            for _ in run.steps(range(2)):
+                scores.append(policy(torch.randn(2)).sin())
+                if len(scores) == 3:
+                    sum(scores).backward()
+                    optimizer.step()
+                    scores.clear()
+                tick()
+        return policy.weight.tolist()
+
+    found, expected = beside_plain(training)
+    assert found == expected
+    assert [each.first_step for each in attempts()[1:]] == [3, 6]
+
+
 def test_so_does_a_save_that_is_due_by_the_count():
     outcome = resumed(through_time, 7, Crash, save_every=3)
     assert outcome[:2] == (attempt(through_time, "unbroken").result, "")

@@ -155,7 +155,9 @@ class TrackedModule(Tracked):
         for key in stored.extras["rebound"] if self._is_same_code(stored) else ():
             owner, dot, name = key.rpartition(".")
             part = view.parts.get(owner + dot)
-            if part is not None and not sharded.is_sharded(part._buffers.get(name)):
+            if part is None or name in part._parameters:
+                continue
+            if not sharded.is_sharded(part._buffers.get(name)):
                 found[key] = part, name
         return found
 

@@ -150,6 +150,9 @@ class TrackedOptimizer(Tracked):
         return [getattr(self.value, "state", None), *own]
 
     def stored_contents(self, lookup: Lookup) -> list[Any]:
+        """Its state says which tensors it trains only if they all have names."""
+        if None in lookup.keys_of(optimizers.parameters(self.value)):
+            return []
         groups = self.value.param_groups
         return [
             groups,
@@ -215,7 +218,8 @@ class TrackedOptimizer(Tracked):
             return held
         ids = set(map(id, held))
         strangers = [p for p in named if p is not None and id(p) not in ids]
-        if (strangers or len(named) != len(held)) and self._may_regroup(stored):
+        here, there = map(optimizers.sizes, (self.value.param_groups, stored.state["param_groups"]))
+        if (strangers or here != there) and self._may_regroup(stored):
             if len(named) == len(held):  # One without a name stays as it is.
                 named = [old if new is None else new for old, new in zip(held, named, strict=True)]
             if all(parameter is not None for parameter in named):
@@ -306,6 +310,11 @@ class TrackedOptimizer(Tracked):
     def note_step(self) -> None:
         if self._watch:
             self._watch.has_stepped = True
+
+    def has_other_parameters(self) -> bool:
+        """Than when it was loaded."""
+        held = optimizers.parameters(self.value)
+        return bool(self._owners) and set(map(id, held)) != set(map(id, self._owners))
 
     def load_lightly(self, stored: Stored, lookup: Lookup) -> bool:
         if self._watch is None or self.is_twofold or not optimizers.is_torchs_own(self.value):
