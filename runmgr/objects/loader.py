@@ -621,7 +621,9 @@ class Loader:
         on_backward = self._program.on_backward
         with torch.enable_grad():
             (start := tensor.detach().requires_grad_()).register_hook(lambda _: on_backward(path))
-            return start.clone()
+            result = start.clone()
+        result.data = tensor  # It may be a view of a weight.
+        return result
 
 
 _COMPOSERS: dict[str, Callable[..., Any]] = {

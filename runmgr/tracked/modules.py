@@ -238,6 +238,7 @@ def misfits(view: View, live: Mapping[str, Any], saved: Mapping[str, Any]) -> st
 def extras(view: View) -> dict[str, Any]:
     """Modes, frozen parameters and live gradients."""
     parameters = view.tensors("_parameters")
+    learning = {name: each for name, each in _leaf_buffers(view).items() if each.requires_grad}
     # After a forward pass under `no_sync` or `no_grad`, DDP's next one broadcasts no buffers.
     synced = {
         prefix: vars(each)[_SYNCED] for prefix, each in view.wrappers if _SYNCED in vars(each)
@@ -245,8 +246,15 @@ def extras(view: View) -> dict[str, Any]:
     return ({"synced": synced} if synced else {}) | {
         "eval": [prefix for prefix, part in view.parts.items() if not part.training],
         "frozen": [name for name, p in parameters.items() if not p.requires_grad],
-        "grads": {name: p.grad for name, p in parameters.items() if p.grad is not None},
+        "learning": list(learning),
+        "grads": {k: p.grad for k, p in (parameters | learning).items() if p.grad is not None},
     }
+
+
+def _leaf_buffers(view: View) -> dict[str, Any]:
+    """A buffer may take a gradient too."""
+    found = view.kept_buffers().items()
+    return {name: each for name, each in found if has_shape(name, each) and each.is_leaf}
 
 
 def grads_are_shared(view: View) -> bool:
@@ -268,6 +276,10 @@ def load_extras(view: View, saved: Mapping[str, Any]) -> None:
         if not torch.nn.parameter.is_lazy(parameter):
             parameter.requires_grad = name not in frozen
             set_grad(parameter, saved["grads"].get(name))
+    for name, buffer in _leaf_buffers(view).items() if "learning" in saved else ():
+        if buffer.requires_grad or name in saved["learning"]:
+            buffer.requires_grad = name in saved["learning"]
+            set_grad(buffer, saved["grads"].get(name))
 
 
 def stamps(named: Mapping[str, nn.Module]) -> dict[str, Any]:

@@ -193,7 +193,7 @@ class TrackedModule(Tracked):
                 part._buffers[name] = torch.empty_like(
                     saved, device=getattr(live, "device", device)
                 )
-            elif key not in state and name in part._buffers:
+            elif key not in state and name in part._buffers and key in view.kept_buffers():
                 part._buffers[name] = None
             changed = True
             self._rebound.add(key)

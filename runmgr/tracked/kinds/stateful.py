@@ -7,9 +7,10 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from runmgr.objects import parts
+from runmgr.objects.compare import difference
 from runmgr.objects.graph import Scope
 from runmgr.objects.records import Composed, Instance, Supplied, everything_in
-from runmgr.tensors import sharded
+from runmgr.tensors import layouts, sharded
 from runmgr.tracked import own_code, retune
 from runmgr.tracked.kinds.base import SCHEDULER, STATEFUL, Lookup, Stored, Tracked
 
@@ -25,11 +26,12 @@ def _has_own_code(schedule: Any) -> bool:
 
 
 def _in_state(schedule: Any) -> set[str]:
-    """The attributes that its `state_dict` holds. That has none of its functions."""
+    """The attributes that its `state_dict` holds. Of a tensor, that has only the values."""
     if _has_own_code(schedule):
         return set()
     own = parts.own_attributes(schedule)
     held = {k: own[k] for k in own.keys() & schedule.state_dict().keys()}
+    held = {k: v for k, v in held.items() if not isinstance(v, torch.Tensor)}
     return {k for k, v in held.items() if not any(map(callable, v if type(v) is list else [v]))}
 
 
@@ -100,6 +102,16 @@ class TrackedScheduler(TrackedStateful):
     def stored_attributes(self) -> dict[int, set[str]]:
         schedulers = self.value, *retune.inner_schedulers(self.value)
         return {id(each): _in_state(each) for each in schedulers}
+
+    def load(self, stored: Stored, lookup: Lookup) -> None:
+        """A tensor that has its values already stays, since others may hold it too."""
+        tensors = {k: v for k, v in vars(self.value).items() if type(v) in layouts.PLAIN}
+        super().load(stored, lookup)
+        for name, old in tensors.items():
+            if type(new := vars(self.value).get(name)) in layouts.PLAIN and not difference(
+                old, new
+            ):
+                vars(self.value)[name] = old
 
     def has_own_code(self) -> bool:
         return any(map(_has_own_code, (self.value, *retune.inner_schedulers(self.value))))
