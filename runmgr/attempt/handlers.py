@@ -7,7 +7,7 @@ import functools
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from runmgr import patching
@@ -23,7 +23,7 @@ class Handlers:
         """`held` gives a framework's objects, which a handler may change too."""
         self._more: dict[str, Any] = {}
         self._held = lambda: held() | self._more
-        self._effects: list[changes.Assignment] = []
+        self._effects: list[changes.Edit] = []
 
     def also_watch(self, value: Any) -> None:
         self._more[f"Trainer:{len(self._more)}"] = value
@@ -50,22 +50,14 @@ class Handlers:
                 (search := Search(before, Exempt(), sees_data=False)).reach(
                     [handler, *self._held().values()]
                 )
-                self._effects += [
-                    a for each in search.changed.values() for a in changes.assignments(each)
-                ]
+                self._effects += changes.edits(search.changed.values())
 
         vars(watching)["users_handler"] = handler
         return watching
 
-    @contextmanager
-    def undone(self) -> Iterator[None]:
+    def undone(self) -> AbstractContextManager[None]:
         """Within this block, the program is as if no handler had run."""
-        effects = [each for each in reversed(self._effects) if each.undo()]
-        try:
-            yield
-        finally:
-            for each in reversed(effects):
-                each.redo()
+        return changes.undone(self._effects)
 
 
 def _function_of(handler: Any) -> Any:

@@ -4,6 +4,7 @@ import os
 import re
 import types
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -284,42 +285,51 @@ def undo_data(changed: Changed) -> None:
     facet.write(changed.value, group.copies[changed.row])
 
 
-class Assignment(NamedTuple):
-    """One change of an object, which can be taken back for a while."""
+class Edit(NamedTuple):
+    """Changes to one facet of an object, which can be taken back for a while."""
 
     table: Table
     value: Any
-    key: Any  # ABSENT stands for all the items of a sequence.
-    old: Any
+    old: Any  # All of a sequence's items; or by key, those that differ.
     new: Any
 
-    def _set(self, item: Any) -> None:
-        is_whole = self.key is ABSENT
-        wanted = item if is_whole else dict(_entries(self.table, self.value)) | {self.key: item}
+    def _set(self, content: Any) -> None:
+        kept = dict(_entries(self.table, self.value)) if self.table.facet.values else None
+        wanted = content if kept is None else kept | content
         _set_parts(self.table, self.value, wanted, "", Untracked())
 
-    def undo(self) -> bool:
-        """Returns False, and does nothing, if the object has been changed again since."""
-        if self.key is ABSENT:
-            is_same = [*map(id, parts.items(self.value))] == [*map(id, self.new)]
+    @contextmanager
+    def undone(self) -> Iterator[None]:
+        """What has been changed again since stays as it is."""
+        now = _entries(self.table, self.value)
+        if self.table.facet.values:
+            new: Any = {k: v for k, v in self.new.items() if now.get(k, ABSENT) is v}
+            old: Any = {key: self.old[key] for key in new}
+        elif [*map(id, now)] == [*map(id, self.new)]:
+            old, new = self.old, self.new
         else:
-            is_same = _entries(self.table, self.value).get(self.key, ABSENT) is self.new
-        if is_same:
-            self._set(self.old)
-        return is_same
+            old = new = list(now)
+        self._set(old)
+        try:
+            yield
+        finally:
+            self._set(new)
 
-    def redo(self) -> None:
-        self._set(self.new)
+
+def edits(found: Iterable[Changed]) -> Iterator[Edit]:
+    """How these differ from a baseline that still holds on to its objects."""
+    for changed in found:
+        for table in changed.tables:
+            old, new = _first(table, changed.row), _entries(table, changed.value)
+            if table.facet.values:
+                keys = [k for k in {**old, **new} if old.get(k, ABSENT) is not new.get(k, ABSENT)]
+                old, new = ({key: each.get(key, ABSENT) for key in keys} for each in (old, new))
+            yield Edit(table, changed.value, old, new if table.facet.values else list(new))
 
 
-def assignments(changed: Changed) -> Iterator[Assignment]:
-    """How it differs from a baseline that still holds on to its objects."""
-    for table in changed.tables:
-        first, value = _first(table, changed.row), changed.value
-        if not table.facet.values:
-            yield Assignment(table, value, ABSENT, first, list(parts.items(value)))
-            continue
-        now = _entries(table, value)
-        for key in {**first, **now}:
-            if (old := first.get(key, ABSENT)) is not (new := now.get(key, ABSENT)):
-                yield Assignment(table, value, key, old, new)
+@contextmanager
+def undone(made: list[Edit]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for each in reversed(made):
+            stack.enter_context(each.undone())
+        yield

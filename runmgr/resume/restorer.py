@@ -28,7 +28,7 @@ from runmgr.tracked.reader import Saved, Sharing
 from runmgr.tracked.results import LoopKey, Results
 from runmgr.tracked.telling import shown as shown_path
 from runmgr.tracked.tracker import Stored
-from runmgr.tracked.unnamed import Unnamed
+from runmgr.tracked.unnamed import MODELS, Unnamed
 
 
 class Restorer:
@@ -134,6 +134,9 @@ class Restorer:
             self._load(ready, lookup)
             lookup.is_last_load = self._is_before_loops
             self._change_named(ready.keys() - self._misfits, lookup, shared, decoded=names)
+            if self._notes and not (self._is_before_loops or tracker.set_up.is_over):
+                models = [name for name in ready if tracker.objects[name].kind in MODELS]
+                tracker.set_up.note_load(models, lookup.exempt)
 
     def _change_named(
         self, names: Iterable[str], lookup: Lookup, shared: Sharing, decoded: Container[str] = ()

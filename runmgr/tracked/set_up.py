@@ -8,9 +8,9 @@ import numpy as np
 import torch
 import xxhash
 
-from runmgr.objects import foresight, parts, recipes, services, tally
+from runmgr.objects import changes, foresight, parts, recipes, services, tally
 from runmgr.objects.baseline import Baseline
-from runmgr.objects.search import give_up_unreached, note_data
+from runmgr.objects.search import Exempt, Search, give_up_unreached, note_data
 from runmgr.tensors.bulk import Numbers
 
 _NUMBERS = (bool, int, float, type(None))
@@ -25,6 +25,7 @@ class SetUp:
         self.is_over = False
         self.awaits_state = False  # Whether a checkpoint has yet to be put back.
         self.loaded: list[Any] = []  # What loading has made. It is training's, not the set-up's.
+        self.loads: list[changes.Edit] = []  # What it has assigned in the objects of the set-up.
         self.containers: set[str] = set()  # The roots that are stored whole.
         self._held_outside: dict[str | None, Numbers] = {}
         self.settings: dict[str, int] = {}  # By class and attribute.
@@ -53,8 +54,15 @@ class SetUp:
             if groups and not self.awaits_state:
                 baseline.let_go()
 
+    def note_load(self, roots: Collection[str], exempt: Exempt) -> None:
+        """These are noted again at the first loop, and must then have their first paths."""
+        search = Search(baseline := self.baseline, exempt, sees_data=False)
+        search.reach(map(baseline.root, roots))
+        own = (each for n, each in search.changed.items() if baseline.path(n)[0] in roots)
+        self.loads += changes.edits(own)
+
     def end(self) -> None:
-        self.is_over, self.loaded, self._roots = True, [], {}
+        self.is_over, self.loaded, self.loads, self._roots = True, [], [], {}
 
     def add_late(self, roots: Mapping[str, Any], known: list[Any], apart: list[Any]) -> None:
         """What a resume makes again in the same way. `known` lead to all the rest that is used."""

@@ -136,7 +136,7 @@ class Unnamed:
 
     def begin_loop(self) -> None:
         """An outermost loop begins."""
-        with self._guarded():
+        with self._guarded(), changes.undone(self.tracker.set_up.loads):
             self._begin_loop()
         self.tracker.set_up.end()
 

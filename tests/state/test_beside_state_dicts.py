@@ -72,3 +72,32 @@ def test_a_buffer_that_stops_being_persistent_keeps_its_values():
         return layer.count
 
     resumes_exactly(training)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "model.first, model.second = model.second, model.first",
+        "model.first = model[1].deeper",
+        "optimizer.first, model.second = model[1].deeper, optimizer.first",
+        "model.a, model.b = model.b, model.a",
+        "model.a = model.a * 2 if model.a is kept else kept",
+    ],
+)
+def test_what_training_moves_within_a_named_object_is_moved_once(change):
+    def training(run, tick):
+        model, seen = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), []
+        optimizer = torch.optim.SGD(model.parameters())
+        model.first, model.second, model[1].deeper, optimizer.first = [1], [2], [3], [4]
+        model.register_buffer("a", kept := torch.zeros(1))
+        model.register_buffer("b", torch.ones(1))
+        run.restore(model=model, optimizer=optimizer)
+        for step in run.steps(until=6):
+            if step in (2, 5):
+                exec(change, {"model": model, "optimizer": optimizer, "kept": kept})
+            model[1].deeper.append(step), model.a.add_(1)
+            seen.append(repr([model.first, model.second, optimizer.first, model.a, model.b, kept]))
+            tick()
+        return seen
+
+    resumes_exactly(training)
