@@ -12,8 +12,6 @@ from typing import Any
 
 from runmgr import patching
 from runmgr.objects import changes, parts
-from runmgr.objects.baseline import Baseline
-from runmgr.objects.search import Exempt, Search
 
 
 class Handlers:
@@ -43,14 +41,8 @@ class Handlers:
 
     def _watching(self, handler: Callable[..., Any]) -> Callable[..., Any]:
         def watching(*arguments: Any) -> Any:
-            (before := Baseline()).add({"handler": handler, **self._held()})
-            try:
+            with changes.noting_edits({"handler": handler, **self._held()}, self._effects):
                 return handler(*arguments)
-            finally:
-                (search := Search(before, Exempt(), sees_data=False)).reach(
-                    [handler, *self._held().values()]
-                )
-                self._effects += changes.edits(search.changed.values())
 
         vars(watching)["users_handler"] = handler
         return watching

@@ -3,7 +3,7 @@
 import os
 import re
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from runmgr.objects.baseline import Baseline, Group, Table, label
 from runmgr.objects.loader import Loader
 from runmgr.objects.parts import ABSENT
 from runmgr.objects.records import Composed, Delta, Kept, Whole
-from runmgr.objects.search import Changed, Search
+from runmgr.objects.search import Changed, Exempt, Search
 
 MayUndo = Callable[[Any, Any], bool]  # Of a key, and the value that it had in the baseline.
 _WORD = re.compile(r"[\w*?-]+")
@@ -316,8 +316,18 @@ class Edit(NamedTuple):
             self._set(new)
 
 
-def edits(found: Iterable[Changed]) -> Iterator[Edit]:
-    """How these differ from a baseline that still holds on to its objects."""
+@contextmanager
+def noting_edits(roots: Mapping[str, Any], made: list[Edit]) -> Iterator[None]:
+    """Adds to `made` what the block assigns in all that these lead to."""
+    (before := Baseline()).add(roots)
+    try:
+        yield
+    finally:
+        (search := Search(before, Exempt(), sees_data=False)).reach(roots.values())
+        made += _edits(search.changed.values())
+
+
+def _edits(found: Iterable[Changed]) -> Iterator[Edit]:
     for changed in found:
         for table in changed.tables:
             old, new = _first(table, changed.row), _entries(table, changed.value)

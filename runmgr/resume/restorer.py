@@ -12,6 +12,7 @@ import torch
 from runmgr.config.hparams import Change, same
 from runmgr.errors import CheckpointError, Misfit
 from runmgr.messages import failing_to, listed, notice, warn
+from runmgr.objects.changes import noting_edits
 from runmgr.objects.compare import fingerprint
 from runmgr.objects.graph import Scope
 from runmgr.objects.records import fit_tree
@@ -130,13 +131,17 @@ class Restorer:
             elif loops < (stored.replaced_in or 0) or live.waits_for_code(stored):
                 continue
             ready[name] = stored
-        with closing(self._lookup(is_last=self._saved is None)) as lookup:
+        # These are noted again at the first loop, where each path must mean what it first did.
+        is_early = self._notes and not (self._is_before_loops or tracker.set_up.is_over)
+        early = {name: tracker.objects[name] for name in ready if is_early}
+        models = {name: each.value for name, each in early.items() if each.kind in MODELS}
+        with (
+            noting_edits(models, tracker.set_up.loads),
+            closing(self._lookup(is_last=self._saved is None)) as lookup,
+        ):
             self._load(ready, lookup)
             lookup.is_last_load = self._is_before_loops
             self._change_named(ready.keys() - self._misfits, lookup, shared, decoded=names)
-            if self._notes and not (self._is_before_loops or tracker.set_up.is_over):
-                models = [name for name in ready if tracker.objects[name].kind in MODELS]
-                tracker.set_up.note_load(models, lookup.exempt)
 
     def _change_named(
         self, names: Iterable[str], lookup: Lookup, shared: Sharing, decoded: Container[str] = ()

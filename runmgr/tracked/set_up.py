@@ -10,7 +10,7 @@ import xxhash
 
 from runmgr.objects import changes, foresight, parts, recipes, services, tally
 from runmgr.objects.baseline import Baseline
-from runmgr.objects.search import Exempt, Search, give_up_unreached, note_data
+from runmgr.objects.search import give_up_unreached, note_data
 from runmgr.tensors.bulk import Numbers
 
 _NUMBERS = (bool, int, float, type(None))
@@ -53,13 +53,6 @@ class SetUp:
         finally:
             if groups and not self.awaits_state:
                 baseline.let_go()
-
-    def note_load(self, roots: Collection[str], exempt: Exempt) -> None:
-        """These are noted again at the first loop, and must then have their first paths."""
-        search = Search(baseline := self.baseline, exempt, sees_data=False)
-        search.reach(map(baseline.root, roots))
-        own = (each for n, each in search.changed.items() if baseline.path(n)[0] in roots)
-        self.loads += changes.edits(own)
 
     def end(self) -> None:
         self.is_over, self.loaded, self.loads, self._roots = True, [], [], {}

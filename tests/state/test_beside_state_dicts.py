@@ -26,6 +26,10 @@ def a_scheduler_holds_a_weight(layer, held):
     held.scheduler.watched = layer.bias
 
 
+def a_scheduler_shares_a_list(layer, held):
+    held.scheduler.steps = held.steps
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -33,6 +37,7 @@ def a_scheduler_holds_a_weight(layer, held):
         a_buffer_becomes_a_parameter,
         a_variable_is_a_view_of_a_weight,
         a_scheduler_holds_a_weight,
+        a_scheduler_shares_a_list,
     ],
 )
 @pytest.mark.parametrize("is_named", [False, True])
@@ -42,6 +47,7 @@ def test_it_is_as_under_plain_python(change, is_named):
         optimizer = torch.optim.Adam(layer.parameters(), 0.1)
         scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 9)
         held, seen = SimpleNamespace(optimizer=optimizer, scheduler=scheduler, row=None), []
+        held.steps = []
         if is_named:
             run.restore(layer=layer, optimizer=optimizer, scheduler=scheduler)
         for step in run.steps(until=6):
@@ -53,6 +59,8 @@ def test_it_is_as_under_plain_python(change, is_named):
             watched = layer.scale, layer.scale.grad, held.row, vars(scheduler).get("watched")
             seen += [each.tolist() for each in watched if each is not None]
             del watched
+            held.steps.append(step)
+            seen.append(len(vars(scheduler).get("steps", ())))
             tick()
         return seen
 

@@ -1,16 +1,18 @@
 """Tracked objects that have `state_dict` and `load_state_dict`."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from runmgr.errors import CheckpointError
 from runmgr.objects import parts
-from runmgr.objects.compare import difference
+from runmgr.objects.compare import fingerprint
 from runmgr.objects.graph import Scope
 from runmgr.objects.records import Composed, Instance, Supplied, everything_in
-from runmgr.tensors import layouts, sharded
+from runmgr.tensors import sharded
 from runmgr.tracked import own_code, retune
 from runmgr.tracked.kinds.base import SCHEDULER, STATEFUL, Lookup, Stored, Tracked
 
@@ -26,13 +28,11 @@ def _has_own_code(schedule: Any) -> bool:
 
 
 def _in_state(schedule: Any) -> set[str]:
-    """The attributes that its `state_dict` holds. Of a tensor, that has only the values."""
+    """The attributes that its `state_dict` holds. Of a list or a tensor, that has only a copy."""
     if _has_own_code(schedule):
         return set()
     own = parts.own_attributes(schedule)
-    held = {k: own[k] for k in own.keys() & schedule.state_dict().keys()}
-    held = {k: v for k, v in held.items() if not isinstance(v, torch.Tensor)}
-    return {k for k, v in held.items() if not any(map(callable, v if type(v) is list else [v]))}
+    return {k for k in own.keys() & schedule.state_dict().keys() if parts.is_constant(own[k])}
 
 
 class TrackedStateful(Tracked):
@@ -93,7 +93,7 @@ class TrackedScheduler(TrackedStateful):
         return {key: item for key, item in self.value.state_dict().items() if not callable(item)}
 
     def scope(self, lookup: Lookup) -> Scope:
-        # A scheduler replaces its lists and never changes them, so their sharing does not matter.
+        # Unnamed state has the sharing of its lists.
         return super().scope(lookup)._replace(keeps_sharing=False)
 
     def stored_whole(self) -> list[Any]:
@@ -104,14 +104,14 @@ class TrackedScheduler(TrackedStateful):
         return {id(each): _in_state(each) for each in schedulers}
 
     def load(self, stored: Stored, lookup: Lookup) -> None:
-        """A tensor that has its values already stays, since others may hold it too."""
-        tensors = {k: v for k, v in vars(self.value).items() if type(v) in layouts.PLAIN}
+        """An attribute that has its values already stays, since others may hold it too."""
+        before = dict(own := vars(self.value))
         super().load(stored, lookup)
-        for name, old in tensors.items():
-            if type(new := vars(self.value).get(name)) in layouts.PLAIN and not difference(
-                old, new
-            ):
-                vars(self.value)[name] = old
+        for name in own.keys() & before.keys():
+            with suppress(CheckpointError):  # It cannot be compared.
+                old, new = before[name], own[name]
+                if old is not new and fingerprint(old) == fingerprint(new):
+                    own[name] = old
 
     def has_own_code(self) -> bool:
         return any(map(_has_own_code, (self.value, *retune.inner_schedulers(self.value))))
