@@ -25,9 +25,8 @@ class Site(NamedTuple):
     builds_graph: bool
 
 
-Fields = tuple[
-    str, bool, bool, bool, bool
-]  # A `Site` in the rewritten code, whose constants are plain.
+# A `Site` in the rewritten code, whose constants are plain.
+Fields = tuple[str, bool, bool, bool, bool]
 
 
 def hook(name: str, *arguments: Any) -> ast.Call:

@@ -27,8 +27,6 @@ from runmgr.usercode import is_users_file
 
 PREFIX = "import:"  # Of their roots.
 _BY_NAME, _ANY = {"import_module", "__import__"}, "*"
-
-
 Import = tuple[str, str]  # A module, and the name that is taken from it, or else "".
 
 
@@ -117,19 +115,23 @@ class LocalImports:
                     importlib.import_module(name)
 
     def stand_ins(self) -> dict[int, Composed]:
-        found = ((_librarys(*each), each) for each in sorted(self._imports))
+        found = ((_from_library(*each), each) for each in sorted(self._imports))
         return {
             id(value): Composed("import", [*each]) for value, each in found if value is not None
         }
 
     def find(self, module: str, name: str) -> Any:
-        if (module, name) not in self._imports or (found := _librarys(module, name)) is None:
-            statement = f"from {module} import {name}" if name else f"import {module}"
-            raise Misfit(f"it came from `{statement}`, which the code has not run again")
-        return found
+        """It runs the import, since only an earlier attempt's set-up may have loaded the module."""
+        if (module, name) in self._imports:
+            with suppress(ImportError):
+                __import__(module, fromlist=[name] if name else [])
+                if (found := _from_library(module, name)) is not None:
+                    return found
+        statement = f"from {module} import {name}" if name else f"import {module}"
+        raise Misfit(f"it came from `{statement}`, which this code lacks or cannot run")
 
 
-def _librarys(module: str, name: str) -> Any:
+def _from_library(module: str, name: str) -> Any:
     """What this import has given, if that is a library's code or service. Else None."""
     if (home := sys.modules.get(module)) is None or parts.is_users(home):
         return None

@@ -129,10 +129,10 @@ USING_IT = """
 """
 
 
-def write_a_user_of_a_library(work):
+def write_a_user_of_a_library(work, top=""):
     write("site-packages/late/__init__.py", "open('imported', 'w').close()")
     write("site-packages/late/inner.py", LIBRARY)
-    write("main.py", MAIN.format(top="sys.path.append('site-packages')", work=work))
+    write("main.py", MAIN.format(top=f"sys.path.append('site-packages')\n{top}", work=work))
 
 
 def test_what_training_has_imported_from_a_library_comes_back():
@@ -142,6 +142,14 @@ def test_what_training_has_imported_from_a_library_comes_back():
     assert (last.stdout, has_warned(last.stderr)) == (plain.stdout, False), last.stderr
     assert "FAST" in plain.stdout
     assert [each.verdict for each in read_record(Run("run")._folder).attempts[1:]] == ["exact"] * 2
+
+
+def test_so_does_one_that_only_the_first_attempt_had_loaded_in_its_set_up():
+    work = "    global halve\n    if step == 1:\n        from late.inner import halve\n"
+    top = "sys.argv[1] == '3' and __import__('late.inner')"
+    write_a_user_of_a_library(f"{work}    return halve(step)", top)
+    assert python("3").returncode == 75
+    assert "(3.0, " in (last := python("never")).stdout, last.stderr
 
 
 def test_no_library_is_imported_that_the_code_does_not_import():

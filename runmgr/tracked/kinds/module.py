@@ -186,6 +186,7 @@ class TrackedModule(Tracked):
     def _follow(self, stored: Stored, state: Mapping[str, Any], lookup: Lookup) -> None:
         """Give its tensors the shapes and dtypes that training gave them."""
         view, changed = View(self.value), False
+        kept = view.kept_buffers()
         device = next((p.device for p in view.tensors("_parameters").values()), None)
         for key, (part, name) in self._rebound_in(stored, view).items():
             live, saved = part._buffers.get(name), state.get(key)
@@ -193,7 +194,7 @@ class TrackedModule(Tracked):
                 part._buffers[name] = torch.empty_like(
                     saved, device=getattr(live, "device", device)
                 )
-            elif key not in state and name in part._buffers and key in view.kept_buffers():
+            elif key not in state and key in kept:
                 part._buffers[name] = None
             changed = True
             self._rebound.add(key)
