@@ -325,6 +325,7 @@ def noting_edits(roots: Mapping[str, Any], made: list[Edit]) -> Iterator[None]:
     finally:
         (search := Search(before, Exempt(), sees_data=False)).reach(roots.values())
         made += _edits(search.changed.values())
+        before.let_go()  # It has cycles, so only the collector would free the user's objects.
 
 
 def _edits(found: Iterable[Changed]) -> Iterator[Edit]:
