@@ -199,7 +199,9 @@ class Restorer:
                 for n, e in objects.items()
                 if e.is_found and n in self._kinds and n not in self._loaded
             ]
-            due += [each.name for each in self._optimizers() if each.has_other_parameters()]
+            if regrouped := [e.name for e in self._optimizers() if e.has_other_parameters()]:
+                self._read_again_if_changed()
+                due += regrouped
             ready = self._all_stored(due)
             self._load_now({n: s for n, s in ready.items() if not objects[n].waits_for_code(s)})
         lookup.close()

@@ -27,7 +27,8 @@ SCRIPT = """
         model = nn.parallel.DistributedDataParallel(model)
     optimizer = Anchored(model.parameters(), 0.01)
     for epoch in range(3):
-        for x, y in DataLoader(Noisy(), 4, shuffle=True):
+        order = torch.Generator().manual_seed(2 * epoch + int(os.environ.get("RANK", 0)))
+        for x, y in DataLoader(Noisy(), 4, shuffle=True, generator=order):
             (model(x + int(os.environ.get("RANK", 0))) - y).square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()

@@ -72,19 +72,24 @@ def test_it_goes_on_training_the_same_tensors(change, is_named, place):
         del points, colours, groups
         if is_named:
             run.restore(layer=layer, optimizer=optimizer)
+
+        def learn():
+            tensors = [scene.points, scene.colours, scene.spare, *scene.more]
+            layer(torch.cat(tensors)[:, None]).sin().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
         for epoch in run.epochs(3):
             scene.turn = epoch
+            learn()  # In a replay, this changes state that is the checkpoint's own memory.
             if epoch and place != "in a step":
                 change(scene, optimizer)
             for index in run.steps(range(2)):
-                tensors = [scene.points, scene.colours, scene.spare, *scene.more]
-                layer(torch.cat(tensors)[:, None]).sin().sum().backward()
-                optimizer.step()
-                optimizer.zero_grad()
+                learn()
                 if not index and place == "in a step":
                     change(scene, optimizer)
                 tick()
-        return [each.tolist() for each in (*tensors, layer.weight)]
+        return [each.tolist() for each in (scene.points, scene.colours, *scene.more, layer.weight)]
 
     resumes_exactly(training)
 

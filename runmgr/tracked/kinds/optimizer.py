@@ -319,7 +319,8 @@ class TrackedOptimizer(Tracked):
     def load_lightly(self, stored: Stored, lookup: Lookup) -> bool:
         if self._watch is None or self.is_twofold or not optimizers.is_torchs_own(self.value):
             return False
-        if stored.extras.get("is_shared"):
+        # Putting back may have given it another `state`, where a wrapper's load had replaced that.
+        if stored.extras.get("is_shared") or self._watch.has_changed():
             return False
         owners = self._find_owners(stored, lookup)
         if len(owners) != len(self._owners) or not all(map(is_, owners, self._owners)):
