@@ -89,6 +89,7 @@ class Table:
         self.group, self.facet, self.is_attributes = group, facet, is_attributes
         has_versions = group.shape == _DICT and len(group.objects) >= _MANY and versions.exist()
         self._versions = versions.of_dicts(group.addresses) if has_versions else None
+        self.stamps: Any = facet.stamps and facet.stamps(group.addresses)
         self.lengths, columns = read(facet, group.objects)
         self.starts = np.cumsum(self.lengths) - self.lengths
         self.columns = [Column(self, each) for each in columns]

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from runmgr.errors import CheckpointError
-from runmgr.objects import names
+from runmgr.objects import names, sets
 from runmgr.objects.records import (
     FACTORIES,
     TAGS,
@@ -217,8 +217,10 @@ class Decoder:
                 self._gives_records and "size" in node
             ):
                 members = Members(() if is_packed else items)
-                members.order, members.size = items, node["size"]
+                members.order, members.slots = items, sets.slots_in(node)
                 return members
+            case "set" | "frozenset":
+                return sets.made(SEQUENCES[tag], items, sets.slots_in(node))
         return SEQUENCES[tag](items)
 
     def _tuple_class(self, node: dict[str, Any]) -> Any:

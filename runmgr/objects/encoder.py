@@ -21,7 +21,7 @@ import numpy as np
 import torch
 
 from runmgr.errors import CheckpointError
-from runmgr.objects import names, parts
+from runmgr.objects import names, parts, sets
 from runmgr.objects.decoder import (
     MAPPINGS,
     NUMPY_KINDS,
@@ -150,11 +150,8 @@ class Encoder:
             items = self._items(self.graph.unpacked(members), path)
             return {"$": _TAGS[kind], "items": sorted(items, key=repr)}
         items = (self._items if kind is frozenset else self._contents)(members, path)
-        return {
-            "$": _TAGS[kind],
-            "items": items,
-            "size": getattr(value, "size", value.__sizeof__()),
-        }
+        slots = value.slots if isinstance(value, Members) else sets.slots_of(value)
+        return {"$": _TAGS[kind], "items": items, **slots}
 
     def _items(self, values: Iterable[Any], path: str) -> list[Any]:
         return [

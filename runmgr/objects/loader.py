@@ -36,6 +36,7 @@ from runmgr.objects import (
     records,
     rng,
     services,
+    sets,
 )
 from runmgr.objects.baseline import Baseline, Path, label, objects_of
 from runmgr.objects.leaves import Leaf
@@ -204,7 +205,7 @@ class Loader:
                     self.made.append(live := rebuilding.tuple_like(saved, items))
                 return live
             case frozenset():
-                return frozenset(self._items(None, saved, path))
+                return sets.made(frozenset, self._items(None, saved, path), sets.slots_of(saved))
         is_kept = id(live) in self._program.keeps and self._baseline.number_of(live) is None
         if is_kept and not self._is_state_dict and _can_take(live, saved):
             return self._became(saved, live)
@@ -334,7 +335,7 @@ class Loader:
             for key, value in zip(keys, values, strict=True):
                 methods.__setitem__(result, key, value)
         elif isinstance(saved, Members):
-            rebuilding.fill_in_order(result, self._items(None, saved.order, path), saved.size)
+            sets.fill(result, self._items(None, saved.order, path), saved.slots)
         else:
             items = self._items(live, saved, path)
             methods.clear(result)

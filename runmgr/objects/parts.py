@@ -46,6 +46,7 @@ from runmgr.objects import (
     recipes,
     rng,
     services,
+    sets,
 )
 from runmgr.objects.switches import Switches
 from runmgr.tensors import layouts
@@ -107,6 +108,7 @@ class Facet(NamedTuple):
     values: Callable[[Any], Iterable[Any]] | None = None  # Of what is read, if that has keys.
     digest: Callable[[Any], int | None] | None = None  # Of data. By default, of what is read.
     has_places: bool = True  # Whether an item lies in the same place in every process.
+    stamps: Callable[[Any], Any] | None = None  # By address, of what may differ with equal items.
 
 
 class Shape(NamedTuple):
@@ -520,7 +522,7 @@ def _item_facet(base: Any, is_builtin: bool) -> Facet:
         if base is deque:
             return deque(deque.__iter__(value), vars(deque)["maxlen"].__get__(value))
         if not issubclass(base, dict):
-            return base(base.__iter__(value))
+            return sets.copy_of(value) if base is set else base(base.__iter__(value))
         content = base(value.default_factory) if base is defaultdict else base()
         for key, item in base.items(value):
             content[key] = item
@@ -533,8 +535,10 @@ def _item_facet(base: Any, is_builtin: bool) -> Facet:
         else:
             deque(map(base.__setitem__, itertools.repeat(value), content, content.values()), 0)
 
-    values = base.values if issubclass(base, dict) else None
-    return Facet(None if is_builtin else read, write, values, has_places=base is not set)
+    facet = Facet(None if is_builtin else read, write)
+    if base is set:
+        return facet._replace(has_places=False, stamps=sets.stamps)
+    return facet._replace(values=base.values) if issubclass(base, dict) else facet
 
 
 def _elements(values: np.ndarray[Any, Any]) -> list[Any]:

@@ -27,7 +27,6 @@ _HARMLESS = (
     *("torch.nn.utils.", "torch.utils._contextlib:", "inspect:_empty."),
     "scipy._lib.array_api_compat.",
 )
-_SET_SLOT_BYTES = 16
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
 
@@ -198,27 +197,3 @@ def generator(target: Any, saved: Generator) -> Any:
             raise Misfit(f"NumPy has no generator {algorithm}. Build it before the loop.")
     rng.set_generator_state(target, saved.state)
     return target
-
-
-def fill_in_order(live: set[Any], items: list[Any], size: int) -> None:
-    """Fill a set so that it iterates as it did. That depends on its history, so we try several."""
-    for item in live - set(items):
-        live.discard(item)
-    live.update(items)
-    if [*map(hash, live)] == [*map(hash, items)] and set.__sizeof__(live) == size:
-        return
-    live.clear()
-    slots = min((size - set.__sizeof__(live)) // _SET_SLOT_BYTES, 1 << 24)
-    live.update(items)
-    if set.__sizeof__(live) < size:
-        # It was larger once. Grow its table with numbers that fall into unused slots.
-        live.clear()
-        homes, fillers = {hash(item) % max(slots, 1) for item in items}, []
-        for number in (slot for slot in range(slots) if slot not in homes):
-            if set.__sizeof__(live) >= size:
-                break
-            live.add(number)
-            fillers.append(number)
-        for number in fillers:
-            live.discard(number)
-        live.update(items)

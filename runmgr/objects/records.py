@@ -2,7 +2,7 @@
 
 import enum
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -155,10 +155,10 @@ class Window:
 
 
 class Members(set[Any]):
-    """A stored set, with the order of its items and the table size that gave that order."""
+    """A stored set, with the order of its items and their slots in its table."""
 
     order: list[Any]
-    size: int
+    slots: Mapping[str, Any]
 
 
 class Packed(list[Any]):

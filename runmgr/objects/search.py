@@ -178,6 +178,8 @@ class Search:
         """Which of these differ. The objects that they hold now are added to `below`."""
         lengths, columns = read(table.facet, objects)
         differs = table.is_marked[rows]
+        if table.facet.stamps:
+            differs |= table.facet.stamps(addresses(objects)) != table.stamps[rows]
         if not (is_aligned := bulk.are_equal(lengths, table.lengths)):
             differs |= lengths != table.lengths[rows]
         for column, values in zip(table.columns, columns, strict=True) if len(columns[0]) else ():

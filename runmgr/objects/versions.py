@@ -4,7 +4,6 @@ CPython 3.11 and 3.12 give a dict a number that no other has had whenever it cha
 Later ones do not keep that up for an object's `__dict__`, or have none.
 """
 
-import ctypes
 import functools
 import sys
 from types import SimpleNamespace
@@ -13,15 +12,20 @@ import numpy as np
 
 from runmgr.tensors.bulk import Numbers
 
-_OFFSET = object.__basicsize__ + ctypes.sizeof(ctypes.c_ssize_t)  # After the length.
+_VERSION = 1  # The word after the length.
+
+
+def words(addresses: Numbers, which: int | list[int]) -> Numbers:
+    """Those words after the header of each object. The caller must hold all of them."""
+    first = int(addresses.min())
+    places = np.add.outer((addresses - first) >> 3, which)
+    memory = {"data": (first + object.__basicsize__, True), "shape": (int(places.max()) + 1,)}
+    memory |= {"typestr": "=i8", "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=memory))[places]
 
 
 def of_dicts(addresses: Numbers) -> Numbers:
-    """The caller must hold all of them."""
-    first = int(addresses.min())
-    places = (addresses - first) >> 3
-    memory = {"data": (first + _OFFSET, True), "shape": (int(places.max()) + 1,), "typestr": "=i8"}
-    return np.asarray(SimpleNamespace(__array_interface__=memory | {"version": 3}))[places]
+    return words(addresses, _VERSION)
 
 
 @functools.cache

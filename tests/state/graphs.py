@@ -110,7 +110,7 @@ def change(draw, roots):
     elif isinstance(target, random.Random | np.random.Generator):
         target.random()
     elif isinstance(target, set):
-        target ^= {draw.randrange(5)}
+        target ^= {draw.randrange(99) for _ in range(4)}
     elif isinstance(target, types.FunctionType):
         target()
     elif not isinstance(target, (list, dict, collections.deque, *HOLDERS)):
@@ -150,4 +150,4 @@ def content(found):
         return found.random()
     if isinstance(found, types.FunctionType):
         return found()
-    return sorted(found) if isinstance(found, set) else None
+    return list(found) if isinstance(found, set) else None

@@ -186,15 +186,6 @@ def test_containers_resume_exactly(training):
     resumes_exactly(training)
 
 
-def test_a_set_that_was_larger_keeps_its_order():
-    pool = set(range(200))
-    for number in set(range(200)) - {7, 100, 129, 160}:
-        pool.discard(number)
-    save(state={"pool": pool})
-    load(state=(state := {}))
-    assert list(state["pool"]) == [7, 100, 129, 160]
-
-
 def test_a_structure_that_contains_itself_comes_back():
     (state := {"ring": []})["ring"].append(state["ring"])
     checkpoint = save(state=state)
