@@ -199,6 +199,8 @@ class Graph:
         ):
             self.put_off.append(value)
             node = self._encoder.by_type(shell, path)
+        elif trimmings is not None and not window and issubclass(kind, np.ma.MaskedArray):
+            node = self._encoder.by_type(np.asarray(value), path)  # Its mask is an attribute.
         else:
             node = self.record(window, path) if window else self._first_time(value, path, is_root)
         if trimmings is not None:
@@ -473,7 +475,8 @@ class Graph:
     def _twin(self, value: Any) -> Window | None:
         """The same for a new one that shares memory without being a view. Else it is noted."""
         scope = self._scope
-        if not (scope.is_unnamed and scope.search and type(value) in (torch.Tensor, np.ndarray)):
+        is_array = type(value) is torch.Tensor or issubclass(type(value), np.ndarray)
+        if not (scope.is_unnamed and scope.search and is_array):
             return None
         if type(value) is torch.Tensor and scope.owner_of(value):
             return None

@@ -57,7 +57,7 @@ class Memory:
 
 
 def _start(value: Any) -> int:
-    return value.ctypes.data if type(value) is np.ndarray else value.data_ptr()
+    return value.ctypes.data if isinstance(value, np.ndarray) else value.data_ptr()
 
 
 def _type_name(value: Any) -> str:
@@ -65,7 +65,7 @@ def _type_name(value: Any) -> str:
 
 
 def _has_plain_memory(value: Any) -> bool:
-    if type(value) is np.ndarray:
+    if isinstance(value, np.ndarray):
         return value.dtype.kind in "biuf" and value.size > 0 and min(value.strides, default=0) >= 0
     return (
         _span(value) != (0, 0) and value.numel() > 0 and not (value.is_complex() or value.is_neg())
@@ -117,13 +117,13 @@ class Owners:
             value, "requires_grad", False
         ):
             return None
-        start, size, is_array = _start(value), value.itemsize, type(value) is np.ndarray
+        start, size, is_array = _start(value), value.itemsize, isinstance(value, np.ndarray)
         owner = self._owners[first := self._starts[bisect.bisect(self._starts, start) - 1]]
         strides = [each // size for each in value.strides] if is_array else list(value.stride())
         last = start + size * sum((n - 1) * by for n, by in zip(value.shape, strides, strict=True))
         is_inside = first <= start and last < first + owner.nbytes
         if owner is value or not is_inside or _type_name(owner) != _type_name(value):
             return None
-        is_alike = (type(owner) is np.ndarray) == is_array
+        is_alike = isinstance(owner, np.ndarray) == is_array
         base = owner if is_alike else Composed("array" if is_array else "tensor", [owner])
         return Window(base, (start - first) // size, list(value.shape), strides)

@@ -125,7 +125,7 @@ def users_code(name: str) -> Any:
     """
     module = name.partition(":")[0]
     if module == "numpy":
-        return names.find_class(name, np.generic)
+        return names.find_class(name, np.generic) or names.find_class(name, np.ndarray)
     if module == "torch":
         operation = name.rpartition(".")[2]  # Such as `torch.tanh`.
         is_operation = operation.isalpha() and hasattr(torch.Tensor, operation)
