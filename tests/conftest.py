@@ -24,6 +24,8 @@ os.environ.update(
     WANDB__DISABLE_MACHINE_INFO="true",
     MLFLOW_DISABLE_TELEMETRY="true",
     HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_OFFLINE="1",
+    HF_DATASETS_OFFLINE="1",
     DO_NOT_TRACK="true",
     NETRC=f"{_TRACKERS.name}/netrc",
     **{f"WANDB_{kind}_DIR": _TRACKERS.name for kind in ("CACHE", "CONFIG", "DATA")},

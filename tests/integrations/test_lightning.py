@@ -99,13 +99,14 @@ def test_max_time_counts_all_attempts_and_may_be_raised():
 
 
 def test_a_signal_raises_the_status_75_and_ctrl_c_stays_ctrl_c():
+    before = signal.getsignal(signal.SIGINT)  # A shell's background job ignores it.
     with pytest.raises(Stopped) as stop:
         fit("run", signal_at(2, signal.SIGUSR1))
     assert (stop.value.code, Run("run").step) == (75, 2)
     with pytest.raises(KeyboardInterrupt):
         fit("run", signal_at(1, signal.SIGINT))
     assert Run("run").step == 3
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is before
 
 
 def test_a_changed_hyperparameter_is_refused_and_applied_if_allowed():

@@ -1,6 +1,9 @@
 """A model that we did not write. It downloads distilgpt2."""
 
+import os
 import signal
+import subprocess
+import sys
 from pydoc_data.topics import topics
 
 import pytest
@@ -11,11 +14,18 @@ from runmgr import Run
 from tests.support import cli, in_child, outcome, same_weights
 
 NAME = "distilbert/distilgpt2"
+DOWNLOAD = f"""
+from transformers import AutoModelForCausalLM, AutoTokenizer
+AutoTokenizer.from_pretrained({NAME!r}), AutoModelForCausalLM.from_pretrained({NAME!r})
+"""
 
 
 @pytest.mark.slow
 def test_distilgpt2_resumes_exactly_and_its_export_loads_in_transformers():
     import transformers
+
+    online = os.environ | {"HF_HUB_OFFLINE": "0"}  # All else in the tests is offline.
+    subprocess.run([sys.executable, "-c", DOWNLOAD], env=online, check=True)
 
     def fine_tune(path, stop_at=None):
         with Run(path, {"runmgr": {"keep_last": 1}}) as run:
