@@ -139,7 +139,7 @@ class Encoder:
             return self._tensor(value, path)
         if kind is list:
             return self._contents(value, path)
-        if isinstance(value, Mapping):
+        if issubclass(kind, Mapping):
             return self._mapping(value, path)
         if kind not in _TAGS:
             return self._rare(value, path)

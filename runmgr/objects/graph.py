@@ -27,6 +27,7 @@ from runmgr.objects import (
     files,
     generators,
     leaves,
+    memory,
     names,
     packing,
     parts,
@@ -36,7 +37,6 @@ from runmgr.objects import (
 )
 from runmgr.objects.baseline import Path, label
 from runmgr.objects.leaves import Leaf
-from runmgr.objects.memory import Owners
 from runmgr.objects.parts import ABSENT, Treatment
 from runmgr.objects.records import (
     FACTORIES,
@@ -127,7 +127,7 @@ class Graph:
         self._may_pack = scope.keeps_sharing and is_live
         self._open_packs = 0  # Whose loose values are being encoded.
         self._loose_classes: set[str] = set()
-        self._owners = Owners()
+        self._owners = memory.Owners()
         self._holders: dict[int, Kept] = {}
         self.is_active = scope.keeps_sharing  # If not, it is used only for plain objects.
         self.origins: dict[str, Path] = {}  # By path in this state: the path in the baseline.
@@ -456,21 +456,7 @@ class Graph:
                 or any(pack.has(bulk.ids_of([base]))[0] for pack in self._packs)
             )
         )
-        if base.dtype != value.dtype or not is_stored:
-            return None
-        if kind is torch.Tensor:
-            if not layouts.is_strided(base):
-                return None
-            if value.requires_grad or value.is_conj() or not layouts.is_dense(base):
-                return None
-            if value.untyped_storage().data_ptr() != base.untyped_storage().data_ptr():
-                return None
-            offset = value.storage_offset() - base.storage_offset()
-            return Window(base, offset, list(value.shape), list(value.stride()))
-        size, offset = value.itemsize, value.ctypes.data - base.ctypes.data
-        if base.dtype.kind not in "biufc" or not (layouts.is_dense(base) and value.size):
-            return None
-        return Window(base, offset // size, list(value.shape), [n // size for n in value.strides])
+        return memory.window(base, value) if is_stored else None
 
     def _twin(self, value: Any) -> Window | None:
         """The same for a new one that shares memory without being a view. Else it is noted."""
@@ -490,7 +476,7 @@ class Graph:
     def _is_marked(self, tensor: torch.Tensor) -> bool:
         """Whether it needs a record beside its values."""
         if not (self._scope.is_container or self._depth) or torch.nn.parameter.is_lazy(tensor):
-            return False
+            return self._scope.is_unnamed
         is_parameter = bool(self._depth) and isinstance(tensor, torch.nn.Parameter)
         if self._scope.is_unnamed and self._scope.owner_of(tensor):
             return True
@@ -529,9 +515,12 @@ class Graph:
         return self.record(record, path)
 
     def _marked(self, tensor: torch.Tensor) -> Any:
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        if torch.nn.parameter.is_lazy(tensor):
+            like = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+            return Composed("lazy", [is_parameter, tensor.requires_grad, like])
         if self._scope.is_unnamed and self._scope.owner_of(tensor):
             place = torch.empty(0, device=tensor.device)
-            is_parameter = isinstance(tensor, torch.nn.Parameter)
             return Weight([*tensor.shape], tensor.dtype, is_parameter, place, layouts.of(tensor))
         return leaves.leaf_of(tensor) if tensor.is_leaf else Composed("graph", [tensor.detach()])
 
@@ -556,8 +545,8 @@ class Graph:
             return Composed("builtin", [value.__self__, name])
         if kind in _COMPOSED:
             return Composed(_COMPOSED[kind], parts.items(value))
-        if kind in parts.BUILTIN_METHODS and _is_data(owner := value.__self__):
-            return Composed("builtin", [owner, value.__name__])
+        if issubclass(kind, parts.BUILTIN_METHODS) and _is_of_data(value):
+            return Composed("builtin", [value.__self__, value.__name__])
         if shape.role is Treatment.ITERATOR and (recipe := parts.items(value)):
             return Composed("iterator", recipe)
         if shape.role is Treatment.OBJECT:
@@ -602,7 +591,7 @@ class Graph:
 
     def _is_only_items(self, value: Any, is_root: bool) -> bool:
         """Whether storing its items is enough: a resume loads it in place, and it has no more."""
-        if self._depth or not isinstance(value, Mapping | deque):
+        if self._depth or not issubclass(type(value), Mapping | deque):
             return False
         search, extra = self._scope.search, parts.own_attributes(value).keys()
         is_in_place = is_root or search is None or search.peek(value) is not None
@@ -677,6 +666,13 @@ def _shell(value: Any) -> Any:
 def _is_data(value: Any) -> bool:
     role = parts.shape_of(type(value)).role
     return role in (Treatment.OBJECT, Treatment.ITERATOR) and not rng.is_global(value)
+
+
+def _is_of_data(method: Any) -> bool:
+    """A function that is written in C may have an owner too, but is no method of its class."""
+    kind = type(method.__self__)
+    is_foreign = parts.shape_of(kind).role is Treatment.FOREIGN
+    return _is_data(method.__self__) or (is_foreign and method.__name__ in vars(kind))
 
 
 def _method_name(method: types.MethodType) -> str | None:

@@ -26,6 +26,8 @@ def leaf_of(tensor: torch.Tensor) -> Leaf:
 
 def follow(tensor: Any, shape: torch.Size, dtype: torch.dtype, layout: layouts.Layout) -> bool:
     """Give it new memory, if it needs that. Whoever holds the tensor sees the change."""
+    if torch.nn.parameter.is_lazy(tensor):
+        tensor.materialize(shape, dtype=dtype)
     is_alike = (tensor.shape, tensor.dtype) == (shape, dtype)
     # One with gaps is a view of something else, and must stay one.
     is_alike = is_alike and (layouts.of(tensor) == layout or not layouts.is_dense(tensor))

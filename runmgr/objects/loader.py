@@ -381,7 +381,7 @@ class Loader:
         else:
             result = self._blank(live, saved, path) if target is None else target
         self._became(saved, result, target is None)
-        if isinstance(result, MutableMapping) and saved.tag == "dataclass" and not saved.content:
+        if _is_mapping(result) and saved.tag == "dataclass" and not saved.content:
             self._fill(result, type(result), live, saved.fields, path)
             return result
         fields = {k: v for k, v in saved.fields.items() if k != generators.ORIGIN}
@@ -589,6 +589,12 @@ class Loader:
                     id(live) not in self._taken and self._taken.setdefault(id(live), live) is live
                 )
                 return live if is_free and iterators.move_to(live, wanted) else wanted
+            case "lazy":
+                is_free = self._baseline.number_of(live) is None and id(live) not in self._taken
+                is_there = is_free and torch.nn.parameter.is_lazy(live)
+                return (
+                    self._taken.setdefault(id(live), live) if is_there else rebuilding.lazy(*built)
+                )
             case "graph":
                 return self._cut_off(built[0], path)
         return _COMPOSERS[how](*built)
@@ -638,7 +644,7 @@ _COMPOSERS: dict[str, Callable[..., Any]] = {
     "detached": torch.Tensor.detach,
     "placed": place,
     "gradient": lambda weight, gradient: setattr(weight, "grad", gradient),
-    "tensor": torch.from_numpy,
+    "tensor": torch.from_numpy,  # This and the next are in stored runs, as a window's base.
     "array": lambda tensor: tensor.detach().numpy(),
     "id": id,
     "process": os.getpid,
@@ -651,7 +657,12 @@ def _identity(value: Any) -> Any:
     """Two tensors that are the same memory, laid out alike, are one thing."""
     is_dense = isinstance(value, torch.Tensor) and layouts.is_strided(value)
     is_dense = is_dense and not torch.nn.parameter.is_lazy(value)
-    return (address_of(value), value.shape, value.stride()) if is_dense else id(value)
+    return (address_of(value), value.shape, value.stride(), value.dtype) if is_dense else id(value)
+
+
+def _is_mapping(value: Any) -> bool:
+    """`isinstance` would ask the object for its `__class__`, which not every one tells."""
+    return issubclass(type(value), MutableMapping)
 
 
 def _or_none(value: Any) -> Any:
@@ -717,7 +728,7 @@ def _cannot_be_built(live: Any, saved: Any, is_state_dict: bool) -> bool:
     if isinstance(saved, Instance):
         is_iterator = isinstance(live, parts.MOVING)
         return is_state_dict or (services.has_finalizer(type(live)) and not is_iterator)
-    is_custom = isinstance(live, MutableMapping) and type(live) not in parts.CONTENT_TYPES
+    is_custom = _is_mapping(live) and type(live) not in parts.CONTENT_TYPES
     return is_custom and not is_state_dict
 
 
@@ -746,7 +757,7 @@ def _can_take(live: Any, saved: Any, is_root: bool = False) -> bool:
         case Instance() if generators.ORIGIN in saved.fields:
             return generators.is_of(live, saved.fields[generators.ORIGIN])
         case Instance():
-            if saved.tag == "dataclass" and is_root and isinstance(live, MutableMapping):
+            if saved.tag == "dataclass" and is_root and _is_mapping(live):
                 return True
             # Compare only the bare names, so that a class may move to another module.
             is_same = type(live).__qualname__.split(".")[-1] == _last_word(saved.class_name)
@@ -754,7 +765,7 @@ def _can_take(live: Any, saved: Any, is_root: bool = False) -> bool:
                 is_same or (is_root and saved.tag == "dataclass")
             )
         case dict():
-            return isinstance(live, MutableMapping) and not records.is_supplied(type(live))
+            return _is_mapping(live) and not records.is_supplied(type(live))
         case deque():
             return isinstance(live, deque) and (is_root or live.maxlen == saved.maxlen)
     return any(

@@ -60,16 +60,29 @@ def _start(value: Any) -> int:
     return value.ctypes.data if isinstance(value, np.ndarray) else value.data_ptr()
 
 
-def _type_name(value: Any) -> str:
-    return str(value.dtype).removeprefix("torch.")
-
-
 def _has_plain_memory(value: Any) -> bool:
     if isinstance(value, np.ndarray):
-        return value.dtype.kind in "biuf" and value.size > 0 and min(value.strides, default=0) >= 0
-    return (
-        _span(value) != (0, 0) and value.numel() > 0 and not (value.is_complex() or value.is_neg())
-    )
+        return value.size > 0 and not value.dtype.hasobject
+    is_other = _span(value) == (0, 0) or value.is_conj() or value.is_neg() or value.is_quantized
+    return not is_other and value.numel() > 0
+
+
+def window(owner: Any, value: Any) -> Window | None:
+    """For a value that lies wholly in the memory of a dense owner. Else None."""
+    if not (_has_plain_memory(owner) and _has_plain_memory(value) and layouts.is_dense(owner)):
+        return None
+    is_array, size = isinstance(value, np.ndarray), value.itemsize
+    strides = list(value.strides) if is_array else [size * each for each in value.stride()]
+    offset = _start(value) - _start(owner)
+    reaches = [(length - 1) * by for length, by in zip(value.shape, strides, strict=True)]
+    first, last = (offset + sum(pick(each, 0) for each in reaches) for pick in (min, max))
+    if first < 0 or last + size > owner.nbytes or getattr(value, "requires_grad", False):
+        return None
+    is_alike = isinstance(owner, np.ndarray) == is_array and owner.dtype == value.dtype
+    if is_alike and not any(each % size for each in (offset, *strides)):
+        return Window(owner, offset // size, list(value.shape), [by // size for by in strides])
+    is_possible = is_array or not offset % size
+    return Window(owner, offset, list(value.shape), strides, value.dtype) if is_possible else None
 
 
 def placements(weights: Mapping[int, Any], others: Iterable[Any]) -> Iterator[Composed]:
@@ -113,17 +126,7 @@ class Owners:
 
     def window(self, value: Any) -> Window | None:
         """Onto the owner of its memory, if that is another."""
-        if not (self._starts and _has_plain_memory(value)) or getattr(
-            value, "requires_grad", False
-        ):
+        if not (self._starts and _has_plain_memory(value)):
             return None
-        start, size, is_array = _start(value), value.itemsize, isinstance(value, np.ndarray)
-        owner = self._owners[first := self._starts[bisect.bisect(self._starts, start) - 1]]
-        strides = [each // size for each in value.strides] if is_array else list(value.stride())
-        last = start + size * sum((n - 1) * by for n, by in zip(value.shape, strides, strict=True))
-        is_inside = first <= start and last < first + owner.nbytes
-        if owner is value or not is_inside or _type_name(owner) != _type_name(value):
-            return None
-        is_alike = isinstance(owner, np.ndarray) == is_array
-        base = owner if is_alike else Composed("array" if is_array else "tensor", [owner])
-        return Window(base, (start - first) // size, list(value.shape), strides)
+        owner = self._owners[self._starts[bisect.bisect(self._starts, _start(value)) - 1]]
+        return None if owner is value else window(owner, value)

@@ -20,6 +20,7 @@ import operator
 import random
 import re
 import sys
+import threading
 import types
 import typing
 import weakref
@@ -257,6 +258,8 @@ def shape_of(kind: type) -> Shape:
     is_module = issubclass(kind, torch.nn.Module)
     if not is_module and services.is_service(kind):
         return Shape(Treatment.SERVICE, _added_by_user(kind))
+    if kind is io.StringIO:
+        return Shape(Treatment.FOREIGN, data=Facet(_text_of, _set_text))
     if issubclass(kind, io.IOBase):
         return Shape(Treatment.SERVICE, data=Facet(files.position, files.seek))
     if holds_c_numbers(kind):
@@ -576,6 +579,15 @@ def _set_in_context(variable: ContextVar[Any], name: str, item: Any) -> None:
     variable.set(item)
 
 
+def _in_thread(local: threading.local) -> dict[str, Any]:
+    """Of the thread that trains."""
+    return threading.local.__getattribute__(local, "__dict__")
+
+
+def _set_in_thread(local: threading.local, name: str, item: Any) -> None:
+    _in_thread(local).pop(name, None) if item is ABSENT else _in_thread(local).update({name: item})
+
+
 def _viewed(view: memoryview) -> list[Any]:
     with suppress(ValueError):  # It has been released.
         return [view.obj]
@@ -609,6 +621,15 @@ def _set_array(values: np.ndarray[Any, Any], data: np.ndarray[Any, Any]) -> None
     np.asarray(values)[...] = data
 
 
+def _row_digest(row: np.void) -> int | None:
+    return digests.of_array(np.asarray(row))
+
+
+def _set_row(row: np.void, data: np.ndarray[Any, Any]) -> None:
+    """It is a view of its array of records."""
+    _set_array(np.asarray(row), data)
+
+
 def _set_slice(value: Any, data: Any) -> None:
     value[:] = data
 
@@ -629,6 +650,15 @@ def _set_c_numbers(value: Any, data: bytes) -> None:
 def _set_stream(stream: io.BytesIO, data: tuple[bytes, int] | None) -> None:
     if data and not stream.closed:
         stream.seek(0), stream.truncate(), stream.write(data[0]), stream.seek(data[1])
+
+
+def _text_of(stream: io.StringIO) -> Any:
+    return None if stream.closed else stream.__getstate__()
+
+
+def _set_text(stream: Any, state: Any) -> None:
+    stream.__init__()  # It may be closed.
+    stream.close() if state is None else stream.__setstate__(state)
 
 
 def _state(value: Any) -> Any:
@@ -661,6 +691,7 @@ SHAPES: list[tuple[Any, Shape]] = [
             Facet(np.asarray, _set_array, digest=_array_digest),
         ),
     ),
+    (np.void, Shape(Treatment.FOREIGN, data=Facet(np.array, _set_row, digest=_row_digest))),
     (
         rng.GENERATOR_TYPES,
         Shape(Treatment.OBJECT, data=Facet(rng.generator_state, rng.set_generator_state)),
@@ -695,6 +726,7 @@ SHAPES: list[tuple[Any, Shape]] = [
         ),
     ),
     (ContextVar, Shape(Treatment.CODE, Facet(_in_context, _set_in_context, dict.values))),
+    (threading.local, Shape(Treatment.CODE, Facet(_in_thread, _set_in_thread, dict.values))),
     (BUILTIN_METHODS, Shape(Treatment.CODE, items=Facet(_owner))),
     (_SEALED, Shape(Treatment.CODE, items=Facet(gc.get_referents))),
     (types.CellType, Shape(Treatment.OBJECT, Facet(_cell, _assign, dict.values))),

@@ -85,6 +85,11 @@ def derived(value: Any, kind: Any, path: str) -> Any:
     return value
 
 
+def lazy(is_parameter: bool, requires_grad: bool, like: torch.Tensor) -> Any:
+    kind: Any = torch.nn.UninitializedParameter if is_parameter else torch.nn.UninitializedBuffer
+    return kind(requires_grad, like.device, like.dtype)
+
+
 def tuple_like(saved: Any, items: list[Any]) -> Any:
     if is_struct(kind := type(saved)):
         return kind(items, *saved.__reduce__()[1][1:])
@@ -99,7 +104,7 @@ def blanks_like(first: Any, count: int) -> list[Any]:
 def method_of(owner: Any, name: str) -> Any:
     """Such as a list's `append`. No attribute that is of another kind is handed out."""
     found = (vars(base).get(name) for base in type(owner).__mro__)
-    kinds = {types.MethodDescriptorType, types.FunctionType}
+    kinds = {types.MethodDescriptorType, types.FunctionType, type(np.random.Generator.random)}
     kinds |= {types.WrapperDescriptorType} if name in ("__next__", "__getitem__") else set()
     method = next((each for each in found if type(each) in kinds), None)
     if method is None:

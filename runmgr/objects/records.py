@@ -143,8 +143,11 @@ class Window:
     offset: int
     shape: list[int]
     strides: list[int]
+    dtype: Any = None  # NumPy's or torch's, if it is not the base's. The numbers then count bytes.
 
     def onto(self, base: Any) -> Any:
+        if self.dtype is not None:
+            return self._onto_bytes(_bytes_of(base))
         if isinstance(base, torch.Tensor):
             offset = int(base.storage_offset()) + self.offset
             source = base.detach() if base.requires_grad else base
@@ -152,6 +155,20 @@ class Window:
         strides = [stride * base.itemsize for stride in self.strides]
         memory = base if base.flags.c_contiguous else base.ravel("K")
         return np.ndarray(self.shape, base.dtype, memory, self.offset * base.itemsize, strides)
+
+    def _onto_bytes(self, data: Any) -> Any:
+        if isinstance(self.dtype, np.dtype):
+            return np.ndarray(self.shape, self.dtype, np.asarray(data), self.offset, self.strides)
+        size, rest = self.dtype.itemsize, torch.as_tensor(data)[self.offset :]
+        flat = rest[: len(rest) - len(rest) % size].view(self.dtype)
+        return flat.as_strided(self.shape, [stride // size for stride in self.strides])
+
+
+def _bytes_of(dense: Any) -> Any:
+    """In its own memory."""
+    if isinstance(dense, np.ndarray):
+        return np.asarray(dense).ravel("K").view(np.uint8)
+    return dense.detach().as_strided([dense.numel()], [1]).view(torch.uint8)
 
 
 class Members(set[Any]):
@@ -230,7 +247,7 @@ def children(value: Any) -> Iterable[tuple[Any, Any]]:
         return [*children(value.content), *value.fields.items()]
     if kind in TAGS or is_supplied(kind):
         return ()
-    if isinstance(value, MutableMapping) and not isinstance(value, dict):
+    if issubclass(kind, MutableMapping) and not issubclass(kind, dict):
         return value.items()
     items = parts.items(value) if parts.content_type(kind) not in (None, set) else ()
     keyed = items.items() if isinstance(items, dict) else enumerate(items)

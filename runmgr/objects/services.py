@@ -15,9 +15,10 @@ Answer = TypeVar("Answer")
 _SERVICES = """
     logging loguru warnings tqdm rich matplotlib pygame IPython ipykernel _pytest
     cProfile _lsprof os._Environ
-    tempfile _csv.writer csv.DictWriter _io.StringIO contextlib.ExitStack builtins.BaseException
+    tempfile _csv.writer csv.DictWriter contextlib.ExitStack builtins.BaseException
     _thread threading concurrent asyncio subprocess multiprocessing.pool multiprocessing.queues
     multiprocessing.synchronize multiprocessing.connection multiprocessing.context _multiprocessing
+    filelock
     _socket ssl http urllib3 requests httpx boto3 botocore fsspec huggingface_hub sqlite3 redis
     tensorboard tensorboardX wandb mlflow comet_ml neptune clearml aim optuna hydra runmgr
     torch.utils.tensorboard torch.profiler torch.autograd.profiler torch.cuda.streams

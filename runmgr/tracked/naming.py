@@ -19,12 +19,12 @@ from runmgr.objects import parts, services
 from runmgr.objects.baseline import label
 from runmgr.objects.changes import Untracked
 from runmgr.objects.encoder import Encoder
-from runmgr.tensors import sharded
+from runmgr.tensors import layouts, sharded
 from runmgr.tracked import optimizers, retune
 from runmgr.tracked.kinds.accelerator import TrackedAccelerator, unwrapped
 from runmgr.tracked.kinds.base import MODULE, OPTIMIZER, SCHEDULER
 from runmgr.tracked.lookup import Lookup
-from runmgr.tracked.modules import View
+from runmgr.tracked.modules import View, has_shape
 from runmgr.tracked.tracker import Tracker
 
 _KINDS = (nn.Module, Optimizer, LRScheduler)
@@ -32,6 +32,14 @@ _KINDS = (nn.Module, Optimizer, LRScheduler)
 
 def _weights(module: nn.Module) -> dict[int, Any]:
     return {id(each): each for each in View(module).weights().values()}
+
+
+def _form(module: nn.Module) -> dict[str, Any]:
+    """A lazy tensor's is None."""
+    return {
+        key: (each.shape, each.dtype, layouts.of(each)) if has_shape(key, each) else None
+        for key, each in View(module).weights().items()
+    }
 
 
 def _short(where: str) -> str:
@@ -47,6 +55,7 @@ class Naming:
         self._untracked = untracked
         self._seen = weakref.WeakValueDictionary[int, Any]()
         self._idle = weakref.WeakValueDictionary[str, nn.Module]()  # Still as they were built.
+        self._forms: dict[str, dict[str, Any]] = {}  # Of those.
         self._replicated: set[int] = set()  # The parameters that DDP keeps equal on all ranks.
 
     def name_all(self, variables: Mapping[str, Any], earlier: set[str]) -> None:
@@ -98,14 +107,16 @@ class Naming:
         for name, module in _outermost(
             [each for each in found.values() if isinstance(each[1], nn.Module)]
         ):
+            weights = _weights(module)
             if (
-                baseline.number_of(module) is None
+                # The search sees only the baseline, which lacks the weights of TorchScript.
+                any(baseline.number_of(each) is None for each in (module, *weights.values()))
                 or name in self.expected
-                or not trained.isdisjoint(_weights(module))
+                or not trained.isdisjoint(weights)
             ):
                 self._name_module(name, module)
             else:
-                self._idle[name] = module
+                self._idle[name], self._forms[name] = module, _form(module)
         for name, value in found.values():
             if isinstance(value, Optimizer):
                 if optimizers.has_hooks(value) and not services.is_service(type(value)):
@@ -114,14 +125,20 @@ class Naming:
                 self._adopt(name, value, _parameters(getattr(value, "optimizer", None)))
 
     def name_changed(self, lookup: Lookup) -> bool:
-        """Name the modules whose weights the search has found changed. Returns if there are any."""
+        """Name the modules whose weights the search has found changed. Returns if there are any.
+
+        A named module is taken to be built as it is when it is named. So one whose weights have
+        other shapes or types by now stays unnamed.
+        """
         changed = {id(e.value) for e in lookup.search.changed.values() if e.has_new_data}
         due = {
             n: m for n, m in self._idle.items() if changed and not changed.isdisjoint(_weights(m))
         }
         for name, module in due.items():
             del self._idle[name]
-            self._name_module(name, module)
+            then, now = self._forms.pop(name), _form(module)
+            if then.keys() == now.keys() and all(then[key] in (None, now[key]) for key in now):
+                self._name_module(name, module)
         return bool(due)
 
     def _name_module(self, name: str, module: nn.Module) -> None:

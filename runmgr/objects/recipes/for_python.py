@@ -4,6 +4,7 @@ import gc
 import operator
 import re
 import sys
+import threading
 import typing
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -64,6 +65,11 @@ def _future(is_cancelled: bool, error: Any, result: Any) -> Future[Any]:
     return future
 
 
+def _local(attributes: dict[str, Any]) -> threading.local:
+    vars(local := threading.local()).update(attributes)
+    return local
+
+
 def _proxy_pieces(proxy: Any) -> Sequence[Any] | None:
     """That of a class is code."""
     return None if "__module__" in proxy else gc.get_referents(proxy)
@@ -109,6 +115,7 @@ RECIPES = {
     "builtins.module": Recipe(_module_pieces, _module),
     "builtins.BaseException": Recipe(_error_pieces, _error, is_inherited=True),
     "concurrent.Future": Recipe(_future_pieces, _future),
+    "_thread._local": Recipe(lambda local: [dict(vars(local))], _local),
     "builtins.ellipsis": Recipe(lambda _: (), lambda: ...),
     "builtins.object": Recipe(lambda _: (), object),
     "builtins.mappingproxy": Recipe(_proxy_pieces, MappingProxyType),

@@ -28,7 +28,7 @@ class TrackedContainer(Tracked):
     @staticmethod
     def accepts(value: Any) -> bool:
         mutable = MutableMapping | list | set | deque | np.ndarray
-        return isinstance(value, mutable) or parts.is_dataclass_instance(value)
+        return issubclass(type(value), mutable) or parts.is_dataclass_instance(value)
 
     def state(self) -> Any:
         return self.value
