@@ -277,6 +277,10 @@ class Decoder:
                 stream = io.BytesIO(as_bytes(self._tensors[node["name"]]))
                 stream.seek(node["position"])
                 return stream
+            case "enum" if "name" in node:
+                return (
+                    kind[node["name"]] if (kind := self._class(node, enum.Enum)) else node["name"]
+                )
             case "enum":
                 kind, value = self._class(node, enum.Enum), self._decode(node["value"])
                 return kind(value) if kind else value

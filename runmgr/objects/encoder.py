@@ -97,7 +97,10 @@ class Encoder:
             around = Scope(around or {}, is_container=is_given, keeps_sharing=is_given)
         # These store no tensor again that a container or unnamed state has stored.
         known = self.shared.tensors if around.is_unnamed or around.joins_containers else []
-        self._tied = {each.data_ptr(): (node, each) for node, each in known if _is_dense(each)}
+        self._tied = {}
+        for node, each in known:
+            if _is_dense(each):
+                self._tied[self._key(each.data_ptr(), each)] = node, each
         self.graph = Graph(self, value, around, self.shared)
         try:
             node = self.node(value, path)
@@ -202,6 +205,8 @@ class Encoder:
         if isinstance(value, RECORDS):
             return self.graph.record(value, path)
         if isinstance(value, enum.Enum):
+            if not parts.is_constant(value.value):  # Such as a class, which is no copy's equal.
+                return self.of_class("enum", value) | {"name": value.name}
             return self.of_class("enum", value) | {"value": self.node(value.value, path)}
         if isinstance(value, np.ndarray | np.generic):
             return self._numpy(value, path)
@@ -352,13 +357,18 @@ class Encoder:
         found = (getattr(sparse, each)() for each in getters)
         return [self.by_type(each, f"{path}/{index}") for index, each in enumerate(found)]
 
-    def _once(self, key: int, encode: Callable[[Any, str], Any], tensor: Any, path: str) -> Any:
+    def _once(self, address: int, encode: Callable[[Any, str], Any], tensor: Any, path: str) -> Any:
         """Tied tensors share one node, and so one name."""
-        if key not in self._tied:
+        if (key := self._key(address, tensor)) not in self._tied:
             # The tensor is kept so that nothing else can be given its address.
             self._tied[key] = encode(tensor, path), tensor
-        node, first = self._tied[key]
-        return node if first is tensor or _same_view(first, tensor) else encode(tensor, path)
+        return self._tied[key][0]
+
+    def _key(self, address: int, tensor: Any) -> Any:
+        """Others may begin at the same address, as a matrix and its first row do."""
+        _, first = self._tied.get(address, (None, tensor))
+        is_first = first is tensor or _view(first) == _view(tensor)
+        return address if is_first else (address, _view(tensor))
 
     def _dense(self, tensor: torch.Tensor, path: str) -> Any:
         node: dict[str, Any] = {"$": "tensor"} | self._layout(tensor)
@@ -415,9 +425,9 @@ def _is_dense(tensor: Any) -> bool:
     return type(tensor) in layouts.PLAIN and not tensor.is_xla and tensor.numel() > 0
 
 
-def _same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
-    views = [(t.shape, t.stride(), t.dtype, t.device, t.is_conj(), t.is_neg()) for t in (a, b)]
-    return views[0] == views[1]
+def _view(tensor: torch.Tensor) -> tuple[Any, ...]:
+    flags = tensor.is_conj(), tensor.is_neg()
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, *flags
 
 
 def _described(dtype: np.dtype[Any]) -> dict[str, Any] | None:

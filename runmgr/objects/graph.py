@@ -93,6 +93,7 @@ class Scope(NamedTuple):
     left_out: tuple[type, ...] = ()  # Further types that are not stored: the code makes them.
     is_left: Callable[[str], bool] = lambda label: False  # By the setting `untracked`.
     stand_ins: Mapping[int, Any] = {}  # By id: what to store for an object that others store.
+    owners: Collection[Any] = ()  # Tensors and arrays in whose memory others may lie.
 
 
 class NodeEncoder(Protocol):
@@ -127,7 +128,8 @@ class Graph:
         self._may_pack = scope.keeps_sharing and is_live
         self._open_packs = 0  # Whose loose values are being encoded.
         self._loose_classes: set[str] = set()
-        self._owners = memory.Owners()
+        self.owners = memory.Owners()
+        self.owners.add(scope.owners)
         self._holders: dict[int, Kept] = {}
         self.is_active = scope.keeps_sharing  # If not, it is used only for plain objects.
         self.origins: dict[str, Path] = {}  # By path in this state: the path in the baseline.
@@ -468,14 +470,15 @@ class Graph:
             return None
         is_borrowed = type(value) is torch.Tensor or value.base is not None
         while is_borrowed and scope.search.arrays:
-            self._owners.add(scope.search.arrays.pop())
-        if not (window := self._owners.window(value) if is_borrowed else None):
-            self._owners.add([value])
+            self.owners.add(scope.search.arrays.pop())
+        if not (window := self.owners.window(value)):
+            self.owners.add_new(value)
         return window
 
     def _is_marked(self, tensor: torch.Tensor) -> bool:
         """Whether it needs a record beside its values."""
-        if not (self._scope.is_container or self._depth) or torch.nn.parameter.is_lazy(tensor):
+        has_no_values = tensor.is_meta or torch.nn.parameter.is_lazy(tensor)
+        if not (self._scope.is_container or self._depth) or has_no_values:
             return self._scope.is_unnamed
         is_parameter = bool(self._depth) and isinstance(tensor, torch.nn.Parameter)
         if self._scope.is_unnamed and self._scope.owner_of(tensor):
@@ -519,6 +522,9 @@ class Graph:
         if torch.nn.parameter.is_lazy(tensor):
             like = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
             return Composed("lazy", [is_parameter, tensor.requires_grad, like])
+        if tensor.is_meta and type(tensor) in layouts.PLAIN and layouts.is_strided(tensor):
+            form = [[*tensor.shape], [*tensor.stride()], tensor.dtype]
+            return Composed("meta", [is_parameter, tensor.requires_grad, *form])
         if self._scope.is_unnamed and self._scope.owner_of(tensor):
             place = torch.empty(0, device=tensor.device)
             return Weight([*tensor.shape], tensor.dtype, is_parameter, place, layouts.of(tensor))
@@ -678,8 +684,12 @@ def _is_of_data(method: Any) -> bool:
 def _method_name(method: types.MethodType) -> str | None:
     """If it is simply a method of its object's class, which a library may have defined."""
     name = getattr(method.__func__, "__name__", "")
-    is_own = inspect.getattr_static(type(method.__self__), name, None) is method.__func__
-    return name if is_own and _is_data(method.__self__) else None
+    if issubclass(type(owner := method.__self__), type):
+        found = inspect.getattr_static(owner, name, None)
+        is_own = type(found) is classmethod and found.__func__ is method.__func__
+        return name if is_own and parts.is_users(owner) else None
+    is_own = inspect.getattr_static(type(owner), name, None) is method.__func__
+    return name if is_own and _is_data(owner) else None
 
 
 def _was_named(search: Search, base: Any) -> bool:

@@ -643,6 +643,7 @@ _COMPOSERS: dict[str, Callable[..., Any]] = {
     ),
     "detached": torch.Tensor.detach,
     "placed": place,
+    "meta": rebuilding.on_meta,
     "gradient": lambda weight, gradient: setattr(weight, "grad", gradient),
     "tensor": torch.from_numpy,  # This and the next are in stored runs, as a window's base.
     "array": lambda tensor: tensor.detach().numpy(),

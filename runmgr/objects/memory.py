@@ -2,7 +2,7 @@
 
 import bisect
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -67,6 +67,10 @@ def _has_plain_memory(value: Any) -> bool:
     return not is_other and value.numel() > 0
 
 
+def _can_own(value: Any) -> bool:
+    return _has_plain_memory(value) and layouts.is_dense(value) and getattr(value, "is_leaf", True)
+
+
 def window(owner: Any, value: Any) -> Window | None:
     """For a value that lies wholly in the memory of a dense owner. Else None."""
     if not (_has_plain_memory(owner) and _has_plain_memory(value) and layouts.is_dense(owner)):
@@ -85,8 +89,13 @@ def window(owner: Any, value: Any) -> Window | None:
     return Window(owner, offset, list(value.shape), strides, value.dtype) if is_possible else None
 
 
-def placements(weights: Mapping[int, Any], others: Iterable[Any]) -> Iterator[Composed]:
-    """The weights, given by address, that lie in one of these, as after `vector_to_parameters`."""
+def placements(named: Mapping[int, Any], others: Sequence[Any]) -> Iterator[Composed]:
+    """The weights that lie in one of the `others`, as after `vector_to_parameters`.
+
+    The `named` are given by address. Any parameter among the others is a weight too.
+    """
+    unnamed = {address_of(each): each for each in others if type(each) is torch.nn.Parameter}
+    weights = {**unnamed, **named} if unnamed else named
     for base in (each for each in others if type(each) is torch.Tensor):
         start, end = _span(base)
         is_whole = end - start == base.nbytes > 0 if start in weights else False
@@ -111,18 +120,25 @@ class Owners:
     def __init__(self) -> None:
         self._starts: list[int] = []
         self._owners: dict[int, Any] = {}
+        self.too_late: list[Any] = []  # Each holds the memory of one that was taken for an owner.
 
     def add(self, values: Iterable[Any]) -> None:
-        for value in filter(_has_plain_memory, values):
+        for value in filter(_can_own, values):
             known = self._owners.get(start := _start(value))
-            if (
-                layouts.is_dense(value)
-                and getattr(value, "is_leaf", True)
-                and (known is None or known.nbytes < value.nbytes)
-            ):
+            if known is None or known.nbytes < value.nbytes:
                 self._starts += [start] * (known is None)
                 self._owners[start] = value
         self._starts.sort()
+
+    def add_new(self, value: Any) -> None:
+        """One that is about to be stored with its values."""
+        if self._starts and _can_own(value):
+            span = _start(value), _start(value) + value.nbytes
+            inside = self._starts[slice(*(bisect.bisect_left(self._starts, e) for e in span))]
+            others = (self._owners[each] for each in inside)
+            if any(each is not value and window(value, each) for each in others):
+                self.too_late.append(value)
+        self.add([value])
 
     def window(self, value: Any) -> Window | None:
         """Onto the owner of its memory, if that is another."""

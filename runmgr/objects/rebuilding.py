@@ -1,5 +1,6 @@
 """Making what a checkpoint describes, with no import and none of the user's constructors."""
 
+import inspect
 import itertools
 import random
 import sys
@@ -90,6 +91,13 @@ def lazy(is_parameter: bool, requires_grad: bool, like: torch.Tensor) -> Any:
     return kind(requires_grad, like.device, like.dtype)
 
 
+def on_meta(is_parameter: bool, requires_grad: bool, shape: Any, strides: Any, dtype: Any) -> Any:
+    tensor = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+    return (torch.nn.Parameter(tensor, False) if is_parameter else tensor).requires_grad_(
+        requires_grad
+    )
+
+
 def tuple_like(saved: Any, items: list[Any]) -> Any:
     if is_struct(kind := type(saved)):
         return kind(items, *saved.__reduce__()[1][1:])
@@ -103,6 +111,9 @@ def blanks_like(first: Any, count: int) -> list[Any]:
 
 def method_of(owner: Any, name: str) -> Any:
     """Such as a list's `append`. No attribute that is of another kind is handed out."""
+    is_class = issubclass(type(owner), type) and parts.is_users(owner)  # As in `Spike.apply`.
+    if is_class and type(bound := inspect.getattr_static(owner, name, None)) is classmethod:
+        return bound.__get__(None, owner)
     found = (vars(base).get(name) for base in type(owner).__mro__)
     kinds = {types.MethodDescriptorType, types.FunctionType, type(np.random.Generator.random)}
     kinds |= {types.WrapperDescriptorType} if name in ("__next__", "__getitem__") else set()

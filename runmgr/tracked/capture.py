@@ -31,6 +31,7 @@ class Rest(Protocol):
 
     def look(self) -> Lookup: ...
     def encode(self, encoder: Encoder, lookup: Lookup) -> dict[str, Any]: ...
+    def needs_another_try(self) -> bool: ...
     def note_unstored(self, graph: Graph) -> None: ...
 
 
@@ -58,6 +59,8 @@ class Capturing:
                 self._add(name, stored[name], self.current)
             elif self._unnamed:
                 tree["unnamed"] = self._unnamed.encode(trainer, self._lookup)
+                if self._unnamed.needs_another_try():
+                    return None
                 new = np.concatenate(trainer.shared.in_containers_by_address())
                 changed = {id(each.value) for each in self._lookup.search.changed.values()}
                 if [each for each in self._objects.values() if each.notices_sharing(new, changed)]:

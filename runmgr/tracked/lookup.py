@@ -128,7 +128,7 @@ class Lookup:
         found = ((k, b) for k, a, b in pairs if b is not None and b is not a)
         return {key: known.keys[id(b)] for key, b in found if not sharded.is_sharded(b)}
 
-    def placements(self, others: Iterable[Any]) -> Iterator[Composed]:
+    def placements(self, others: list[Any]) -> Iterator[Composed]:
         return placements(self._by_address.weights, others)
 
     def tie(self, twins: Mapping[str, str]) -> None:
@@ -167,7 +167,7 @@ class Lookup:
 
     def _is_named(self, value: Any, only_models: bool) -> bool:
         if isinstance(value, torch.Tensor) and address_of(value) in self._by_address.weights:
-            return True
+            return only_models or _behind(self._by_address, value) is not None
         is_model = isinstance(value, torch.nn.Module | torch.optim.Optimizer | LRScheduler)
         if id(value) not in self.names or (only_models and not is_model):
             return False

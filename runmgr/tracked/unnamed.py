@@ -68,6 +68,7 @@ class Unnamed:
         self.obstacles = Obstacles(tracker, self._telling)
         self._imported: list[str] = []  # Since the first loop began, in order.
         self._roots: dict[str, Any] = {}
+        self._owners: list[Any] = []  # Between two tries of a save.
 
     def read(self, only_live: bool) -> dict[str, Any]:
         if self.untracked.is_all:
@@ -330,8 +331,9 @@ class Unnamed:
         wrapped = {
             k: Whole(v) if k != "data" and type(v) in (list, dict) else v for k, v in state.items()
         }
-        node = encoder.encode(wrapped, "unnamed", self.scope(lookup, models))
-        graph = encoder.graph
+        scope = self.scope(lookup, models)._replace(owners=self._owners)
+        node, graph = encoder.encode(wrapped, "unnamed", scope), encoder.graph
+        self._owners = [] if self._owners else graph.owners.too_late
         self.note_unstored(graph)
         self.obstacles.judge(graph, lookup, self.self_loading)
         unreadable = {
@@ -383,6 +385,10 @@ class Unnamed:
             stand_ins=stand_ins,
             is_left=self.untracked,
         )
+
+    def needs_another_try(self) -> bool:
+        """It has stored a tensor's values, and only then met the one in whose memory that lies."""
+        return bool(self._owners) and not self.failure
 
     def note_unstored(self, graph: Graph) -> None:
         self._telling.of_unstored(graph)
