@@ -2,7 +2,6 @@
 
 import contextlib
 import signal
-import threading
 import warnings
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from runmgr import Run, RunError, RunWarning
 from runmgr.objects.compare import fingerprint
 from runmgr.store.paths import RunFolder
 from runmgr.store.record import read_record
+from tests.support import out_of_sight
 
 
 class Crash(BaseException):
@@ -28,7 +28,7 @@ class Outcome(NamedTuple):
 
 def attempt(training, path="run", stop_at=None, how=signal.SIGTERM, hparams=None, **settings):
     """`training(run, tick)` is stopped at that call of `tick`, by a signal or by `Crash`."""
-    own, result, said = threading.local(), None, []  # A resume would put a plain counter back.
+    own, result, said = out_of_sight(), None, []
     own.ticks = 0
 
     def tick():

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import threading
 import time
 import traceback
 import warnings
@@ -42,6 +43,11 @@ TORCHRUN = """if True:
     store = torch.distributed.TCPStore("127.0.0.1", port, is_master=True, **options)
     torch.distributed.run.main(["--master-addr=127.0.0.1", f"--master-port={port}", *sys.argv[1:]])
 """
+
+
+def out_of_sight():
+    """A holder of attributes that no checkpoint stores and no resume puts back: a service."""
+    return threading.Event()
 
 
 def _show_warning(message, category, filename, line_number, file=None, line=None):

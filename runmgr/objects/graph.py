@@ -145,10 +145,13 @@ class Graph:
             shared.tensors += tensors
         if self._scope.joins_containers and shared.in_containers:
             found = shared.in_containers_among(tensors)
-            joined = {id(each): node for node, each in found}
             shared.tensors += found
-            self._nodes |= joined
-            self.has_joined = bool(joined)
+            self.has_joined = bool(found)
+            for node, each in found:
+                if shared.nodes.get(id(each), node) is node:
+                    self._nodes[id(each)] = node
+                else:  # It has attributes, so this is only the node of its values.
+                    shared.mark(id(node), node)
         if self._scope.is_container:
             shared.in_containers |= self._nodes.keys()
         for key in self._nodes.keys() & shared.nodes.keys():
@@ -479,7 +482,7 @@ class Graph:
         """Whether it needs a record beside its values."""
         has_no_values = tensor.is_meta or torch.nn.parameter.is_lazy(tensor)
         if not (self._scope.is_container or self._depth) or has_no_values:
-            return self._scope.is_unnamed
+            return bool(self._depth and self._scope.search)
         is_parameter = bool(self._depth) and isinstance(tensor, torch.nn.Parameter)
         if self._scope.is_unnamed and self._scope.owner_of(tensor):
             return True
@@ -497,6 +500,9 @@ class Graph:
         if isinstance(value, torch.Tensor) and self._is_marked(value):
             return self.record(self._marked(value), path)
         if isinstance(value, rng.GENERATOR_TYPES) and not is_supplied(kind):
+            search = None if is_root else self._live_search()
+            if search and rng.is_global(value) and search.peek(value) is None:
+                return self.record(Composed("global", [rng.family_of(value)]), path)
             return self.record(Generator(rng.family_of(value), rng.generator_state(value)), path)
         is_hook = callable(value) and parts.is_service(value)
         if self._depth and (
@@ -670,8 +676,7 @@ def _shell(value: Any) -> Any:
 
 
 def _is_data(value: Any) -> bool:
-    role = parts.shape_of(type(value)).role
-    return role in (Treatment.OBJECT, Treatment.ITERATOR) and not rng.is_global(value)
+    return parts.shape_of(type(value)).role in (Treatment.OBJECT, Treatment.ITERATOR)
 
 
 def _is_of_data(method: Any) -> bool:

@@ -268,9 +268,8 @@ class Loader:
             return items
         # An object may have taken another class since, as a lazy layer does.
         kinds = type(found), self._baseline.first_kind(found)
-        if found is ABSENT or not (
-            isinstance(found, torch.nn.Module) or saved.kind in [k.__name__ for k in kinds]
-        ):
+        is_changeable = isinstance(found, torch.nn.Module) or torch.nn.parameter.is_lazy(found)
+        if found is ABSENT or not (is_changeable or saved.kind in [k.__name__ for k in kinds]):
             raise Misfit(f"it needs {label(saved.path)}, which the set-up has not made again")
         return found
 
@@ -580,6 +579,8 @@ class Loader:
             return result
         has_pieces = parts.shape_of(type(live)).role in (Treatment.VALUE, Treatment.ITERATOR)
         likes = parts.items(live) if has_pieces else None
+        if how == "builtin" and issubclass(type(live), (types.MethodType, *parts.BUILTIN_METHODS)):
+            likes = [live.__self__]
         is_code = how == "recipe" and parts.shape_of(type(live)).role is Treatment.CODE
         built = self._items(recipes.of(live) if is_code else likes, pieces, path)
         match how:
@@ -643,6 +644,7 @@ _COMPOSERS: dict[str, Callable[..., Any]] = {
     ),
     "detached": torch.Tensor.detach,
     "placed": place,
+    "global": lambda family: {rng.family_of(e): e for e in rng.global_generators()}[family],
     "meta": rebuilding.on_meta,
     "gradient": lambda weight, gradient: setattr(weight, "grad", gradient),
     "tensor": torch.from_numpy,  # This and the next are in stored runs, as a window's base.

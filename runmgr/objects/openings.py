@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from runmgr.objects import parts, records, rng
+from runmgr.objects import parts, records, rng, sets
 from runmgr.objects.parts import ABSENT
 
 
@@ -30,6 +30,8 @@ def _content(value: Any) -> Any:
         return rng.generator_state(value)
     if type(value) is torch.Tensor:
         return value.detach().clone()
+    if type(value) is set:
+        return sets.copy_of(value)
     return copy.copy(value) if type(value) in (*parts.CONTENT_TYPES, np.ndarray) else None
 
 

@@ -362,9 +362,23 @@ def _wrappers_facet(kind: type) -> Facet:
         return is_value or name in services.WRAPPED or name.startswith(("_forward_", "_backward_"))
 
     def read(value: Any) -> dict[str, Any]:
-        return {name: item for name, item in _all_attributes(value).items() if is_given(name, item)}
+        found = _all_attributes(value).items()
+        return {name: item for name, item in found if is_given(name, item)} | _scripted(value)
 
-    return Facet(read, set_attribute, dict.values)
+    def write(value: Any, name: str, item: Any) -> None:
+        if (weight := _scripted(value).get(name)) is None:
+            set_attribute(value, name, item)
+        elif item is not ABSENT:
+            weight.data = item
+
+    return Facet(read, write, dict.values)
+
+
+def _scripted(module: Any) -> dict[str, Any]:
+    """The weights of a TorchScript module, which no Python object holds."""
+    if not issubclass(type(module), torch.jit.ScriptModule):
+        return {}
+    return dict([*module.named_parameters(), *module.named_buffers()])
 
 
 def _added_by_user(kind: type) -> Facet | None:
@@ -533,7 +547,9 @@ def _item_facet(base: Any, is_builtin: bool) -> Facet:
 
     def write(value: Any, content: Any) -> None:
         base.clear(value)
-        if base in (list, deque, set):
+        if type(content) is set:
+            sets.fill(value, list(content), sets.slots_of(content))
+        elif base in (list, deque, set):
             (base.update if base is set else base.extend)(value, content)
         else:
             deque(map(base.__setitem__, itertools.repeat(value), content, content.values()), 0)

@@ -120,7 +120,7 @@ def method_of(owner: Any, name: str) -> Any:
     method = next((each for each in found if type(each) in kinds), None)
     if method is None:
         raise Misfit(f"it is the method {name}, which a {type(owner).__name__} does not have")
-    return method.__get__(owner)
+    return method.__get__(owner, type(owner))  # Without the class, some crash Python.
 
 
 def code(name: str, digest: int | None, holders: Iterable[type]) -> Any:

@@ -107,12 +107,10 @@ class Naming:
         for name, module in _outermost(
             [each for each in found.values() if isinstance(each[1], nn.Module)]
         ):
-            weights = _weights(module)
             if (
-                # The search sees only the baseline, which lacks the weights of TorchScript.
-                any(baseline.number_of(each) is None for each in (module, *weights.values()))
+                baseline.number_of(module) is None
                 or name in self.expected
-                or not trained.isdisjoint(weights)
+                or not trained.isdisjoint(_weights(module))
             ):
                 self._name_module(name, module)
             else:

@@ -16,7 +16,7 @@ _ROUNDS = 5
 _SCRIPT = """
 import signal, threading, time, torch, torch._dynamo
 
-imported, steps = time.time(), threading.local()
+imported, steps = time.time(), threading.Event()  # A service, which no resume puts back.
 model = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(20)))
 optimizer = torch.optim.AdamW(model.parameters())
 loader = torch.utils.data.DataLoader(torch.randn(1024, 512), 8, shuffle=True)

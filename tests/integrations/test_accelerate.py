@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 
 import pytest
 import torch
@@ -16,7 +15,7 @@ from runmgr import CheckpointError, Run
 from runmgr.data import epochs
 from tests import stops
 from tests.rehearsing import rehearsal
-from tests.support import REPOSITORY, in_child, on_ranks, outcome, write
+from tests.support import REPOSITORY, in_child, on_ranks, out_of_sight, outcome, write
 
 accelerate = pytest.importorskip("accelerate")
 
@@ -237,7 +236,7 @@ def test_deepspeed_is_refused():
 
 
 def in_process(path, stop_at=None, how=signal.SIGTERM, **options):
-    own = threading.local()  # A resume would put a plain counter back.
+    own = out_of_sight()
     own.ticks = itertools.count(1)
 
     def tick():

@@ -1,7 +1,6 @@
 """Comparing a training that is stopped after every step with the same code under plain loops."""
 
 import signal
-import threading
 import warnings
 
 import pytest
@@ -9,7 +8,7 @@ import pytest
 from runmgr import Run, RunWarning
 from runmgr.objects.compare import fingerprint
 from tests import stops
-from tests.support import unseed
+from tests.support import out_of_sight, unseed
 
 
 class PlainLoops:
@@ -92,7 +91,7 @@ def load(**objects):
 
 def beside_plain(training, places=(2, 1)):
     """Its result under plain loops, and after stops at these places, of which nothing is said."""
-    results = threading.local()
+    results = out_of_sight()
 
     def noting(run, tick):
         results.last = training(run, tick)

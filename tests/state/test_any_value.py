@@ -5,7 +5,6 @@ import functools
 import operator
 import random
 import re
-import threading
 import time
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from types import MappingProxyType
@@ -20,7 +19,8 @@ from torch import nn
 from runmgr import Run
 from runmgr.objects.compare import fingerprint
 from tests.state.resuming import plainly
-from tests.stops import attempt, digest
+from tests.stops import attempt, digest, learn, parts
+from tests.support import out_of_sight
 
 HOLDERS = "a variable", "a long list", "a named dict", "the set-up", "a dict named in the set-up"
 
@@ -196,7 +196,9 @@ def training_with(holder, make, change):
         held = make() if holder == "the set-up" else None
         state = {"held": make() if holder == "a dict named in the set-up" else None}
         run.restore(state=state)
+        batches, model, optimizer = parts()  # Whose state is stored beside it.
         for step in run.steps(until=5):
+            learn(model, optimizer, batches.dataset[:3])
             if step == 1 and holder == "a long list":
                 held = [change(make()) for _ in range(1001)]
             elif step == 1 and "named" in holder:
@@ -238,7 +240,7 @@ def test_what_cannot_be_made_again_stops_the_resume(name, holder):
 @pytest.mark.parametrize("count", [3, 1200])
 @pytest.mark.parametrize("is_named", [False, True])
 def test_the_id_of_an_object_is_that_of_the_same_object_again(count, is_named):
-    earlier = threading.local()  # Kept alive, so that the next attempt has other addresses.
+    earlier = out_of_sight()  # Kept alive, so that the next attempt has other addresses.
     earlier.rows = []
 
     def training(run, tick):
@@ -316,7 +318,7 @@ def test_a_config_of_a_library_that_training_puts_into_a_named_dict():
 
 @pytest.mark.parametrize("layers", [2, 600])
 def test_the_ids_of_a_model_that_is_built_in_each_epoch(layers):
-    earlier = threading.local()
+    earlier = out_of_sight()
     earlier.models = []
 
     def training(run, tick):

@@ -1,6 +1,5 @@
 import collections
 import copy
-import threading
 import weakref
 
 import numpy as np
@@ -15,7 +14,7 @@ from runmgr.objects.records import everything_in
 from runmgr.tracked.in_place import InPlace
 from tests import cuda_stand_ins
 from tests.state.resuming import attempt, each, plainly, resumes_exactly
-from tests.support import in_child, same_weights
+from tests.support import in_child, out_of_sight, same_weights
 
 
 def trained_by(make, dtype=torch.float32, width=2):
@@ -94,7 +93,7 @@ def tensors_of(optimizer):
 class Copies(torch.optim.Adam):
     """It loads copies of what it is given, as the optimizers of bitsandbytes do."""
 
-    seen = threading.local()  # A resume holds on to all that an attribute leads to, even weakly.
+    seen = out_of_sight()  # A resume holds on to all that an attribute leads to, even weakly.
 
     def load_state_dict(self, state):
         seen = self.seen
