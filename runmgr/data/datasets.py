@@ -1,10 +1,6 @@
 """What the script's datasets hold as its first loop begins, so that other data is noticed."""
 
-import json
-import os
-import select
-import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
+from runmgr.data import isolation
 from runmgr.objects import rng
 from runmgr.objects.baseline import Baseline, label
 from runmgr.objects.loaders import batches
@@ -19,7 +16,6 @@ from runmgr.objects.loaders import batches
 Facts = dict[str, Any]
 
 _MOST = 8  # Datasets, the nearest to a variable first.
-_PATIENCE = 60  # Seconds for their samples.
 _INERT = TensorDataset, list, tuple, range, torch.Tensor, np.ndarray
 
 
@@ -48,45 +44,41 @@ def is_inert(dataset: Any) -> bool:
     return is_inert(dataset.dataset) if type(dataset) is Subset else type(dataset) in _INERT
 
 
-def _facts(dataset: Any, before_loading: Callable[[], None]) -> Facts:
+def _outline(dataset: Any) -> Facts:
     facts: Facts = {}
     with suppress(Exception):  # Training will say so, if it matters.
-        facts["length"] = length = len(dataset)
+        facts["length"] = len(dataset)
         if type(dataset) is Subset:
             facts["split"] = batches.hashed(np.asarray(dataset.indices).tobytes())
-        digests = []
-        for _ in range(2):
-            before_loading()
-            digests.append(batches.digest(dataset[length - 1]))
-        facts["sample"] = digests[0] if batches.is_same(*digests) else None
     return facts
 
 
-def describe(datasets: Mapping[str, Any], is_void: Callable[[], bool]) -> dict[str, Facts]:
-    """The length and the last sample of each. `is_void`: whether they depend on the run's count.
+def _sample(dataset: Any, before_loading: Callable[[], None]) -> Facts:
+    digests = []
+    with suppress(Exception):
+        for _ in range(2):
+            before_loading()
+            digests.append(batches.digest(dataset[len(dataset) - 1]))
+        return {"sample": digests[0] if batches.is_same(*digests) else None}
+    return {}
 
-    The user's code runs in a forked process, so that it can draw, count and open files in vain.
-    """
-    found = {name: _facts(each, lambda: None) for name, each in datasets.items() if is_inert(each)}
+
+def describe(datasets: Mapping[str, Any], is_void: Callable[[], bool]) -> dict[str, Facts]:
+    """The length and the last sample of each. `is_void`: whether they depend on the run's count."""
+    inert = {name: each for name, each in datasets.items() if is_inert(each)}
+    found = {name: _outline(each) | _sample(each, lambda: None) for name, each in inert.items()}
     if not (rest := {name: each for name, each in datasets.items() if name not in found}):
         return found
-    reading, writing = os.pipe()
-    if not (child := os.fork()):
-        try:
-            torch.set_num_threads(1)
-            facts = {name: _facts(each, _seed) for name, each in rest.items()}
-            os.write(writing, json.dumps({} if is_void() else facts).encode())
-        finally:
-            os._exit(0)
-    os.close(writing)
-    with open(reading, "rb", buffering=0) as pipe, suppress(ValueError):
-        try:
-            (poll := select.poll()).register(pipe, select.POLLIN)
-            found |= json.loads(pipe.read(1 << 16) if poll.poll(_PATIENCE * 1000) else b"")
-        finally:
-            os.kill(child, signal.SIGKILL)
-            os.waitpid(child, 0)
-    return found
+
+    def answers() -> Iterator[dict[str, Facts]]:
+        torch.set_num_threads(1)
+        facts = {name: _outline(each) for name, each in rest.items()}
+        yield {} if is_void() else facts
+        for name, each in rest.items() if isolation.is_complete() else ():
+            facts[name] |= _sample(each, _seed)
+            yield {} if is_void() else facts
+
+    return found | (isolation.last_of(answers()) or {})
 
 
 def _seed() -> None:
