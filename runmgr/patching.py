@@ -3,11 +3,13 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FunctionType
 from typing import Any
 
 _INHERITED = object()
 # By the owner's id and the name: what each change in force has replaced, the earliest first.
 _replaced: dict[tuple[int, str], dict[object, Any]] = {}
+_wrappers: list[Any] = []  # Those in force, the earliest first.
 
 
 @contextmanager
@@ -42,8 +44,22 @@ def wrapped(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]
             return original(*arguments, **options)
         return around(original, *arguments, **options)
 
+    _wrappers.append(wrapper)
     try:
         with replaced(owner, name, wrapper):
             yield
     finally:
         has_ended = True
+        _wrappers.remove(wrapper)
+
+
+def is_wrapper(value: Any) -> bool:
+    """Also one whose block has ended."""
+    return type(value) is FunctionType and value.__globals__ is globals()
+
+
+def with_wrappers(function: Any) -> Any:
+    """What a program that asks its library for this function gets by now."""
+    for wrapper in _wrappers:
+        function = wrapper if wrapper.__wrapped__ is function else function
+    return function

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 
+from runmgr import patching
 from runmgr.credentials import is_certain, is_withheld
 from runmgr.errors import CheckpointError
 from runmgr.objects import (
@@ -541,6 +542,8 @@ class Graph:
         shape = parts.shape_of(kind)
         if self._is_whole:  # It is only compared or copied.
             return Supplied(description)
+        if patching.is_wrapper(value):
+            return Composed("patched", [value.__wrapped__])
         if callable(value) and parts.is_service(value):
             return Supplied(description.removeprefix("code "))
         if (

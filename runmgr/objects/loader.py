@@ -22,6 +22,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from runmgr import patching
 from runmgr.errors import Misfit
 from runmgr.objects import (
     digests,
@@ -646,6 +647,7 @@ _COMPOSERS: dict[str, Callable[..., Any]] = {
     "placed": place,
     "global": lambda family: {rng.family_of(e): e for e in rng.global_generators()}[family],
     "meta": rebuilding.on_meta,
+    "patched": patching.with_wrappers,
     "gradient": lambda weight, gradient: setattr(weight, "grad", gradient),
     "tensor": torch.from_numpy,  # This and the next are in stored runs, as a window's base.
     "array": lambda tensor: tensor.detach().numpy(),

@@ -49,7 +49,7 @@ from runmgr.objects import (
     services,
     sets,
 )
-from runmgr.objects.switches import Switches
+from runmgr.objects.switches import Assigned, Switches
 from runmgr.tensors import layouts
 from runmgr.usercode import is_our_file, is_users_file
 
@@ -446,11 +446,25 @@ def _namespace(code: Any) -> dict[str, Any]:
     if not is_users(code):
         return {}
     found = {
-        name: vars(item).get("__wrapped__", item) if _is_our_patch(item) else item
+        name: _unpatched(item)
         for name, item in list(vars(code).items())
         if not name.startswith(("__", "_abc_", "@")) or type(item) in _FUNCTIONS
     }
     return found | ({"__bases__": code.__bases__} if isinstance(code, type) else {})
+
+
+def _in_library(place: Assigned) -> dict[str, Any]:
+    return {name: _unpatched(item) for name, item in place.read().items()}
+
+
+def _set_in_library(place: Assigned, name: str, item: Any) -> None:
+    place.delete() if item is ABSENT else place.write(name, item)
+
+
+def _unpatched(item: Any) -> Any:
+    while _is_our_patch(item) and "__wrapped__" in vars(item):
+        item = item.__wrapped__
+    return item
 
 
 def _is_our_patch(item: Any) -> bool:
@@ -752,6 +766,7 @@ SHAPES: list[tuple[Any, Shape]] = [
         functools.partial,
         Shape(Treatment.VALUE, items=Facet(lambda p: [p.func, p.args, p.keywords])),
     ),
+    (Assigned, Shape(Treatment.OBJECT, Facet(_in_library, _set_in_library, dict.values))),
     (Switches, Shape(Treatment.OBJECT, Facet(Switches.read, Switches.write, dict.values))),
     (Selection, Shape(Treatment.OBJECT, Facet(_selected, _set_selected, dict.values))),
     (

@@ -40,7 +40,7 @@ def _at(address: int, word: int) -> int:
 
 def _body(address: int) -> Numbers:
     words = ctypes.c_int64 * (_SMALL_TABLE + 2 * _FEWEST)
-    return np.frombuffer(words.from_address(_at(address, 0)), np.int64)
+    return np.frombuffer(memoryview(words.from_address(_at(address, 0))), np.int64)
 
 
 def _table(address: int) -> Numbers:

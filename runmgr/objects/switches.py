@@ -2,6 +2,7 @@
 
 import fnmatch
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 
+_NONE = object()
 _Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
 
 
@@ -30,6 +32,7 @@ _SWITCHES: dict[str, _Switch] = {
     "matmul_precision": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
     "num_threads": (torch.get_num_threads, torch.set_num_threads),
     "flush_denormal": (lambda: not sys.float_info.min / 2, torch.set_flush_denormal),
+    "fastpath": (torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
 }
 _SWITCHES |= {
     f"{kind}_sdp": (
@@ -78,3 +81,41 @@ class Switches:
     def write(self, name: str, value: Any) -> None:
         if isinstance(value, int | str | torch.dtype):  # A switch cannot be deleted.
             _SWITCHES[name][1](value)
+
+
+class Assigned(Switches):
+    """One attribute or item of a library's that the user's code assigns, as the only attribute."""
+
+    def __init__(self, owner: Any, name: str, is_item: bool) -> None:
+        self._owner, self._name, self._is_item = owner, name, is_item
+        self._computed: Any = None  # The search compares addresses, so an equal one is kept.
+
+    def read(self) -> dict[str, Any]:
+        owner, name = self._owner, self._name
+        if self._is_item:
+            value = dict.get(owner, name, _NONE)
+        else:
+            value = inspect.getattr_static(owner, name, _NONE)
+            is_computed = inspect.isfunction(type(owner).__setattr__)
+            is_computed |= inspect.isdatadescriptor(value)
+            if is_computed and not isinstance(owner, type):
+                value = _NONE
+                with suppress(AttributeError, AssertionError, RuntimeError):
+                    value = self._same(getattr(owner, name))
+        return {} if value is _NONE else {name: value}
+
+    def _same(self, value: Any) -> Any:
+        is_alike = type(value) is type(self._computed) and type(value) in (str, int, float)
+        if not (is_alike and value == self._computed):
+            self._computed = value
+        return self._computed
+
+    def write(self, name: str, value: Any) -> None:
+        if name == self._name and self._is_item:
+            self._owner[name] = value
+        elif name == self._name:
+            setattr(self._owner, name, value)
+
+    def delete(self) -> None:
+        with suppress(AttributeError, KeyError):
+            self._owner.pop(self._name) if self._is_item else delattr(self._owner, self._name)

@@ -19,8 +19,8 @@ def words(addresses: Numbers, which: int | list[int]) -> Numbers:
     """Those words after the header of each object. The caller must hold all of them."""
     first = int(addresses.min())
     places = np.add.outer((addresses - first) >> 3, which)
-    memory = {"data": (first + object.__basicsize__, True), "shape": (int(places.max()) + 1,)}
-    memory |= {"typestr": "=i8", "version": 3}
+    start, count = first + object.__basicsize__, int(places.max()) + 1
+    memory = {"data": (start, True), "shape": (count,), "typestr": "=i8", "version": 3}
     return np.asarray(SimpleNamespace(__array_interface__=memory))[places]
 
 

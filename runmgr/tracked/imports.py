@@ -14,7 +14,7 @@ import threading
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
 from importlib.machinery import SourceFileLoader
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from runmgr import patching
@@ -28,6 +28,15 @@ from runmgr.usercode import is_users_file
 PREFIX = "import:"  # Of their roots.
 _BY_NAME, _ANY = {"import_module", "__import__"}, "*"
 Import = tuple[str, str]  # A module, and the name that is taken from it, or else "".
+Code = tuple[CodeType, dict[str, Any]]  # With its globals.
+
+
+def users_code(baseline: Baseline, running: Iterable[FrameType]) -> list[Code]:
+    """Of the baseline's functions and these frames, and of all that is defined in them."""
+    functions = (each for _, each in baseline.of_kind(FunctionType) if parts.is_users(each))
+    found = [(frame.f_code, frame.f_globals) for frame in running]
+    found += [(each.__code__, each.__globals__) for each in functions]
+    return [(code, space) for outer, space in found for code in (outer, *frames.nested(outer))]
 
 
 @functools.lru_cache(4096)
@@ -78,15 +87,13 @@ class LocalImports:
             if new and outer is None:
                 self._on_import(new)
 
-    def missing(self, baseline: Baseline, running: Iterable[Any]) -> dict[str, ModuleType]:
-        """Those that the baseline lacks, although its functions or these frames import them."""
-        codes, wanted = [(frame.f_code, frame.f_globals) for frame in running], set[str]()
-        functions = (each for _, each in baseline.of_kind(FunctionType) if parts.is_users(each))
-        for outer, space in [*codes, *((each.__code__, each.__globals__) for each in functions)]:
-            for code in (outer, *frames.nested(outer)):
-                self._imports |= (own := _imports_in(code, space.get("__package__") or ""))
-                # What the top of a file imports is in its variables.
-                wanted |= _packages(own) if code.co_flags & inspect.CO_OPTIMIZED else set()
+    def missing(self, baseline: Baseline, codes: Iterable[Code]) -> dict[str, ModuleType]:
+        """Those that the baseline lacks, although this code imports them."""
+        wanted = set[str]()
+        for code, space in codes:
+            self._imports |= (own := _imports_in(code, space.get("__package__") or ""))
+            # What the top of a file imports is in its variables.
+            wanted |= _packages(own) if code.co_flags & inspect.CO_OPTIMIZED else set()
         found = ((name, sys.modules.get(name)) for name in sorted(wanted))
         return {
             name: module

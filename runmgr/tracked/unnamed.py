@@ -20,7 +20,7 @@ from runmgr.objects.records import Composed, Delta, Later, Supplied, Whole
 from runmgr.objects.switches import Switches, in_libraries
 from runmgr.objects.variables import Variables, is_manager, is_operand
 from runmgr.tensors import bulk
-from runmgr.tracked import imports
+from runmgr.tracked import assignments, imports
 from runmgr.tracked.after_restore import AfterRestore
 from runmgr.tracked.kinds.base import GENERATOR, MODULE, OPTIMIZER, SCHEDULER
 from runmgr.tracked.lookup import Lookup
@@ -182,12 +182,15 @@ class Unnamed:
         self.imports.repeat(name for name in self.were_imported if not self.untracked(name))
 
     def _new_roots(self, modules: Mapping[str, ModuleType] | None = None) -> dict[str, Any]:
-        """For these modules, or else for those that the baseline has yet to take in."""
+        """For these modules, or else for what the code imports, or assigns in a library."""
         if self.untracked.is_all:
             return {}
-        running = self.variables.frames().values()
-        modules = modules or self.imports.missing(self.tracker.set_up.baseline, running)
+        baseline = self.tracker.set_up.baseline
+        codes = [] if modules else imports.users_code(baseline, self.variables.frames().values())
+        modules = modules or self.imports.missing(baseline, codes)
+        roots: dict[str, Any]
         roots = {imports.PREFIX + k: v for k, v in modules.items() if not self.untracked(k)}
+        roots = roots or {k: v for k, v in assignments.roots(codes) if k not in self.modules}
         self.modules |= roots
         return roots
 
