@@ -12,7 +12,6 @@ address. So the search takes one for the baseline's only while its holder still 
 import bisect
 import itertools
 import operator
-import weakref
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -22,6 +21,7 @@ import numpy as np
 
 from runmgr.objects import parts, versions
 from runmgr.objects.parts import ABSENT, Facet, Shape, Treatment
+from runmgr.objects.weak import Unseen
 from runmgr.tensors import bulk
 from runmgr.tensors.bulk import Numbers
 
@@ -150,7 +150,7 @@ class Group:
         self.addresses = addresses(self.objects)
         self.kinds = objects_of(map(type, self.objects), len(self.objects))
         weak = self.objects if self.kinds[0].__weakrefoffset__ else ()
-        self.references = list(map(weakref.ref, weak, itertools.repeat(self.deaths.append)))
+        self.references = list(map(Unseen, weak, itertools.repeat(self.deaths.append)))
         facets = (self.shape.attributes, True), (self.shape.items, False)
         self.tables = [
             Table(self, facet, is_attributes) for facet, is_attributes in facets if facet

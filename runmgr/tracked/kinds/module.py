@@ -1,6 +1,5 @@
 """Tracked modules."""
 
-import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import nn
 from runmgr.errors import CheckpointError, Misfit
 from runmgr.objects import changes, leaves, rng
 from runmgr.objects.graph import Scope
+from runmgr.objects.weak import Unseen
 from runmgr.tensors import layouts, sharded
 from runmgr.tracked import modules, own_code, published, retune
 from runmgr.tracked.kinds.base import MODULE, Lookup, Stored, Tracked
@@ -64,7 +64,7 @@ class TrackedModule(Tracked):
         self._remember(view)
 
     def _remember(self, view: View) -> None:
-        self._buffers = {key: (weakref.ref(b), b.dtype) for key, b in view.kept_buffers().items()}
+        self._buffers = {key: (Unseen(b), b.dtype) for key, b in view.kept_buffers().items()}
         self._dtypes = self._first_dtype(view)
 
     @staticmethod
