@@ -543,7 +543,7 @@ class Graph:
         if self._is_whole:  # It is only compared or copied.
             return Supplied(description)
         if patching.is_wrapper(value):
-            return Composed("patched", [value.__wrapped__])
+            return Composed("patched", [patching.without_wrappers(value)])
         if callable(value) and parts.is_service(value):
             return Supplied(description.removeprefix("code "))
         if (

@@ -14,6 +14,7 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
+from runmgr import patching
 from runmgr.objects import parts
 
 
@@ -24,7 +25,7 @@ def values() -> Iterator[Any]:
                 found = vars(module).get(first, vars(builtins).get(first))
                 for name in rest:
                     found = vars(found).get(name) if issubclass(type(found), ModuleType) else None
-                yield found
+                yield patching.without_wrappers(found)
 
 
 @functools.cache

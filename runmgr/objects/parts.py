@@ -35,6 +35,7 @@ import numpy as np
 import torch
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from runmgr import patching
 from runmgr.errors import Misfit
 from runmgr.objects import (
     caches,
@@ -462,9 +463,8 @@ def _set_in_library(place: Assigned, name: str, item: Any) -> None:
 
 
 def _unpatched(item: Any) -> Any:
-    while _is_our_patch(item) and "__wrapped__" in vars(item):
-        item = item.__wrapped__
-    return item
+    item = patching.without_wrappers(item)
+    return vars(item).get("__wrapped__", item) if _is_our_patch(item) else item
 
 
 def _is_our_patch(item: Any) -> bool:
