@@ -33,7 +33,8 @@ class Imports:
             stack.enter_context(
                 patching.wrapped(SourceFileLoader, "get_code", self._code_of_module)
             )
-            vars(runpy)["compile"] = self._code_of_script  # It takes the built-in's place there.
+            # For a spawned process. It takes the built-in's place there.
+            vars(runpy)["compile"] = self.code_of_script
             stack.callback(vars(runpy).pop, "compile")
 
     def after(self, name: str, action: Callable[[Any], object]) -> None:
@@ -69,5 +70,5 @@ class Imports:
             is_users and self._rewritten(loader.get_data(loader.path), loader.path)
         ) or get_code(loader, name)
 
-    def _code_of_script(self, source: bytes, file: str, mode: str) -> CodeType:
+    def code_of_script(self, source: bytes, file: str, mode: str) -> CodeType:
         return self._rewritten(source, file) or compile(source, file, mode, dont_inherit=True)

@@ -10,7 +10,10 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from types import CodeType, ModuleType
 from typing import Any
 
 from runmgr import patching
@@ -81,10 +84,17 @@ def run_as_main(target: str, is_module: bool, launch: Launch, is_driven: bool = 
     with ExitStack() as stack:
         stack.enter_context(passing_stops_on(launch.folder))
         stack.enter_context(_noting_configuration())
+        compiled: Callable[[bytes, str, str], CodeType] = partial(compile, dont_inherit=True)
         if not (survey := Survey(file)).knows_runmgr:
             adoption = Adoption(file, survey if is_driven else None, launch, {}, stack)
             stack.enter_context(adoption.around_work())
+            compiled = adoption.imports.code_of_script if is_driven else compiled
+        # It stays, unlike that of `runpy.run_path`. A thread or `atexit` may pickle its classes.
+        space = vars(main := ModuleType("__main__"))
+        sys.modules["__main__"], space["__builtins__"] = main, builtins
         if is_module:
-            runpy.run_module(target, run_name="__main__", alter_sys=True)
+            runpy._run_module_as_main(target)  # type: ignore[attr-defined]
         else:
-            runpy.run_path(target, run_name="__main__")
+            loader = SourceFileLoader("__main__", str(file))
+            space.update(__file__=loader.path, __cached__=None, __loader__=loader)
+            exec(compiled(loader.get_data(loader.path), loader.path, "exec"), space)

@@ -41,7 +41,7 @@ def _users_frames(most: int) -> list[Any]:
     """The innermost ones."""
     frame: Any = sys._getframe(1)
     found: list[Any] = []
-    while frame and len(found) < most and frame.f_globals.get("__name__") != "runpy":
+    while frame and len(found) < most and frame.f_code.co_name != "run_as_main":
         found += [frame] * is_users_file(frame.f_code.co_filename)
         frame = frame.f_back
     return found
@@ -76,7 +76,8 @@ class AdoptedRun:
             stack.enter_context(leave)
 
         def hide_from_compiler(module: Any) -> None:
-            torch.autograd.backward = module.disable(torch.autograd.backward)
+            hidden = module.disable(torch.autograd.backward)
+            stack.enter_context(patching.replaced(torch.autograd, "backward", hidden))
 
         script.imports.after("torch._dynamo", hide_from_compiler)
 
