@@ -17,9 +17,7 @@ from runmgr.objects import parts, services
 from runmgr.objects.switches import Assigned
 from runmgr.tracked.imports import Code
 
-Target = tuple[
-    tuple[str, ...], str, bool
-]  # Its owner's names, its key, and if it is an item.
+Target = tuple[tuple[str, ...], str, bool]  # Its owner's names, its key, and if it is an item.
 _ATTRIBUTES, _ITEMS = ("STORE_ATTR", "DELETE_ATTR"), ("STORE_SUBSCR", "DELETE_SUBSCR")
 _WRITING = frozenset(dis.opmap[name] for name in (*_ATTRIBUTES, *_ITEMS))
 
