@@ -306,6 +306,7 @@ def own_dict(value: Any) -> dict[str, Any]:
 
 def _all_attributes(value: Any) -> dict[str, Any]:
     found = {} if (own := own_dict(value)) is value else dict(own)
+    found.pop("__annotate__", None)  # Type hints as code, which `update_wrapper` copies in 3.14.
     for name, slot in _slots(type(value)).items():
         with suppress(AttributeError):
             found[name] = slot.__get__(value)

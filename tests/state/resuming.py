@@ -98,6 +98,7 @@ def beside_plain(training, places=(2, 1)):
 
     plainly(noting)
     expected = results.last
-    assert {stops.attempt(noting, stop_at=at).said for at in (*places, None)} == {""}
+    said = {stops.attempt(noting, stop_at=at).said for at in (*places, None)}
+    assert said == {""}, said
     assert results.last is not expected
     return results.last, expected

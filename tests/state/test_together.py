@@ -5,6 +5,7 @@ Equal values are not enough here. Each use goes through what they share, or how 
 
 import copy
 import enum
+import functools
 import io
 import random
 import re
@@ -35,6 +36,21 @@ class Secretive:
 
     def __getattribute__(self, name):
         raise AttributeError(name)
+
+
+class Counted:
+    calls: int = 0
+
+    def __init__(self, function):
+        functools.update_wrapper(self, function)
+
+    def __call__(self, step: int) -> int:
+        self.calls += self.__wrapped__(step)
+        return self.calls * len(Counted.__annotations__)
+
+
+def doubled(step: int) -> int:
+    return 2 * step
 
 
 def mapped():
@@ -135,6 +151,7 @@ KINDS = {
     "torch's own": (lambda: torch.default_generator, lambda own, _: own is torch.default_generator),
     "a method of Python's": (lambda: random.choice, lambda choose, _: choose(range(10**6))),
     "a buffer": (lambda: nn.Buffer(torch.ones(2)), lambda buffer, _: buffer.add_(1).tolist()),
+    "an annotated wrapper": (lambda: Counted(doubled), lambda counted, step: counted(step)),
     "a secretive object": (Secretive, lambda value, _: type(value).__name__),
     "a text stream": (io.StringIO, lambda stream, step: (stream.write("a"), stream.getvalue())),
     "lines": (
