@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 import textwrap
-import threading
 import time
 import traceback
 import warnings
@@ -46,8 +45,11 @@ TORCHRUN = """if True:
 
 
 def out_of_sight():
-    """A holder of attributes that no checkpoint stores and no resume puts back: a service."""
-    return threading.Event()
+    """A holder of attributes that no checkpoint stores and no resume puts back: a service.
+
+    No test's training may make one of its class, since the set-up then seems to supply that.
+    """
+    return subprocess.CompletedProcess((), 0)
 
 
 def _show_warning(message, category, filename, line_number, file=None, line=None):

@@ -156,6 +156,7 @@ OWNERS = {
 
 # Names that look private, but are not torch's.
 OTHERS = {
+    "__annotate__",
     "__length_hint__",
     "__dataclass_fields__",
     "__delete__",
