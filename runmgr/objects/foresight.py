@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from runmgr.errors import Misfit
-from runmgr.objects import generators, names, parts, rebuilding, services
+from runmgr.objects import copies, generators, names, parts, rebuilding, services
 from runmgr.objects.baseline import Baseline, Group
 from runmgr.objects.graph import Graph
 from runmgr.objects.parts import Treatment
@@ -68,7 +68,8 @@ def _has_values(sequence: Iterable[Any]) -> bool:
 def _can_be_made(value: Any, record: Any, holders: set[type], baseline: Baseline) -> bool:
     match record:
         case Instance():
-            return rebuilding.can_be_blank(type(value), bool(record.data))
+            is_copy = copies.LIKENESS in record.fields  # The replay may make its original.
+            return is_copy or rebuilding.can_be_blank(type(value), bool(record.data))
         case Supplied():
             name = record.description.removeprefix("code ")
             return bool(rebuilding.code(name, record.content, holders))

@@ -24,6 +24,7 @@ from runmgr import patching
 from runmgr.credentials import is_certain, is_withheld
 from runmgr.errors import CheckpointError
 from runmgr.objects import (
+    copies,
     digests,
     files,
     generators,
@@ -619,6 +620,8 @@ class Graph:
         instance = Instance(names.class_name(kind), fields=fields, content=parts.items(value))
         if kind is types.GeneratorType:
             instance.fields = fields | {generators.ORIGIN: generators.origin(value)}
+        elif copies.is_copied(kind):
+            instance.fields = fields | {copies.LIKENESS: copies.likeness(value)}
         instance.is_own_dict = parts.own_dict(value) is value
         if (data := parts.shape_of(kind).data) and data.read:
             instance.data = [data.read(value)]

@@ -25,6 +25,7 @@ from torch.utils.data import DataLoader
 from runmgr import patching
 from runmgr.errors import Misfit
 from runmgr.objects import (
+    copies,
     digests,
     files,
     generators,
@@ -64,6 +65,7 @@ from runmgr.objects.unpacking import Unpacker, item_of
 from runmgr.tensors import layouts, sharded
 
 _WHOLE = (torch.nn.Module, torch.optim.Optimizer)  # Filled throughout, if they are filled at all.
+_NO_ATTRIBUTES = generators.ORIGIN, copies.LIKENESS
 
 
 class NoService(Misfit):
@@ -233,6 +235,12 @@ class Loader:
             case bytearray() | array.array() if target is not None:
                 target[:] = saved
                 return self._became(saved, target)
+            case Instance() if target is None and copies.LIKENESS in saved.fields:
+                kind = self._class(live, saved.class_name, path)
+                made = copies.made(kind, saved.fields[copies.LIKENESS], path)
+                self.made.append(self._taken.setdefault(id(made), made))
+                with copies.filled_in_place(made, path):
+                    return self._instance(made, made, saved, path)
             case Instance():
                 return self._instance(target, live, saved, path)
             case dict() | list() | deque() | set():
@@ -384,7 +392,7 @@ class Loader:
         if _is_mapping(result) and saved.tag == "dataclass" and not saved.content:
             self._fill(result, type(result), live, saved.fields, path)
             return result
-        fields = {k: v for k, v in saved.fields.items() if k != generators.ORIGIN}
+        fields = {k: v for k, v in saved.fields.items() if k not in _NO_ATTRIBUTES}
         first = self._baseline.number_of(result)
         if isinstance(target, DataLoader):
             fields = {k: v for k, v in fields.items() if k not in services.LOADER_OPTIONS}

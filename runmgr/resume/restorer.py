@@ -49,7 +49,11 @@ class Restorer:
         self._source = shown(saved.path)
         # What is known of the unnamed state. Formats 1 and 2 and imports have none.
         self._notes: dict[str, Any] | None = saved.get("unnamed", "notes", place=None)
-        saved.kinds |= self._notes["kinds"] if self._notes else {}
+        if self._notes:  # Each rank has found its own, such as a best model that only one keeps.
+            leads = saved.get("unnamed", "notes", self._notes, shared=True) if ranks.rank else {}
+            for name in leads.get("kinds", {}).keys() - self._notes["kinds"].keys():
+                del saved.kinds[name]
+            saved.kinds |= self._notes["kinds"]
         self._kinds = saved.kinds
         self._unnamed, tracker = unnamed, unnamed.tracker
         tracker.set_up.awaits_state, unnamed.naming.expected = True, self._kinds

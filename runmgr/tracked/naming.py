@@ -94,9 +94,11 @@ class Naming:
         ]
         wrappers = [w for e in everything if isinstance(e, nn.Module) for _, w in View(e).wrappers]
         ddps = [each for each in wrappers if isinstance(each, nn.parallel.DistributedDataParallel)]
-        self._replicated |= {id(parameter) for each in ddps for parameter in each.parameters()}
         learners = [each for each in everything if isinstance(each, Optimizer)]
         trained = {id(p) for each in learners for p in _parameters(each)}
+        for weights in ({*map(id, each.parameters())} for each in ddps):
+            if not trained.isdisjoint(weights):  # A copy that is only kept may differ by rank.
+                self._replicated |= weights
         inner = {
             id(s)
             for e in everything

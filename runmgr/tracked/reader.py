@@ -42,7 +42,7 @@ class Saved:
         """
         self.path = path
         self.manifest = manifest
-        self.kinds = dict(manifest.objects)  # A rank adds those that only it has named.
+        self.kinds = dict(manifest.objects)  # Rank 0's, until a rank puts in what it has named.
         self._rank = rank
         self._device = device
         self._views = Views()
