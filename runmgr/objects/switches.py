@@ -3,12 +3,16 @@
 import fnmatch
 import functools
 import inspect
+import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
+
+from runmgr.errors import Misfit
 
 _NONE = object()
 _Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
@@ -26,7 +30,17 @@ def _set_deterministic(level: int) -> None:
     torch.use_deterministic_algorithms(level > 0, warn_only=level == 1)
 
 
+def _on_error(kind: str) -> _Switch:
+    return lambda: dict(np.geterr())[kind], lambda how: np.seterr(**{kind: how})
+
+
 _SWITCHES: dict[str, _Switch] = {
+    "grad_enabled": (torch.is_grad_enabled, torch.set_grad_enabled),
+    "detect_anomaly": (
+        lambda: torch.is_anomaly_enabled() * (1 + torch.is_anomaly_check_nan_enabled()),
+        lambda level: torch.set_anomaly_enabled(level > 0, level != 1),
+    ),
+    **{f"numpy_{kind}": _on_error(kind) for kind in np.geterr()},
     "default_dtype": (torch.get_default_dtype, torch.set_default_dtype),
     "deterministic_algorithms": (torch.get_deterministic_debug_mode, _set_deterministic),
     "matmul_precision": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
@@ -68,19 +82,34 @@ def in_libraries() -> dict[str, Any]:
 
 
 class Switches:
-    """torch's, as the attributes of one object."""
+    """Those of torch and NumPy, and the working directory, as the attributes of one object."""
+
+    def __init__(self) -> None:
+        self._home: str | None = None  # A checkpoint has the way from here, so that a run can move.
+        self._all = _SWITCHES | {"directory": (self._directory, self._go_to)}
+
+    def _directory(self) -> str:
+        self._home = self._home or os.getcwd()
+        return os.path.relpath(os.getcwd(), self._home)
+
+    def _go_to(self, way: str) -> None:
+        try:
+            os.chdir(wanted := os.path.normpath(os.path.join(self._home or "", way)))
+        except OSError as error:
+            if self._directory() == ".":  # Else the code has gone to a temporary one of its own.
+                raise Misfit(f"training had gone to {wanted}: {error.strerror}") from None
 
     def read(self) -> dict[str, Any]:
         found = {}
-        for name, (get, _) in _SWITCHES.items():
+        for name, (get, _) in self._all.items():
             # A version may lack one, or refuse the old name once the new one has been used.
-            with suppress(AttributeError, AssertionError, RuntimeError):
+            with suppress(AttributeError, AssertionError, RuntimeError, FileNotFoundError):
                 found[name] = sys.intern(value) if type(value := get()) is str else value
         return found
 
     def write(self, name: str, value: Any) -> None:
         if isinstance(value, int | str | torch.dtype):  # A switch cannot be deleted.
-            _SWITCHES[name][1](value)
+            self._all[name][1](value)
 
 
 class Assigned(Switches):

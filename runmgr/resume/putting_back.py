@@ -28,7 +28,7 @@ from runmgr.tracked.kinds.base import STATEFUL
 from runmgr.tracked.lookup import Lookup
 from runmgr.tracked.set_up import is_setting, setting_name
 from runmgr.tracked.telling import HEADERS, shown
-from runmgr.tracked.unnamed import DATA, Unnamed
+from runmgr.tracked.unnamed import DATA, SWITCHES, Unnamed
 
 _LAST = (*parts.MOVING, Switches)  # A `with` block on the way would note the switches.
 _LAYERS_AND_HOOKS = {k for k, v in vars(torch.nn.Module()).items() if isinstance(v, dict | set)}
@@ -148,6 +148,10 @@ class PuttingBack:
                 values[name] = self._built(now.get(name), saved, f"unnamed/variables/{name}")
                 self._baseline.mark_root(name)
         self._change(state["changes"], None)
+        for name, value in notes.get("switches_at_break", {}).items():
+            if around and self._is_last:
+                with self._within([SWITCHES]):
+                    unnamed.switches.write(name, value)
         values = {
             k: v for k, v in values.items() if v is not ABSENT and now.get(k, ABSENT) is not v
         }

@@ -66,6 +66,8 @@ class Unnamed:
         self.failure: str | None = None  # Why checkpoints lack the unnamed state.
         self._telling = Telling(tracker, self.untracked, warn, say)
         self.obstacles = Obstacles(tracker, self._telling)
+        self.switches = Switches()
+        self._switches_at_break: dict[str, Any] = {}
         self._imported: list[str] = []  # Since the first loop began, in order.
         self._roots: dict[str, Any] = {}
         self._owners: list[Any] = []  # Between two tries of a save.
@@ -164,7 +166,7 @@ class Unnamed:
         states = [id(each) for name in again for each in named[name].loaded_into()]
         managers = {name: variables[name] for name in filter(is_manager, variables)}
         others = {name: value for name, value in variables.items() if name not in managers}
-        self.modules = {} if self.untracked.is_all else {SWITCHES: Switches()} | in_libraries()
+        self.modules = {} if self.untracked.is_all else {SWITCHES: self.switches} | in_libraries()
         roots = again | held | others | {DATA: self.data} | self.modules
         with set_up.noting(roots, states) as stored:
             self.naming.name_all(variables, earlier)
@@ -229,6 +231,13 @@ class Unnamed:
 
     def on_break(self) -> None:
         self.variables.at_break = self.variables.read(only_live=True)
+        self._switches_at_break = self.switches.read()
+
+    def _thrown_since_break(self) -> dict[str, Any]:
+        """With their earlier values. A loop that goes on must not find, say, gradients off."""
+        then = self._switches_at_break if self.variables.at_break is not None else {}
+        now = self.switches.read() if then else {}
+        return {name: value for name, value in then.items() if now.get(name, value) != value}
 
     def close(self) -> None:
         self.variables.at_break, self.held, self.data = None, {}, None
@@ -363,6 +372,7 @@ class Unnamed:
             "draws": self.tracker.set_up.draws,
             "derived": self.after_restore.first_values,
             "turns": {} if self.variables.at_break else self.variables.turns(),
+            "switches_at_break": self._thrown_since_break(),
             "after_loops": self.variables.after_loops,
             "imports": self._imported + self.imports.late_libraries(),
             "next_hook": RemovableHandle.next_id,
