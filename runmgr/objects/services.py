@@ -20,7 +20,8 @@ _SERVICES = """
     multiprocessing.synchronize multiprocessing.connection multiprocessing.context _multiprocessing
     filelock
     _socket ssl http urllib3 requests httpx boto3 botocore fsspec huggingface_hub sqlite3 redis
-    tensorboard tensorboardX wandb mlflow comet_ml neptune clearml aim optuna hydra runmgr
+    tensorboard tensorboardX wandb mlflow comet_ml neptune clearml aim hydra runmgr
+    optuna.progress_bar optuna.artifacts
     torch.utils.tensorboard torch.profiler torch.autograd.profiler torch.cuda.streams
     torch.cuda.graphs torch.Stream torch.Event torch.distributed.device_mesh
     torch.distributed.distributed_c10d torch.distributed.fsdp torch.distributed._composable
@@ -39,10 +40,14 @@ _DATA_AMONG_THEM = """
     runmgr.solver.Solver runmgr.checkpoint runmgr.store runmgr.objects.records
     runmgr.data.libraries
 """
-# The user's subclass of one of these may count or average in attributes of its own.
+# The user's code may count or average in attributes that it gives one of these.
 _EXTENDED = "logging.Logger tqdm tensorboardX torch.utils.tensorboard"
 # Their state lies in another process or in a file.
-_CLOSED = "h5py lmdb mmap multiprocessing.process multiprocessing.managers _ctypes"
+_CLOSED = """
+    h5py lmdb mmap multiprocessing.process multiprocessing.managers _ctypes
+    optuna.storages._rdb optuna.storages._cached_storage
+    optuna.storages._grpc optuna.storages.journal
+"""
 # Their attributes are mostly caches. What they give to pickle is their content.
 _WHOLE = "pandas pyarrow PIL"
 # They never change, so a save need not read them. Some are files of any size.
