@@ -38,8 +38,13 @@ def globals_of(code: CodeType) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for name in names if not name.startswith("__")))
 
 
-def assigned_attributes(code: CodeType) -> set[str]:
-    steps = (step for each in (code, *nested(code)) for step in dis.get_instructions(each))
+@functools.cache
+def assigned_in_class(kind: type) -> set[str]:
+    """The attributes that its methods assign. It reads the file, as a decorator may hide one."""
+    read = getattr(getattr(sys.modules.get(kind.__module__), "__loader__", None), "get_code", None)
+    codes = nested(whole) if read and (whole := read(kind.__module__)) else ()
+    own = (each for each in codes if each.co_qualname.startswith(f"{kind.__qualname__}."))
+    steps = (step for each in own for step in dis.get_instructions(each))
     return {step.argval for step in steps if step.opname == "STORE_ATTR"}
 
 

@@ -348,16 +348,15 @@ def _attribute_facet(plumbing: frozenset[str]) -> Facet:
     return Facet(read, set_attribute, dict.values)
 
 
-def _assigned_by(kind: type, users: bool) -> set[str]:
-    """The attributes that the user's methods of a class assign, or else the libraries'."""
-    members = (e for base in kind.__mro__ if is_users(base) == users for e in vars(base).values())
-    codes = (each.__code__ for each in members if type(each) is types.FunctionType)
-    return set[str]().union(*map(frames.assigned_attributes, codes))
+def _assigned_in_libraries(kind: type) -> set[str]:
+    """The attributes that the methods of its bases assign, but for the user's."""
+    bases = (base for base in kind.__mro__ if not is_users(base))
+    return set[str]().union(*map(frames.assigned_in_class, bases))
 
 
 def _wrappers_facet(kind: type) -> Facet:
     """What it wraps, and the hooks and values that others have given it."""
-    libraries = _assigned_by(kind, users=False) | {"training"}
+    libraries = _assigned_in_libraries(kind) | {"training"}
 
     def is_given(name: str, item: Any) -> bool:
         is_value = not (name in libraries or name.startswith("_") or callable(item))
@@ -384,17 +383,16 @@ def _scripted(module: Any) -> dict[str, Any]:
 
 
 def _added_by_user(kind: type) -> Facet | None:
-    """The attributes of a service that only the user's subclass assigns, and a bar's count."""
-    own = _assigned_by(kind, users=True) if services.may_be_extended(kind) else set()
-    own, counts = own and own - _assigned_by(kind, users=False), services.counts_of(kind)
-    if not (own or counts):
+    """The attributes of a logger or the like that its library never assigns, and a bar's count."""
+    if not services.may_be_extended(kind):
         return None
+    libraries, counts = _assigned_in_libraries(kind), services.counts_of(kind)
 
     def read(value: Any) -> dict[str, Any]:
         found = _all_attributes(value)
         # A bar that has data counts by itself, and only now and then.
-        kept = own | counts if found.get("iterable") is None else own
-        return {name: item for name, item in found.items() if name in kept}
+        left = libraries - counts if found.get("iterable") is None else libraries
+        return {k: v for k, v in found.items() if k not in left and not is_service(v)}
 
     return Facet(read, set_attribute, dict.values)
 

@@ -2,14 +2,18 @@
 
 import builtins
 import functools
+import logging
 import sys
 import warnings
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
 
 from tests import stops
 from tests.adopting.beside_python import assert_same_bits, lay_out
@@ -28,6 +32,35 @@ def a_closure_over_the_original(step):
         original = F.dropout
         F.dropout = lambda x, p, *rest: original(x, p / step, *rest)
     return nn.Dropout(0.8)(torch.ones(20)).tolist()
+
+
+def an_alias(step):
+    functions = torch.nn
+    functions = functions.functional
+    if step == 2:
+        functions.relu = F.silu
+    return nn.ReLU()(-torch.ones(1)).item()
+
+
+def local_imports(step):
+    import torch.nn.functional as functions
+    import torch.nn.init
+    from torch.nn import Sigmoid, Tanh
+
+    def patch():
+        Tanh.forward = Sigmoid.forward
+
+    if step == 2:
+        functions.relu, torch.nn.init.mine = F.silu, 5
+        patch()
+    return nn.Tanh()(nn.ReLU()(-torch.ones(1))).item(), hasattr(nn.init, "mine")
+
+
+def calls(step):
+    if step == 2:
+        setattr(torch.nn.functional, "relu", F.silu)  # noqa: B010
+        delattr(F, "mish")
+    return nn.ReLU()(-torch.ones(1)).item(), hasattr(F, "mish")
 
 
 def a_partial(step):
@@ -131,6 +164,9 @@ def assert_as_plainly(training, places=(3, 2)):
 @each(
     a_function,
     a_closure_over_the_original,
+    an_alias,
+    local_imports,
+    calls,
     a_partial,
     a_method,
     a_method_for_a_moment,
@@ -143,6 +179,26 @@ def assert_as_plainly(training, places=(3, 2)):
 )
 def test_what_a_step_assigns(training):
     assert_as_plainly(training_with(training))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: logging.getLogger("mine"), lambda: SummaryWriter("board"), lambda: tqdm(disable=True)],
+    ids=["a logger", "a writer", "a bar"],
+)
+def test_what_a_step_gives_to_a_logger_or_the_like(make):
+    def training(run, tick):
+        held = make()
+        held.losses = []
+
+        def use(step):
+            held.global_step = getattr(held, "global_step", 0) + 1
+            held.losses.append(step)
+            return held.global_step, sum(held.losses)
+
+        return training_with(use)(run, tick)
+
+    assert_as_plainly(training)
 
 
 def test_the_state_of_a_patch_that_only_the_library_holds():
