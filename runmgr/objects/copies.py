@@ -1,7 +1,7 @@
-"""A wrapped model that training has made, as `best = copy.deepcopy(model)` does.
+"""A parallel model that training has made, as `best = copy.deepcopy(model)` does.
 
-A checkpoint holds what it wraps, but nothing that could start a compiler or a reducer. So a resume
-copies one of the program's own that has the same options, and fills that.
+A checkpoint holds what it wraps. But the devices are this machine's, and DDP's constructor waits
+for all ranks. So a resume copies one of the program's own that is like it, and fills that.
 """
 
 import copy
@@ -11,10 +11,11 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import xxhash
-from torch import jit, nn
+from torch import nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from runmgr.errors import Misfit
-from runmgr.objects import names, parts, services
+from runmgr.objects import names, parts
 
 LIKENESS = "(likeness)"  # Among the fields of a stored wrapper.
 _OPTIONS = (
@@ -24,27 +25,13 @@ _OPTIONS = (
 
 
 def is_copied(kind: type) -> bool:
-    is_scripted = issubclass(kind, jit.ScriptModule)  # Its code is no option.
-    return issubclass(kind, nn.Module) and services.is_wrapper(kind) and not is_scripted
+    return issubclass(kind, DataParallel | DistributedDataParallel)
 
 
 def likeness(wrapper: nn.Module) -> str:
-    return xxhash.xxh3_64_hexdigest(ascii(list(_facts(wrapper))).encode())
-
-
-def _facts(wrapper: nn.Module) -> Iterator[Any]:
-    own = vars(wrapper)
-    yield _described([own.get(name) for name in _OPTIONS])
-    for each in _bound(wrapper):
-        yield likeness(each) if is_copied(type(each)) else names.class_name(type(each))
-        yield [*each.shape] if type(each) is nn.Parameter else None
-    # A compiler is a chain of wrappers. The last has what `torch.compile` was given.
-    link, options = getattr(own.get("dynamo_ctx"), "callback", None), dict[str, Any]()
-    while link:
-        yield names.description(link)
-        options = parts.own_dict(link)
-        link = options.get("_torchdynamo_orig_backend", options.get("_torchdynamo_orig_callable"))
-    yield _described(options)
+    options = [vars(wrapper).get(name) for name in _OPTIONS]
+    facts = [options, [*map(type, wrapper.children())], [[*e.shape] for e in _bound(wrapper)]]
+    return xxhash.xxh3_64_hexdigest(ascii(_described(facts)).encode())
 
 
 def _described(value: Any) -> Any:
@@ -53,11 +40,9 @@ def _described(value: Any) -> Any:
     return value if parts.is_constant(value) else names.description(value)
 
 
-def _bound(wrapper: Any) -> list[Any]:
-    """What it has taken hold of as it was built, and would go on using if that were replaced."""
-    if isinstance(wrapper, nn.parallel.DistributedDataParallel):
-        return [*wrapper.children(), *wrapper.parameters()]
-    return [*wrapper.children()]
+def _bound(wrapper: nn.Module) -> list[nn.Parameter]:
+    """What its reducer would go on using if that were replaced."""
+    return [*wrapper.parameters()] if isinstance(wrapper, DistributedDataParallel) else []
 
 
 def made(kind: type[nn.Module], wanted: str, path: str) -> nn.Module:
@@ -75,9 +60,8 @@ def made(kind: type[nn.Module], wanted: str, path: str) -> nn.Module:
 def filled_in_place(wrapper: nn.Module, path: str) -> Iterator[None]:
     before = _bound(wrapper)
     yield
-    is_free = type(wrapper) is nn.DataParallel  # It looks at its module in each call.
-    if not is_free and [*map(id, before)] != [*map(id, _bound(wrapper))]:
+    if [*map(id, before)] != [*map(id, _bound(wrapper))]:
         raise Misfit(
-            f"{path} is a {type(wrapper).__name__} around a model that is also held elsewhere. "
+            f"{path} is a {type(wrapper).__name__} around weights that are also held elsewhere. "
             "Build it before the loop."
         )

@@ -5,6 +5,7 @@ thing's place, so some kinds do not count if the set-up has made one.
 """
 
 import types
+from collections import Counter
 from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 
 from runmgr.errors import Misfit
-from runmgr.objects import copies, generators, names, parts, rebuilding, services
+from runmgr.objects import compiling, copies, generators, names, parts, rebuilding, services
 from runmgr.objects.baseline import Baseline, Group
 from runmgr.objects.graph import Graph
 from runmgr.objects.parts import Treatment
@@ -31,6 +32,8 @@ def supplied_by(groups: Iterable[Group]) -> set[str]:
             k for k in set(group.kinds) if role is Treatment.SERVICE or services.has_finalizer(k)
         )
         found |= set(map(names.class_name, kinds))
+        if copied := set(filter(copies.is_copied, set(group.kinds))):
+            found |= {copies.likeness(each) for each in group.objects if type(each) in copied}
     return found - {names.class_name(types.GeneratorType)}
 
 
@@ -40,13 +43,16 @@ def obstacles(
     """The path and the description of each, but for those that are `known`."""
     holders, objects = set(map(type, changed)), set()
     answers: dict[tuple[str, type], bool] = {}
+    alike = Counter(_likeness(record) for *_, record in graph.new)
     for path, value, record in graph.new:
         if type(record) is Instance:
             holders.add(type(value))
             objects.add(path)
         if path in graph.unstored or (description := names.description(value)) in known:
             continue
-        if type(value) is types.GeneratorType:
+        if likeness := _likeness(record):
+            is_made = likeness in known or alike[likeness] > 1
+        elif type(value) is types.GeneratorType:
             is_made = generators.can_be_made(value)
         elif type(record) is Supplied and not record.description.startswith("code "):
             # A service is no loss by itself. But an object or a list of values needs all its parts.
@@ -61,6 +67,10 @@ def obstacles(
             yield path, description
 
 
+def _likeness(record: Any) -> str | None:
+    return record.fields.get(copies.LIKENESS) if type(record) is Instance else None
+
+
 def _has_values(sequence: Iterable[Any]) -> bool:
     return any(parts.is_constant(each) or type(each) in _VALUES for each in sequence)
 
@@ -68,8 +78,8 @@ def _has_values(sequence: Iterable[Any]) -> bool:
 def _can_be_made(value: Any, record: Any, holders: set[type], baseline: Baseline) -> bool:
     match record:
         case Instance():
-            is_copy = copies.LIKENESS in record.fields  # The replay may make its original.
-            return is_copy or rebuilding.can_be_blank(type(value), bool(record.data))
+            is_compiled = compiling.OPTIONS in record.fields
+            return is_compiled or rebuilding.can_be_blank(type(value), bool(record.data))
         case Supplied():
             name = record.description.removeprefix("code ")
             return bool(rebuilding.code(name, record.content, holders))

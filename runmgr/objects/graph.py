@@ -24,6 +24,7 @@ from runmgr import patching
 from runmgr.credentials import is_certain, is_withheld
 from runmgr.errors import CheckpointError
 from runmgr.objects import (
+    compiling,
     copies,
     digests,
     files,
@@ -545,6 +546,8 @@ class Graph:
             return Supplied(description)
         if patching.is_wrapper(value):
             return Composed("patched", [patching.without_wrappers(value)])
+        if kind is types.FunctionType and (options := compiling.options_of(value)):
+            return Composed("compiled", [compiling.source_of(value), options])
         if callable(value) and parts.is_service(value):
             return Supplied(description.removeprefix("code "))
         if (
@@ -622,6 +625,8 @@ class Graph:
             instance.fields = fields | {generators.ORIGIN: generators.origin(value)}
         elif copies.is_copied(kind):
             instance.fields = fields | {copies.LIKENESS: copies.likeness(value)}
+        elif services.is_wrapper(kind) and (options := compiling.options_of(value)):
+            instance.fields = fields | {compiling.OPTIONS: options}
         instance.is_own_dict = parts.own_dict(value) is value
         if (data := parts.shape_of(kind).data) and data.read:
             instance.data = [data.read(value)]
@@ -645,6 +650,8 @@ class Graph:
             fields = {k: self._field(k, v, path) for k, v in vars(record).items()}
             if isinstance(record, Delta) and record.data:
                 del self.new[known:]  # Putting its data back may make them, as in a generator.
+            elif isinstance(record, Composed) and record.how == "compiled":
+                del self.new[known:]  # The code may compile it whenever it is None.
             return {"$": TAGS[type(record)]} | fields
         node = {"$": record.tag, "class": record.class_name}
         self._depth += 1

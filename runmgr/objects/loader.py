@@ -25,6 +25,7 @@ from torch.utils.data import DataLoader
 from runmgr import patching
 from runmgr.errors import Misfit
 from runmgr.objects import (
+    compiling,
     copies,
     digests,
     files,
@@ -65,7 +66,7 @@ from runmgr.objects.unpacking import Unpacker, item_of
 from runmgr.tensors import layouts, sharded
 
 _WHOLE = (torch.nn.Module, torch.optim.Optimizer)  # Filled throughout, if they are filled at all.
-_NO_ATTRIBUTES = generators.ORIGIN, copies.LIKENESS
+_NO_ATTRIBUTES = generators.ORIGIN, copies.LIKENESS, compiling.OPTIONS
 
 
 class NoService(Misfit):
@@ -241,6 +242,8 @@ class Loader:
                 self.made.append(self._taken.setdefault(id(made), made))
                 with copies.filled_in_place(made, path):
                     return self._instance(made, made, saved, path)
+            case Instance() if compiling.OPTIONS in saved.fields:
+                return self._compiled_module(target, saved, path)
             case Instance():
                 return self._instance(target, live, saved, path)
             case dict() | list() | deque() | set():
@@ -411,6 +414,30 @@ class Loader:
             self._write(result, name, ABSENT)
         return result
 
+    def _compiled_module(self, target: Any, saved: Instance, path: str) -> Any:
+        """It goes on calling the module that it was given, so it is of no use around another."""
+        like = None if target is None else vars(target)["_modules"]["_orig_mod"]
+        inner = self.build(
+            like, saved.fields["_modules"]["_orig_mod"], f"{path}/_modules/_orig_mod"
+        )
+        if inner is not like:
+            target = compiling.made(inner, self.build(None, saved.fields[compiling.OPTIONS], path))
+            self.made.append(self._taken.setdefault(id(target), target))
+        return self._instance(target, target, saved, path)
+
+    def _compiled_function(self, live: Any, source: Any, options: Any, path: str) -> Any:
+        """One that the code has compiled again stays, with today's options."""
+        is_again = compiling.options_of(live) and self._baseline.number_of(live) is None
+        like = compiling.source_of(live)
+        try:
+            source = self.build(like, source, path)
+            if not (is_again and source == like):
+                return compiling.made(source, self.build(None, options, path))
+        except Misfit as misfit:
+            if not is_again:  # Code that finds None may compile it, as it would make a service.
+                raise (NoService if live is None else Misfit)(str(misfit)) from None
+        return live
+
     def _derived(self, live: Any, saved: Derived, path: str) -> Any:
         value = self.build(live, saved.data, path)
         made = rebuilding.derived(value, self._class(live, saved.class_name, path), path)
@@ -565,6 +592,8 @@ class Loader:
         how, pieces = saved.how, saved.pieces
         if how == "closure":
             return self._closure(live, path, *pieces)
+        if how == "compiled":
+            return self._compiled_function(live, pieces[0], pieces[1], path)
         if how == "import":
             return self._program.imported(*pieces)
         if how == "rest":

@@ -86,7 +86,7 @@ class Switches:
 
     def __init__(self) -> None:
         self._home: str | None = None  # A checkpoint has the way from here, so that a run can move.
-        self._all = _SWITCHES | {"directory": (self._directory, self._go_to)}
+        self._all: dict[str, _Switch] = {**_SWITCHES, "directory": (self._directory, self._go_to)}
 
     def _directory(self) -> str:
         self._home = self._home or os.getcwd()

@@ -187,8 +187,8 @@ OTHERS |= {"_internal", "_save_config"}  # Hydra's.
 OTHERS |= {"_optimizer_", "_forward_", "_backward_"}  # How the names of hooks begin.
 OTHERS |= {"_self_", "_base_", "_BASE_"}  # Keys in the YAML files of other tools.
 OTHERS |= {"_BaseGenericAlias", "_SpecialForm", "_lib"}  # typing's, and scipy's.
-# One of these two, by torch's version. tests/state/test_copies.py fails if both are gone.
-OTHERS |= {"_torchdynamo_orig_backend", "_torchdynamo_orig_callable"}
+# Not in every version of torch. tests/state/test_compiling.py fails if their like is gone.
+OTHERS |= {"_torchdynamo_orig_backend", "_torchdynamo_orig_callable", "_dynamic"}
 OTHERS |= {"_sdp", "_sdp_enabled"}  # How the names of public switches end.
 # The integrations' own tests pin the names of their frameworks.
 INTEGRATIONS = "runmgr/integrations/"

@@ -86,18 +86,11 @@ def test_a_copy_that_is_trained_on(wrap):
     assert_as_plainly(training)
 
 
-def doubling(graph, inputs):
-    return lambda *inputs: [2 * each for each in graph(*inputs)]
-
-
 @pytest.mark.parametrize(
     ("wrap", "late", "cause"),
     [
-        (compiled, lambda m: compiled(copy.deepcopy(m), backend=doubling), "none like it"),
-        (compiled, lambda m: compiled(copy.deepcopy(m), dynamic=True), "none like it"),
-        (compiled, lambda m: compiled(nn.Linear(3, 1)), "none like it"),
+        (nn.DataParallel, lambda m: nn.DataParallel(nn.Linear(3, 1)), "none like it"),
         (ddp, lambda m: ddp(copy.deepcopy(m), find_unused_parameters=True), "none like it"),
-        (compiled, compiled, "also held elsewhere"),
         (ddp, ddp, "also held elsewhere"),
     ],
 )

@@ -68,6 +68,7 @@ STOP = {
     "a distribution": (lambda: stats.beta(2, 3), lambda beta: beta.mean()),
     "a forest": (lambda: ensemble.IsolationForest(n_estimators=1).fit(POINTS), len),
     "environments": (lambda: gymnasium.make_vec("CartPole-v1", 2, "sync"), lambda e: e.num_envs),
+    "a wrapped model": (lambda: torch.nn.DataParallel(torch.nn.Tanh()), lambda m: m(torch.ones(1))),
     "a finalizer": (Finalized, bool),
     "a cache": (lambda: functools.cache(abs), lambda cached: cached(-1)),
     "a library's generator": (lambda: begun(heapq.merge(range(9), range(9))), next),

@@ -52,11 +52,15 @@ def test_blocks_around_the_steps_still_end():
     def training(run, tick):
         seen, home = [], os.getcwd()
         for _ in run.epochs(2):
-            with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-                with torch.no_grad(), np.errstate(all="raise"):
-                    for _ in run.steps(range(3)):
-                        seen.append((torch.is_grad_enabled(), np.geterr(), os.getcwd() == home))
-                        tick()
+            with (
+                tempfile.TemporaryDirectory() as folder,
+                contextlib.chdir(folder),
+                torch.no_grad(),
+                np.errstate(all="raise"),
+            ):
+                for _ in run.steps(range(3)):
+                    seen.append((torch.is_grad_enabled(), np.geterr(), os.getcwd() == home))
+                    tick()
             seen.append((torch.is_grad_enabled(), np.geterr(), os.getcwd() == home))
         return seen
 
