@@ -26,6 +26,8 @@ Version = dict[str, str]  # By the file's path from the folder of the script or 
 
 also_read: set[str] = set()  # Configuration files, which count as code.
 _libraries: dict[int, Any] = {}  # By id, the thousands of modules that need no second look.
+# torch writes these modules into temporary folders, which the next attempt's machine lacks.
+_GENERATED = "torch.", "_remote_module_"
 
 
 class Frozen(NamedTuple):
@@ -80,9 +82,11 @@ def is_code(file: str) -> bool:
 def _imported_files() -> Iterator[str]:
     for module in [each for each in list(sys.modules.values()) if id(each) not in _libraries]:
         file = vars(module).get("__file__") if type(module) is type(sys) else None
-        if type(file) is str and is_code(file):
+        if type(file) is not str:
+            continue
+        if not (name := str(vars(module).get("__name__"))).startswith(_GENERATED) and is_code(file):
             yield file
-        elif type(file) is str and vars(module).get("__name__") != "__main__":
+        elif name != "__main__":
             _libraries[id(module)] = module
 
 

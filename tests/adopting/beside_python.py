@@ -41,7 +41,7 @@ def serve_on_loopback(stores=[]):
         listener = socket.create_server(("127.0.0.1", int(os.environ.get("MASTER_PORT", 0))))
         os.environ["MASTER_PORT"] = str(port := listener.getsockname()[1])
         options = dict(multi_tenant=True, master_listen_fd=listener.detach())
-        options["wait_for_workers"] = False
+        options |= dict(wait_for_workers=False, use_libuv=torch.__version__ >= "2.13")
         stores.append(torch.distributed.TCPStore("127.0.0.1", port, is_master=True, **options))
 
 def tick(process=0):

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.adopting.beside_python import TORCH, assert_same_bits, lay_out, record, runmgr
+from tests.adopting.beside_python import TORCH, assert_same_bits, lay_out, record, runmgr, start
+from tests.support import has_warned
 
 SEARCH = """
 import optuna
@@ -65,3 +66,44 @@ def test_a_study_that_lies_outside_the_process_is_not_called_exact(storage):
     runmgr(*command, stop="SIGTERM 8", codes=(75,), imported=TORCH)
     assert "study._storage" in runmgr(*command, imported=TORCH)
     assert record().attempts[-1].verdict == "unchecked"
+
+
+RUN_FOR_EACH_TRIAL = """
+import optuna, runmgr
+
+def objective(trial):
+    lr = trial.suggest_float("lr", 1e-3, 0.1)
+    with runmgr.Run(f"runs/{trial.number}", {"lr": lr, "runmgr": {"untracked": UNTRACKED}}) as run:
+        model = network()
+        optimizer = torch.optim.SGD(model.parameters(), lr)
+        for step in run.steps(until=4):
+            (loss := model(torch.rand(3, 4)).square().mean()).backward()
+            optimizer.step()
+            trial.report(loss.item(), step)
+            tick()
+        return loss.item()
+
+study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=0), STORE)
+for number in range(2):
+    trial = study.ask() if number == len(study.trials) else optuna.Trial(study, number + 1)
+    if not study.trials[number].state.is_finished():
+        study.tell(trial, objective(trial))
+print([(each.value, each.intermediate_values) for each in study.trials])
+"""
+
+
+@pytest.mark.parametrize(
+    ("store", "untracked"),
+    [
+        ("", []),
+        ("storage='sqlite:///a.db', study_name='a', load_if_exists=True", ["trial", "study"]),
+    ],
+    ids=["memory", "database"],
+)
+def test_a_run_for_each_trial(store, untracked):
+    lay_out(RUN_FOR_EACH_TRIAL.replace("STORE", store).replace("UNTRACKED", repr(untracked)))
+    expected = start("plain", "train.py", imported=TORCH)
+    assert start("ours", "train.py", stop="SIGTERM 2", imported=TORCH).returncode == 75
+    found = start("ours", "train.py", imported=TORCH)
+    assert (found.returncode, found.stdout) == (0, expected.stdout), found.stderr
+    assert record("0").attempts[-1].verdict == "exact" and not has_warned(found.stderr)

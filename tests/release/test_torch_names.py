@@ -189,6 +189,7 @@ OTHERS |= {"_self_", "_base_", "_BASE_"}  # Keys in the YAML files of other tool
 OTHERS |= {"_BaseGenericAlias", "_SpecialForm", "_lib"}  # typing's, and scipy's.
 # Not in every version of torch. tests/state/test_compiling.py fails if their like is gone.
 OTHERS |= {"_torchdynamo_orig_backend", "_torchdynamo_orig_callable", "_dynamic"}
+OTHERS |= {"_remote_module_"}  # How the modules begin that old versions of torch generate.
 OTHERS |= {"_sdp", "_sdp_enabled"}  # How the names of public switches end.
 # The integrations' own tests pin the names of their frameworks.
 INTEGRATIONS = "runmgr/integrations/"

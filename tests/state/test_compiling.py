@@ -2,12 +2,15 @@
 
 import copy
 import functools
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
 from tests import stops
+from tests.adopting.beside_python import lay_out, plain, record, runmgr
 from tests.state.test_libraries_globals import assert_as_plainly, prints_attempt
 from tests.support import in_child
 
@@ -123,12 +126,41 @@ def test_code_that_compiles_whenever_it_finds_none_needs_no_help():
     assert_as_plainly(training)
 
 
-def test_a_checkpoint_cannot_name_a_program_for_the_compiler():
+def test_a_checkpoint_cannot_give_the_compiler_a_path():
+    named = {"aot_inductor.output_path": "elsewhere"}
+
     def training(run, tick):
         model = Model()
         for step in run.steps(until=3):
-            model = torch.compile(model, options={"cpp.cxx": "cc"}) if step == 1 else model
+            model = torch.compile(model, options=named) if step == 1 else model
             tick()
 
     in_child(prints_attempt, training, 2)
-    assert "compiled with the option cpp.cxx" in in_child(prints_attempt, training, code=1).err
+    assert (
+        "compiled with the option aot_inductor.output_path"
+        in in_child(prints_attempt, training, code=1).err
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch's compiler needs g++")
+def test_an_unedited_script_goes_on_where_the_compiler_has_no_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(cache := tmp_path / "kernels"))
+    lay_out("""
+        seed()
+        model = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.LayerNorm(8), nn.Linear(8, 1))
+        optimizer = torch.optim.Adam(model.parameters())
+        for step in range(8):
+            if step == 2 and len(sys.argv) == 1:
+                model = torch.compile(model)
+            model(torch.randn(16, 8)).square().mean().backward()
+            optimizer.step()
+            tick()
+        finish(model)
+    """)
+    eager, expected = plain("eagerly"), plain()
+    runmgr("launch", "train.py", "--name=job", stop="SIGTERM 5", codes=(75,))
+    shutil.rmtree(cache)
+    said = runmgr("launch", "train.py", "--name=job")
+    assert eager != expected == Path("ours/result").read_text()
+    assert record().attempts[-1].verdict == "exact", said
