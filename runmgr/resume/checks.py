@@ -12,8 +12,9 @@ from runmgr.messages import listed, number
 from runmgr.objects import frames, rng, stacks
 from runmgr.objects.compare import fingerprint
 from runmgr.ranks.lead import Role
-from runmgr.resume import autocast, putting_back, surroundings
+from runmgr.resume import autocast, kernels, putting_back, surroundings
 from runmgr.resume.findings import Findings
+from runmgr.resume.kernels import Kernels
 from runmgr.resume.repeats import MOST_ROWS, Mismatch, Repeats, is_measurement
 from runmgr.resume.start import Start
 from runmgr.resume.wrappers import Wrappers
@@ -55,6 +56,8 @@ class Checks:
         self._repeats = Repeats((), self._may_vary)
         self._tolerance = _NOISE_ON_CPU if device.type == "cpu" else _NOISE_ELSEWHERE
         self._first_counts: Any = self._then.get("first_counts")
+        self._kernels = Kernels(self._then.get("kernels", 0))  # Of the earlier attempts.
+        self._doubts_kernels = False
         self._has_saved = False
         self._rows = 0
         warn = None if unnamed.untracked.is_all else role.warn_once
@@ -77,13 +80,22 @@ class Checks:
         if self._warn and self.copies.are_stale():
             self._warn(autocast.STALE)
             doubts.append(autocast.STALE)
+        self._judge_kernels(made := kernels.so_far())
         return {
+            "kernels": int(max(made, self._kernels)),
             "surroundings": surroundings.describe(self._device),
             "doubts": doubts,
             "place": (place := self.wrappers.place()),
             "sequel": self.wrappers.sequel(place),
             "first_counts": self._first_counts,
         }
+
+    def _judge_kernels(self, in_use: Kernels) -> None:
+        """If no earlier attempt has compiled, this one meets the sizes as an unbroken run would."""
+        if self._kernels and in_use is Kernels.FREE and not self._doubts_kernels:
+            self._doubts_kernels, self._tolerance = True, _NOISE_ELSEWHERE
+            self._role.note(kernels.DOUBT)
+            self.findings.lower(Verdict.UNCHECKED)
 
     def before_own_save(self) -> None:
         """A `run.save` before any of our loops: it may be inside a loop of the user's own."""
@@ -133,6 +145,8 @@ class Checks:
         outcome, is_same_setup = restorer.outcome, not start.changes and start.has_same_ranks
         if then := self._then.get("surroundings"):
             self._compare_surroundings(then)
+        if is_in_loops:
+            self._judge_kernels(self._kernels)
         for text in self._then.get("doubts", ()):
             findings.report(text)
         sequel = self._then.get("sequel") if start.goes_on_alike else None

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from tests import stops
-from tests.adopting.beside_python import lay_out, plain, record, runmgr
+from tests.adopting.beside_python import TORCH, lay_out, plain, record, runmgr
 from tests.state.test_libraries_globals import assert_as_plainly, prints_attempt
 from tests.support import in_child
 
@@ -142,8 +142,11 @@ def test_a_checkpoint_cannot_give_the_compiler_a_path():
     )
 
 
+needs_a_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs g++")
+
+
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("g++"), reason="torch's compiler needs g++")
+@needs_a_compiler
 def test_an_unedited_script_goes_on_where_the_compiler_has_no_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(cache := tmp_path / "kernels"))
     lay_out("""
@@ -164,3 +167,32 @@ def test_an_unedited_script_goes_on_where_the_compiler_has_no_cache(monkeypatch,
     said = runmgr("launch", "train.py", "--name=job")
     assert eager != expected == Path("ours/result").read_text()
     assert record().attempts[-1].verdict == "exact", said
+
+
+@pytest.mark.slow
+@needs_a_compiler
+def test_kernels_for_varying_sizes_are_not_called_exact(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "kernels"))
+    lay_out("""
+        seed()
+        model = nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 64), nn.LayerNorm(64))
+        optimizer = torch.optim.Adam(model.parameters())
+        dynamic = None if sys.argv[1] == "free" else False
+        score = torch.compile(lambda x: model(x).sin().mean(), dynamic=dynamic)
+        for epoch in range(3):
+            for x in DataLoader(torch.randn(104, 8), 48):  # The last batch is short.
+                score(x).backward()
+                optimizer.step()
+                tick()
+        finish(model)
+    """)
+
+    def resumed(sizes, step):
+        command = "launch", "train.py", f"--name={sizes}{step}", "--", sizes
+        runmgr(*command, stop=f"SIGTERM {step}", codes=(75,), imported=TORCH)
+        said = runmgr(*command, imported=TORCH)
+        return record(f"{sizes}{step}").attempts[-1].verdict, said.count("dynamic=False")
+
+    assert [resumed("free", step) for step in (2, 4)] == [("unchecked", 1)] * 2
+    assert resumed("fixed", 4) == ("exact", 0)
+    assert Path("ours/result").read_text() == plain("fixed", imported=TORCH)
