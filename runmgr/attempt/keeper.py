@@ -14,7 +14,6 @@ from runmgr.checkpoint import Checkpoint
 from runmgr.logs.logbook import Logbook
 from runmgr.messages import listed
 from runmgr.objects.loaders import memories
-from runmgr.ranks import ddp
 from runmgr.ranks.group import Ranks
 from runmgr.ranks.lead import Role
 from runmgr.resume.bookmarks import Generators
@@ -57,7 +56,6 @@ class Keeper:
         self._saver = saver
         self._logbook = logbook
         self._checks = checks
-        self._settled: set[int] = set()  # The modules whose DDP buckets are.
         self._steps = 0
         self._has_optimizer_stepped = self._are_buffers_ready = False
         self._has_updated = True  # In the latest step.
@@ -118,10 +116,8 @@ class Keeper:
         if not self._are_buffers_ready and self._steps > 1 and self._is_state_complete():
             self._are_buffers_ready = True
             self._saver.prepare(self._capture)
-        if self._ranks.size > 2:
-            new = [m for m in self._tracker.of_kind(MODULE).values() if id(m) not in self._settled]
-            self._settled.update(map(id, new))
-            ddp.settle_buckets(new)
+        if self._ranks.size > 1:
+            self._replay.meet_ddp()
 
     def _is_state_complete(self) -> bool:
         """An optimizer makes its state in its first step, which a GradScaler may put off."""
@@ -187,11 +183,18 @@ class Keeper:
     def capture_without_graph(self) -> Capture | None:
         """For a save at this place. None if any rank holds a part of an autograd graph."""
         self._saver.wait()
+        self._note_buckets()
         started = time.monotonic()
         with bulk.no_collection():
             capture = self._capture()
         self._saver.blocked += time.monotonic() - started
         return None if any(self._ranks.each(lambda: capture.has_graph)) else capture
+
+    def _note_buckets(self) -> None:
+        if self._ranks.size > 1 and self._tracker.set_up.is_over and not self._replay.is_replaying:
+            self._unnamed.name_new()  # As the capture would: an epoch may have made a model.
+            self._replay.meet_ddp()
+            self._replay.buckets.note()
 
     def _capture(self) -> Capture:
         random_state = self._generators.global_state()
@@ -227,6 +230,7 @@ class Keeper:
                 "weights. Call run.save last; to score an average, keep it in a module of its own."
             )
         self._scored = None
+        self._note_buckets()
         self._are_buffers_ready |= self._steps > 0 and self._is_state_complete()
         capture = (lambda: ready) if ready else self._capture
         self._saver.save(capture, self._replay.position, metrics, wait, occasion)

@@ -20,7 +20,7 @@ from runmgr.objects import names, parts
 LIKENESS = "(likeness)"  # Among the fields of a stored wrapper.
 _OPTIONS = (
     *("dim", "broadcast_buffers", "forward_sync_buffers", "find_unused_parameters", "static_graph"),
-    *("gradient_as_bucket_view", "bucket_bytes_cap", "mixed_precision", "_comm_hooks"),
+    *("gradient_as_bucket_view", "bucket_bytes_cap", "mixed_precision"),
 )
 
 

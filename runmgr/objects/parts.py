@@ -89,6 +89,7 @@ _SEALED: tuple[type, ...] = (
 _DATA = (np.ndarray, bytearray, array.array, *rng.GENERATOR_TYPES)
 BUILTIN_METHODS = types.BuiltinFunctionType, types.MethodWrapperType
 _FUNCTIONS = types.FunctionType, caches.CachedFunction
+_COMM_HOOK = "comm_hook"  # DDP's function and its state, which are shown as one attribute.
 _TENSOR_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
 
 
@@ -364,10 +365,15 @@ def _wrappers_facet(kind: type) -> Facet:
 
     def read(value: Any) -> dict[str, Any]:
         found = _all_attributes(value).items()
-        return {name: item for name, item in found if is_given(name, item)} | _scripted(value)
+        hooks = dict(zip([_COMM_HOOK], own_dict(value).get("_comm_hooks", ()), strict=False))
+        return {k: v for k, v in found if is_given(k, v)} | _scripted(value) | hooks
 
     def write(value: Any, name: str, item: Any) -> None:
-        if (weight := _scripted(value).get(name)) is None:
+        if name == _COMM_HOOK:
+            if own_dict(value)["_comm_hooks"]:
+                raise Misfit("DDP has another here, and does not let it be changed")
+            value.register_comm_hook(item[1], item[0])
+        elif (weight := _scripted(value).get(name)) is None:
             set_attribute(value, name, item)
         elif item is not ABSENT:
             weight.data = item

@@ -57,7 +57,7 @@ class Checks:
         self._tolerance = _NOISE_ON_CPU if device.type == "cpu" else _NOISE_ELSEWHERE
         self._first_counts: Any = self._then.get("first_counts")
         self._kernels = Kernels(self._then.get("kernels", 0))  # Of the earlier attempts.
-        self._doubts_kernels = False
+        self._doubted: set[str] = set()
         self._has_saved = False
         self._rows = 0
         warn = None if unnamed.untracked.is_all else role.warn_once
@@ -92,9 +92,14 @@ class Checks:
 
     def _judge_kernels(self, in_use: Kernels) -> None:
         """If no earlier attempt has compiled, this one meets the sizes as an unbroken run would."""
-        if self._kernels and in_use is Kernels.FREE and not self._doubts_kernels:
-            self._doubts_kernels, self._tolerance = True, _NOISE_ELSEWHERE
-            self._role.note(kernels.DOUBT)
+        if self._kernels and in_use is Kernels.FREE:
+            self.doubt_rounding(kernels.DOUBT)
+
+    def doubt_rounding(self, why: str) -> None:
+        if why not in self._doubted:
+            self._doubted.add(why)
+            self._tolerance = _NOISE_ELSEWHERE
+            self._role.note(why)
             self.findings.lower(Verdict.UNCHECKED)
 
     def before_own_save(self) -> None:

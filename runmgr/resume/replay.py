@@ -18,6 +18,7 @@ from runmgr.errors import CheckpointError
 from runmgr.messages import listed
 from runmgr.objects import rng
 from runmgr.objects.loaders import memories
+from runmgr.ranks import ddp
 from runmgr.ranks.group import Ranks
 from runmgr.ranks.lead import Role
 from runmgr.resume.bookmarks import Bookmarks, FirstStates, Generators
@@ -28,7 +29,7 @@ from runmgr.resume.restorer import Restorer
 from runmgr.resume.start import Start
 from runmgr.store.outputs import EarlierFiles
 from runmgr.store.paths import shown
-from runmgr.tracked.kinds.base import GENERATOR
+from runmgr.tracked.kinds.base import GENERATOR, MODULE
 from runmgr.tracked.results import Results
 from runmgr.tracked.unnamed import Unnamed
 
@@ -63,6 +64,8 @@ class Replay:
         self._saves = 0  # and calls of `run.save` since the last loop.
         self.limits = Limits(start, role)
         self.results = Results(unnamed, start.records.get("results", {}))
+        orders = start.records.get("buckets") if start.checkpoint else {}
+        self.buckets = ddp.Buckets(ranks.size, orders)
         self.on_first_loop: Callable[[], None] = lambda: None
         self.on_live: Callable[[], None] | None = None  # For whoever guards the program's files.
         self.on_loop_over: Callable[[int], None] = lambda slot: None  # One that was not skipped.
@@ -124,6 +127,9 @@ class Replay:
             "bookmarks": (outer[1], inner[1]),
             "first_states": self._first_states.kept,
             "data": notes,
+            "buckets": self._start.records.get("buckets")
+            if self.is_replaying
+            else self.buckets.to_record(),
             "results": self.results.to_record(running),
         } | self.limits.to_records()
 
@@ -141,6 +147,7 @@ class Replay:
         self.phase = Phase.REPLAYING if self.position.loop else Phase.LIVE
         if self._start.checkpoint and not self.is_replaying:
             # The checkpoint is from before any loop, so there is nothing to replay.
+            self.buckets.end_replay()
             self._generators.set_global_state(self._start.records["rng"])
             self._checks.on_resume(is_in_loops=False)
             self._start.open_logs()
@@ -164,10 +171,18 @@ class Replay:
         assert self._start.restorer
         return self._start.restorer
 
+    def meet_ddp(self) -> None:
+        self.buckets.meet(self._tracker.of_kind(MODULE))
+
     def _go_live(self) -> None:
         """The only way out of the replay."""
         if self.is_replaying:
+            self.meet_ddp()  # First, since that runs DDP's hook, which may have a state.
             self._restorer.load_again(self._feeds.holders(), self._checks.wrappers.live())
+            self.meet_ddp()
+            self.buckets.end_replay()
+            if self.buckets.are_unknown:
+                self._checks.doubt_rounding(ddp.DOUBT)
             self._start.release()
             memories.take_effect(self._start.records.get("workers", []), self._unnamed.covers)
             self._generators.set_global_state(self._start.records["rng"])
@@ -225,6 +240,7 @@ class Replay:
         self._checks.wrappers.enter_outermost()
         self._unnamed.data = sources.to_store(data)
         self._unnamed.begin_loop()
+        self.meet_ddp()
         if not self.loops:
             self.on_first_loop()
         self._start.warm_up()

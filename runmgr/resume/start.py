@@ -33,6 +33,7 @@ _RECORDS = (
     "accumulate",
     "left",
     "workers",
+    "buckets",
     "entry",
     "script",
     "datasets",

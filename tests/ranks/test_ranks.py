@@ -50,7 +50,7 @@ def test_a_signal_to_one_rank_stops_all_at_one_step_and_the_resume_is_exact(kind
 
 
 def test_without_settling_ddps_buckets_three_ranks_would_differ(monkeypatch):
-    monkeypatch.setattr(ddp, "settle_buckets", lambda modules: None)
+    monkeypatch.setattr(ddp.Buckets, "meet", lambda self, modules: None)
     on_ranks(3, train, "unbroken")
     on_ranks(3, train, "run", stop_at=5, code=75)
     on_ranks(3, train, "run")

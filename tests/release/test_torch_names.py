@@ -130,6 +130,8 @@ OWNERS = {
     "_parameters": module,
     "_persistent_workers": batches,
     "_post_accumulate_grad_hooks": lambda: module().weight,
+    "_autograd_hook": lambda: ddp().reducer,
+    "_get_zeros_like_grad_buckets": lambda: ddp().reducer,
     "_rebuild_buckets": lambda: ddp().reducer,
     "_schedulers": lambda: lr_scheduler.ChainedScheduler([scheduler()]),
     "_values": lambda: torch.Tensor,
