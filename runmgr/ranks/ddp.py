@@ -118,7 +118,7 @@ def _let_zeros_arrive(wrapper: DistributedDataParallel, order: Order) -> None:
         reducer.prepare_for_forward()
         reducer.prepare_for_backward([])
         (start := torch.zeros((), requires_grad=True)).register_hook(arrive)
-        start.backward()  # type: ignore[no-untyped-call]
+        start.backward()
     _regroup_if_due(wrapper)
     for parameter, grad in grads:
         parameter.grad = grad

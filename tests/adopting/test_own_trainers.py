@@ -74,6 +74,25 @@ def test_lightning(options):
     assert "workers" in Run("ours/runs/job").hparams
 
 
+BY_HAND = """
+class Model(Model):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        self.optimizers().zero_grad()
+        self.manual_backward(super().training_step(batch))
+        self.optimizers().step()
+"""
+
+
+@pytest.mark.parametrize("more", ["", BY_HAND], ids=["automatic", "manual"])
+def test_lightning_on_three_ranks(more):
+    lay_out(OPTIONS + LIGHTNING + more + FIT.replace("accumulate_grad_batches=2, ", ""))
+    assert_same_bits("--devices=3", stops=("SIGTERM 5",))
+
+
 def test_pytorch_lightning():
     lay_out(OPTIONS + LIGHTNING.replace("lightning.pytorch", "pytorch_lightning") + FIT)
     assert_same_bits(imported=FRAMEWORKS)

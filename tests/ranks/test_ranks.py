@@ -57,6 +57,19 @@ def test_without_settling_ddps_buckets_three_ranks_would_differ(monkeypatch):
     assert outcome("run")["model"] != outcome("unbroken")["model"]
 
 
+def test_a_checkpoint_without_an_order_of_buckets_had_the_last_parameter_first():
+    def regrouped(ranks):
+        torch.distributed.init_process_group(
+            "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+        )
+        layers = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.LayerNorm(2))
+        model = torch.nn.parallel.DistributedDataParallel(layers)
+        ddp.Buckets(ranks, None).meet({"model": layers})
+        print(ddp._order(model), end="")
+
+    assert [in_child(regrouped, ranks).out for ranks in (2, 3)] == ["[0, 1, 2, 3]", "[3, 2, 1, 0]"]
+
+
 def test_each_rank_writes_only_its_shards_and_one_process_can_read_them():
     on_ranks(2, train, "run", "fsdp")
     latest = Run("run").latest()
