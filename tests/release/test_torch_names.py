@@ -105,6 +105,7 @@ OWNERS = {
     "_forward_pre_hooks": module,
     "_get_iterator": lambda: torch.utils.data.DataLoader,
     "_has_rebuilt_buckets": ddp,
+    "_inductor": lambda: importlib.import_module("torch._inductor.codecache").PyCodeCache and torch,
     "_indices": lambda: torch.Tensor,
     "_is_any_autocast_enabled": lambda: torch._C,
     "_iterator": lambda: torch.utils.data.DataLoader([]),
