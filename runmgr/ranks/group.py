@@ -25,7 +25,8 @@ T = TypeVar("T")
 # the others also wait while rank 0 runs an evaluation alone.
 TIMEOUT = timedelta(hours=2)
 
-_groups: dict[Any, tuple[Any, Any]] = {}  # Ours, for each default group.
+_CPU = torch.device("cpu")
+_groups: dict[Any, list[Any]] = {}  # Ours, for each default group.
 _visible_gpus: list[str | None] = []  # CUDA_VISIBLE_DEVICES when we first used CUDA, if we have.
 
 
@@ -33,7 +34,7 @@ def local_device() -> torch.device:
     # A CUDA build names its accelerator even on a machine that has none.
     accelerator = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
     if not accelerator:
-        return torch.device("cpu")
+        return _CPU
     if accelerator.type == "cuda" and not _visible_gpus:
         _visible_gpus.append(os.environ.get("CUDA_VISIBLE_DEVICES"))
     index = torch.accelerator.current_device_index()
@@ -122,8 +123,12 @@ def _end_own_groups() -> None:
     """
     while _groups:
         world, own = _groups.popitem()
-        for group in own if world is dist.group.WORLD else ():
-            dist.destroy_process_group(group)
+        # These go last. Torch 2.6 keeps the GIL as it frees a group, but not as it frees a backend,
+        # and the threads need the GIL to free the tensors.
+        backends = [each._get_backend(_CPU) for each in (world, *own) if _CPU in each._device_types]
+        while own and world is dist.group.WORLD:
+            dist.destroy_process_group(own.pop())
+        del world, own, backends
 
 
 class Ranks:
@@ -144,10 +149,7 @@ class Ranks:
         if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
             return cls()
         if (world := dist.group.WORLD) not in _groups:
-            _groups[world] = (
-                dist.new_group(backend="gloo", timeout=TIMEOUT),
-                dist.new_group(backend="gloo", timeout=TIMEOUT),
-            )
+            _groups[world] = [dist.new_group(backend="gloo", timeout=TIMEOUT) for _ in range(2)]
         return cls(dist.get_rank(), dist.get_world_size(), _groups[world])
 
     def leave(self) -> None:
