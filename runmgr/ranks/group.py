@@ -123,8 +123,8 @@ def _end_own_groups() -> None:
     """
     while _groups:
         world, own = _groups.popitem()
-        # These go last. Torch 2.6 keeps the GIL as it frees a group, but not as it frees a backend,
-        # and the threads need the GIL to free the tensors.
+        # The backends must outlast every reference to a group, even a loop's variable. Torch 2.6
+        # keeps the GIL as it frees a group, but not a backend, and the threads need it to end.
         backends = [each._get_backend(_CPU) for each in (world, *own) if _CPU in each._device_types]
         while own and world is dist.group.WORLD:
             dist.destroy_process_group(own.pop())

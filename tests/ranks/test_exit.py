@@ -54,7 +54,7 @@ def test_no_thread_of_our_groups_is_left_when_the_interpreter_ends(script, tmp_p
     assert left == ["True 0"] * 2
 
 
-# One exit in dozens comes while the thread frees the tensors, so this ends the groups many times.
+# Only some exits come while a thread frees the tensors, so this ends the groups many times.
 AT_ONCE = """
     import faulthandler
     import torch.distributed as dist
