@@ -180,10 +180,12 @@ class Retuner:
         if key in self._loaded:
             # It was built on an optimizer that already held the checkpoint's rate.
             rates = list(stored.values())[-1].first["rates"]
-            for index, (group, rate) in enumerate(zip(groups, rates, strict=False)):
-                optimizers.set_setting(group, "lr", rate * (ratios[index] if ratios else 1))
+            rates = [rate * (ratios[index] if ratios else 1) for index, rate in enumerate(rates)]
             for name in live:
-                tracked[name].first["rates"] = [float(group["lr"]) for group in groups]
+                tracked[name].first["rates"] = rates
+        # Unnamed state too may have given it the checkpoint's rate by now.
+        for group, rate in zip(groups, tracked[[*live][-1]].first["rates"], strict=False):
+            optimizers.set_setting(group, "lr", rate)
         before = optimizers.settings(groups)
         nested = {id(each) for one in live.values() for each in retune.inner_schedulers(one)}
         rates = self._rates.get(key)

@@ -1,5 +1,6 @@
 import collections
 import copy
+import functools
 import weakref
 
 import numpy as np
@@ -270,3 +271,54 @@ def names_the_inner_scheduler_too(run, tick):
 @each(grows_a_list_of_parameters, has_a_scheduler_inside_a_scheduler, names_the_inner_scheduler_too)
 def test_it_resumes_exactly(training):
     resumes_exactly(training)
+
+
+class Halving(lr_scheduler.LRScheduler):
+    """It keeps its count in a list, and has a `state_dict` of its own."""
+
+    def __init__(self, optimizer):
+        self.calls = []
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        self.calls.append(0)
+        return [rate / 2 ** (len(self.calls) - 1) for rate in self.base_lrs]
+
+    def state_dict(self):
+        return super().state_dict()
+
+
+def in_sequence(optimizer):
+    warm, decay = lr_scheduler.LinearLR(optimizer, 0.5, 1, 2), lr_scheduler.StepLR(optimizer, 1)
+    return lr_scheduler.SequentialLR(optimizer, [warm, decay], [2])
+
+
+SCHEDULES = {
+    "steps": lambda optimizer: lr_scheduler.StepLR(optimizer, 2, 0.5),
+    "cosine": lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 9),
+    "a function": lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: 0.5**step),
+    "a sequence": in_sequence,
+    "the user's": Halving,
+}
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+@pytest.mark.parametrize("is_shared", [False, True])
+@pytest.mark.parametrize("make", SCHEDULES.values(), ids=SCHEDULES)
+def test_a_changed_rate_gives_the_schedule_that_it_would_have_given(make, is_shared, is_named):
+    def training(run, tick, lr):
+        model, held, rates = nn.Linear(1, 1), None, []
+        schedule = make(optimizer := torch.optim.SGD(model.parameters(), lr, momentum=0.5))
+        run.restore(**{"model": model, "sgd": optimizer, "schedule": schedule} if is_named else {})
+        for _ in run.steps(until=6):
+            model(torch.ones(1)).backward()
+            optimizer.step()
+            schedule.step()
+            held = optimizer.state[model.bias] if is_shared else None
+            rates.append(optimizer.param_groups[0]["lr"])
+            tick()
+        return rates[3:], held is None
+
+    attempt(functools.partial(training, lr=1.0), 3, lr=1.0)
+    faster = functools.partial(training, lr=2.0)
+    assert attempt(faster, lr=2.0) == plainly(faster)[0]
