@@ -330,7 +330,8 @@ def _load_flat(file: IO[bytes], size: int) -> Any:
         if key not in storages:
             if sum(len(each.data) for each in storages.values()) + count * dtype.itemsize > size:
                 raise EOFError
-            storages[key] = _Storage(torch.zeros(count * dtype.itemsize, dtype=torch.uint8), dtype)
+            data = torch.zeros(count * dtype.itemsize, dtype=torch.uint8, device="cpu")
+            storages[key] = _Storage(data, dtype)
         if view:
             raise ValueError("it holds a view of a storage, as torch wrote before 0.4")
         return storages[key]

@@ -194,12 +194,15 @@ class Decoder:
         match tag:
             case "sparse":
                 options = {"is_coalesced": node["coalesced"], "check_invariants": True}
-                return torch.sparse_coo_tensor(items[0], items[1], node["shape"], **options)
+                indices, values = items
+                return torch.sparse_coo_tensor(
+                    indices, values, node["shape"], device=values.device, **options
+                )
             case "compressed":
                 options = {"layout": vars(torch)[node["layout"]], "check_invariants": True}
                 outer, inner, values = items
                 return torch.sparse_compressed_tensor(
-                    outer, inner, values, node["shape"], **options
+                    outer, inner, values, node["shape"], device=values.device, **options
                 )
             case "struct":
                 kind = self._class(node, tuple)

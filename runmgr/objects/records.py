@@ -159,7 +159,8 @@ class Window:
     def _onto_bytes(self, data: Any) -> Any:
         if isinstance(self.dtype, np.dtype):
             return np.ndarray(self.shape, self.dtype, np.asarray(data), self.offset, self.strides)
-        size, rest = self.dtype.itemsize, torch.as_tensor(data)[self.offset :]
+        data = torch.from_numpy(data) if isinstance(data, np.ndarray) else data
+        size, rest = self.dtype.itemsize, data[self.offset :]
         flat = rest[: len(rest) - len(rest) % size].view(self.dtype)
         return flat.as_strided(self.shape, [stride // size for stride in self.strides])
 

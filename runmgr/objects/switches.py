@@ -30,6 +30,17 @@ def _set_deterministic(level: int) -> None:
     torch.use_deterministic_algorithms(level > 0, warn_only=level == 1)
 
 
+def _default_device() -> str:
+    """torch's own getter makes a tensor there, and also reports a `with torch.device` block."""
+    context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    return str(context.device) if context else ""
+
+
+def _set_default_device(device: str) -> None:
+    if device != _default_device():  # Setting it again would upset such a block.
+        torch.set_default_device(device or None)
+
+
 def _on_error(kind: str) -> _Switch:
     return lambda: dict(np.geterr())[kind], lambda how: np.seterr(**{kind: how})
 
@@ -42,6 +53,7 @@ _SWITCHES: dict[str, _Switch] = {
     ),
     **{f"numpy_{kind}": _on_error(kind) for kind in np.geterr()},
     "default_dtype": (torch.get_default_dtype, torch.set_default_dtype),
+    "default_device": (_default_device, _set_default_device),
     "deterministic_algorithms": (torch.get_deterministic_debug_mode, _set_deterministic),
     "matmul_precision": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
     "num_threads": (torch.get_num_threads, torch.set_num_threads),
@@ -121,7 +133,9 @@ class Assigned(Switches):
 
     def read(self) -> dict[str, Any]:
         owner, name = self._owner, self._name
-        if self._is_item:
+        if owner is os.environ:
+            value = self._same(owner.get(name, _NONE))
+        elif self._is_item:
             value = dict.get(owner, name, _NONE)
         else:
             value = inspect.getattr_static(owner, name, _NONE)

@@ -117,7 +117,7 @@ def _let_zeros_arrive(wrapper: DistributedDataParallel, order: Order) -> None:
     with torch.enable_grad():
         reducer.prepare_for_forward()
         reducer.prepare_for_backward([])
-        (start := torch.zeros((), requires_grad=True)).register_hook(arrive)
+        (start := torch.zeros((), device="cpu", requires_grad=True)).register_hook(arrive)
         start.backward()
     _regroup_if_due(wrapper)
     for parameter, grad in grads:

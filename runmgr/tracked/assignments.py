@@ -8,6 +8,7 @@ not looked into, but for the places that the user's code names on the left of an
 import dis
 import functools
 import inspect
+import os
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -87,11 +88,12 @@ def _owner(chain: Chain, space: dict[str, Any]) -> Any:
     """None unless it leads from a library's module or class to something that holds state."""
     module = chain[0].removeprefix(_IMPORT)
     found = space.get(module) if module == chain[0] else sys.modules.get(module)
-    if not issubclass(type(found), ModuleType | type) or parts.is_users(found):
+    is_library = issubclass(type(found), ModuleType | type) and not parts.is_users(found)
+    if not (is_library or found is os.environ):
         return None
     for name in chain[1:]:
         found = None if _is_service(found) else inspect.getattr_static(found, name, None)
-    return None if _is_service(found) else found
+    return None if _is_service(found) and found is not os.environ else found
 
 
 def roots(codes: Sequence[Code]) -> Iterator[tuple[str, Assigned]]:
@@ -106,6 +108,7 @@ def roots(codes: Sequence[Code]) -> Iterator[tuple[str, Assigned]]:
         for written, key, is_item in _read(code).targets:
             for chain in _spelt_out(written, aliases):
                 owner = _owner(chain, space)
-                if issubclass(type(owner), dict) if is_item else owner is not None:
+                has_items = issubclass(type(owner), dict) or owner is os.environ
+                if has_items if is_item else owner is not None:
                     name = f"{key} in {space.get('__name__')}:{'.'.join(chain)}"
                     yield name.replace(_IMPORT, ""), Assigned(owner, key, is_item)

@@ -83,6 +83,7 @@ def pruned():
 OWNERS = {
     "_BaseDataLoaderIter": lambda: torch.utils.data.dataloader,
     "_C": lambda: torch._C.DisableTorchFunctionSubclass and torch,
+    "_GLOBAL_DEVICE_CONTEXT": lambda: torch,
     "__create_chunk_list__": dtensor,
     "__tensor_flatten__": dtensor,
     "__tensor_unflatten__": dtensor,

@@ -1,18 +1,21 @@
 """What training switches for the whole process comes back: modes, and the working directory."""
 
+import ast
 import contextlib
 import os
 import shutil
 import tempfile
+from os import environ
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch.utils._device import _device_constructors
 
 from tests import stops
 from tests.state.resuming import each
 from tests.state.test_libraries_globals import assert_as_plainly, prints_attempt, training_with
-from tests.support import in_child
+from tests.support import REPOSITORY, in_child
 
 
 def gradients(step):
@@ -43,9 +46,67 @@ def a_directory(step):
     return os.getcwd()
 
 
-@each(gradients, anomalies, numpys_errors, a_directory)
+def a_default_device(step):
+    if step in (2, 5):
+        torch.set_default_device("meta" if step == 2 else None)
+    return torch.ones(1).device
+
+
+def the_environment(step):
+    if step in (1, 2):
+        os.environ["PHASE"] = f"after {step}"
+    if step == 2:
+        del os.environ["OMP_NUM_THREADS"]
+        environ["STAGE"] = "late"
+    return [*map(os.getenv, ["PHASE", "STAGE", "OMP_NUM_THREADS"])]
+
+
+@each(gradients, anomalies, numpys_errors, a_directory, a_default_device, the_environment)
 def test_what_a_step_switches(training):
     assert_as_plainly(training_with(training))
+
+
+def test_a_credential_that_a_step_puts_into_the_environment_is_not_written():
+    def use(step):
+        os.environ["MY_API_KEY"] = "0123456789" * 3
+
+    in_child(stops.attempt, training_with(use), stop_at=2)
+    stored = b"".join(each.read_bytes() for each in Path("run").rglob("*.safetensors"))
+    assert b"MY_API_KEY" in stored and b"0123456789" not in stored
+
+
+def test_values_on_the_cpu_stay_there_under_another_default_device():
+    def training(run, tick):
+        model, data = torch.nn.Linear(4000, 1), [torch.rand(4000) for _ in range(6)]
+        optimizer, seen = torch.optim.SGD(model.parameters(), 1e-4, momentum=0.5), []
+        torch.set_default_device("meta")
+        for x in run.steps(data):
+            model(x).square().backward()
+            optimizer.step()
+            if run.step == 1:
+                array = np.ones(4, "f4")
+                view = torch.from_numpy(array)[1:]
+                sparse = [x.to_sparse(), x.view(2, -1).to_sparse_csr()]
+            array += 1
+            seen.append((view.tolist(), [each.device for each in sparse], model.bias.item()))
+            tick()
+        return seen
+
+    assert_as_plainly(training)
+
+
+def test_runmgr_names_the_device_of_each_tensor_that_it_makes():
+    """Or it would follow the user's `torch.set_default_device`."""
+    makers = {f"torch.{each.__name__}" for each in _device_constructors()}
+    unnamed = [
+        f"{file.name}:{node.lineno}"
+        for file in (REPOSITORY / "runmgr").rglob("*.py")
+        if file.parent.name != "templates"
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.Call) and ast.unparse(node.func) in makers
+        if "device" not in [each.arg for each in node.keywords]
+    ]
+    assert "torch.empty" in makers and not unnamed
 
 
 def test_blocks_around_the_steps_still_end():

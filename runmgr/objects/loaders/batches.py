@@ -112,7 +112,6 @@ def _of_numbers(value: Any, is_time: bool) -> int | None:
 
 def _taken(tensor: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
     """`tensor.take`, which itself refuses float8, fp4 and the wider unsigned types."""
-    indices = indices.to(tensor.device)
     if tensor.is_complex():
         return tensor.take(indices)
     as_integers = tensor.detach().resolve_neg().view(getattr(torch, f"int{8 * tensor.itemsize}"))
@@ -121,7 +120,8 @@ def _taken(tensor: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
 
 def _sample(tensor: torch.Tensor) -> np.ndarray:
     if tensor.numel() > _MOST_VALUES:
-        tensor = _taken(tensor, torch.tensor(_spread(tensor.numel(), _MOST_VALUES)))
+        indices = torch.tensor(_spread(tensor.numel(), _MOST_VALUES), device=tensor.device)
+        tensor = _taken(tensor, indices)
     if tensor.is_floating_point() and tensor.itemsize < 4:  # NumPy lacks most of these.
         tensor = tensor.float()
     return tensor.numpy(force=True).reshape(-1)
