@@ -51,7 +51,7 @@ def _spelled(name: str) -> str:
 
 def is_credential(name: Any, value: Any, shortest: int = 16) -> bool:
     """Both must look it: a `pad_token` is short, and a checksum has another name."""
-    if type(name) is not str or type(value) is not str or len(value) < shortest:
+    if type(name) is not str or not issubclass(type(value), str) or len(value) < shortest:
         return False
     if _TOKEN.search(words := _spelled(name)):
         is_named = len(value) >= 16 and not _OF_A_TOKENIZER.search(words)

@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 
 from runmgr.objects import parts, versions
+from runmgr.objects.names import class_name
 from runmgr.objects.parts import ABSENT, Facet, Shape, Treatment
 from runmgr.objects.weak import Unseen
 from runmgr.tensors import bulk
@@ -53,9 +54,9 @@ def read(facet: Facet, objects: Objects) -> tuple[Numbers, list[Objects]]:
             return lengths, columns
 
 
-def _places_of_objects(values: Objects) -> Numbers:
-    """Where the values are no constants."""
-    kinds = {k for k in set(map(type, values)) if parts.shape_of(k).role is not Treatment.CONSTANT}
+def _places_of_objects(values: Objects, kinds: set[type]) -> Numbers:
+    """Where the values, which are of these kinds, are no constants."""
+    kinds = {kind for kind in kinds if parts.shape_of(kind).role is not Treatment.CONSTANT}
     if not kinds:
         return np.zeros(0, np.int64)
     is_object = np.fromiter(map(kinds.__contains__, map(type, values)), bool, len(values))
@@ -73,7 +74,8 @@ class Column:
         self.table = table
         self.values = values  # After `Baseline.let_go`, None for all but the constants.
         self.addresses = addresses(values).copy()  # 0 where a part counts as changed for good.
-        self.at = _places_of_objects(values)
+        self.at = _places_of_objects(values, kinds := set(map(type, values)))
+        self.open_kinds = set(filter(parts.is_open_constant, kinds))
         self.numbers = np.full(len(self.at), -1)  # Of the objects at those places.
 
     def holds(self, rows: Numbers, numbers: Numbers) -> Numbers:
@@ -367,6 +369,15 @@ class Baseline:
                     holders[order[span][is_here]] = table.group.first + holding
                     places[order[span][is_here]] = at - table.starts[holding]
         return holders, places
+
+    def attributes_of_constants(self) -> dict[str, Any]:
+        """As roots, by class. No walk looks into a constant, but the baseline keeps it alive."""
+        found: dict[str, dict[Any, Any]] = {}
+        for column in (each for each in self.columns if each.open_kinds):
+            for value in np.delete(column.values, column.at):
+                if (kind := type(value)) in column.open_kinds:
+                    found.setdefault(class_name(kind), {})[id(value)] = value
+        return {name: parts.own_dicts_of([*each.values()]) for name, each in found.items()}
 
     def attribute_names(self, number: int) -> set[str]:
         group, row = self.locate(number)

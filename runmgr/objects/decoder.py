@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from runmgr.errors import CheckpointError
-from runmgr.objects import names, sets
+from runmgr.objects import names, parts, sets
 from runmgr.objects.records import (
     FACTORIES,
     TAGS,
@@ -262,6 +262,13 @@ class Decoder:
         vars(tensor).update(self._decode(node["fields"]))
         return tensor
 
+    def _extended(self, node: dict[str, Any]) -> Any:
+        base = type(value := self._decode(node["value"]))
+        if (kind := self._class(node, base)) and parts.extended_base(kind) is base:
+            fields = self._decode(node["fields"]).items()
+            parts.set_attributes_of_each([value := base.__new__(kind, value)], [fields])
+        return value
+
     def _rare(self, tag: str, node: dict[str, Any]) -> Any:
         if tag in _FROM_TEXT:
             return _FROM_TEXT[tag](node["text"])
@@ -287,6 +294,8 @@ class Decoder:
             case "enum":
                 kind, value = self._class(node, enum.Enum), self._decode(node["value"])
                 return kind(value) if kind else value
+            case "extended":
+                return self._extended(node)
             case "text":
                 kind = next(filter(None, (self._class(node, base) for base in WRITTEN)), str)
                 return kind(node["text"])

@@ -215,6 +215,13 @@ class Encoder:
         if isinstance(value, tuple) and is_struct(type(value)):
             items = self._items(value.__reduce__()[1], path)
             return {"$": "struct", "class": names.class_name(type(value)), "items": items}
+        if parts.extended_base(type(value)):
+            fields = parts.trimmings(value) or {}
+            if parts.are_constants(fields.values()):
+                node = self.of_class("extended", value) | {"fields": self.fields(fields, path)}
+                return node | {"value": self.node(parts.bare(value), path)}
+            if not self._takes_objects:  # It is in our own notes.
+                return self.node(parts.bare(value), path)
         if parts.is_dataclass_instance(value):
             if self._takes_objects and not self.graph.is_active and parts.is_plain(type(value)):
                 return self.graph.last_resort(value, path)

@@ -169,7 +169,8 @@ class Graph:
             value = value.real
         kind, key, scope = type(value), id(value), self._scope
         is_record = kind in (Later, Placeholder, *RECORDS) and kind not in _SHARED_RECORDS
-        if is_record or parts.shape_of(kind).role is Treatment.CONSTANT:
+        is_constant = parts.shape_of(kind).role is Treatment.CONSTANT
+        if is_record or (is_constant and not parts.extended_base(kind)):
             return self._encoder.by_type(value, path)
         is_root, self._is_at_root = self._is_at_root and value is self._root, False
         if kind is Whole:
@@ -207,8 +208,9 @@ class Graph:
         ):
             self.put_off.append(value)
             node = self._encoder.by_type(shell, path)
-        elif trimmings is not None and not window and issubclass(kind, np.ma.MaskedArray):
-            node = self._encoder.by_type(np.asarray(value), path)  # Its mask is an attribute.
+        elif trimmings is not None and not window and (bare := parts.bare(value)) is not value:
+            is_array = isinstance(bare, np.ndarray)  # A masked one, whose mask is an attribute.
+            node = (self._encoder.by_type if is_array else self._encoder.node)(bare, path)
         else:
             node = self.record(window, path) if window else self._first_time(value, path, is_root)
         if trimmings is not None:

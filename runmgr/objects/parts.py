@@ -59,6 +59,7 @@ SCALARS = frozenset({int, float, str, bool, type(None)})
 # Builtin containers that a class may extend, the more special ones first.
 CONTENT_TYPES = (Counter, OrderedDict, defaultdict, dict, list, deque, set)
 _KNOWN_BASES = {object, types.SimpleNamespace, typing.Generic, *CONTENT_TYPES}
+_EXTENDED = int, float, str, bytes, tuple
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 _CONSTANTS = (
     *(type(None), int, float, complex, str, bytes, range, slice, enum.Enum, PurePath, np.generic),
@@ -178,6 +179,19 @@ def are_constants(values: Iterable[Any]) -> bool:
 
 
 @services.per_class
+def is_open_constant(kind: type) -> bool:
+    """Whether it is the user's own enum, number, text or tuple, which may be given attributes."""
+    return issubclass(kind, (*_CONSTANTS, tuple)) and bool(kind.__dictoffset__) and is_users(kind)
+
+
+def own_dicts_of(constants: list[Any]) -> Any:
+    """For some of one class. Those of an enum are all its members', by name."""
+    if issubclass(kind := type(constants[0]), enum.Enum):
+        return {name: own_dict(member) for name, member in kind.__members__.items()}
+    return list(map(own_dict, constants))
+
+
+@services.per_class
 def is_plain(kind: type) -> bool:
     """Whether it is a class written in Python, of whose instances we see every part."""
     return (
@@ -185,9 +199,18 @@ def is_plain(kind: type) -> bool:
     )
 
 
-def _is_python(kind: type) -> bool:
+@services.per_class
+def extended_base(kind: type) -> Any:
+    """The number, text or tuple that a class written in Python extends, as YAML loaders' do."""
+    base = next((each for each in kind.__mro__[1:] if each in _EXTENDED), None)
+    is_other = issubclass(kind, enum.Enum) or hasattr(kind, "_fields")
+    return base if base and not is_other and _is_python(kind, base) else None
+
+
+def _is_python(kind: type, known: type = object) -> bool:
     return not issubclass(kind, _BaseDataLoaderIter) and all(
         base in _KNOWN_BASES
+        or base is known
         or (
             base.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
             and not isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
@@ -209,10 +232,18 @@ def trimmings(value: Any) -> dict[str, Any] | None:
         return found if found or (kind not in layouts.PLAIN and _is_open_tensor(value)) else None
     if shape_of(kind).role is Treatment.SERVICE:
         return attributes(value) or None
-    if isinstance(value, _DATA):
-        return own_attributes(value) if _extends_data(kind) else None
-    has_any = isinstance(value, tuple) or kind in (OrderedDict, Counter)
-    return (has_any and dict(own_dict(value))) or None
+    if isinstance(value, _DATA) and _extends_data(kind):
+        return own_attributes(value)
+    if extended_base(kind):
+        return _all_attributes(value)
+    return (shape_of(kind).attributes in (_GIVEN, _OWN) and _given(value)) or None
+
+
+def bare(value: Any) -> Any:
+    """A subclass's instance as the builtin value or the array in it."""
+    if base := extended_base(type(value)):
+        return base.__getnewargs__(value)[0]
+    return np.asarray(value) if isinstance(value, np.ma.MaskedArray) else value
 
 
 def content_type(kind: type) -> Any:
@@ -240,6 +271,8 @@ def is_users(code: Any) -> bool:
     module = sys.modules.get(code.__module__) if isinstance(code, type) else code
     if module is None or vars(module).get("__name__") == "__main__":
         return True
+    if type(module) is types.ModuleType and not (module.__spec__ or "." in module.__name__):
+        return is_users_file(vars(module).get("__file__") or "")  # Such as a config, from `exec`.
     # A folder without `__init__.py` has no file.
     folders = vars(module).get("__path__", ()) if type(module) is types.ModuleType else ()
     return is_users_file(vars(module).get("__file__") or next(iter(folders), "<frozen>"))
@@ -253,8 +286,10 @@ def shape_of(kind: type) -> Shape:
         return Shape(Treatment.CODE)
     for kinds, shape in SHAPES:
         if issubclass(kind, kinds):
-            is_derived = issubclass(kind, _DATA) and _extends_data(kind)
-            return shape._replace(attributes=_attributes_of(kind)) if is_derived else shape
+            if issubclass(kind, _DATA) and _extends_data(kind):
+                return shape._replace(attributes=_attributes_of(kind))
+            has_more = kind.__dictoffset__ and shape.role in (Treatment.OBJECT, Treatment.VALUE)
+            return shape._replace(attributes=shape.attributes or _GIVEN) if has_more else shape
     if kind is object or kind.__module__ == "typing" or services.is_fixed(kind):
         return Shape(Treatment.CODE)
     is_module = issubclass(kind, torch.nn.Module)
@@ -314,6 +349,11 @@ def _all_attributes(value: Any) -> dict[str, Any]:
     return found
 
 
+def _given(value: Any) -> dict[str, Any]:
+    """What code has given to a builtin value or a wrapper. `gauss_next` is a generator's data."""
+    return {k: v for k, v in own_dict(value).items() if not k.startswith(("__", "gauss_next"))}
+
+
 def set_attribute(value: Any, name: str, item: Any) -> None:
     """ABSENT deletes it."""
     if name == "__class__" or (name == "default_factory" and type(value) is defaultdict):
@@ -330,7 +370,7 @@ def set_attribute(value: Any, name: str, item: Any) -> None:
 
 def _attributes_of(kind: type) -> Facet | None:
     if kind in CONTENT_TYPES:
-        return None
+        return _OWN if kind.__dictoffset__ else None
     if services.is_wrapper(kind):
         return _wrappers_facet(kind)
     return _attribute_facet(frozenset(services.plumbing(kind)))
@@ -494,11 +534,16 @@ def _assign(code: Any, name: str, item: Any) -> None:
 def _function_attributes(function: Any) -> dict[str, Any]:
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     defaults = {"__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__}
-    own = vars(function) | defaults if is_users(function) else {}
-    if is_service(function):
-        # Of a service's decorator, such as torch.compile, only the function inside is the user's.
-        return {name: item for name, item in vars(function).items() if name == "__wrapped__"}
-    return own | dict(cells)
+    inner = vars(function).get("__wrapped__")
+    given = _given(function) if inner is not None and _wraps_users(function) else {}
+    if is_service(function):  # A decorator such as torch.compile. Its variables are its own.
+        return given if inner is None else {"__wrapped__": inner} | given
+    return (vars(function) | defaults if is_users(function) else given) | dict(cells)
+
+
+def _wraps_users(function: Any) -> bool:
+    """If so, the user's code takes it for its own, as in `evaluate.calls += 1`."""
+    return type(inner := inspect.unwrap(function)) is types.FunctionType and is_users(inner)
 
 
 def _set_function_attribute(function: Any, name: str, item: Any) -> None:
@@ -591,7 +636,13 @@ def _cache_attributes(cached: Any) -> dict[str, Any]:
     """With its credentials, which the encoder withholds and reports like any others."""
     found = caches.credentials_in(cached).values() if _is_users_cache(cached) else ()
     named = {f"{index}.{name}": value for index, (name, value) in enumerate(found)}
+    named |= _given(cached) if _is_users_cache(cached) else {}
     return {"__wrapped__": caches.function_of(cached), "mark": caches.MARK} | named
+
+
+def _set_cache_attribute(cached: Any, name: str, item: Any) -> None:
+    if name.isidentifier() and name not in ("__wrapped__", "mark"):
+        set_attribute(cached, name, item)
 
 
 def _cached(cached: Any) -> dict[Any, Any]:
@@ -705,6 +756,8 @@ def _set_state(value: Any, state: Any) -> None:
     value.__setstate__(state)
 
 
+_GIVEN = Facet(_given, set_attribute, dict.values)
+_OWN = _GIVEN._replace(read=vars)  # Quicker, for the dozen OrderedDicts that each layer has.
 _MODE = Facet(operator.attrgetter("training"), lambda m, mode: set_attribute(m, "training", mode))
 _MODE = _MODE._replace(digest=lambda module: int(vars(module).get("training", True)))
 SHAPES: list[tuple[Any, Shape]] = [
@@ -756,7 +809,7 @@ SHAPES: list[tuple[Any, Shape]] = [
         caches.CachedFunction,
         Shape(
             Treatment.CODE,
-            Facet(_cache_attributes, lambda cached, name, item: None, dict.values),
+            Facet(_cache_attributes, _set_cache_attribute, dict.values),
             Facet(_cached, caches.refill, dict.values),
         ),
     ),

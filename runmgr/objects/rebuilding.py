@@ -79,6 +79,8 @@ def derived(value: Any, kind: Any, path: str) -> Any:
         return value
     if isinstance(value, np.ndarray) and issubclass(kind, np.ndarray):
         return value.view(kind)
+    if parts.extended_base(kind) is type(value):
+        return type(value).__new__(kind, value)
     try:
         value.__class__ = kind
     except TypeError:

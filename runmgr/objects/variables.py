@@ -1,6 +1,5 @@
 """The variables of the user's running functions and modules, under names that outlast a process."""
 
-import copy
 import sys
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -183,4 +182,6 @@ class Variables:
 
     def skip_loop(self) -> None:
         values = self.after_loops.get(self.place(), {})
-        self.assign({name: copy.deepcopy(value) for name, value in values.items()})
+        # A constant's class may need more to be made than a copy would give it.
+        own = {k: v[:] if type(v) is list else v for k, v in values.items()}
+        self.assign({k: v.clone() if type(v) is torch.Tensor else v for k, v in own.items()})

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from runmgr.objects import rebuilding
+from runmgr.objects import parts, rebuilding
 from runmgr.objects.decoder import as_dataclass
 from runmgr.objects.parts import SCALARS
 from runmgr.objects.records import (
@@ -107,6 +107,7 @@ class _Flattening:
                 items = list(value.items())
                 value.clear()
                 for index, (key, item) in enumerate(items):
+                    key = key.data if type(key) is Derived and parts.is_constant(key.data) else key
                     key = index if isinstance(key, Instance | Reference | Leaf | Derived) else key
                     value[key] = self.plain(item, f"{name}.{key}")
                 return value

@@ -39,8 +39,9 @@ _CYCLE_BOUNDS = ("max_lr", "min_lr", "max_momentum", "base_momentum")
 def _leaves(
     value: Any, path: tuple[Any, ...] = (), seen: set[int] | None = None
 ) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    value = value.data if type(value) is Derived and type(value.data) in parts.SCALARS else value
     if value is None or isinstance(value, bool | int | float | str):
-        yield path, value
+        yield path, parts.bare(value)
     elif type(value) in (torch.Tensor, torch.nn.Parameter):
         if value.layout is torch.strided and value.numel() <= _LARGEST_HASHED and not value.is_meta:
             yield path, xxhash.xxh3_64_digest(as_bytes(value))

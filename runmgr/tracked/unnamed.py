@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from itertools import chain
 from types import ModuleType
 from typing import Any
 
@@ -184,7 +185,7 @@ class Unnamed:
         self.imports.repeat(name for name in self.were_imported if not self.untracked(name))
 
     def _new_roots(self, modules: Mapping[str, ModuleType] | None = None) -> dict[str, Any]:
-        """For these modules, or else for what the code imports, or assigns in a library."""
+        """For these modules; or for what the code imports, or assigns where no walk looks."""
         if self.untracked.is_all:
             return {}
         baseline = self.tracker.set_up.baseline
@@ -192,7 +193,9 @@ class Unnamed:
         modules = modules or self.imports.missing(baseline, codes)
         roots: dict[str, Any]
         roots = {imports.PREFIX + k: v for k, v in modules.items() if not self.untracked(k)}
-        roots = roots or {k: v for k, v in assignments.roots(codes) if k not in self.modules}
+        if not roots:
+            others = chain(assignments.roots(codes), baseline.attributes_of_constants().items())
+            roots = {name: value for name, value in others if name not in self.modules}
         self.modules |= roots
         return roots
 

@@ -170,6 +170,7 @@ OTHERS = {
     "__func__",
     "__getitems__",
     "__main__",
+    "__members__",
     "__metadata__",
     "__pycache__",
     "__self__",

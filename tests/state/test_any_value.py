@@ -1,13 +1,14 @@
 """A value comes back with its class, attributes and layout, or the resume says that it cannot."""
 
 import collections
+import enum
 import functools
 import operator
 import random
 import re
 import time
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from types import MappingProxyType
+from types import MappingProxyType, ModuleType
 
 import numpy as np
 import pandas as pd
@@ -58,6 +59,26 @@ class Cache(collections.UserDict):
 
 
 class Pair(collections.namedtuple("Pair", "left right")):
+    pass
+
+
+class Rate(float):
+    """As ruamel.yaml and tomlkit load a number."""
+
+    def __new__(cls, value, width=None):
+        (made := super().__new__(cls, value)).width = width
+        return made
+
+
+class Word(str):
+    pass
+
+
+class Index(int):
+    pass
+
+
+class Row(tuple):
     pass
 
 
@@ -161,6 +182,16 @@ VALUES = {
     "a generator's subclass": (lambda: Dice(1), noted),
     "a generator that has spawned": (lambda: np.random.default_rng(5), spawned),
     "a namedtuple with a note": (lambda: noted(Pair(1, 2.0)), same),
+    "a namedtuple that gets a note": (lambda: Pair(1, 2.0), noted),
+    "a tuple's subclass": (lambda: Row([1, [2]]), noted),
+    "a float's subclass": (lambda: Rate(0.5, 3), noted),
+    "an integer's subclass": (lambda: Index(7), noted),
+    "a text's subclass": (lambda: {Word("key"): Word("a")}, same),
+    "a subclass of bytes": (lambda: Blob(b"ab"), noted),
+    "torch's version": (lambda: torch.__version__, same),
+    "an OrderedDict with a note": (lambda: collections.OrderedDict(a=1), noted),
+    "a Counter with a note": (lambda: collections.Counter("aab"), noted),
+    "a generator with a note": (lambda: random.Random(1), noted),
     "a defaultdict with a lambda": (lambda: collections.defaultdict(lambda: 0.5, a=1), same),
     "a ChainMap": (lambda: collections.ChainMap({"a": 1}, {"a": 2}), same),
     "a mapping of the user's": (lambda: Cache(a=1), noted),
@@ -177,6 +208,7 @@ CODE = {
     "a memory format": (lambda: torch.contiguous_format, lambda _: torch.channels_last),
     "a pattern": (lambda: re.compile("a"), lambda _: re.compile("b", re.IGNORECASE)),
     "a key": (lambda: operator.itemgetter(0), lambda _: operator.itemgetter(1, "a")),
+    "a partial with a note": (lambda: functools.partial(double), noted),
     "a dict's view": (lambda: None, lambda _: collections.OrderedDict(a=1).items()),
     "another proxy": (lambda: MappingProxyType({"a": 1}), lambda _: MappingProxyType({"a": 2})),
 }
@@ -184,7 +216,6 @@ LOST = {
     "a bit generator": (lambda: None, lambda _: np.random.PCG64(3)),
     "a subclass of NumPy's generator": (lambda: None, lambda _: Stream(np.random.PCG64(3))),
     "a subclass of bytearray": (lambda: None, lambda _: Buffer(b"ab")),
-    "a subclass of bytes": (lambda: None, lambda _: Blob(b"ab")),
     "other limits": (lambda: torch.finfo(torch.half), lambda _: torch.finfo(torch.double)),
     "another attribute": (lambda: operator.attrgetter("a"), lambda _: operator.attrgetter("b")),
 }
@@ -276,6 +307,66 @@ def test_weights_keep_the_layout_that_training_gave_them(is_named):
         return repr(describe([*model.parameters(), model.mask, loose]))
 
     assert twice_resumed(training) == (True, "")
+
+
+def a_member():
+    return enum.Enum("Phase", "warm hot").hot
+
+
+CARRIERS = {
+    "an enum's member": a_member,
+    "a decorated function": lambda: torch.no_grad()(lambda: None),
+    "a compiled function": lambda: torch.compile(lambda: None, backend="eager"),
+    "a cached function": lambda: functools.lru_cache(lambda: None),
+    "a module without a file": lambda: ModuleType("config"),
+    "a frozenset's subclass": type("Labels", (frozenset,), {}),
+}
+
+
+@pytest.mark.parametrize("make", CARRIERS.values(), ids=CARRIERS)
+def test_an_attribute_that_training_gives_to_something_of_the_set_up(make):
+    def training(run, tick):
+        held = make()
+        held.seen = []
+        for step in run.steps(until=5):
+            held.total = getattr(held, "total", 0) + step
+            held.seen.append(held.total)
+            tick()
+        return held.seen
+
+    assert twice_resumed(training) == (True, "")
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_rate_of_a_floats_subclass_is_kept_and_can_be_changed(is_named):
+    def training(run, tick):
+        model = nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), Rate(run.hparams["lr"], 4))
+        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2, Rate(0.5, 3))
+        run.restore(**{"model": model, "sgd": optimizer, "schedule": schedule} if is_named else {})
+        for _ in run.steps(until=4):
+            optimizer.step()
+            schedule.step()
+            tick()
+        return optimizer.param_groups[0]["lr"], describe(schedule.gamma)
+
+    attempt(training, stop_at=1, hparams={"lr": 1.0})
+    assert attempt(training, stop_at=2, hparams={"lr": 1.0}).said == ""
+    result = attempt(training, hparams={"lr": 2.0}).result
+    assert result == (digest((0.5, describe(Rate(0.5, 3)))), [])
+
+
+def test_a_credential_of_a_texts_subclass_is_not_written():
+    def training(run, tick):
+        held = None
+        for _ in run.steps(until=2):
+            held = {"api_key": Word("0123456789" * 3)}
+            tick()
+        return held
+
+    attempt(training, stop_at=1)
+    stored = b"".join(each.read_bytes() for each in Path("run").rglob("*.safetensors"))
+    assert b"api_key" in stored and b"0123456789" not in stored
 
 
 def test_a_layout_that_the_set_up_has_gained_stays():

@@ -91,7 +91,8 @@ class TrackedOptimizer(Tracked):
         is_shared = not changed.isdisjoint(map(id, own))
         # One that is new itself is there with all its groups.
         is_new = np.isin(bulk.ids_of(groups), new).any()
-        own += [] if is_new else [each for group in groups for each in group.values()]
+        settings = () if is_new else (each for group in groups for each in group.values())
+        own += [each for each in settings if not parts.extended_base(type(each))]
         is_shared |= bool(np.isin(bulk.ids_of(own), new).any())
         return is_shared and not self.is_twofold and self._make_twofold()
 
