@@ -7,6 +7,7 @@ import datetime
 import decimal
 import enum
 import io
+import sys
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path, PurePath
@@ -101,8 +102,8 @@ class Decoder:
             if node and type(node[0]) is dict and node[0].get("$") == "id":
                 return self._shared_list(node)
             return [self._decode(item) for item in node]
-        if type(node) is not dict:
-            return node
+        if type(node) is not dict:  # Python interns such literals, so `mode is "train"` works.
+            return sys.intern(node) if type(node) is str and node.isidentifier() else node
         if "$" not in node:
             return {key: self._decode(item) for key, item in node.items()}
         tag = node["$"]
@@ -241,6 +242,7 @@ class Decoder:
         if tag == "dataclass" and not self._gives_records:
             return as_dataclass(node["class"], self._decode(node["fields"]))
         instance = self._share(node, Instance(str(node["class"]), tag))
+        instance.kind = self._decode(node.get("kind"))
         instance.fields = dict(self._decode(node["fields"]))
         instance.content = self._decode(node.get("content"))
         instance.data = self._decode(node.get("data", []))

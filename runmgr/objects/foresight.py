@@ -14,10 +14,11 @@ import torch
 
 from runmgr.errors import Misfit
 from runmgr.objects import compiling, copies, generators, names, parts, rebuilding, services
-from runmgr.objects.baseline import Baseline, Group
+from runmgr.objects.baseline import Baseline, Group, Path
 from runmgr.objects.graph import Graph
 from runmgr.objects.parts import Treatment
 from runmgr.objects.records import Composed, Instance, Supplied
+from runmgr.objects.search import Search
 
 _VALUES = {list, dict, tuple, torch.Tensor, np.ndarray}
 
@@ -67,6 +68,14 @@ def obstacles(
             yield path, description
 
 
+def still_in_use(graph: Graph, search: Search) -> list[Path]:
+    """A new object with a `__del__` is written into the set-up's, but must not be into these."""
+    kinds = {type(value) for _, value, record in graph.new if type(record) is Instance}
+    wanted = tuple(filter(services.has_finalizer, kinds - set(parts.MOVING)))
+    found = search.baseline.of_kind(wanted) if wanted else ()
+    return [search.baseline.path(number) for number, _ in found if search.is_seen[number]]
+
+
 def _likeness(record: Any) -> str | None:
     return record.fields.get(copies.LIKENESS) if type(record) is Instance else None
 
@@ -83,7 +92,7 @@ def _can_be_made(value: Any, record: Any, holders: set[type], baseline: Baseline
         case Supplied():
             name = record.description.removeprefix("code ")
             return bool(rebuilding.code(name, record.content, holders))
-        case Composed(how="closure", pieces=[home, signature, _]):
+        case Composed(how="closure", pieces=[home, signature, *_]):
             functions = (each for _, each in baseline.of_kind(types.FunctionType))
             try:
                 rebuilding.closure_code(home, signature, None, functions, holders)

@@ -3,13 +3,12 @@
 import ctypes
 import dis
 import functools
-import gc
 import inspect
 import itertools
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from types import CellType, CodeType, FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 GO_NO_FURTHER = frozenset(
@@ -169,7 +168,7 @@ def own_variables(frame: FrameType, also: str = "") -> dict[str, Any]:
         return {
             k: v
             for k, v in found.items()
-            if type(k) is str and (k == also or (k.isidentifier() and k[:2] != "__"))
+            if type(k) is str and (k == also or (k.isidentifier() and not k[:2] == k[-2:] == "__"))
             if has_any or is_local(code, k)
         }
 
@@ -213,12 +212,3 @@ def assign(frame: FrameType, values: Mapping[str, Any]) -> None:
             (frame.f_globals if is_global else found)[name] = value
         if sys.version_info < (3, 13):
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
-
-
-def cell_of(frame: FrameType, name: str) -> CellType:
-    """The cell that holds a variable which closures share. Only the collector can show it."""
-    before = own_variables(frame).get(name)
-    assign(frame, {name: (marker := [name])})
-    cell = next(each for each in gc.get_referrers(marker) if type(each) is CellType)
-    cell.cell_contents = before
-    return cell

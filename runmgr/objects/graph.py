@@ -24,6 +24,7 @@ from runmgr import patching
 from runmgr.credentials import is_certain, is_withheld
 from runmgr.errors import CheckpointError
 from runmgr.objects import (
+    classes,
     compiling,
     copies,
     digests,
@@ -34,6 +35,7 @@ from runmgr.objects import (
     names,
     packing,
     parts,
+    rebuilding,
     recipes,
     rng,
     services,
@@ -194,9 +196,9 @@ class Graph:
             return same
         has_identity = (role := parts.shape_of(kind).role) in _WITH_IDENTITY
         has_identity |= trimmings is not None or issubclass(kind, io.IOBase)
-        has_identity |= bool(recipes.name_of(kind))
+        has_identity |= bool(recipes.name_of(kind)) or self._is_new_class(value)
         has_identity |= role is Treatment.SERVICE and names.class_name(kind) in services.SPARES
-        if not (has_identity or kind in (*_SHARED_RECORDS, types.FunctionType)):
+        if not (has_identity or kind in (*_SHARED_RECORDS, types.FunctionType, functools.partial)):
             return self._first_time(value, path, is_root)
         self._shared.kept[key] = value
         self._nodes[key] = None
@@ -204,7 +206,7 @@ class Graph:
         if (
             self._scope.is_unnamed
             and self._level > _DEEPEST
-            and (shell := _shell(value)) is not None
+            and (shell := self._shell(value)) is not None
         ):
             self.put_off.append(value)
             node = self._encoder.by_type(shell, path)
@@ -217,6 +219,7 @@ class Graph:
             self._depth += 1
             node = {"$": TAGS[Derived], "class_name": names.class_name(kind), "data": node}
             node["attributes"] = self._encoder.fields(trimmings, path)
+            node |= self._class_node(self._class_of(kind), path)
             self._depth -= 1
         self._level -= 1
         self._nodes[key] = node
@@ -226,13 +229,37 @@ class Graph:
         """None at the top of a `state_dict`, which is made to be read by another process."""
         return self._scope.search if self._scope.is_container or self._depth else None
 
+    def _class_of(self, kind: type) -> type | None:
+        """None if its name is enough."""
+        search = self._scope.search
+        if not search or self._encoder.is_for_comparing or not classes.has_parts(kind):
+            return None
+        is_new = self._scope.is_unnamed and search.peek(kind) is None
+        return kind if is_new or not names.is_found(kind) else None
+
+    def _is_new_class(self, value: Any) -> bool:
+        return issubclass(type(value), type) and self._class_of(value) is not None
+
+    def _class_node(self, kind: Any, path: str) -> dict[str, Any]:
+        is_wanted = kind is not None and not self._encoder.is_for_comparing
+        return {"kind": self._encoder.node(kind, f"{path}/__class__")} if is_wanted else {}
+
     def _trimmings(self, value: Any) -> dict[str, Any] | None:
         if not (search := self._live_search()):
             return None
-        if type(value) is defaultdict and self._is_whole and search.peek(value) is None:
-            factory = value.default_factory
-            return None if factory in (None, *FACTORIES) else {"default_factory": factory}
+        if type(value) is defaultdict and self._is_whole:
+            factory, number = value.default_factory, search.peek(value)
+            tables = search.changed[number].tables if number in search.changed else []
+            is_known = number is not None or factory in (None, *FACTORIES)
+            is_due = not is_known or any(each.is_attributes for each in tables)
+            return {"default_factory": factory} if is_due else None
         return parts.trimmings(value)
+
+    def _shell(self, value: Any) -> Any:
+        kind = type(value)
+        if parts.is_plain(kind) and not (parts.content_type(kind) or is_supplied(kind)):
+            return Instance(names.class_name(kind), kind=self._class_of(kind))
+        return kind() if kind in (list, dict) else None
 
     def rest_of(self, value: Any) -> Composed:
         """The content of an object that was put off, for lying too deep."""
@@ -410,6 +437,7 @@ class Graph:
             not updates_objects or isinstance(container, deque),
             self._loose_classes,
             self._are_ids,
+            self._class_of,
             None if self._is_whole else self._kept,
         )
 
@@ -515,6 +543,8 @@ class Graph:
         ):
             return self._anew(value, self._code_or_resource(value, path), path)
         is_object = parts.is_plain(kind) or kind is types.CellType
+        if is_object and not self._is_whole and (recipe := recipes.of(value)):
+            return self.record(Composed("recipe", recipe), path)
         if is_object and not self._is_only_items(value, is_root):
             return self._anew(value, self._instance(value), path)
         try:
@@ -546,6 +576,9 @@ class Graph:
         shape = parts.shape_of(kind)
         if self._is_whole:  # It is only compared or copied.
             return Supplied(description)
+        if self._is_new_class(value):
+            fields = Whole(classes.attributes(value))
+            return Composed("class", [names.class_name(value), classes.pieces(value), fields])
         if patching.is_wrapper(value):
             return Composed("patched", [patching.without_wrappers(value)])
         if kind is types.FunctionType and (options := compiling.options_of(value)):
@@ -559,14 +592,15 @@ class Graph:
             # Not its `__module__`, which a wrapper takes from the function that it wraps.
             home = f"code {value.__globals__.get('__name__')}:{value.__code__.co_qualname}"
             fields = Whole(parts.attributes(value))
-            return Composed("closure", [home, names.signature(value.__code__), fields])
+            own = [Whole(parts.items(value))] if rebuilding.has_own_globals(value) else []
+            return Composed("closure", [home, names.signature(value.__code__), fields, *own])
         if recipe := recipes.of(value):
             return Composed("recipe", recipe)
         if kind is types.MethodType and (name := _method_name(value)):
             return Composed("builtin", [value.__self__, name])
         if kind in _COMPOSED:
             return Composed(_COMPOSED[kind], parts.items(value))
-        if issubclass(kind, parts.BUILTIN_METHODS) and _is_of_data(value):
+        if issubclass(kind, parts.BUILTIN_METHODS) and _is_method(value):
             return Composed("builtin", [value.__self__, value.__name__])
         if shape.role is Treatment.ITERATOR and (recipe := parts.items(value)):
             return Composed("iterator", recipe)
@@ -620,15 +654,23 @@ class Graph:
             return is_in_place and not (search and parts.is_users(type(value)))
         return is_in_place and not (extra - value.keys() if isinstance(value, dict) else extra)
 
+    @functools.cached_property
+    def _running_cells(self) -> dict[int, str]:
+        """By id, with the name in the outermost function."""
+        return {id(cell): name for name, cell in reversed(rebuilding.running_cells().items())}
+
     def _instance(self, value: Any) -> Instance:
         kind, fields = type(value), parts.own_attributes(value)
         instance = Instance(names.class_name(kind), fields=fields, content=parts.items(value))
         if kind is types.GeneratorType:
             instance.fields = fields | {generators.ORIGIN: generators.origin(value)}
+        elif kind is types.CellType and id(value) in self._running_cells:
+            instance.fields = fields | {rebuilding.VARIABLE: self._running_cells[id(value)]}
         elif copies.is_copied(kind):
             instance.fields = fields | {copies.LIKENESS: copies.likeness(value)}
         elif services.is_wrapper(kind) and (options := compiling.options_of(value)):
             instance.fields = fields | {compiling.OPTIONS: options}
+        instance.kind = self._class_of(kind)
         instance.is_own_dict = parts.own_dict(value) is value
         if (data := parts.shape_of(kind).data) and data.read:
             instance.data = [data.read(value)]
@@ -658,6 +700,7 @@ class Graph:
         node = {"$": record.tag, "class": record.class_name}
         self._depth += 1
         try:
+            node |= self._class_node(record.kind, path)
             node["fields"] = encoder.fields(record.fields, path)
             if record.content is not None:
                 node["content"] = encoder.by_type(record.content, path)
@@ -683,22 +726,15 @@ class Graph:
         return encoder.node(value, path if name in ("data", "items") else f"{path}/{name}")
 
 
-def _shell(value: Any) -> Any:
-    kind = type(value)
-    if parts.is_plain(kind) and not (parts.content_type(kind) or is_supplied(kind)):
-        return Instance(names.class_name(kind))
-    return kind() if kind in (list, dict) else None
-
-
 def _is_data(value: Any) -> bool:
     return parts.shape_of(type(value)).role in (Treatment.OBJECT, Treatment.ITERATOR)
 
 
-def _is_of_data(method: Any) -> bool:
+def _is_method(method: Any) -> bool:
     """A function that is written in C may have an owner too, but is no method of its class."""
-    kind = type(method.__self__)
-    is_foreign = parts.shape_of(kind).role is Treatment.FOREIGN
-    return _is_data(method.__self__) or (is_foreign and method.__name__ in vars(kind))
+    if (owner := method.__self__) is None or issubclass(type(owner), type):
+        return False
+    return any(method.__name__ in vars(base) for base in type(owner).__mro__)
 
 
 def _method_name(method: types.MethodType) -> str | None:

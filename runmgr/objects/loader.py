@@ -25,6 +25,7 @@ from torch.utils.data import DataLoader
 from runmgr import patching
 from runmgr.errors import Misfit
 from runmgr.objects import (
+    classes,
     compiling,
     copies,
     digests,
@@ -66,7 +67,8 @@ from runmgr.objects.unpacking import Unpacker, item_of
 from runmgr.tensors import layouts, sharded
 
 _WHOLE = (torch.nn.Module, torch.optim.Optimizer)  # Filled throughout, if they are filled at all.
-_NO_ATTRIBUTES = generators.ORIGIN, copies.LIKENESS, compiling.OPTIONS
+_NO_ATTRIBUTES = generators.ORIGIN, copies.LIKENESS, compiling.OPTIONS, rebuilding.VARIABLE
+_NO_CLASS = "{} is {} that the program has not defined by now. Define or import it before the loop."
 
 
 class NoService(Misfit):
@@ -95,12 +97,14 @@ class Loader:
         self.may_run_code = True
         # While this is set, an attribute that does not fit is reported to it and left as it is.
         self.on_misfit: Callable[[str, Misfit], None] | None = None
+        self.in_use: Container[int] = ()  # By id: those of the baseline that stay themselves.
         self._program = program
         self._baseline = program.baseline
         self._memory = Memory(program.baseline)
         self._origins: Mapping[str, Path | str] = {}
         self._is_by_place = False  # Whether even the baseline's objects are filled by their places.
         self._is_state_dict = False
+        self._spares_the_live = False  # While a new class is filled, they belong to another.
         # Both by the id of a stored thing.
         self._targets: dict[int, Any] = {}  # The live object that it is to be written into.
         self._results: dict[int, tuple[Any, Any]] = {}  # Itself, and what it has become.
@@ -140,9 +144,17 @@ class Loader:
     def _target(self, live: Any, saved: Any, path: str) -> Any:
         if id(saved) in self._targets:
             return self._targets[id(saved)]
+        variable = saved.fields.get(rebuilding.VARIABLE) if type(saved) is Instance else None
+        if variable and (cell := rebuilding.running_cells().get(variable)) is not None:
+            return cell
+        if self._spares_the_live:
+            return None
         if (origin := self._origins.get(path)) and self._take(found := self.find(origin), saved):
             return found
-        if self._is_by_place or _cannot_be_built(live, saved, self._is_state_dict):
+        is_needed = (
+            _cannot_be_built(live, saved, self._is_state_dict) and id(live) not in self.in_use
+        )
+        if self._is_by_place or is_needed:
             return live if self._take(live, saved) else None
         is_free = not self._is_state_dict and self._baseline.number_of(live) is None
         is_free = is_free and (isinstance(saved, Leaf) or layouts.of(live) == layouts.of(saved))
@@ -176,6 +188,8 @@ class Loader:
         """The live value for `saved`. `live` is what lies in its place now, or None."""
         if type(saved) in SCALARS:
             return live if self._program.is_new_setting(saved, live) else saved
+        if type(saved) in (Instance, Derived) and type(saved.kind) is Composed:
+            self.build(live, saved.kind, f"{path}/__class__")  # First, as it may hold this too.
         if id(saved) in self._results:
             return self._results[id(saved)][1]
         match saved:
@@ -237,7 +251,7 @@ class Loader:
                 target[:] = saved
                 return self._became(saved, target)
             case Instance() if target is None and copies.LIKENESS in saved.fields:
-                kind = self._class(live, saved.class_name, path)
+                kind = self._class(live, saved, path)
                 made = copies.made(kind, saved.fields[copies.LIKENESS], path)
                 self.made.append(self._taken.setdefault(id(made), made))
                 with copies.filled_in_place(made, path):
@@ -297,8 +311,8 @@ class Loader:
         def finish(saved: Any, keys: list[str] | None) -> Any:
             return self.build(keys and places.at(keys), saved, "/".join([path, *(keys or ())]))
 
-        def blanks(name: str, tag: str, count: int) -> list[Any]:
-            first = self._blank(places.at(["0"]), Instance(name, tag), f"An item of {path}")
+        def blanks(like: Instance, count: int) -> list[Any]:
+            first = self._blank(places.at(["0"]), like, f"An item of {path}")
             return rebuilding.blanks_like(first, count)
 
         return self._unpacker.columns(packed, finish, blanks)
@@ -392,6 +406,10 @@ class Loader:
         else:
             result = self._blank(live, saved, path) if target is None else target
         self._became(saved, result, target is None)
+        if saved.kind is not None and (kind := self._class(result, saved, path)) is not type(
+            result
+        ):
+            parts.set_attribute(result, "__class__", kind)
         if _is_mapping(result) and saved.tag == "dataclass" and not saved.content:
             self._fill(result, type(result), live, saved.fields, path)
             return result
@@ -401,6 +419,7 @@ class Loader:
             fields = {k: v for k, v in fields.items() if k not in services.LOADER_OPTIONS}
         # An attribute that the code has gained since the checkpoint stays.
         gained = set() if first is None else self._baseline.attribute_names(first)
+        gained.add("default_factory")  # Formats 1 and 2 have it only among the items.
         gone = parts.own_attributes(result).keys() - saved.fields.keys() - gained
         was_by_place = self._is_by_place
         self._is_by_place |= first is not None and isinstance(target, _WHOLE)
@@ -440,7 +459,7 @@ class Loader:
 
     def _derived(self, live: Any, saved: Derived, path: str) -> Any:
         value = self.build(live, saved.data, path)
-        made = rebuilding.derived(value, self._class(live, saved.class_name, path), path)
+        made = rebuilding.derived(value, self._class(live, saved, path), path)
         self._became(saved, made, made is not value)
         facet, likes = parts.shape_of(type(made)).attributes, parts.own_dict(live)
         for name, item in saved.attributes.items():
@@ -513,7 +532,7 @@ class Loader:
         facet.write(result, data)
 
     def _blank(self, live: Any, saved: Instance, path: str) -> Any:
-        self._require_last(kind := self._class(live, saved.class_name, path))
+        self._require_last(kind := self._class(live, saved, path))
         return rebuilding.blank(kind, saved, path)
 
     def _require_last(self, kind: type) -> None:
@@ -521,15 +540,69 @@ class Loader:
         if issubclass(kind, parts.MOVING) and not self.may_run_code:
             raise Misfit("it is an iterator, which is moved only as the replay ends")
 
-    def _class(self, live: Any, name: str, path: str) -> Any:
-        if names.class_name(type(live)) == name:
-            return type(live)
-        if (kind := self._classes.get(name) or names.find_class(name)) is None:
-            raise Misfit(
-                f"{path} is a {name}, a class that the program has not defined by now. Define or "
-                "import it before the loop."
-            )
-        return self._classes.setdefault(name, kind)
+    def _class(self, live: Any, saved: Instance | Derived, path: str) -> Any:
+        name, kind = saved.class_name, saved.kind
+        # The baseline lacks a path before the first loop, and may after an edit.
+        kind = self.find(kind.path) if type(kind) is Supplied and kind.path else kind
+        kind = self.build(live, kind, path) if type(kind) is Composed else kind
+        for each in (kind, type(live)):
+            if issubclass(type(each), type) and names.class_name(each) == name:
+                return each
+        if (kind := self._class_called(name)) is None:
+            raise Misfit(_NO_CLASS.format(path, f"a {name}, a class"))
+        return kind
+
+    def _class_called(self, name: str) -> Any:
+        if name not in self._classes:
+            self._classes[name] = names.find_class(name)
+        return self._classes[name]
+
+    def _new_class(self, live: Any, saved: Composed, path: str) -> Any:
+        """Its bases may hold it too, so it is made with them before any is filled."""
+        due: list[tuple[Composed, Any, Any]] = []
+        spared = self._spares_the_live
+        try:
+            kind = self._empty_class(live, saved, path, due)
+            for record, made, like in due:
+                self._spares_the_live = is_new = made is not like
+                self.put_attributes(made, like, record.pieces[2], path, is_new)
+        except Misfit:
+            for record, *_ in due:
+                del self._results[id(record)]
+            raise
+        finally:
+            self._spares_the_live = spared
+        return kind
+
+    def _empty_class(self, live: Any, saved: Any, path: str, due: list[Any]) -> Any:
+        """The one that code which ran again has made in its place, or else another."""
+        if type(saved) is not Composed or id(saved) in self._results:
+            return self.build(live, saved, path)
+        name, (above, special), fields = saved.pieces
+        kind = live if issubclass(type(live), type) else type(live)
+        is_here = bool(above) and names.class_name(kind) == name
+        if (like := kind if is_here else self._class_called(name)) is None and not above:
+            raise Misfit(_NO_CLASS.format(path, f"{name}, a class"))
+        likes = (type(like), *like.__bases__) if like else ()
+        pairs = zip(above, itertools.chain(likes, itertools.repeat(None)), strict=False)
+        is_free = self._is_free(like) and (not above or (is_here and self._is_free(live)))
+        kinds = [self._empty_class(e if is_free else None, base, path, due) for base, e in pairs]
+        if not (is_free or above):  # An edit has moved it into the set-up.
+            return self._became(saved, like)
+        is_free = is_free and (not above or classes.is_built_on(like, kinds))
+        kind = like if is_free else classes.made(name, like, kinds, special)
+        self.has_run_code |= not is_free  # Such as an `__init_subclass__`.
+        if is_free and not parts.is_users(kind):  # What an edit has added to the user's stays.
+            for gone in classes.attributes(kind).keys() - fields.keys():
+                self._write(kind, gone, ABSENT)
+        due.append((saved, kind, like))
+        self._taken[id(kind)] = kind
+        return self._became(saved, kind, not is_free)
+
+    def _is_free(self, live: Any) -> bool:
+        """Whether code that ran again has made it, and nothing else has been written into it."""
+        is_taken = self._spares_the_live or id(live) in self._taken
+        return not is_taken and self._baseline.number_of(live) is None
 
     # What is not stored with the object that holds it.
 
@@ -550,7 +623,7 @@ class Loader:
         """Its module's load gives it its values."""
         is_alike = isinstance(live, torch.Tensor) and id(live) not in self._taken
         is_alike = is_alike and isinstance(live, torch.nn.Parameter) == saved.is_parameter
-        is_free = is_alike and self._baseline.number_of(live) is None
+        is_free = is_alike and self._is_free(live)
         is_free = is_free and (saved.is_parameter or self._memory.claim(live))
         if is_alike and (sharded.is_sharded(live) or (is_free and live.is_leaf)):
             self._taken[id(live)] = live
@@ -592,6 +665,8 @@ class Loader:
         how, pieces = saved.how, saved.pieces
         if how == "closure":
             return self._closure(live, path, *pieces)
+        if how == "class":
+            return self._new_class(live, saved, path)
         if how == "compiled":
             return self._compiled_function(live, pieces[0], pieces[1], path)
         if how == "import":
@@ -600,8 +675,7 @@ class Loader:
             self._targets[id(pieces[1])] = self.build(None, pieces[0], path)
             return self.build(None, pieces[1], path)
         if how == "input":
-            is_free = self._baseline.number_of(live) is None and id(live) not in self._taken
-            file = files.again(live, is_free, *pieces[:2])
+            file = files.again(live, self._is_free(live), *pieces[:2])
             self._taken[id(file)] = file
             self.put_data(file, pieces[2:], path)
             return file
@@ -629,8 +703,7 @@ class Loader:
                 )
                 return live if is_free and iterators.move_to(live, wanted) else wanted
             case "lazy":
-                is_free = self._baseline.number_of(live) is None and id(live) not in self._taken
-                is_there = is_free and torch.nn.parameter.is_lazy(live)
+                is_there = self._is_free(live) and torch.nn.parameter.is_lazy(live)
                 return (
                     self._taken.setdefault(id(live), live) if is_there else rebuilding.lazy(*built)
                 )
@@ -638,7 +711,15 @@ class Loader:
                 return self._cut_off(built[0], path)
         return _COMPOSERS[how](*built)
 
-    def _closure(self, live: Any, path: str, description: str, signature: int, fields: Any) -> Any:
+    def _closure(
+        self,
+        live: Any,
+        path: str,
+        description: str,
+        signature: int,
+        fields: Any,
+        own_globals: Any = None,
+    ) -> Any:
         others = (each for _, each in self._baseline.of_kind(types.FunctionType))
         code, space = rebuilding.closure_code(
             description, signature, live, others, self._filled_kinds
@@ -649,15 +730,18 @@ class Loader:
             if not is_same:
                 raise Misfit(f"it is a function whose variable {name} was not stored")
             return live
-        stored = [name for name in code.co_freevars if isinstance(fields[name], Instance)]
-        shared = rebuilding.running_cells(code) if stored and not is_same else {}
-        for name in shared.keys() & stored:
-            self._targets.setdefault(id(fields[name]), shared[name])
         values = {k: self.build(likes.get(k), v, f"{path}/{k}") for k, v in fields.items()}
         cells = tuple(values.pop(name) for name in code.co_freevars)
-        if not is_same or [*map(id, cells)] != [*map(id, live.__closure__ or ())]:
+        # One of the same code has defaults and attributes of its own, as in `lambda x, k=k: ...`.
+        is_reused = is_same and self._is_free(live)
+        if own_globals:
+            space = space if is_reused else dict(space)
+            space.update(zip(*self.entries(space, own_globals, path), strict=True))
+        if not is_reused or [*map(id, cells)] != [*map(id, live.__closure__ or ())]:
             earlier, live = live, types.FunctionType(code, space, closure=cells)
-            functools.update_wrapper(live, earlier) if is_same else None
+            for name in functools.WRAPPER_ASSIGNMENTS if is_same else ():
+                setattr(live, name, getattr(earlier, name))
+        self._taken[id(live)] = live
         for name, value in values.items():
             setattr(live, name, value)
         return live
@@ -676,7 +760,9 @@ _COMPOSERS: dict[str, Callable[..., Any]] = {
     "method": types.MethodType,
     "builtin": rebuilding.method_of,
     "recipe": recipes.made,
-    "weakref": lambda target: weakref.ref(set() if target is None else target),
+    "weakref": lambda target, *callback: (
+        weakref.ref(set()) if target is None else weakref.ref(target, *callback)
+    ),
     "partial": lambda function, arguments, options: functools.partial(
         function, *arguments, **options
     ),

@@ -36,6 +36,11 @@ def by_name(name: str) -> Any:
     return found.__func__ if type(found) is staticmethod else found
 
 
+def is_found(kind: type) -> bool:
+    """Whether its name leads to it."""
+    return by_name(class_name(kind)) is kind
+
+
 def builtin_base(kind: type) -> Any:
     return next(base for base in kind.__mro__ if base.__module__ in ("builtins", "types"))
 

@@ -66,6 +66,7 @@ class Setting(NamedTuple):
     rebuilds_objects: bool  # Else a resume would update them in place, unless they are many.
     loose_classes: set[str]
     are_ids: Callable[[Numbers], Numbers]  # Numbers that must be loose.
+    class_of: Callable[[type], Any]  # What to store beside a class's name, or None.
     # Of many things: which are the baseline's, a record for what holds each, and its place there.
     kept: Callable[[list[Any]], tuple[Numbers, list[Any], Numbers]] | None = None
 
@@ -183,8 +184,9 @@ def _is_only_attributes(kind: Any) -> bool:
     return parts.is_plain(kind) and not (is_special or hasattr(kind, "__del__"))
 
 
-def _class_of(record: Instance) -> tuple[str, str] | None:
-    return None if record.content is not None or record.deleted else (record.class_name, record.tag)
+def _class_of(record: Instance) -> tuple[str, str, Any] | None:
+    is_bare = record.content is None and not record.deleted
+    return (record.class_name, record.tag, record.kind) if is_bare else None
 
 
 class Pack:
@@ -335,7 +337,8 @@ class Pack:
         if is_code and spot.owner:
             raise _HoldsCode(spot.owner)
         if self._takes(name := names.class_name(kind), kind, len(values)):
-            return [(everywhere, values, functools.partial(self._objects, name, None))]
+            make = functools.partial(self._objects, name, None, self._setting.class_of(kind))
+            return [(everywhere, values, make)]
         return []
 
     def _takes(self, name: str, kind: type | None, count: int) -> bool:
@@ -470,7 +473,9 @@ class Pack:
     def _mappings(self, values: list[Any], spot: _Spot) -> Column:
         return {"of": _MAPPINGS[type(values[0])]} | self._named_rows(values, spot)
 
-    def _objects(self, name: str, tag: str | None, values: list[Any], spot: _Spot) -> Column:
+    def _objects(
+        self, name: str, tag: str | None, kind: Any, values: list[Any], spot: _Spot
+    ) -> Column:
         """`tag` is given for records, which have one already."""
         if tag:
             rows = list(map(operator.attrgetter("fields"), values))
@@ -479,7 +484,9 @@ class Pack:
             if parts.is_dataclass_instance(values[0]):
                 declared = {field.name for field in dataclasses.fields(values[0])}
                 tag = "dataclass" if declared.issuperset(_chain(rows)) else tag
-        return {"of": tag, "class": name} | self._named_rows(rows, spot._replace(owner=name))
+        column, spot = {"of": tag, "class": name}, spot._replace(owner=name)
+        own = {} if kind is None else {"kind": self._loose([kind], spot)}
+        return column | own | self._named_rows(rows, spot)
 
     def _named_rows(self, rows: list[Any], spot: _Spot) -> Column:
         labels = list(rows[0])

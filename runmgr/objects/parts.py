@@ -45,6 +45,7 @@ from runmgr.objects import (
     generators,
     iterators,
     leaves,
+    names,
     recipes,
     rng,
     services,
@@ -89,7 +90,7 @@ _SEALED: tuple[type, ...] = (
 # Their data is no Python object. A subclass may have attributes beside it.
 _DATA = (np.ndarray, bytearray, array.array, *rng.GENERATOR_TYPES)
 BUILTIN_METHODS = types.BuiltinFunctionType, types.MethodWrapperType
-_FUNCTIONS = types.FunctionType, caches.CachedFunction
+_METHODS = types.FunctionType, caches.CachedFunction, staticmethod, classmethod, property
 _COMM_HOOK = "comm_hook"  # DDP's function and its state, which are shown as one attribute.
 _TENSOR_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
 
@@ -228,7 +229,7 @@ def trimmings(value: Any) -> dict[str, Any] | None:
     """The attributes of a value that is stored as a builtin one, or of a service. Else None."""
     kind = type(value)
     if isinstance(value, torch.Tensor):
-        found = _tensor_attributes(value)
+        found = own_attributes(value)
         return found if found or (kind not in layouts.PLAIN and _is_open_tensor(value)) else None
     if shape_of(kind).role is Treatment.SERVICE:
         return attributes(value) or None
@@ -278,6 +279,18 @@ def is_users(code: Any) -> bool:
     return is_users_file(vars(module).get("__file__") or next(iter(folders), "<frozen>"))
 
 
+def is_looked_into(code: Any) -> bool:
+    """Of a library's classes, only one that it makes for a single layer, as `parametrize` does."""
+    if is_users(code):
+        return True
+    is_layer = issubclass(type(code), type) and issubclass(code, torch.nn.Module)
+    return (
+        is_layer
+        and "<locals>" not in code.__qualname__
+        and not (names.is_found(code) or services.is_service(code))
+    )
+
+
 @services.per_class
 def shape_of(kind: type) -> Shape:
     if issubclass(kind, _CONSTANTS) and kind is not np.void:
@@ -289,6 +302,7 @@ def shape_of(kind: type) -> Shape:
             if issubclass(kind, _DATA) and _extends_data(kind):
                 return shape._replace(attributes=_attributes_of(kind))
             has_more = kind.__dictoffset__ and shape.role in (Treatment.OBJECT, Treatment.VALUE)
+            has_more = has_more and not issubclass(kind, MOVING)
             return shape._replace(attributes=shape.attributes or _GIVEN) if has_more else shape
     if kind is object or kind.__module__ == "typing" or services.is_fixed(kind):
         return Shape(Treatment.CODE)
@@ -327,7 +341,7 @@ def _slots(kind: type) -> dict[str, Any]:
     return {
         name: member
         for base in reversed(kind.__mro__)
-        if "__slots__" in vars(base)
+        if "__slots__" in vars(base) or base is defaultdict
         for name, member in vars(base).items()
         if isinstance(member, types.MemberDescriptorType)
     }
@@ -356,7 +370,7 @@ def _given(value: Any) -> dict[str, Any]:
 
 def set_attribute(value: Any, name: str, item: Any) -> None:
     """ABSENT deletes it."""
-    if name == "__class__" or (name == "default_factory" and type(value) is defaultdict):
+    if name == "__class__":
         object.__setattr__(value, name, item)
     elif slot := _slots(type(value)).get(name):
         slot.__set__(value, item)  # Also before a deletion, which fails if it is empty.
@@ -369,7 +383,7 @@ def set_attribute(value: Any, name: str, item: Any) -> None:
 
 
 def _attributes_of(kind: type) -> Facet | None:
-    if kind in CONTENT_TYPES:
+    if kind in CONTENT_TYPES and kind is not defaultdict:
         return _OWN if kind.__dictoffset__ else None
     if services.is_wrapper(kind):
         return _wrappers_facet(kind)
@@ -488,15 +502,22 @@ def _set_selected(selection: Selection, name: str, item: Any) -> None:
 
 
 def _namespace(code: Any) -> dict[str, Any]:
-    """Of a class or a module. Those of a library are not looked into."""
-    if not is_users(code):
+    """Of a class or a module."""
+    if not is_looked_into(code):
         return {}
     found = {
         name: _unpatched(item)
         for name, item in list(vars(code).items())
-        if not name.startswith(("__", "_abc_", "@")) or type(item) in _FUNCTIONS
+        if not _is_pythons(name) or type(item) in _METHODS
     }
-    return found | ({"__bases__": code.__bases__} if isinstance(code, type) else {})
+    # A metaclass may hold state too, as that of a singleton does.
+    above = {"__bases__": code.__bases__, "__class__": type(code)} if isinstance(code, type) else {}
+    return found | above
+
+
+def _is_pythons(name: str) -> bool:
+    """Or a library's, such as `dataclasses`. A name like `__C` is the user's."""
+    return name.startswith(("_abc_", "@")) or name[:2] == name[-2:] == "__"
 
 
 def _in_library(place: Assigned) -> dict[str, Any]:
@@ -534,6 +555,8 @@ def _assign(code: Any, name: str, item: Any) -> None:
 def _function_attributes(function: Any) -> dict[str, Any]:
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     defaults = {"__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__}
+    if function.__name__ != function.__code__.co_name:  # As `functools.wraps` leaves it.
+        defaults["__name__"] = function.__name__
     inner = vars(function).get("__wrapped__")
     given = _given(function) if inner is not None and _wraps_users(function) else {}
     if is_service(function):  # A decorator such as torch.compile. Its variables are its own.
@@ -575,7 +598,8 @@ def _tensor_attributes(tensor: torch.Tensor) -> dict[str, Any]:
     found = {k: v for k, v in own.items() if not k.startswith("_dynamo")} if own else {}
     if (tensor._backward_hooks or tensor._post_accumulate_grad_hooks) and tensor.is_leaf:
         found |= {name: hooks for name in _TENSOR_HOOKS if (hooks := getattr(tensor, name))}
-    return found
+    is_own = (kind := type(tensor)) not in layouts.PLAIN and is_users(kind)
+    return found | {"__class__": kind} if is_own else found
 
 
 def _set_tensor_attribute(tensor: torch.Tensor, name: str, item: Any) -> None:
@@ -678,6 +702,14 @@ def _viewed(view: memoryview) -> list[Any]:
     with suppress(ValueError):  # It has been released.
         return [view.obj]
     return []
+
+
+def _referred(reference: "weakref.ref[Any]") -> list[Any]:
+    """With the user's callback, or that by which a weak container drops it."""
+    callback = reference.__callback__
+    home = getattr(callback, "__module__", None) if type(callback) is types.FunctionType else None
+    is_kept = home and (home in ("weakref", "_weakrefset") or is_users(callback))
+    return [reference(), *([callback] if is_kept else [])]
 
 
 def _owner(method: Any) -> list[Any]:
@@ -819,7 +851,7 @@ SHAPES: list[tuple[Any, Shape]] = [
     (_SEALED, Shape(Treatment.CODE, items=Facet(gc.get_referents))),
     (types.CellType, Shape(Treatment.OBJECT, Facet(_cell, _assign, dict.values))),
     (types.MethodType, Shape(Treatment.VALUE, items=Facet(lambda m: [m.__func__, m.__self__]))),
-    (weakref.ref, Shape(Treatment.VALUE, items=Facet(lambda reference: [reference()]))),
+    (weakref.ref, Shape(Treatment.VALUE, items=Facet(_referred))),
     (
         functools.partial,
         Shape(Treatment.VALUE, items=Facet(lambda p: [p.func, p.args, p.keywords])),

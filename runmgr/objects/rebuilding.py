@@ -2,11 +2,12 @@
 
 import inspect
 import itertools
+import operator
 import random
 import sys
 import traceback
 import types
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -16,7 +17,7 @@ import torch
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from runmgr.errors import Misfit
-from runmgr.objects import digests, frames, mentions, names, parts, rng, services
+from runmgr.objects import digests, frames, mentions, names, parts, rng, services, stacks
 from runmgr.objects.decoder import is_struct
 from runmgr.objects.records import Generator, Instance
 from runmgr.usercode import is_users_file
@@ -28,6 +29,7 @@ _HARMLESS = (
     *("torch.nn.utils.", "torch.utils._contextlib:", "inspect:_empty."),
     "scipy._lib.array_api_compat.",
 )
+VARIABLE = "(variable)"  # Among the fields of a stored cell that a running function has.
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
 
@@ -118,7 +120,8 @@ def method_of(owner: Any, name: str) -> Any:
         return bound.__get__(None, owner)
     found = (vars(base).get(name) for base in type(owner).__mro__)
     kinds = {types.MethodDescriptorType, types.FunctionType, type(np.random.Generator.random)}
-    kinds |= {types.WrapperDescriptorType} if name in ("__next__", "__getitem__") else set()
+    is_operator = name == "__next__" or name in vars(operator)
+    kinds |= {types.WrapperDescriptorType} if is_operator else set()
     method = next((each for each in found if type(each) in kinds), None)
     if method is None:
         raise Misfit(f"it is the method {name}, which a {type(owner).__name__} does not have")
@@ -185,15 +188,30 @@ def closure_code(
     known += [(each, space) for home, space in homes for each in frames.nested(home)]
     named = {each: space for each, space in reversed(known) if each.co_qualname == qualified}
     same = [each for each in reversed(named) if names.signature(each) == signature]
-    if not same and len(named) != 1:
+    # Other code under the only such name is an edit, unless `exec` has made it.
+    if not same and (len(named) != 1 or _has_no_file(*named)):
         raise Misfit(f"it is the function {qualified}, which the code has not made again")
     return (found := (same or list(named))[0]), named[found]
 
 
-def running_cells(code: types.CodeType) -> dict[str, types.CellType]:
-    """The cells that a new closure shares with the running function in which it is defined."""
-    frame = next((f for f in _users_frames() if any(code is c for c in f.f_code.co_consts)), None)
-    return {name: frames.cell_of(frame, name) for name in code.co_freevars} if frame else {}
+def _has_no_file(code: types.CodeType) -> bool:
+    return code.co_filename.startswith("<")
+
+
+def has_own_globals(function: types.FunctionType) -> bool:
+    """As one has for which `exec` was given a dict. Each of its like has other ones."""
+    module = sys.modules.get(function.__globals__.get("__name__", ""))
+    is_modules = getattr(module, "__dict__", None) is function.__globals__
+    return _has_no_file(function.__code__) and not is_modules
+
+
+def running_cells() -> dict[str, types.CellType]:
+    """Those of the user's running functions, by a name that they have in the next attempt too."""
+    found, counts = dict[str, types.CellType](), Counter[str]()
+    for frame in reversed(_users_frames()):
+        counts[scope := frame.f_code.co_qualname] += 1
+        found |= {f"{scope}({counts[scope]}):{k}": v for k, v in stacks.cells(frame).items()}
+    return found
 
 
 def _users_frames() -> list[types.FrameType]:

@@ -1,7 +1,7 @@
 """Records: stand-ins for the parts of a stored state that need live objects to be rebuilt."""
 
 import enum
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -35,6 +35,7 @@ class Instance:
     deleted: list[str] = field(default_factory=list)  # Attributes that it had when it was tracked.
     is_own_dict: bool = False  # As after `self.__dict__ = self`.
     data: list[Any] = field(default_factory=list)  # Its data, if its class has any.
+    kind: Any = None  # A record of its class, if the name is not enough.
 
 
 @dataclass(eq=False)
@@ -44,6 +45,7 @@ class Derived:
     class_name: str
     data: Any
     attributes: dict[str, Any]
+    kind: Any = None  # As an Instance's.
 
 
 @dataclass(eq=False)
@@ -236,7 +238,7 @@ def children(value: Any) -> Iterable[tuple[Any, Any]]:
     kind: type = type(value)
     if kind in SCALARS or isinstance(value, torch.Tensor):
         return ()
-    if kind is dict:
+    if kind in (dict, defaultdict):
         return value.items()
     if kind in (list, Packed) or isinstance(value, tuple):
         return enumerate(value)

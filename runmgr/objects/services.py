@@ -56,8 +56,8 @@ _FIXED = """
     datasets.table.Table torch.jit.ScriptFunction builtins.safe_open
     re.Match _struct.Struct _json
 """
-# Their `__del__` only lets go of attributes.
-_HARMLESS_DEL = "datasets.arrow_dataset.Dataset"
+# Their `__del__` only lets go of memory.
+_HARMLESS_DEL = "datasets.arrow_dataset.Dataset _io.StringIO"
 
 # Attributes that belong to one process, each with its value in an object that is made anew.
 _PLUMBING: dict[str, dict[str, Any]] = {

@@ -11,7 +11,7 @@ import gc
 import sys
 import traceback
 import weakref
-from types import CodeType, FrameType
+from types import CellType, CodeType, FrameType
 from typing import Any
 
 from runmgr.objects import frames
@@ -111,11 +111,27 @@ def values(frame: FrameType, generator: Any = None) -> list[Any]:
     The frame is one that this thread is running, or that of the `generator`. Another thread may
     move that on meanwhile, so its addresses are only looked up among what it is known to hold.
     """
-    words = [each.value for each in _words(frame, is_checked=generator is not None)]
-    addresses = [0 if each & _NUMBER == _NUMBER else each & ~_NUMBER for each in words]
+    addresses = list(map(_address, _words(frame, is_checked=generator is not None)))
     if generator is not None and addresses:
         return list(map({id(each): each for each in gc.get_referents(generator)}.get, addresses))
-    return [ctypes.cast(each, ctypes.py_object).value if each else None for each in addresses]
+    return list(map(_object_at, addresses))
+
+
+def cells(frame: FrameType) -> dict[str, CellType]:
+    """Those that hold the variables which a running function shares with closures."""
+    code = frame.f_code
+    names = enumerate([*dict.fromkeys([*code.co_varnames, *code.co_cellvars]), *code.co_freevars])
+    shared = {*code.co_cellvars, *code.co_freevars} if can_be_read() else ()
+    found = ((k, _object_at(_address(local(frame, at)))) for at, k in names if k in shared)
+    return {name: each for name, each in found if type(each) is CellType}
+
+
+def _address(word: ctypes.c_ssize_t) -> int:
+    return 0 if word.value & _NUMBER == _NUMBER else word.value & ~_NUMBER
+
+
+def _object_at(address: int) -> Any:
+    return ctypes.cast(address, ctypes.py_object).value if address else None
 
 
 def replace(frame: FrameType, index: int, value: Any) -> None:

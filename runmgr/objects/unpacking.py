@@ -17,8 +17,8 @@ from runmgr.tensors.bulk import Numbers
 from runmgr.tensors.tensorfile import as_bytes
 
 Column = dict[str, Any]
-# Makes this many objects of a class and tag. They have no attributes yet.
-Blanks = Callable[[str, str, int], list[Any]]
+# Makes this many objects like an empty record. They have no attributes yet.
+Blanks = Callable[[Instance, int], list[Any]]
 
 _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered": OrderedDict}
 
@@ -55,8 +55,8 @@ class Unpacker:
         return self.columns(packed, lambda value, keys: value, _blank_records)
 
 
-def _blank_records(name: str, tag: str, count: int) -> list[Any]:
-    return [Instance(name, tag) for _ in range(count)]
+def _blank_records(like: Instance, count: int) -> list[Any]:
+    return [Instance(like.class_name, like.tag, kind=like.kind) for _ in range(count)]
 
 
 def item_of(items: Any, place: int) -> Any:
@@ -146,7 +146,9 @@ class _Unpacking:
         if of in _MAPPINGS:
             holders: list[Any] = [_MAPPINGS[of]() for _ in range(count)]
         else:
-            holders = self._blanks(column["class"], {"dataclass": of, "object": of}[of], count)
+            kind = self.column(column["kind"], 1)[0] if "kind" in column else None
+            like = Instance(column["class"], {"dataclass": of, "object": of}[of], kind=kind)
+            holders = self._blanks(like, count)
         things, rows = self._numbered(holders), self._named_rows(column, count)
         if type(holders[0]) is Instance:
             holders = [each.fields for each in holders]

@@ -128,6 +128,7 @@ class PuttingBack:
         """`around`: which of our loops is running, and the iterators that are around it."""
         unnamed, loader, notes = self._unnamed, self._loader, self._notes
         loader.may_run_code, loader.on_misfit = self._is_last, self._lose
+        loader.in_use = {id(self._baseline.find(path)) for path in notes.get("in_use", ())}
         RemovableHandle.next_id = max(RemovableHandle.next_id, notes["next_hook"])
         now, named = unnamed.read(only_live=False), unnamed.tracker.objects
         for name, saved in state["names"].items():

@@ -167,7 +167,8 @@ def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
             # torch finishes the copy of a conjugate view on the host, so that one has to block.
             is_queued = not any(source.is_conj() or source.is_neg() for source in others)
             # One call for all of them, during which the GIL is free, and one wait for each GPU.
-            torch._foreach_copy_(targets, sources, non_blocking=is_queued)
+            with torch._C.DisableTorchFunctionSubclass():  # Two subclasses would refuse each other.
+                torch._foreach_copy_(targets, sources, non_blocking=is_queued)
             for gpu in {source.device for source in others}:
                 torch.cuda.current_stream(gpu).synchronize()
 

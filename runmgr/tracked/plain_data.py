@@ -160,8 +160,8 @@ class _Flattening:
         )
 
 
-def _blanks(class_name: str, tag: str, count: int) -> list[Any]:
-    first = as_dataclass(class_name, {}) if tag == "dataclass" else {}
+def _blanks(like: Instance, count: int) -> list[Any]:
+    first = as_dataclass(like.class_name, {}) if like.tag == "dataclass" else {}
     return rebuilding.blanks_like(first, count)
 
 

@@ -115,7 +115,7 @@ class Telling:
 
 def shown(path: str) -> str:
     """A path in the stored state, as the user would write it."""
-    steps = path.split("/")
+    steps = path.replace("/__class__/pieces/2/", "/").split("/")
     steps = steps[2:] or steps[1:] if steps[0] == "unnamed" else steps
     return ".".join(
         [label(steps[:1]), *(s for s in steps[1:] if s not in ("attributes", "pieces"))]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch.utils.hooks import RemovableHandle
 
-from runmgr.objects import changes, openings, parts, rng, tally
+from runmgr.objects import changes, foresight, openings, parts, rng, tally
 from runmgr.objects.baseline import label
 from runmgr.objects.changes import Untracked
 from runmgr.objects.encoder import Encoder
@@ -368,6 +368,7 @@ class Unnamed:
             "live": list(variables),
             "touched": sorted(touched),
             "twins": lookup.twins(),
+            "in_use": foresight.still_in_use(graph, lookup.search),
             "is_joined": graph.has_joined,
             "unreadable": [*unreadable, *withheld],
             "settings": self.tracker.set_up.settings,

@@ -40,10 +40,10 @@ def python(*arguments):
 
 
 def with_ctrl_c(program, *arguments):
-    os.environ["STEPS"] = ""  # Not a variable, which would be state that the resume lacks.
+    os.environ.update(STEPS="")  # Not a variable, which would be state that the resume lacks.
 
     def count(*_):
-        os.environ["STEPS"] += "."
+        os.environ.update(STEPS=os.environ["STEPS"] + ".")
         if len(os.environ["STEPS"]) == CTRL_C_AT:
             os.kill(os.getpid(), signal.SIGINT)
 

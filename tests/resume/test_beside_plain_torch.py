@@ -105,7 +105,7 @@ def shards(run):
     return {key: each.full_tensor() for key, each in weights.items()}
 
 def tick():
-    os.environ["LEFT"] = str(left := int(os.environ["LEFT"]) - 1)
+    os.environ.update(LEFT=str(left := int(os.environ["LEFT"]) - 1))
     if not left and how == "stop":
         signal.raise_signal(signal.SIGTERM)
     elif not left and how == "crash":
@@ -125,7 +125,7 @@ if "RANK" in os.environ:
     torch.distributed.init_process_group("gloo")
 for name in names:
     random.seed(1), np.random.seed(1), torch.manual_seed(1)
-    os.environ["LEFT"] = "5" if how == "stop" else "4"
+    os.environ.update(LEFT="5" if how == "stop" else "4")
     result = globals()[name](Plain()) if how == "plain" else attempt(name)
     if result and os.environ.get("RANK", "0") == "0":
         torch.save([result, torch.rand(1)], f"{name}-{how}.pt")

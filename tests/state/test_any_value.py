@@ -6,6 +6,7 @@ import functools
 import operator
 import random
 import re
+import sys
 import time
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from types import MappingProxyType, ModuleType
@@ -354,6 +355,19 @@ def test_a_rate_of_a_floats_subclass_is_kept_and_can_be_changed(is_named):
     assert attempt(training, stop_at=2, hparams={"lr": 1.0}).said == ""
     result = attempt(training, hparams={"lr": 2.0}).result
     assert result == (digest((0.5, describe(Rate(0.5, 3)))), [])
+
+
+def test_what_is_one_object_in_plain_python_is_one_again():
+    def training(run, tick):
+        for step in run.steps(until=5):
+            if step == 1:
+                scaled = alias = functools.partial(dict, scale=0)
+                mode = "evaluation"
+            scaled.keywords["scale"] += 1
+            tick()
+        return alias(), mode is sys.intern("evaluation")
+
+    assert twice_resumed(training) == (True, "")
 
 
 def test_a_credential_of_a_texts_subclass_is_not_written():

@@ -122,12 +122,7 @@ def test_a_model_that_is_changed_inside_a_step_resumes_exactly(change):
             tick()
         return model.state_dict()
 
-    if change is not is_parametrized:
-        resumes_exactly(training)
-        return
-    attempt(training, 3)  # Its layer now has a class that torch has made on the spot.
-    with pytest.raises(CheckpointError, match=r"model\._modules.*ParametrizedLinear"):
-        attempt(training)
+    resumes_exactly(training)
 
 
 def changes_its_buffers(run, tick):

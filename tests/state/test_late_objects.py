@@ -19,7 +19,7 @@ import torch
 import torchmetrics
 from scipy import interpolate, stats
 from scipy.spatial.transform import Rotation
-from sklearn import cluster, ensemble
+from sklearn import cluster, ensemble, neighbors
 
 from runmgr import Run
 from tests.state.resuming import beside_plain
@@ -45,11 +45,23 @@ def begun(generator):
     return generator
 
 
+def fitted(kind, **options):
+    return lambda: kind(**options).fit(POINTS, np.random.rand(len(POINTS)))
+
+
+def predicts(model):
+    return model.predict(np.random.rand(3, 2)).tolist()
+
+
 HINTS = "Optional[int]", "List[float]", "Tuple[int, ...]", "Literal['a', 1]", "Union[int, str]"
 COME_BACK = {
     "a metric": (torchmetrics.MeanMetric, lambda mean: [mean(torch.rand(2)), mean.compute()]),
     "a spline": (lambda: interpolate.CubicSpline([0, 1, 2], [1, 4, 2]), lambda curve: curve(0.5)),
     "a rotation": (lambda: Rotation.from_rotvec([0, 0.1, 0.2]), lambda turn: turn.as_matrix()),
+    "a distribution": (lambda: stats.beta(2, b=3), lambda beta: beta.rvs()),
+    "a forest": (fitted(ensemble.RandomForestRegressor, n_estimators=2), predicts),
+    "boosted trees": (fitted(ensemble.GradientBoostingRegressor, loss="quantile"), predicts),
+    "neighbours": (fitted(neighbors.KNeighborsRegressor, algorithm="ball_tree", p=3), predicts),
     "a builtin": (lambda: max, lambda better: better(1, 2)),
     "an operator": (lambda: operator.lt, lambda is_better: is_better(1, 2)),
     "of the standard library": (lambda: statistics.median, lambda middle: middle([1, 5, 6])),
@@ -65,8 +77,10 @@ COME_BACK = {
 STOP = {
     "a queue": (queue.Queue, lambda line: line.qsize()),
     "an event among values": (lambda: [(1, threading.Event())], len),
-    "a distribution": (lambda: stats.beta(2, 3), lambda beta: beta.mean()),
-    "a forest": (lambda: ensemble.IsolationForest(n_estimators=1).fit(POINTS), len),
+    "a distribution of its own": (
+        lambda: stats.rv_discrete(values=([1], [1]))(),
+        lambda d: d.mean(),
+    ),
     "environments": (lambda: gymnasium.make_vec("CartPole-v1", 2, "sync"), lambda e: e.num_envs),
     "a wrapped model": (lambda: torch.nn.DataParallel(torch.nn.Tanh()), lambda m: m(torch.ones(1))),
     "a finalizer": (Finalized, bool),
@@ -199,16 +213,6 @@ def test_the_advice_names_the_attribute_and_not_all_of_its_owner():
     said = attempt(training).said
     assert said.endswith("untracked: [owner.line]") and said.count("untracked") == 1
     assert attempt(training, "again", untracked=["owner.line"]).said == ""
-
-
-def test_a_layer_that_a_step_has_parametrized_is_named():
-    def training(run, tick):
-        layer = torch.nn.Linear(2, 2)
-        for step in run.steps(until=3):
-            if step == 1:
-                torch.nn.utils.parametrizations.weight_norm(layer)
-
-    assert "A resume will stop, since it cannot make layer" in attempt(training).said
 
 
 SCRIPT = """

@@ -9,9 +9,10 @@ from typing import Any
 
 from runmgr.errors import Misfit
 from runmgr.objects import digests, services
-from runmgr.objects.recipes import for_arrow, for_pandas, for_python
+from runmgr.objects.recipes import for_arrow, for_pandas, for_python, for_scipy
 
-_RECIPES = for_python.RECIPES | for_pandas.RECIPES | for_arrow.RECIPES  # By package and class.
+# By package and class.
+_RECIPES = for_python.RECIPES | for_pandas.RECIPES | for_arrow.RECIPES | for_scipy.RECIPES
 
 
 @services.per_class

@@ -119,6 +119,9 @@ RECIPES = {
     "builtins.ellipsis": Recipe(lambda _: (), lambda: ...),
     "builtins.object": Recipe(lambda _: (), object),
     "builtins.mappingproxy": Recipe(_proxy_pieces, MappingProxyType),
+    "builtins.staticmethod": Recipe(lambda method: [method.__func__], staticmethod),
+    "builtins.classmethod": Recipe(lambda method: [method.__func__], classmethod),
+    "builtins.property": Recipe(operator.attrgetter("fget", "fset", "fdel"), property),
     "re.Pattern": Recipe(operator.attrgetter("pattern", "flags"), re.compile),
     "operator.itemgetter": Recipe(lambda getter: getter.__reduce__()[1], operator.itemgetter),
     **{
