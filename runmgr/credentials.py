@@ -8,7 +8,7 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from runmgr.errors import ConfigError
@@ -30,6 +30,7 @@ _ANYWHERE = re.compile(
     r"|://[^/\s:@'\"]*:(?P<password>[^/\s@'\"<{$]+)@"
     r"|(?i:[?&][\w-]*(?:token|signature|sig|secret|password|key|credential)=)(?P<key>[^&\s'\"<{$]{8,})"
 )
+_BEGINNINGS = "hf_", "sk-", "AKIA", "://", *(f"gh{kind}_" for kind in "pousr")
 # A line of source without any of these, in lower case, holds none.
 _HINTS = (
     *("token", "secret", "passw", "credential", "authoriz", "://", "hf_", "sk-", "akia"),
@@ -168,6 +169,26 @@ def occur_in(data: bytes) -> bool:
     """Whether it holds one of the credentials that this process has met."""
     values = (each for each in list(_known.values()) if len(each) >= _SHORTEST_IN_TEXT)
     return any(each.encode(errors="surrogateescape") in data for each in values)
+
+
+def by_form(text: str) -> list[str]:
+    """The credentials in it that need no name. This is quick for a long text that has none."""
+    found = _ANYWHERE.finditer(text) if any(map(text.__contains__, _BEGINNINGS)) else ()
+    return [each[str(each.lastgroup)] for each in found]
+
+
+def may_occur_in(text: str) -> bool:
+    return len(text) >= _SHORTEST_IN_TEXT and (scrub(text) != text or bool(by_form(text)))
+
+
+def masked(text: str, names: Mapping[str, str]) -> str:
+    """Without those that this process has met, nor those that `names` has a name for."""
+    return _inner_parts(scrub(text), lambda _, e: f"<hidden:{names[e]}>" if e in names else e)
+
+
+def unmasked(text: str, names: Mapping[str, str]) -> str:
+    values = {name: value for value, name in names.items()}
+    return reveal(_PLACEHOLDER.sub(lambda e: values.get(e[1], e[0]), text), is_needed=True)
 
 
 def scrub_source(text: str) -> str:

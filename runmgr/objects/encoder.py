@@ -121,7 +121,9 @@ class Encoder:
         kind = type(value)
         if kind in layouts.PLAIN and not self.graph.is_active:
             return self._ordinary(value, path) or self._tensor(value, path)
-        if value is None or kind is str or kind is bool:
+        if kind is str:
+            return self.graph.text(value)
+        if value is None or kind is bool:
             return value
         if kind is int:
             return value if -LARGE < value < LARGE else self.graph.large(value, path)

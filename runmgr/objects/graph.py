@@ -42,6 +42,7 @@ from runmgr.objects import (
 )
 from runmgr.objects.baseline import Path, label
 from runmgr.objects.leaves import Leaf
+from runmgr.objects.masking import Masks
 from runmgr.objects.parts import ABSENT, Treatment
 from runmgr.objects.records import (
     FACTORIES,
@@ -133,6 +134,7 @@ class Graph:
         self._may_pack = scope.keeps_sharing and is_live
         self._open_packs = 0  # Whose loose values are being encoded.
         self._loose_classes: set[str] = set()
+        self._masks = Masks(scope.search.baseline) if scope.search and scope.is_unnamed else None
         self.owners = memory.Owners()
         self.owners.add(scope.owners)
         self._holders: dict[int, Kept] = {}
@@ -352,6 +354,11 @@ class Graph:
         found = self._as_id(number)
         return number if found is number else self.record(found, path)
 
+    def text(self, text: str) -> Any:
+        if not self._masks or (masked := self._masks.masked(text)) == text:
+            return text
+        return {"$": TAGS[Composed], "how": "masked", "pieces": [masked]}
+
     def items(self, mapping: Mapping[Any, Any], prefix: str) -> Iterable[tuple[Any, Any]]:
         """In unnamed state a credential is a service: the code gets its own in each attempt."""
         if not self._scope.is_unnamed:
@@ -438,6 +445,7 @@ class Graph:
             self._loose_classes,
             self._are_ids,
             self._class_of,
+            self._masks.masked if self._masks else None,
             None if self._is_whole else self._kept,
         )
 

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from runmgr.credentials import may_occur_in
 from runmgr.objects import names, parts
 from runmgr.objects.parts import SCALARS
 from runmgr.objects.records import (
@@ -67,6 +68,7 @@ class Setting(NamedTuple):
     loose_classes: set[str]
     are_ids: Callable[[Numbers], Numbers]  # Numbers that must be loose.
     class_of: Callable[[type], Any]  # What to store beside a class's name, or None.
+    masked: Callable[[str], str] | None  # A text that it changes must be loose.
     # Of many things: which are the baseline's, a record for what holds each, and its place there.
     kept: Callable[[list[Any]], tuple[Numbers, list[Any], Numbers]] | None = None
 
@@ -270,6 +272,9 @@ class Pack:
             return self._number_groups(kind, values)
         if kind is type(None):
             return [_Group(everywhere, values, lambda values, spot: {"of": "none"})]
+        if kind is str and (masked := self._setting.masked) and may_occur_in(" ".join(values)):
+            at = np.flatnonzero([masked(each) == each for each in values])
+            return [_Group(at, bulk.taken(values, at), self._texts)] if len(at) else []
         if kind is str or kind is bytes:
             return [_Group(everywhere, values, self._texts)]
         if kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_fields")):

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from runmgr.credentials import is_withheld
-from runmgr.objects import frames, parts, pending
+from runmgr.credentials import is_withheld, may_occur_in
+from runmgr.objects import frames, masking, parts, pending
 from runmgr.usercode import is_our_file, is_users_file
 
 _PASSING_ON = tuple(
@@ -177,6 +177,9 @@ class Variables:
                     found[name] = value.detach()
                 elif parts.is_constant(value) and was is not value and not is_withheld(name, value):
                     found[name] = value
+            for name, value in list(found.items()):
+                if may_occur_in(masking.joined(value if type(value) is list else [value])):
+                    del found[name]
 
         return note
 

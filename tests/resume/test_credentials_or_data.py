@@ -1,5 +1,6 @@
 """What has the name of a credential may be data. It comes back, or the resume is not `exact`."""
 
+import collections
 import functools
 import os
 import random
@@ -10,7 +11,7 @@ import pytest
 
 from tests.state import resuming
 from tests.stops import attempts
-from tests.support import files_in
+from tests.support import files_in, in_child
 
 WORDS = ("internationalization", "Counterrevolutionary", "ACGTACGTACGTACGTAC")
 CODES = ("Zq3" * 6, "7Kp" * 6, "w9X" * 6)
@@ -150,5 +151,60 @@ def test_a_cache_keeps_the_withheld_entries_that_the_set_up_gave_it(limit):
             total += vector(CODES[step % 3]) + vector(str(step))
             tick()
         return total
+
+    resuming.resumes_exactly(training)
+
+
+TOKEN = "hf_" + "aB" * 17
+Login = collections.namedtuple("Login", "user code")
+COPIES = {
+    "a variable": lambda text: text,
+    "a list": lambda text: ["--with", text],
+    "a namedtuple": lambda text: Login("me", text),
+    "a dict of other keys": lambda text: {1: 2, "auth": f"Bearer {text}"},
+    "a URL": lambda text: f"https://me:{text}@example.org/data",
+    "many rows": lambda text: [{"auth": text, "note": str(index)} for index in range(1200)],
+    "a default": lambda text: lambda code=text: code,
+}
+
+
+def copying(copy, given):
+    def training(run, tick):
+        config, held = {"hub": given()}, None
+        for step in run.steps(until=3):
+            held = copy(config["hub"]) if step == 1 else held
+            tick()
+        return held() if callable(held) else held
+
+    return training
+
+
+@pytest.mark.parametrize("copy", COPIES.values(), ids=COPIES)
+@pytest.mark.parametrize("is_in_environment", [False, True])
+def test_a_copy_without_a_name_is_not_written_and_is_renewed(copy, is_in_environment, monkeypatch):
+    def attempt(token, stop):
+        monkeypatch.setenv("HUB_TOKEN" if is_in_environment else "OTHER", token)
+        given = functools.partial(os.getenv, "HUB_TOKEN" if is_in_environment else "OTHER")
+        return in_child(lambda: print(resuming.attempt(copying(copy, given), stop), end="")).out
+
+    first, second = ("a1" * 12, "b2" * 12) if is_in_environment else (TOKEN, TOKEN + "c")
+    attempt(first, 2)
+    assert attempt(second, None) == str(made() if callable(made := copy(second)) else made)
+    stored = b"".join(files_in("run").values())
+    assert first.encode() not in stored and second.encode() not in stored
+
+
+@pytest.mark.parametrize("count", [3, 1200])
+@pytest.mark.parametrize("is_of_the_set_up", [False, True])
+def test_data_that_has_the_form_of_a_credential_comes_back(count, is_of_the_set_up):
+    def links():
+        return [f"https://example.org/{index}?sig={index:012}" for index in range(count)]
+
+    def training(run, tick):
+        known, failed = links() if is_of_the_set_up else [], []
+        for step in run.steps(until=4):
+            failed += (known or links())[::-step]
+            tick()
+        return failed
 
     resuming.resumes_exactly(training)
