@@ -89,6 +89,7 @@ OWNERS = {
     "__tensor_unflatten__": dtensor,
     "__torch_dispatch__": lambda: torch.Tensor,
     "_base": lambda: torch.Tensor,
+    "_backward_cls": lambda: type("Mine", (torch.autograd.Function,), {}),
     "_backward_hooks": module,
     "_buffers": module,
     "_build_params_for_reducer": ddp,
@@ -190,6 +191,7 @@ OTHERS |= {"__import__", "__runmgr__", "__turn__"}  # In a script's rewritten co
 OTHERS |= {"_bootstrap", "_bit_generator", "_iterator_finished"}  # Python, NumPy and torchdata.
 OTHERS |= {"_initial_iter_for_state_dict"}  # torchdata's.
 OTHERS |= {"_type_", "_PYRO_PARAM_STORE"}  # ctypes and Pyro.
+OTHERS |= {"__weakref__", "__callback__", "_abc_impl", "_weakrefset"}  # Python's.
 OTHERS |= {"_internal", "_save_config"}  # Hydra's.
 OTHERS |= {"_optimizer_", "_forward_", "_backward_"}  # How the names of hooks begin.
 OTHERS |= {"_self_", "_base_", "_BASE_"}  # Keys in the YAML files of other tools.
