@@ -311,6 +311,8 @@ class Loader:
         places = _Places(live)
 
         def finish(saved: Any, keys: list[str] | None) -> Any:
+            if type(saved) is Composed and saved.how == "kind":  # It is for `blanks`.
+                return saved
             return self.build(keys and places.at(keys), saved, "/".join([path, *(keys or ())]))
 
         def blanks(like: Instance, count: int) -> list[Any]:

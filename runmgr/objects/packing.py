@@ -490,7 +490,7 @@ class Pack:
                 declared = {field.name for field in dataclasses.fields(values[0])}
                 tag = "dataclass" if declared.issuperset(_chain(rows)) else tag
         column, spot = {"of": tag, "class": name}, spot._replace(owner=name)
-        own = {} if kind is None else {"kind": self._loose([kind], spot)}
+        own = {} if kind is None else {"kind": self._loose([Composed("kind", [kind])], spot)}
         return column | own | self._named_rows(rows, spot)
 
     def _named_rows(self, rows: list[Any], spot: _Spot) -> Column:

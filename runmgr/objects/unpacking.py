@@ -146,7 +146,8 @@ class _Unpacking:
         if of in _MAPPINGS:
             holders: list[Any] = [_MAPPINGS[of]() for _ in range(count)]
         else:
-            kind = self.column(column["kind"], 1)[0] if "kind" in column else None
+            record = self.column(column["kind"], 1)[0] if "kind" in column else None
+            kind = record and record.pieces[0]
             like = Instance(column["class"], {"dataclass": of, "object": of}[of], kind=kind)
             holders = self._blanks(like, count)
         things, rows = self._numbered(holders), self._named_rows(column, count)

@@ -271,6 +271,19 @@ def test_new_instances_of_the_set_ups_classes(is_named):
     assert_as_plainly(training)
 
 
+def test_restore_loads_many_instances_of_a_class_that_the_baseline_has_yet_to_meet():
+    def training(run, tick):
+        kind, state = a_class(1), {"made": []}
+        run.restore(state=state)
+        assert len(state["made"]) == 500 * run.step
+        for _ in run.steps(until=6):
+            state["made"] += [kind() for _ in range(500)]
+            tick()
+        return {type(each) is kind for each in state["made"]}
+
+    assert_as_plainly(training)
+
+
 def test_copies_and_changes_of_parametrized_layers():
     def training(run, tick):
         layers, seen = nn.ModuleList(nn.Linear(2, 2) for _ in range(2)), []
