@@ -33,8 +33,8 @@ _ANYWHERE = re.compile(
 _BEGINNINGS = "hf_", "sk-", "AKIA", "://", *(f"gh{kind}_" for kind in "pousr")
 # A line of source without any of these, in lower case, holds none.
 _HINTS = (
-    *("token", "secret", "passw", "credential", "authoriz", "://", "hf_", "sk-", "akia"),
-    *(f"gh{kind}_" for kind in "pousr"),
+    *("token", "secret", "passw", "credential", "authoriz"),
+    *map(str.lower, _BEGINNINGS),
     *(f"{end}{gap}key" for end in ("api", "ess", "ate", "ndb") for gap in ("", "_", "-")),
 )
 _ASSIGNED = re.compile(

@@ -160,6 +160,11 @@ def is_in_for(frame: FrameType) -> bool:
     return step_at(frame.f_code, frame.f_lasti).opname == "FOR_ITER"
 
 
+def is_dunder(name: str) -> bool:
+    """Those are Python's or a library's. A name like `__C` is the user's."""
+    return name[:2] == name[-2:] == "__"
+
+
 def own_variables(frame: FrameType, also: str = "") -> dict[str, Any]:
     code = frame.f_code
     # Through `locals()`, the program may have added keys that only `exec` takes for variables.
@@ -168,7 +173,7 @@ def own_variables(frame: FrameType, also: str = "") -> dict[str, Any]:
         return {
             k: v
             for k, v in found.items()
-            if type(k) is str and (k == also or (k.isidentifier() and not k[:2] == k[-2:] == "__"))
+            if type(k) is str and (k == also or (k.isidentifier() and not is_dunder(k)))
             if has_any or is_local(code, k)
         }
 

@@ -69,7 +69,7 @@ from runmgr.tensors import layouts, sharded
 
 _WHOLE = (torch.nn.Module, torch.optim.Optimizer)  # Filled throughout, if they are filled at all.
 _NO_ATTRIBUTES = generators.ORIGIN, copies.LIKENESS, compiling.OPTIONS, rebuilding.VARIABLE
-_NO_CLASS = "{} is {} that the program has not defined by now. Define or import it before the loop."
+_NO_CLASS = "a class that the program has not defined by now. Define or import it before the loop."
 
 
 class NoService(Misfit):
@@ -143,11 +143,15 @@ class Loader:
 
     # Which live object a stored thing is written into.
 
+    @functools.cached_property
+    def _running_cells(self) -> dict[str, types.CellType]:
+        return rebuilding.running_cells()
+
     def _target(self, live: Any, saved: Any, path: str) -> Any:
         if id(saved) in self._targets:
             return self._targets[id(saved)]
         variable = saved.fields.get(rebuilding.VARIABLE) if type(saved) is Instance else None
-        if variable and (cell := rebuilding.running_cells().get(variable)) is not None:
+        if variable and (cell := self._running_cells.get(variable)) is not None:
             return cell
         if self._spares_the_live:
             return None
@@ -410,9 +414,8 @@ class Loader:
         else:
             result = self._blank(live, saved, path) if target is None else target
         self._became(saved, result, target is None)
-        if saved.kind is not None and (kind := self._class(result, saved, path)) is not type(
-            result
-        ):
+        kind = type(result) if saved.kind is None else self._class(result, saved, path)
+        if kind is not type(result):
             parts.set_attribute(result, "__class__", kind)
         if _is_mapping(result) and saved.tag == "dataclass" and not saved.content:
             self._fill(result, type(result), live, saved.fields, path)
@@ -553,7 +556,7 @@ class Loader:
             if issubclass(type(each), type) and names.class_name(each) == name:
                 return each
         if (kind := self._class_called(name)) is None:
-            raise Misfit(_NO_CLASS.format(path, f"a {name}, a class"))
+            raise Misfit(f"{path} is a {name}, {_NO_CLASS}")
         return kind
 
     def _class_called(self, name: str) -> Any:
@@ -586,7 +589,7 @@ class Loader:
         kind = live if issubclass(type(live), type) else type(live)
         is_here = bool(above) and names.class_name(kind) == name
         if (like := kind if is_here else self._class_called(name)) is None and not above:
-            raise Misfit(_NO_CLASS.format(path, f"{name}, a class"))
+            raise Misfit(f"{path} is {name}, {_NO_CLASS}")
         likes = (type(like), *like.__bases__) if like else ()
         pairs = zip(above, itertools.chain(likes, itertools.repeat(None)), strict=False)
         is_free = self._is_free(like) and (not above or (is_here and self._is_free(live)))

@@ -508,16 +508,11 @@ def _namespace(code: Any) -> dict[str, Any]:
     found = {
         name: _unpatched(item)
         for name, item in list(vars(code).items())
-        if not _is_pythons(name) or type(item) in _METHODS
+        if not (frames.is_dunder(name) or name.startswith(("_abc_", "@"))) or type(item) in _METHODS
     }
     # A metaclass may hold state too, as that of a singleton does.
     above = {"__bases__": code.__bases__, "__class__": type(code)} if isinstance(code, type) else {}
     return found | above
-
-
-def _is_pythons(name: str) -> bool:
-    """Or a library's, such as `dataclasses`. A name like `__C` is the user's."""
-    return name.startswith(("_abc_", "@")) or name[:2] == name[-2:] == "__"
 
 
 def _in_library(place: Assigned) -> dict[str, Any]:

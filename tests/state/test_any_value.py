@@ -22,7 +22,7 @@ from runmgr import Run
 from runmgr.objects.compare import fingerprint
 from tests.state.resuming import plainly
 from tests.stops import attempt, digest, learn, parts
-from tests.support import out_of_sight
+from tests.support import files_in, out_of_sight
 
 HOLDERS = "a variable", "a long list", "a named dict", "the set-up", "a dict named in the set-up"
 
@@ -379,7 +379,7 @@ def test_a_credential_of_a_texts_subclass_is_not_written():
         return held
 
     attempt(training, stop_at=1)
-    stored = b"".join(each.read_bytes() for each in Path("run").rglob("*.safetensors"))
+    stored = b"".join(files_in("run").values())
     assert b"api_key" in stored and b"0123456789" not in stored
 
 

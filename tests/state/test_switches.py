@@ -15,7 +15,7 @@ from torch.utils._device import _device_constructors
 from tests import stops
 from tests.state.resuming import each
 from tests.state.test_libraries_globals import assert_as_plainly, prints_attempt, training_with
-from tests.support import REPOSITORY, in_child
+from tests.support import REPOSITORY, files_in, in_child
 
 
 def gradients(step):
@@ -71,7 +71,7 @@ def test_a_credential_that_a_step_puts_into_the_environment_is_not_written():
         os.environ["MY_API_KEY"] = "0123456789" * 3
 
     in_child(stops.attempt, training_with(use), stop_at=2)
-    stored = b"".join(each.read_bytes() for each in Path("run").rglob("*.safetensors"))
+    stored = b"".join(files_in("run").values())
     assert b"MY_API_KEY" in stored and b"0123456789" not in stored
 
 
