@@ -31,6 +31,7 @@ from runmgr.objects import (
     files,
     generators,
     leaves,
+    masking,
     memory,
     names,
     packing,
@@ -42,7 +43,6 @@ from runmgr.objects import (
 )
 from runmgr.objects.baseline import Path, label
 from runmgr.objects.leaves import Leaf
-from runmgr.objects.masking import Masks
 from runmgr.objects.parts import ABSENT, Treatment
 from runmgr.objects.records import (
     FACTORIES,
@@ -134,7 +134,8 @@ class Graph:
         self._may_pack = scope.keeps_sharing and is_live
         self._open_packs = 0  # Whose loose values are being encoded.
         self._loose_classes: set[str] = set()
-        self._masks = Masks(scope.search.baseline) if scope.search and scope.is_unnamed else None
+        baseline = scope.search.baseline if scope.search and scope.is_unnamed else None
+        self._masked = functools.partial(masking.masked, baseline) if baseline else None
         self.owners = memory.Owners()
         self.owners.add(scope.owners)
         self._holders: dict[int, Kept] = {}
@@ -355,7 +356,7 @@ class Graph:
         return number if found is number else self.record(found, path)
 
     def text(self, text: str) -> Any:
-        if not self._masks or (masked := self._masks.masked(text)) == text:
+        if not self._masked or (masked := self._masked(text)) == text:
             return text
         return {"$": TAGS[Composed], "how": "masked", "pieces": [masked]}
 
@@ -445,7 +446,7 @@ class Graph:
             self._loose_classes,
             self._are_ids,
             self._class_of,
-            self._masks.masked if self._masks else None,
+            self._masked,
             None if self._is_whole else self._kept,
         )
 

@@ -33,6 +33,7 @@ from runmgr.objects import (
     generators,
     iterators,
     leaves,
+    masking,
     names,
     parts,
     rebuilding,
@@ -44,7 +45,6 @@ from runmgr.objects import (
 )
 from runmgr.objects.baseline import Baseline, Path, label, objects_of
 from runmgr.objects.leaves import Leaf
-from runmgr.objects.masking import Masks
 from runmgr.objects.memory import Memory, address_of, place
 from runmgr.objects.parts import ABSENT, SCALARS, Treatment
 from runmgr.objects.records import (
@@ -101,7 +101,6 @@ class Loader:
         self.in_use: Container[int] = ()  # By id: those of the baseline that stay themselves.
         self._program = program
         self._baseline = program.baseline
-        self._masks = Masks(program.baseline)
         self._memory = Memory(program.baseline)
         self._origins: Mapping[str, Path | str] = {}
         self._is_by_place = False  # Whether even the baseline's objects are filled by their places.
@@ -673,7 +672,7 @@ class Loader:
         if how == "closure":
             return self._closure(live, path, *pieces)
         if how == "masked":
-            return self._masks.unmasked(pieces[0], path)
+            return masking.unmasked(self._baseline, pieces[0], path)
         if how == "class":
             return self._new_class(live, saved, path)
         if how == "compiled":

@@ -4,37 +4,38 @@ Only those are masked that the next attempt will be given too: by its environmen
 or in its set-up. Any other text of that form may be data, as the URLs in a stream's buffer are.
 """
 
-import functools
+import weakref
 from collections.abc import Iterable
 
 from runmgr import credentials
 from runmgr.errors import ConfigError, Misfit
 from runmgr.objects.baseline import Baseline
 
+# With the number of columns that it had. Only more columns bring more texts.
+_known: "weakref.WeakKeyDictionary[Baseline, tuple[int, dict[str, str]]]"
+_known = weakref.WeakKeyDictionary()
 
-class Masks:
-    """For one save or load."""
 
-    def __init__(self, baseline: Baseline) -> None:
-        self._baseline = baseline
-
-    @functools.cached_property
-    def _names(self) -> dict[str, str]:
-        """For each credential of the set-up. They are numbered, so one may be renewed."""
-        texts = (joined(column.values) for column in self._baseline.columns)
+def _names(baseline: Baseline) -> dict[str, str]:
+    """For each credential of the set-up. They are numbered, so one may be renewed."""
+    count, names = _known.get(baseline, (0, {}))
+    if count != len(baseline.columns):
+        texts = (joined(column.values) for column in baseline.columns)
         found = dict.fromkeys(part for text in texts for part in credentials.by_form(text))
-        return {part: f"set_up.{number}" for number, part in enumerate(found)}
+        names = {part: f"set_up.{number}" for number, part in enumerate(found)}
+        _known[baseline] = len(baseline.columns), names
+    return names
 
-    def masked(self, text: str) -> str:
-        if not credentials.may_occur_in(text):
-            return text
-        return credentials.masked(text, self._names)
 
-    def unmasked(self, text: str, path: str) -> str:
-        try:
-            return credentials.unmasked(text, self._names)
-        except ConfigError as error:
-            raise Misfit(f"{path} is a text with a credential. {error}") from None
+def masked(baseline: Baseline, text: str) -> str:
+    return credentials.masked(text, _names(baseline)) if credentials.may_occur_in(text) else text
+
+
+def unmasked(baseline: Baseline, text: str, path: str) -> str:
+    try:
+        return credentials.unmasked(text, _names(baseline))
+    except ConfigError as error:
+        raise Misfit(f"{path} is a text with a credential. {error}") from None
 
 
 def joined(values: Iterable[object]) -> str:
