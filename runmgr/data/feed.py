@@ -357,5 +357,6 @@ class Feed:
     def managed(self) -> list[Any]:
         """The objects whose place in the pass this restores, so that nothing else may."""
         found = [*self.iterators, *self.reused, *(self.holder.owners() if self.holder else ())]
-        found += [self.data] if components.is_iterator(self.data) else []
+        is_own = components.is_iterator(self.data) and not components.is_ordinary(self.data)
+        found += [self.data] if is_own else []
         return found + sources.place_keepers(self._source)

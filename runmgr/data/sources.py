@@ -11,7 +11,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from runmgr.data.libraries import is_bar, is_prepared, only_passes_on
-from runmgr.objects import iterators, parts
+from runmgr.objects import iterators, openings, parts
 from runmgr.objects.loaders import components, draws, orders, taps
 from runmgr.tracked.kinds.stateful import has_state
 
@@ -147,15 +147,25 @@ def readers(data: Any) -> list[Any]:
     data = unwrapped(data)
     if (holder := state_holder(data)) is not None or is_inert(data):
         found = [each for loader in loaders_of(data) for each in orders.order_sources(loader)]
-        return found + components.parts(own_stream(holder))
-    found = components.parts(data)
+        return found + components.with_globals(components.parts(own_stream(holder)))
+    found = components.with_globals(components.parts(data))
     opened = [tap.loader for tap in map(taps.tap_of, found) if tap and tap.loader is not None]
     return found + [g for each in opened for g in orders.held_generators(each).values()]
 
 
+def on_trial(data: Any) -> list[openings.Earlier]:
+    """What a stream that will be replayed may shuffle as it begins."""
+    is_replayed = not (is_skippable(data) or is_inert(data)) and state_holder(data) is None
+    found = readers(data) if is_replayed else []
+    return openings.on_trial(found, components.arrays(found))
+
+
 def own_generators(data: Any) -> dict[str, Any]:
-    """Those of its loaders, from which they draw the seeds of their workers."""
+    """Those of its loaders, and those that reading may draw from, as the steps may too."""
     found = {f"loader {index}": each.generator for index, each in enumerate(loaders_in(data))}
+    known = set(map(id, found.values()))
+    others = () if state_holder(data) is not None else readers(data)
+    found |= components.named(e for e in others if draws.has_state(e) and id(e) not in known)
     return {name: each for name, each in found.items() if draws.has_state(each)}
 
 

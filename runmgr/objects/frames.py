@@ -37,6 +37,12 @@ def globals_of(code: CodeType) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for name in names if not name.startswith("__")))
 
 
+@functools.lru_cache(4096)
+def globals_assigned_by(code: CodeType) -> tuple[str, ...]:
+    steps = dis.get_instructions(code)
+    return tuple(dict.fromkeys(step.argval for step in steps if step.opname == "STORE_GLOBAL"))
+
+
 @functools.cache
 def assigned_in_class(kind: type) -> set[str]:
     """The attributes that its methods assign. It reads the file, as a decorator may hide one."""

@@ -5,16 +5,21 @@ may have moved its generator on, shuffled its list or counted its batches.
 """
 
 import copy
+import itertools
 import operator
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from runmgr.objects import parts, records, rng, sets
+from runmgr.objects import frames, parts, records, rng, sets
 from runmgr.objects.parts import ABSENT
+from runmgr.tensors import layouts
+
+_MOST_COPIED = 32 << 20  # Bytes of arrays.
 
 
 class Earlier(NamedTuple):
@@ -35,14 +40,68 @@ def _content(value: Any) -> Any:
     return copy.copy(value) if type(value) in (*parts.CONTENT_TYPES, np.ndarray) else None
 
 
+def variables_of(value: Any) -> dict[str, Any]:
+    """Its attributes. Of a function, the globals that it assigns."""
+    if type(value) is not FunctionType:
+        return parts.attributes(value)
+    names = frames.globals_assigned_by(value.__code__) if parts.is_users(value) else ()
+    return {name: value.__globals__[name] for name in names if name in value.__globals__}
+
+
+def assign(value: Any, variables: Mapping[str, Any]) -> None:
+    if type(value) is FunctionType:
+        value.__globals__.update(variables)
+    elif (facet := parts.shape_of(type(value)).attributes) and facet.write:
+        for name, item in variables.items():
+            facet.write(value, name, item)
+
+
 def _constants(value: Any) -> dict[str, Any]:
-    return {name: item for name, item in parts.attributes(value).items() if parts.is_constant(item)}
+    return {name: item for name, item in variables_of(value).items() if parts.is_constant(item)}
+
+
+def _is_usable(value: Any) -> bool:
+    if type(value) is FunctionType:
+        return bool(variables_of(value))
+    is_object = parts.shape_of(type(value)).role is parts.Treatment.OBJECT
+    return is_object and not (records.is_supplied(type(value)) or rng.is_global(value))
 
 
 def note(sources: Iterable[Any]) -> list[Earlier]:
-    usable = (e for e in sources if parts.shape_of(type(e)).role is parts.Treatment.OBJECT)
-    usable = (e for e in usable if not (records.is_supplied(type(e)) or rng.is_global(e)))
-    return [Earlier(each, _constants(each), _content(each)) for each in usable]
+    return [Earlier(each, _constants(each), _content(each)) for each in filter(_is_usable, sources)]
+
+
+def smallest(arrays: Iterable[Any]) -> list[Any]:
+    """As many as can be copied for each pass. A larger one is the dataset, and no order of it."""
+    arrays = sorted(filter(_is_dense, arrays), key=lambda each: each.nbytes)
+    sizes = itertools.accumulate(each.nbytes for each in arrays)
+    return [each for each, size in zip(arrays, sizes, strict=True) if size <= _MOST_COPIED]
+
+
+def on_trial(holders: Iterable[Any], arrays: Iterable[Any]) -> list[Earlier]:
+    """The smallest of these arrays, and the variables that hold them or a list.
+
+    They count as the stream's only if its first batch changes them, as by shuffling. Others may be
+    the dataset, or a buffer that the steps fill.
+    """
+    found = note(smallest(arrays))
+    known = {id(each.value) for each in found}
+    for holder in filter(_is_usable, holders):
+        held = {k: v for k, v in variables_of(holder).items() if id(v) in known or type(v) is list}
+        found += [Earlier(holder, held, None)] if held else []
+    return found
+
+
+def _is_dense(array: Any) -> bool:
+    if type(array) is np.ndarray:
+        return array.flags.writeable
+    return layouts.is_strided(array) and not (array.is_meta or array.requires_grad)
+
+
+def _is_same(value: Any, content: Any) -> bool:
+    if type(value) in (np.ndarray, torch.Tensor):  # By their bytes, since NaN equals nothing.
+        return parts.digest(value) == parts.digest(content)
+    return content is None or rng.is_same(content, _content(value))
 
 
 def differing(noted: Iterable[Earlier], buffers: Container[int] = ()) -> list[tuple[Any, ...]]:
@@ -52,14 +111,15 @@ def differing(noted: Iterable[Earlier], buffers: Container[int] = ()) -> list[tu
     """
     found = []
     for value, constants, content in noted:
-        now = parts.attributes(value)
+        now = variables_of(value)
         constants = {k: v for k, v in constants.items() if now.get(k, ABSENT) is not v}
         if type(value) in parts.CONTENT_TYPES:
             is_reordered = type(value) is list and len(value) == len(content)
             is_reordered = is_reordered and not all(map(operator.is_, value, content))
+            is_reordered = is_reordered and sorted(map(id, value)) == sorted(map(id, content))
             is_same = not (is_reordered or id(value) in buffers)
         else:
-            is_same = content is None or rng.is_same(content, _content(value))
+            is_same = _is_same(value, content)
         if constants or not is_same:
             found.append((value, constants, None if is_same else content))
     return found
@@ -67,15 +127,13 @@ def differing(noted: Iterable[Earlier], buffers: Container[int] = ()) -> list[tu
 
 def rewind(noted: Iterable[Earlier]) -> None:
     for value, constants, content in noted:
-        facet = parts.shape_of(type(value)).attributes
-        for name, item in constants.items() if facet and facet.write else ():
-            facet.write(value, name, item)  # type: ignore[misc, union-attr]
+        assign(value, constants)
         if content is not None and isinstance(value, rng.GENERATOR_TYPES):
             rng.set_generator_state(value, content)
         elif content is not None and type(value) in parts.CONTENT_TYPES:
             parts.set_items(value, content)
         elif content is not None:
-            (value.detach() if isinstance(value, torch.Tensor) else value)[:] = content
+            (value.detach() if isinstance(value, torch.Tensor) else value)[...] = content
 
 
 def _end(container: Any) -> tuple[int, int]:
@@ -86,6 +144,7 @@ class Edits:
     """What the steps have assigned to a stream between two of its batches, such as a weight."""
 
     def __init__(self) -> None:
+        self.on_trial: list[Earlier] = []  # Until the first batch.
         self.log: dict[int, list[tuple[Any, dict[str, Any]]]] = {}  # By the batch that came next.
         self.last: list[dict[str, Any]] = []  # The attributes, as the latest fetch left them.
         self.buffers: set[int] = set()  # By id: the containers whose length a fetch has changed.
@@ -104,5 +163,7 @@ class Edits:
                 self.log.setdefault(number, []).append((value, edited))
         ends = [(e.value, _end(e.value)) for e in noted if type(e.value) in parts.CONTENT_TYPES]
         yield
+        noted += [Earlier(*each) for each in differing(self.on_trial)]
+        self.on_trial = []
         self.buffers |= {id(value) for value, end in ends if _end(value) != end}
         self.last = [dict(parts.own_dict(each.value)) for each in noted]

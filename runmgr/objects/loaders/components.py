@@ -8,7 +8,7 @@ import itertools
 import sys
 import types
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -17,6 +17,7 @@ import torch
 
 from runmgr.objects import frames, rng
 from runmgr.objects.iterators import is_iterator
+from runmgr.objects.parts import is_plain, is_users
 from runmgr.usercode import is_users_file
 
 _MOST_PARTS = 200
@@ -65,6 +66,42 @@ def parts(*roots: Any, without: Iterable[Any] = ()) -> list[Any]:
     return found
 
 
+def _called_on(value: Any) -> list[Any]:
+    """What a function of the user's finds by name, or what the user's object has from its class."""
+    if type(value) is not types.FunctionType:
+        members = (e for kind in type(value).__mro__ if is_users(kind) for e in vars(kind).items())
+        return [_function_of(each) for name, each in members if name != "__init__"]
+    if not is_users(value):
+        return []
+    code, space = value.__code__, value.__globals__
+    found = [space[name] for name in frames.globals_of(code) if name in space]
+    names = [name for each in (code, *frames.nested(code)) for name in each.co_names]
+    owners = (each for each in found if issubclass(type(each), type | types.ModuleType))
+    spaces = [vars(each) for each in owners if is_users(each)]
+    return found + [_function_of(each[name]) for each in spaces for name in names if name in each]
+
+
+def _function_of(member: Any) -> Any:
+    return member.__func__ if type(member) in (staticmethod, classmethod) else member
+
+
+def with_globals(found: list[Any], without: Sequence[Any] = ()) -> list[Any]:
+    """These parts, and after them all that their code finds in global variables."""
+    new = found
+    while new and len(found) < 2 * _MOST_PARTS:
+        new = parts(*(e for part in new for e in _called_on(part)), without=[*found, *without])
+        found = found + new
+    return found
+
+
+def arrays(found: Sequence[Any]) -> list[Any]:
+    """The further arrays and tensors that these parts hold, or find by name."""
+    held = (each for part in found for each in (*_held_by(part), *_called_on(part)))
+    every = {id(each): each for each in held if type(each) in (np.ndarray, torch.Tensor)}
+    known = set(map(id, found))
+    return [each for key, each in every.items() if key not in known]
+
+
 def named(values: Iterable[Any]) -> dict[str, Any]:
     """The values by class name and number, which are the same in the next attempt."""
     counts, found = Counter[str](), {}
@@ -95,15 +132,25 @@ def iterators(*roots: Any) -> list[Any]:
     for _ in range(_MOST_PARTS):
         if not pending:
             break
-        if type(value := pending.popleft()) in (tuple, types.CellType):
+        value = pending.popleft()
+        if type(value) in (tuple, types.CellType) or (is_iterator(value) and is_ordinary(value)):
             pending.extend(_held_by(value))
         elif is_iterator(value) and id(value) not in found:
             # Files are assumed to be read by seeking, and persistent workers restart each pass.
             is_reset = issubclass(type(value), io.IOBase) or is_persistent(value)
-            if not is_reset and not hasattr(type(value), "load_state_dict"):
+            if not is_reset and not is_stateful(value):
                 found[id(value)] = value
                 pending.extend(_held_by(value))
     return list(found.values())
+
+
+def is_ordinary(value: Any) -> bool:
+    """Whether its class is the user's, so that its place in a pass is state like any other."""
+    return is_plain(type(value)) and is_users(type(value)) and not is_stateful(value)
+
+
+def is_stateful(value: Any) -> bool:
+    return hasattr(type(value), "load_state_dict")
 
 
 def is_persistent(iterator: Any) -> bool:

@@ -41,9 +41,20 @@ def order_sources(loader: Any) -> list[Any]:
 def opening_sources(loader: Any) -> list[Any]:
     """What a pass depends on as it was at its start. Workers copy the dataset then."""
     if isinstance(loader.dataset, IterableDataset):
-        return components.parts(loader.dataset)
-    copied = components.parts(loader.dataset) if loader.num_workers else []
-    return order_sources(loader) + [each for each in copied if type(each) is not list]
+        return components.with_globals(components.parts(loader.dataset))
+    copied = components.with_globals(components.parts(loader.dataset)) if loader.num_workers else []
+    own = _reached(loader)
+    own += openings.smallest(components.arrays(own))
+    return own + [each for each in copied if type(each) is not list]
+
+
+def _reached(loader: Any) -> list[Any]:
+    """The `order_sources`, and all that the user's samplers lead to, but for the dataset."""
+    found = order_sources(loader)
+    held = (components.attributes(e).values() for e in samplers(loader) if not is_torchs(e))
+    deeper = components.parts(*itertools.chain(*held), without=[loader.dataset])
+    found = list({id(each): each for each in found + deeper}.values())
+    return components.with_globals(found, without=[loader.dataset])
 
 
 def held_generators(loader: Any) -> dict[str, Any]:
@@ -54,6 +65,14 @@ def held_generators(loader: Any) -> dict[str, Any]:
         for name, value in components.attributes(sampler).items()
     }
     return {k: v for k, v in (held | {"loader": loader.generator}).items() if draws.has_state(v)}
+
+
+def generators_of(loader: Any) -> dict[str, Any]:
+    """Those, and any other that its samplers' code can reach."""
+    held = held_generators(loader)
+    reached = _reached(loader)
+    known = set(map(id, held.values()))
+    return held | components.named(e for e in reached if draws.has_state(e) and id(e) not in known)
 
 
 def batch_size_of(loader: Any) -> int | None:
@@ -75,7 +94,7 @@ class Order:
 
     def __init__(self, loader: Any, record: dict[str, Any] | None = None) -> None:
         """With the `record` of its draws, it is a pass that an earlier attempt has begun."""
-        own = held_generators(loader)
+        own = generators_of(loader)
         self.noted = openings.note(opening_sources(loader))
         self.draws = Draws(own, record)
         self.opening = draws.snapshot(own)

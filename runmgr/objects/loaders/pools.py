@@ -10,12 +10,13 @@ import multiprocessing
 import pickle
 import struct
 from contextlib import suppress
+from types import FunctionType
 from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 from torch.utils.data.dataloader import _DatasetKind
 
-from runmgr.objects import parts, services
+from runmgr.objects import openings, parts, services
 from runmgr.objects.loaders import components, draws
 
 # A worker's state, or None for that of a new one; and the batches that it loads after that.
@@ -27,7 +28,7 @@ LOST: dict[str, Any] = {"is_lost": True}
 
 
 def _owners(dataset: Any, collate: Any) -> dict[str, Any]:
-    found = components.parts(dataset, collate)
+    found = components.with_globals(components.parts(dataset, collate))
     return components.named(each for each in found if not services.is_service(type(each)))
 
 
@@ -35,7 +36,7 @@ def _numbers(owners: dict[str, Any]) -> dict[tuple[str, str], Any]:
     return {
         (owner, name): value
         for owner, each in owners.items()
-        for name, value in components.attributes(each).items()
+        for name, value in openings.variables_of(each).items()
         if type(value) in (int, float)
     }
 
@@ -46,7 +47,7 @@ def _moved(before: draws.States, after: draws.States) -> int:
 
 def _moving(owners: dict[str, Any]) -> set[int]:
     """The iterators and generators among their attributes."""
-    held = (value for each in owners.values() for value in components.attributes(each).values())
+    held = (value for each in owners.values() for value in openings.variables_of(each).values())
     return {
         id(value)
         for value in held
@@ -126,7 +127,12 @@ class _Recorder:
         state, self._to_load = self._pool.first[self._worker]
         self._owners = owners = _owners(dataset, collate)
         self._generators = {name: each for name, each in owners.items() if draws.has_state(each)}
-        self._moving = _moving(owners)
+        self._users = {
+            name: each
+            for name, each in owners.items()
+            if parts.is_users(each if type(each) is FunctionType else type(each))
+        }
+        self._moving, self._first_numbers = _moving(owners), _numbers(self._users)
         # A copy touches every item, and so every page that the worker shares with its parent.
         has_lists = self._pool.is_persistent and isinstance(dataset, IterableDataset)
         self._lists = {k: v[:] for k, v in owners.items() if has_lists and type(v) is list}
@@ -135,7 +141,7 @@ class _Recorder:
         if state:
             self._born = draws.snapshot({})
         for (owner, name), value in state.get("numbers", {}).items():
-            components.attributes(owners.get(owner))[name] = value
+            openings.assign(owners.get(owner), {name: value})
         for name in state.get("lists", {}).keys() & self._lists.keys():
             owners[name][:] = state["lists"][name]
 
@@ -170,8 +176,8 @@ class _Recorder:
 
     def _state(self, random: draws.States) -> dict[str, Any]:
         state: dict[str, Any] = {"random": random}
-        if not self._pool.is_persistent:  # If it lacks something, its batches can be loaded again.
-            return state
+        if not self._pool.is_persistent:
+            return LOST if self._pool.counts_batches and self._has_changed() else state
         lists = {
             name: now[:]
             for name, then in self._lists.items()
@@ -182,6 +188,13 @@ class _Recorder:
         ):
             return LOST
         return state | {"numbers": _numbers(self._owners), "lists": lists}
+
+    def _has_changed(self) -> bool:
+        """If so, a resume loads its batches again. A number alone may belong with other state."""
+        now = _numbers(self._users)
+        self._first_numbers = first = now | self._first_numbers  # A first batch may set one up.
+        has_moved = any(first[key] is not each and first[key] != each for key, each in now.items())
+        return has_moved or bool(_moving(self._owners) - self._moving)
 
     def _write(self, number: int, random: draws.States) -> None:
         data = pickle.dumps(self._state(random))

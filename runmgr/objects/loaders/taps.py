@@ -442,7 +442,7 @@ def open_at(
     def begin(first: list[Worker] | None) -> Any:
         rewind()
         start_from(loader, place["memory"] if has_same_workers else None)
-        draws.put(place["opening"], orders.held_generators(loader))
+        draws.put(place["opening"], orders.generators_of(loader))
         order = Order(loader, place["draws"])
         settings = {} if sampler is None else _through(loader, sampler) | _FOR_ONE_PASS
         with changed(loader, settings):
