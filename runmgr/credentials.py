@@ -8,7 +8,7 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from runmgr.errors import ConfigError
@@ -22,6 +22,7 @@ _OF_A_TOKENIZER = re.compile(
 _SECRET = re.compile(
     r"(secret|password|passwd|credentials?|authorization|(api|access|secret|private|wandb)_?key)$"
 )
+_LAST_WORD = re.compile(r"(?i)(token|secret|password|passwd|credentials?|authorization|key)[\W_]*$")
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
 _VALUE = re.compile(r"((Bearer|Basic) )?[!-~]+")
 # What is one under any name: tokens with a well-known prefix, and parts of a URL.
@@ -46,15 +47,20 @@ _SHORTEST_IN_TEXT = 8  # A shorter one is too likely to be there by chance.
 _known: dict[str, str] = json.loads(os.environ.pop(VARIABLE, "{}"))
 
 
-def _spelled(name: str) -> str:
+def spelled(name: str) -> str:
     return re.sub(r"[^\w.]+", "_", name.lower()).strip("_")
+
+
+def is_telling(name: str) -> bool:
+    """Whether a credential might have this name."""
+    return bool(_LAST_WORD.search(name))
 
 
 def is_credential(name: Any, value: Any, shortest: int = 16) -> bool:
     """Both must look it: a `pad_token` is short, and a checksum has another name."""
     if type(name) is not str or not issubclass(type(value), str) or len(value) < shortest:
         return False
-    if _TOKEN.search(words := _spelled(name)):
+    if _TOKEN.search(words := spelled(name)):
         is_named = len(value) >= 16 and not _OF_A_TOKENIZER.search(words)
     else:
         is_named = bool(_SECRET.search(words))
@@ -70,12 +76,12 @@ def is_certain(value: str) -> bool:
 def is_withheld(name: Any, value: Any) -> bool:
     """Whether checkpoints leave it out. In training, a `token` may be a word of the data."""
     return is_credential(name, value) and (
-        is_certain(value) or not (_TOKEN.search(_spelled(name)) and _WORD.fullmatch(value))
+        is_certain(value) or not (_TOKEN.search(spelled(name)) and _WORD.fullmatch(value))
     )
 
 
 def _placeholder(name: str, value: str) -> str:
-    _known[key := _spelled(name)] = value
+    _known[key := spelled(name)] = value
     return f"<hidden:{key}>"
 
 
@@ -153,8 +159,8 @@ def note_environment() -> None:
     """The code may have loaded a `.env` since the last time."""
     for name, value in list(os.environ.items()):
         if is_credential(name, value) and not value.startswith("/"):
-            _known.setdefault(_spelled(name), value)
-            _known[f"env.{_spelled(name)}"] = value  # An argument may have the same name.
+            _known.setdefault(spelled(name), value)
+            _known[f"env.{spelled(name)}"] = value  # An argument may have the same name.
 
 
 def scrub(text: str, shortest: int = _SHORTEST_IN_TEXT) -> str:
@@ -186,8 +192,8 @@ def masked(text: str, names: Mapping[str, str]) -> str:
     return _inner_parts(scrub(text), lambda _, e: f"<hidden:{names[e]}>" if e in names else e)
 
 
-def unmasked(text: str, names: Mapping[str, str]) -> str:
-    values = {name: value for value, name in names.items()}
+def unmasked(text: str, names: Iterable[tuple[str, str]]) -> str:
+    values = {name: value for value, name in names}
     return reveal(_PLACEHOLDER.sub(lambda e: values.get(e[1], e[0]), text), is_needed=True)
 
 

@@ -1,6 +1,7 @@
 """The data of each `run.steps`, and what a checkpoint stores of it."""
 
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,8 @@ from runmgr.data.history import History
 from runmgr.data.holders import Holder
 from runmgr.data.passes import Plan, from_record
 from runmgr.data.sources import END
+from runmgr.objects import masking
+from runmgr.objects.records import everything_in
 from runmgr.ranks.group import Ranks
 from runmgr.ranks.lead import Role
 from runmgr.tracked.unnamed import Unnamed
@@ -114,10 +117,19 @@ class Feeds:
             feed.is_rebuilt = before.is_rebuilt or before.holder is not holder
         if not saved or holder.has_been_read:
             return
+        saved = self._unmasked(saved)
+        if feed.interrupted:
+            feed.interrupted.states = self._unmasked(feed.interrupted.states)
         holder.fresh = saved.get("fresh")
         if feed.interrupted or (not saved["rebuilt"] and saved["workers"] == feed.workers):
             holder.pending, holder.is_loaded = saved["state"], False
             holder.was_left = feed.history.was_left
+
+    def _unmasked(self, state: Any) -> Any:
+        if not any(map(masking.is_masked, everything_in(state))):
+            return state
+        with closing(self._around.tracker.lookup()) as lookup:
+            return lookup.loader().revived(None, state, "the data's state")
 
     def _check_iterators(self, feed: Feed, before: Feed | None) -> None:
         earlier = {

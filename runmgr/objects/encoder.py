@@ -32,6 +32,7 @@ from runmgr.objects.decoder import (
     numpy_dtype,
 )
 from runmgr.objects.graph import Graph, Scope
+from runmgr.objects.masking import Masks
 from runmgr.objects.packing import LARGE
 from runmgr.objects.records import RECORDS, Later, Members, Placeholder, key_name
 from runmgr.objects.sharing import Shared
@@ -89,12 +90,15 @@ class Encoder:
         name = self._add(tensor, f"{path}/#{len(self.tensors)}")
         return {"name": name, "dtype": (data.numpy_dtype if is_joined else data.dtype).str}
 
-    def encode(self, value: Any, path: str = "", around: Around = None) -> Any:
+    def encode(
+        self, value: Any, path: str = "", around: Around = None, masks: Masks | None = None
+    ) -> Any:
         """Tensors and errors are named after `path`. Storing plain objects needs `around`."""
         self._takes_objects = around is not None
         if not isinstance(around, Scope):
             is_given = around is not None
             around = Scope(around or {}, is_container=is_given, keeps_sharing=is_given)
+        around = around._replace(masks=masks) if masks else around
         # These store no tensor again that a container or unnamed state has stored.
         known = self.shared.tensors if around.is_unnamed or around.joins_containers else []
         self._tied = {}

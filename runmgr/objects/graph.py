@@ -31,7 +31,6 @@ from runmgr.objects import (
     files,
     generators,
     leaves,
-    masking,
     memory,
     names,
     packing,
@@ -43,6 +42,7 @@ from runmgr.objects import (
 )
 from runmgr.objects.baseline import Path, label
 from runmgr.objects.leaves import Leaf
+from runmgr.objects.masking import Masks
 from runmgr.objects.parts import ABSENT, Treatment
 from runmgr.objects.records import (
     FACTORIES,
@@ -100,6 +100,7 @@ class Scope(NamedTuple):
     is_left: Callable[[str], bool] = lambda label: False  # By the setting `untracked`.
     stand_ins: Mapping[int, Any] = {}  # By id: what to store for an object that others store.
     owners: Collection[Any] = ()  # Tensors and arrays in whose memory others may lie.
+    masks: Masks | None = None  # With these, it holds no credential, and only a loader can read it.
 
 
 class NodeEncoder(Protocol):
@@ -134,8 +135,6 @@ class Graph:
         self._may_pack = scope.keeps_sharing and is_live
         self._open_packs = 0  # Whose loose values are being encoded.
         self._loose_classes: set[str] = set()
-        baseline = scope.search.baseline if scope.search and scope.is_unnamed else None
-        self._masked = functools.partial(masking.masked, baseline) if baseline else None
         self.owners = memory.Owners()
         self.owners.add(scope.owners)
         self._holders: dict[int, Kept] = {}
@@ -356,21 +355,26 @@ class Graph:
         return number if found is number else self.record(found, path)
 
     def text(self, text: str) -> Any:
-        if not self._masked or (masked := self._masked(text)) == text:
+        if not self._scope.masks or (masked := self._scope.masks.masked(text)) == text:
             return text
         return {"$": TAGS[Composed], "how": "masked", "pieces": [masked]}
 
     def items(self, mapping: Mapping[Any, Any], prefix: str) -> Iterable[tuple[Any, Any]]:
-        """In unnamed state a credential is a service: the code gets its own in each attempt."""
-        if not self._scope.is_unnamed:
+        """A credential that has no mask is a service: the code gets its own in each attempt.
+
+        But what training has put into a `state_dict` is state, whatever its name.
+        """
+        if not (self._scope.masks and self._scope.is_container):
             return mapping.items()
         return [
             (key, self._credential(item, prefix + key) if is_withheld(key, item) else item)
             for key, item in mapping.items()
         ]
 
-    def _credential(self, value: str, path: str) -> Supplied:
+    def _credential(self, value: str, path: str) -> Any:
         """One that has only its name to show for it may be data, so no resume is `exact`."""
+        if self.text(value) is not value:
+            return value
         if is_certain(value):
             return Supplied(CREDENTIAL)
         self.unstored[path] = record = Supplied(CREDENTIAL, None, -1)
@@ -446,7 +450,7 @@ class Graph:
             self._loose_classes,
             self._are_ids,
             self._class_of,
-            self._masked,
+            scope.masks,
             None if self._is_whole else self._kept,
         )
 

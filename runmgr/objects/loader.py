@@ -672,7 +672,7 @@ class Loader:
         if how == "closure":
             return self._closure(live, path, *pieces)
         if how == "masked":
-            return masking.unmasked(self._baseline, pieces[0], path)
+            return masking.of(self._baseline).unmasked(pieces[0], path)
         if how == "class":
             return self._new_class(live, saved, path)
         if how == "compiled":

@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from runmgr.credentials import may_occur_in
 from runmgr.objects import names, parts
+from runmgr.objects.masking import Masks
 from runmgr.objects.parts import SCALARS
 from runmgr.objects.records import (
     RECORDS,
@@ -68,7 +68,7 @@ class Setting(NamedTuple):
     loose_classes: set[str]
     are_ids: Callable[[Numbers], Numbers]  # Numbers that must be loose.
     class_of: Callable[[type], Any]  # What to store beside a class's name, or None.
-    masked: Callable[[str], str] | None  # A text that it changes must be loose.
+    masks: Masks | None  # A text that they change must be loose.
     # Of many things: which are the baseline's, a record for what holds each, and its place there.
     kept: Callable[[list[Any]], tuple[Numbers, list[Any], Numbers]] | None = None
 
@@ -272,8 +272,8 @@ class Pack:
             return self._number_groups(kind, values)
         if kind is type(None):
             return [_Group(everywhere, values, lambda values, spot: {"of": "none"})]
-        if kind is str and (masked := self._setting.masked) and may_occur_in(" ".join(values)):
-            at = np.flatnonzero([masked(each) == each for each in values])
+        if kind is str and (masks := self._setting.masks) and masks.may_be_among(values):
+            at = np.flatnonzero([masks.masked(each) == each for each in values])
             return [_Group(at, bulk.taken(values, at), self._texts)] if len(at) else []
         if kind is str or kind is bytes:
             return [_Group(everywhere, values, self._texts)]

@@ -5,16 +5,18 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from runmgr.objects import masking
 from runmgr.objects.encoder import Encoder
 from runmgr.objects.graph import Graph, Scope
 from runmgr.store.paths import TRAINER_STATE, state_file
 from runmgr.tensors import sharded
 from runmgr.tensors.snapshot import Documents, Late
-from runmgr.tracked.kinds.base import TENSOR, Stored, Tracked
+from runmgr.tracked.kinds.base import OPTIMIZER, TENSOR, Stored, Tracked
 from runmgr.tracked.kinds.table import KINDS
 from runmgr.tracked.lookup import Lookup
 
 _STATISTICS = "running_mean", "running_var"
+_DATA = "position", "data"  # The loop's records that hold a stream's own state.
 
 
 class Capture(NamedTuple):
@@ -45,7 +47,7 @@ class Capturing:
         self._objects, self._lookup, self._unnamed = objects, lookup, unnamed
         self._trainer, self._file = Encoder(), state_file(TRAINER_STATE, lookup.rank)
         self._tree: dict[str, dict[str, Any]] = {"objects": {}, "extras": {}, "origins": {}}
-        self._capture = Capture({}, [], {}, {}, {})
+        self._capture, self._masks = Capture({}, [], {}, {}, {}), masking.of(lookup.baseline)
 
     def everything(self, carried: Mapping[str, Stored], loop: Mapping[str, Any]) -> Capture | None:
         trainer, tree, capture = self._trainer, self._tree, self._capture
@@ -66,7 +68,10 @@ class Capturing:
                 if [each for each in self._objects.values() if each.notices_sharing(new, changed)]:
                     return None
         self.current = None
-        tree["loop"] = {key: trainer.encode(value, f"loop/{key}") for key, value in loop.items()}
+        tree["loop"] = {
+            key: trainer.encode(value, f"loop/{key}", masks=self._masks if key in _DATA else None)
+            for key, value in loop.items()
+        }
         has_graph = trainer.shared.has_graph
         capture.documents[self._file] = trainer.document(tree)
         return capture._replace(has_graph=has_graph)
@@ -80,7 +85,9 @@ class Capturing:
         file = state_file(name, lookup.rank) if kind.has_own_file else self._file
         node, known = None, len(trainer.tensors)
         if is_own:
-            node = encoder.encode(stored.state, path, scope)
+            # An optimizer's groups are read without a loader.
+            masks = None if stored.kind == OPTIMIZER else self._masks
+            node = encoder.encode(stored.state, path, scope, masks)
             if self._unnamed and tracked:
                 self._unnamed.note_unstored(encoder.graph)
             extras = extras | (tracked.learned(encoder.graph, lookup) if tracked else {})
@@ -101,7 +108,7 @@ class Capturing:
         if extras:
             tree["extras"][name] = trainer.encode(extras, f"extras/{name}")
         if is_own:
-            origin = {"first": stored.first, "replaced_in": stored.replaced_in}
+            origin = {"first": self._masks.without(stored.first), "replaced_in": stored.replaced_in}
             tree["origins"][name] = trainer.encode(origin, f"origins/{name}")
 
 

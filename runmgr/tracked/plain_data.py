@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from runmgr.objects import parts, rebuilding
+from runmgr.objects import masking, parts, rebuilding
 from runmgr.objects.decoder import as_dataclass
 from runmgr.objects.parts import SCALARS
 from runmgr.objects.records import (
@@ -91,7 +91,7 @@ class _Flattening:
                 return self._referred(name)
             case Reference():
                 return self._other(value.name)
-            case Composed(how="graph"):
+            case Composed(how="graph" | "masked"):
                 return self.plain(value.pieces[0], name)
             case Supplied() | Link() | Composed() | Kept():
                 return None
@@ -144,7 +144,7 @@ class _Flattening:
         stored = {
             key: item
             for key, item in value.fields.items()
-            if not isinstance(item, Supplied | Composed)
+            if not isinstance(item, Supplied | Composed) or masking.is_masked(item)
         }
         fields, content = self.plain(stored, name), self.plain(value.content, name)
         if value.tag == "dataclass":

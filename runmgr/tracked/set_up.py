@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import xxhash
 
+from runmgr.credentials import is_withheld
 from runmgr.objects import changes, foresight, parts, recipes, services, tally
 from runmgr.objects.baseline import Baseline
 from runmgr.objects.search import give_up_unreached, note_data
@@ -104,7 +105,7 @@ class SetUp:
             # A callback's texts are mostly folders, which may be named after the time.
             kinds = (*_NUMBERS, str) if isinstance(value, torch.nn.Module) else _NUMBERS
             for name, item in parts.own_attributes(value).items():
-                if is_setting(name, item, kinds):
+                if is_setting(name, item, kinds) and not is_withheld(name, item):
                     self._values.setdefault(setting_name(value, name), set()).add(ascii(item))
         self.settings = {
             key: xxhash.xxh3_64_intdigest(ascii(sorted(each)).encode()) % 2**63

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch.utils.hooks import RemovableHandle
 
-from runmgr.objects import changes, foresight, openings, parts, rng, tally
+from runmgr.objects import changes, foresight, masking, openings, parts, rng, tally
 from runmgr.objects.baseline import label
 from runmgr.objects.changes import Untracked
 from runmgr.objects.encoder import Encoder
@@ -401,6 +401,7 @@ class Unnamed:
             keeps_sharing=True,
             stand_ins=stand_ins,
             is_left=self.untracked,
+            masks=masking.of(lookup.baseline),
         )
 
     def needs_another_try(self) -> bool:

@@ -8,7 +8,9 @@ import types
 from contextvars import ContextVar
 
 import pytest
+import torch
 
+from runmgr import Run
 from tests.state import resuming
 from tests.stops import attempts
 from tests.support import files_in, in_child
@@ -206,5 +208,89 @@ def test_data_that_has_the_form_of_a_credential_comes_back(count, is_of_the_set_
             failed += (known or links())[::-step]
             tick()
         return failed
+
+    resuming.resumes_exactly(training)
+
+
+class Client:
+    def __init__(self, key):
+        self.api_key, self.calls = key, 0
+
+
+class Saving(Client):
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+class Pages(Saving):
+    def __iter__(self):
+        while self.calls < 3:
+            self.calls += 1
+            yield self.calls
+
+
+class Layer(torch.nn.Module):
+    def __init__(self, key):
+        super().__init__()
+        self.api_key = key
+
+    def get_extra_state(self):
+        return {"api_key": self.api_key}
+
+    def set_extra_state(self, state):
+        self.api_key = state["api_key"]
+
+
+NAMED = {
+    "a dict": (lambda key: {"api_key": key}, lambda held: held["api_key"]),
+    "a list": (lambda key: ["--with", key], lambda held: held[1]),
+    "many rows": (lambda key: [[key, str(i)] for i in range(1200)], lambda held: held[-1][0]),
+    "an object": (Client, lambda held: held.api_key),
+    "a state_dict": (Saving, lambda held: held.api_key),
+    "a module": (Layer, lambda held: held.api_key),
+    "a stream": (Pages, lambda held: held.api_key),
+}
+
+
+@pytest.mark.parametrize("kind", NAMED)
+@pytest.mark.parametrize("known_by", ["the environment", "its form", "its name"])
+def test_a_named_object_holds_none_either(kind, known_by, monkeypatch):
+    make, read = NAMED[kind]
+    variable = "HUB_TOKEN" if known_by == "the environment" else "OTHER"
+
+    def training(run, tick):
+        config = {"password": os.environ[variable]}
+        held = make(config["password"])
+        run.restore(**{} if kind == "a stream" else {"held": held})
+        for _ in run.steps(held if kind == "a stream" else range(3)):
+            tick()
+        return read(held), config["password"]
+
+    def attempt(token, stop):
+        monkeypatch.setenv(variable, token)
+        return in_child(lambda: print(*resuming.attempt(training, stop) or (), end="")).out
+
+    first, second = (TOKEN, TOKEN + "c") if known_by == "its form" else ("a1" * 12, "b2" * 12)
+    attempt(first, 2)
+    assert attempt(second, None) == f"{second} {second}"
+    assert attempts()[-1].verdict in ("exact", "changed" if kind == "a list" else "exact")
+    stored = b"".join(files_in("run").values())
+    assert first.encode() not in stored and second.encode() not in stored
+    if kind != "a stream" and known_by != "the environment":
+        assert "<hidden:" in str(Run("run").latest().load("held"))
+
+
+def test_a_page_token_that_training_puts_into_a_state_dict_is_state():
+    def training(run, tick):
+        client, seen = Saving(""), []
+        run.restore(client=client)
+        for step in run.steps(until=4):
+            seen.append(client.api_key[:3])
+            client.api_key = CODES[step % 3]
+            tick()
+        return seen
 
     resuming.resumes_exactly(training)
