@@ -66,7 +66,9 @@ class _DataListener(taps.Listener):
             self._said.add(text)
             self._role.note(text)
 
-    def on_doubt(self) -> None:
+    def on_doubt(self, why: str = "") -> None:
+        if why:
+            self._role.note(why)
         self.findings.lower(Verdict.UNCHECKED)
 
     def on_loading(self, count: int) -> None:

@@ -18,7 +18,7 @@ class Opening:
         earlier = [each for tap in taps_ if tap.order for each in tap.order.noted]
         known = {id(each.value) for each in earlier}
         self.noted = earlier + openings.note(e for e in sources.readers(data) if id(e) not in known)
-        self.on_trial = sources.on_trial(data)
+        self.trial = sources.trial(data)
         is_stream = not sources.is_skippable(data)
         self.random = draws.snapshot(sources.own_generators(data)) if is_stream else {}
         self.memories = [taps.memory_of(each) for each in sources.loaders_in(data) if is_stream]

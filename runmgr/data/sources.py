@@ -147,17 +147,27 @@ def readers(data: Any) -> list[Any]:
     data = unwrapped(data)
     if (holder := state_holder(data)) is not None or is_inert(data):
         found = [each for loader in loaders_of(data) for each in orders.order_sources(loader)]
-        return found + components.with_globals(components.parts(own_stream(holder)))
-    found = components.with_globals(components.parts(data))
+        return found + _with_globals(components.parts(own_stream(holder)))
+    found = _with_globals(components.parts(data))
     opened = [tap.loader for tap in map(taps.tap_of, found) if tap and tap.loader is not None]
     return found + [g for each in opened for g in orders.held_generators(each).values()]
 
 
-def on_trial(data: Any) -> list[openings.Earlier]:
-    """What a stream that will be replayed may shuffle as it begins."""
-    is_replayed = not (is_skippable(data) or is_inert(data)) and state_holder(data) is None
-    found = readers(data) if is_replayed else []
-    return openings.on_trial(found, components.arrays(found))
+def _with_globals(found: list[Any]) -> list[Any]:
+    """Of the globals only generators and containers, as the rest is on `trial`."""
+    more = components.with_globals(found)[len(found) :]
+    return found + [e for e in more if draws.has_state(e) or type(e) in parts.CONTENT_TYPES]
+
+
+def trial(data: Any) -> openings.Trial:
+    """For a stream that a resume may have to read again."""
+    if is_skippable(data) or is_inert(data):
+        return openings.Trial()
+    holder = state_holder(data := unwrapped(data))
+    found = components.with_globals(
+        components.parts(data if holder is None else own_stream(holder))
+    )
+    return openings.Trial(found, components.arrays(found) if holder is None else ())
 
 
 def own_generators(data: Any) -> dict[str, Any]:

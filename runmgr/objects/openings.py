@@ -20,6 +20,7 @@ from runmgr.objects.parts import ABSENT
 from runmgr.tensors import layouts
 
 _MOST_COPIED = 32 << 20  # Bytes of arrays.
+_MOST_KEYS = 32
 
 
 class Earlier(NamedTuple):
@@ -41,7 +42,9 @@ def _content(value: Any) -> Any:
 
 
 def variables_of(value: Any) -> dict[str, Any]:
-    """Its attributes. Of a function, the globals that it assigns."""
+    """Its attributes. Of a function, the globals that it assigns; of a small dict, its items."""
+    if type(value) is dict:
+        return value if len(value) <= _MOST_KEYS and set(map(type, value)) <= {str} else {}
     if type(value) is not FunctionType:
         return parts.attributes(value)
     names = frames.globals_assigned_by(value.__code__) if parts.is_users(value) else ()
@@ -49,15 +52,16 @@ def variables_of(value: Any) -> dict[str, Any]:
 
 
 def assign(value: Any, variables: Mapping[str, Any]) -> None:
-    if type(value) is FunctionType:
-        value.__globals__.update(variables)
+    if type(value) in (FunctionType, dict):
+        _space_of(value).update(variables)
     elif (facet := parts.shape_of(type(value)).attributes) and facet.write:
         for name, item in variables.items():
             facet.write(value, name, item)
 
 
 def _constants(value: Any) -> dict[str, Any]:
-    return {name: item for name, item in variables_of(value).items() if parts.is_constant(item)}
+    found = {} if type(value) is dict else variables_of(value)
+    return {name: item for name, item in found.items() if parts.is_constant(item)}
 
 
 def _is_usable(value: Any) -> bool:
@@ -78,18 +82,46 @@ def smallest(arrays: Iterable[Any]) -> list[Any]:
     return [each for each, size in zip(arrays, sizes, strict=True) if size <= _MOST_COPIED]
 
 
-def on_trial(holders: Iterable[Any], arrays: Iterable[Any]) -> list[Earlier]:
-    """The smallest of these arrays, and the variables that hold them or a list.
+class Trial:
+    """What a stream can reach, but is the stream's only once reading has changed it.
 
-    They count as the stream's only if its first batch changes them, as by shuffling. Others may be
-    the dataset, or a buffer that the steps fill.
+    Otherwise it may be the dataset, a buffer that the steps fill, or their count.
     """
-    found = note(smallest(arrays))
-    known = {id(each.value) for each in found}
-    for holder in filter(_is_usable, holders):
-        held = {k: v for k, v in variables_of(holder).items() if id(v) in known or type(v) is list}
-        found += [Earlier(holder, held, None)] if held else []
-    return found
+
+    def __init__(self, holders: Iterable[Any] = (), arrays: Iterable[Any] = ()) -> None:
+        self.changed: list[Earlier] = []
+        self._arrays = note(smallest(arrays))  # Until the first batch, which may shuffle them.
+        known = {id(each.value) for each in self._arrays}
+        self._variables: list[tuple[Any, dict[str, Any]]] = []
+        for holder in filter(_is_usable, holders):
+            held = {
+                name: item
+                for name, item in variables_of(holder).items()
+                if parts.is_constant(item) or id(item) in known or type(item) is list
+            }
+            self._variables += [(holder, held)] if held else []
+        self._before: list[list[Any]] | None = self._now()  # Opening it is part of reading.
+
+    def _now(self) -> list[list[Any]]:
+        return [list(map(_space_of(holder).get, held)) for holder, held in self._variables]
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        before, self._before = self._before or self._now(), None
+        yield
+        if self._arrays:
+            self.changed += [Earlier(*each) for each in differing(self._arrays)]
+            self._arrays = []
+        for (holder, held), then, now in zip(self._variables, before, self._now(), strict=True):
+            if not all(map(operator.is_, then, now)):
+                names = list(itertools.compress(held, map(operator.is_not, then, now)))
+                self.changed.append(Earlier(holder, {name: held.pop(name) for name in names}, None))
+
+
+def _space_of(value: Any) -> dict[str, Any]:
+    if type(value) is FunctionType:
+        return value.__globals__
+    return value if type(value) is dict else parts.own_dict(value)
 
 
 def _is_dense(array: Any) -> bool:
@@ -144,7 +176,7 @@ class Edits:
     """What the steps have assigned to a stream between two of its batches, such as a weight."""
 
     def __init__(self) -> None:
-        self.on_trial: list[Earlier] = []  # Until the first batch.
+        self.trial = Trial()
         self.log: dict[int, list[tuple[Any, dict[str, Any]]]] = {}  # By the batch that came next.
         self.last: list[dict[str, Any]] = []  # The attributes, as the latest fetch left them.
         self.buffers: set[int] = set()  # By id: the containers whose length a fetch has changed.
@@ -162,8 +194,7 @@ class Edits:
             if edited := {k: v for k, v in changed.items() if parts.is_constant(v)}:
                 self.log.setdefault(number, []).append((value, edited))
         ends = [(e.value, _end(e.value)) for e in noted if type(e.value) in parts.CONTENT_TYPES]
-        yield
-        noted += [Earlier(*each) for each in differing(self.on_trial)]
-        self.on_trial = []
+        with self.trial.reading():
+            yield
         self.buffers |= {id(value) for value, end in ends if _end(value) != end}
         self.last = [dict(parts.own_dict(each.value)) for each in noted]

@@ -339,7 +339,7 @@ class Replay:
     def _note_end(self, slot: int) -> None:
         if note := self._loop_ends.pop(bool(slot), None):
             note()
-        self._unnamed.data, self._unnamed.opening = None, []
+        self._unnamed.drop_data()
         self.on_loop_over(slot)
 
     def _bookmarks(self, slot: int) -> tuple[Bookmarks, int]:
@@ -383,7 +383,7 @@ class Replay:
         position.epoch_of_step, position.epoch = position.epoch, position.epoch + 1
         self.results.end_epoch(position.inner)
         position.inner, position.current = 0, None
-        self._unnamed.data, self._unnamed.opening = None, []
+        self._unnamed.drop_data()
         self._within_epoch.clear()
 
     def enter_inner(self, data: Any) -> bool:
@@ -442,8 +442,7 @@ class Replay:
                 self._tracker.note_shapes(begins_loop=False)
             opening = self._tracker.opening(sources.order_sources(data))
             opened = opened or Opening(data)
-            self._unnamed.begin_pass(opened.noted)
-            self._unnamed.edits.on_trial, opened.on_trial = opened.on_trial, []
+            self._unnamed.begin_pass(opened.noted, opened.trial)
             workers = sources.workers_of(data)
             position.current = Pass(position.passes, self._seed, workers, opening=opening)
             position.passes += 1
@@ -451,7 +450,7 @@ class Replay:
         if self.is_replaying:
             self._restorer.load_for_data(skip=self._feeds.holders())
             self._unnamed.take_up_pass(sources.readers(data), position.current.opening)
-            self._unnamed.edits.on_trial = sources.on_trial(data)
+            self._unnamed.edits.trial = sources.trial(data)
         return position.current, None
 
     def end_pass(self, is_epoch: bool) -> None:

@@ -211,13 +211,20 @@ class Unnamed:
                 set_up.add_late(roots, known, [*imports.borrowed(modules)])
                 roots = self._new_roots()
 
-    def begin_pass(self, noted: list[openings.Earlier]) -> None:
+    def begin_pass(self, noted: list[openings.Earlier], trial: openings.Trial) -> None:
         self.opening, self.edits = noted, openings.Edits()
+        self.edits.trial = trial
+
+    def _as_the_pass_began(self) -> list[openings.Earlier]:
+        return self.opening + self.edits.trial.changed
+
+    def drop_data(self) -> None:
+        self.data, self.opening, self.edits.trial = None, [], openings.Trial()
 
     def rewind_pass(self, named: Mapping[str, Any]) -> None:
         """Put the samplers and streams as they were when the pass began."""
         self.edits.last = []
-        openings.rewind(self.opening)
+        openings.rewind(self._as_the_pass_began())
         self.tracker.load_opening(named)
 
     def take_up_pass(self, sources: Iterable[Any], named: Mapping[str, Any]) -> None:
@@ -244,7 +251,7 @@ class Unnamed:
 
     def close(self) -> None:
         self.variables.at_break, self.held, self.data = None, {}, None
-        self.begin_pass([])
+        self.begin_pass([], openings.Trial())
 
     # A save.
 
@@ -337,7 +344,7 @@ class Unnamed:
             },
             "variables": {k: v for k, v in variables.items() if not baseline.is_root(k, v)},
             "around": {call: Whole(places) for call, places in around.items()},
-            "opening": openings.differing(self.opening, self.edits.buffers),
+            "opening": openings.differing(self._as_the_pass_began(), self.edits.buffers),
             "edits": [dict(self.edits.log)],
             "headers": {k: v for k, v in headers.items() if not self.untracked(label([k]))},
             "changes": Later(deltas()),

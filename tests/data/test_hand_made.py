@@ -5,7 +5,10 @@ import textwrap
 
 import pytest
 
-from tests.data.attempts import assert_exact, assert_exact_or_reported, plain_loop
+from runmgr.objects.loaders import taps
+from tests.data.attempts import assert_exact, assert_exact_or_reported, attempt, plain_loop
+from tests.stops import attempts
+from tests.support import files_in
 
 HEAD = """
 import random
@@ -68,6 +71,17 @@ STREAMS = {
             global count
             for _ in range(4):
                 yield (count := count + 3)
+        """,
+    "a count in a dict, beside one that the steps raise": """
+        state = {"at": 0, "weight": 0}
+
+        def data():
+            for _ in range(4):
+                state["at"] += 3
+                yield state["at"], state["weight"]
+
+        def step():
+            state["weight"] += 1
         """,
     "an attribute, replaced": """
         class Batches:
@@ -136,12 +150,18 @@ SAMPLERS = {
 # The batch after a stop looks right even if the state is lost, since only the last one shows it.
 IN_WORKERS = {
     "a global generator": "return generator.random() if index in (0, 7) else 0.0",
-    "one that the first batch makes": """
+    "a count": "self.count += 1; return self.count * (index == 7)",
+    "a global count": "global count; count += 1; return count * (index == 7)",
+}
+UNNOTED = {
+    "a generator that it makes": """
         self.own = getattr(self, "own", None) or random.Random(torch.initial_seed())
         return self.own.random() if index in (0, 7) else 0.0
         """,
-    "a count": "self.count += 1; return self.count * (index == 7)",
-    "a global count": "global count; count += 1; return count * (index == 7)",
+    "a list": "self.seen.append(index); return len(self.seen) * (index == 7)",
+    "an order": "random.shuffle(self.order); return self.order[0] * (index == 7)",
+    "a cache": "return self.cache.setdefault(index % 3, random.random()) * (index == 7)",
+    "a text": "self.text += 'x'; return len(self.text) * (index == 7)",
 }
 
 
@@ -183,26 +203,71 @@ data = lambda loader=DataLoader(range(8), 2, sampler=Sampler()): loader
     assert assert_exact(loop) == plain_loop(loop)
 
 
-@pytest.mark.parametrize("state", IN_WORKERS)
-@pytest.mark.parametrize("is_persistent", [False, True])
-def test_a_workers_state_comes_back_although_the_next_batch_does_not_show_it(state, is_persistent):
+def in_a_worker(body, is_persistent):
     source = f"""
 class Samples:
     def __init__(self):
-        self.count = 0
+        self.count, self.seen, self.order, self.cache, self.text = 0, [], [*range(9)], {{}}, ""
 
     def __len__(self):
         return 8
 
     def __getitem__(self, index):
-{in_a_method(IN_WORKERS[state])}
+{in_a_method(body)}
 
-loader = DataLoader(Samples(), 2, num_workers=1, persistent_workers={is_persistent})
-data = lambda: loader
+data = lambda own=DataLoader(Samples(), 2, num_workers=1, persistent_workers={is_persistent}): own
 """
-    loop = loop_over(source, epochs=2)
-    is_limit = is_persistent and "makes" in state  # In a later pass, that stops the resume.
-    assert assert_exact(loop, stops=(1, 2) if is_limit else (1, 2, 6)) == plain_loop(loop)
+    return loop_over(source, epochs=2)
+
+
+def verdict(loop, stop_at):
+    attempt(loop, path := f"run{stop_at}", stop_at)
+    attempt(loop, path)
+    return attempts(path)[-1].verdict
+
+
+@pytest.mark.parametrize("body", IN_WORKERS.values(), ids=IN_WORKERS)
+@pytest.mark.parametrize("is_persistent", [False, True])
+def test_a_workers_state_comes_back_although_the_next_batch_does_not_show_it(body, is_persistent):
+    loop = in_a_worker(body, is_persistent)
+    assert assert_exact(loop, stops=(1, 2, 6)) == plain_loop(loop)
+    assert verdict(loop, 6) == "exact"
+
+
+@pytest.mark.parametrize("body", UNNOTED.values(), ids=UNNOTED)
+def test_any_other_change_in_a_worker_has_its_batches_loaded_again(body):
+    loop = in_a_worker(body, is_persistent=False)
+    assert assert_exact(loop, stops=(2, 6)) == plain_loop(loop)
+
+
+@pytest.mark.parametrize("body", UNNOTED.values(), ids=UNNOTED)
+@pytest.mark.parametrize("why", ["it would take too long", "an earlier pass has made it"])
+def test_the_resume_is_not_exact_if_that_cannot_be_done(body, why, monkeypatch):
+    if not (is_persistent := "earlier" in why):
+        monkeypatch.setattr(taps, "_WORTH_LOADING", 0)
+    assert verdict(in_a_worker(body, is_persistent), 6) in ("unchecked", "inexact")
+
+
+def test_a_file_that_a_worker_opens_for_its_first_batch_is_no_change(capfd):
+    body = "self.file = getattr(self, 'file', None) or open(os.devnull); return index"
+    assert verdict(in_a_worker(f"import os; {body}", is_persistent=False), 6) == "exact"
+    assert "replaying" not in capfd.readouterr().err
+
+
+def test_a_global_that_only_the_steps_change_does_not_make_checkpoints_grow():
+    loop = loop_over("""
+        import types
+
+        args = types.SimpleNamespace(steps=500, step=0)
+        data = lambda: (index for index in range(args.steps) if args.step >= 0)
+
+        def step():
+            args.step += 1
+        """)
+    for stop_at in (10, 400):
+        attempt(loop, f"run{stop_at}", stop_at)
+    small, large = (sum(map(len, files_in(f"run{n}/checkpoints").values())) for n in (10, 400))
+    assert large < small + 20 * 400  # The test's own list of batches takes 10 bytes for each.
 
 
 def test_an_array_that_is_too_large_to_copy_for_each_pass_stops_the_resume():

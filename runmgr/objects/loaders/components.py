@@ -49,6 +49,8 @@ def _held_by(value: Any) -> Iterable[Any]:
         return ()
     if kind.__module__.startswith(("torch.", "torchdata.")) and is_iterator(value):
         return [attributes(value).get("_dataset")]  # A loader's iterator; the rest is plumbing.
+    if kind is itertools.cycle:  # Its list makes sense only with its place, which nobody rewinds.
+        return [each for each in gc.get_referents(value) if type(each) is not list]
     if kind in (types.MethodType, types.CellType) or (is_iterator(value) and not attributes(value)):
         return gc.get_referents(value)[:_MOST_ITEMS]  # Only the collector sees into a zip.
     return list(itertools.islice(attributes(value).values(), 2 * _MOST_ITEMS))

@@ -9,6 +9,7 @@ import itertools
 import multiprocessing
 import pickle
 import struct
+import time
 from contextlib import suppress
 from types import FunctionType
 from typing import Any
@@ -24,6 +25,8 @@ Worker = tuple[dict[str, Any] | None, list[Any]]
 
 _SLOT = 1 << 16  # Bytes.
 _HEADER = struct.Struct("qq")  # Which state it is, and its length.
+_DRIFT = "drift"  # In a state that lacks something: the seconds that a batch takes to load.
+_MOST_ITEMS = 32  # Compared in each container.
 LOST: dict[str, Any] = {"is_lost": True}
 
 
@@ -54,6 +57,51 @@ def _moving(owners: dict[str, Any]) -> set[int]:
         if draws.has_state(value)
         or (components.is_iterator(value) and not issubclass(type(value), io.IOBase))
     }
+
+
+def _mark(value: Any) -> Any:
+    return value if type(value) in parts.SCALARS else id(value)
+
+
+class _Drift:
+    """Notices that loading changes a worker in a way that its state does not hold.
+
+    That may be a cache, or state on which only a later batch depends.
+    """
+
+    def __init__(self, owners: dict[str, Any], keeps_numbers: bool) -> None:
+        self.is_seen = False
+        self._owners, self._moving = owners, _moving(owners)
+        self._users = {
+            name: each
+            for name, each in owners.items()
+            if parts.is_users(each if type(each) is FunctionType else type(each))
+        }
+        self._containers = [each for each in owners.values() if type(each) in parts.CONTENT_TYPES]
+        self._numbers = None if keeps_numbers else _numbers(self._users)
+        self._marks: list[Any] | None = None  # After the first batch, which may open files.
+
+    def look(self) -> None:
+        if self.is_seen:
+            return
+        held = (
+            each for owner in self._users.values() for each in openings.variables_of(owner).values()
+        )
+        marks: list[Any] = [_mark(each) for each in held if type(each) not in (int, float)]
+        for each in self._containers:
+            first = itertools.islice(each.values() if isinstance(each, dict) else each, _MOST_ITEMS)
+            marks.append((len(each), *map(_mark, first)))
+        self._marks = marks if self._marks is None else self._marks
+        self.is_seen = marks != self._marks or bool(_moving(self._owners) - self._moving)
+        if self._numbers is not None:
+            self._numbers = (now := _numbers(self._users)) | self._numbers
+            self.is_seen |= self._numbers != self._numbers | now
+
+
+def seconds_to_load(workers: list[Worker], count: int) -> float | None:
+    """For that many batches. None if the workers' states hold all that loading has changed."""
+    rates = [state[_DRIFT] for state, _ in workers if state and _DRIFT in state]
+    return max(rates) * count / len(workers) if rates else None
 
 
 class Pool:
@@ -120,19 +168,14 @@ class _Recorder:
     def __init__(self, pool: Pool, worker: int) -> None:
         self._pool = pool
         self._worker = worker
-        self._batches = 0
+        self._batches, self._seconds = 0, 0.0
         self._born = draws.snapshot({})
 
     def begin(self, dataset: Any, collate: Any) -> None:
         state, self._to_load = self._pool.first[self._worker]
         self._owners = owners = _owners(dataset, collate)
         self._generators = {name: each for name, each in owners.items() if draws.has_state(each)}
-        self._users = {
-            name: each
-            for name, each in owners.items()
-            if parts.is_users(each if type(each) is FunctionType else type(each))
-        }
-        self._moving, self._first_numbers = _moving(owners), _numbers(self._users)
+        self._moving, self._drift = _moving(owners), _Drift(owners, self._pool.is_persistent)
         # A copy touches every item, and so every page that the worker shares with its parent.
         has_lists = self._pool.is_persistent and isinstance(dataset, IterableDataset)
         self._lists = {k: v[:] for k, v in owners.items() if has_lists and type(v) is list}
@@ -156,6 +199,7 @@ class _Recorder:
             if is_first := not first:
                 first.update(draws.snapshot(self._generators))
                 pool.given[worker] = _moved(self._born, first)
+            began = time.perf_counter()
             try:
                 return fetch(indices)
             except StopIteration:
@@ -167,6 +211,8 @@ class _Recorder:
                 now = draws.snapshot(self._generators)
                 pool.drawn[worker] |= _moved(first, now)
                 if pool.counts_batches:
+                    self._seconds += time.perf_counter() - began
+                    self._drift.look()
                     self._write(self._batches, now)
                 elif now != first or (is_first and self._state(now) != self._start):
                     pool.varies[worker] = 1
@@ -176,8 +222,10 @@ class _Recorder:
 
     def _state(self, random: draws.States) -> dict[str, Any]:
         state: dict[str, Any] = {"random": random}
-        if not self._pool.is_persistent:
-            return LOST if self._pool.counts_batches and self._has_changed() else state
+        if self._drift.is_seen:
+            state[_DRIFT] = self._seconds / self._batches
+        if not self._pool.is_persistent:  # If it lacks something, its batches can be loaded again.
+            return state
         lists = {
             name: now[:]
             for name, then in self._lists.items()
@@ -188,13 +236,6 @@ class _Recorder:
         ):
             return LOST
         return state | {"numbers": _numbers(self._owners), "lists": lists}
-
-    def _has_changed(self) -> bool:
-        """If so, a resume loads its batches again. A number alone may belong with other state."""
-        now = _numbers(self._users)
-        self._first_numbers = first = now | self._first_numbers  # A first batch may set one up.
-        has_moved = any(first[key] is not each and first[key] != each for key, each in now.items())
-        return has_moved or bool(_moving(self._owners) - self._moving)
 
     def _write(self, number: int, random: draws.States) -> None:
         data = pickle.dumps(self._state(random))

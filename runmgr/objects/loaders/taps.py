@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from runmgr import patching, pulse
 from runmgr.objects.loaders import batches, components, draws, orders
 from runmgr.objects.loaders.orders import Order
-from runmgr.objects.loaders.pools import LOST, Pool, Worker
+from runmgr.objects.loaders.pools import LOST, Pool, Worker, seconds_to_load
 
 Place = dict[str, Any]
 Memory = dict[str, Any]  # What persistent workers carry from one pass to the next.
@@ -35,6 +35,11 @@ OTHER_BATCH = (
     "gives another batch here than before the stop. Either the data has changed, or it depends on "
     "something that a resume does not restore, such as a file or the clock."
 )
+_WORTH_LOADING = 60.0  # Seconds, to be sure of a dataset whose next batch looks right anyway.
+_DRIFTS = (
+    "{} changes inside its workers, and the new ones lack those changes. If they are only a cache, "
+    "training is as it would have been"
+)
 
 
 class Listener:
@@ -49,7 +54,7 @@ class Listener:
     def on_change(self, text: str) -> None:
         """The user has changed a setting that decides the batches."""
 
-    def on_doubt(self) -> None:
+    def on_doubt(self, why: str = "") -> None:
         """Whether the resume is exact cannot be told."""
 
     def on_loading(self, count: int) -> None:
@@ -224,6 +229,8 @@ def _remembered(loader: Any, memory: Memory) -> list[Worker] | None:
             "state cannot be restored: they were started before the run was entered, or left "
             "their stream in mid-pass, or keep an iterator. Set persistent_workers=False."
         )
+    elif seconds_to_load(workers, 0) is not None:
+        listener.on_doubt(_DRIFTS.format(type(loader.dataset).__name__))
     return [(state, list(to_load)) for state, to_load in workers]
 
 
@@ -455,6 +462,8 @@ def open_at(
 
     must_load = isinstance(loader.dataset, IterableDataset)
     must_load |= has_same_workers and any(state == LOST for state, _ in place["states"])
+    seconds = seconds_to_load(place["states"], place["taken"]) if has_same_workers else None
+    must_load |= seconds is not None and seconds <= _WORTH_LOADING
     if not must_load:
         iterator = begin(place["states"] if has_same_workers else None)
         found = iterator._index_sampler.order.skip(place["samples"], place["taken"])
@@ -462,6 +471,8 @@ def open_at(
             report(_OTHER_ORDER)
         else:
             must_load = not is_right(iterator)
+    if seconds is not None and not must_load:
+        listener.on_doubt(_DRIFTS.format(type(loader.dataset).__name__))
     if must_load:  # The dataset changes in its workers, in a way that they have not noted.
         iterator = None
         iterator = begin(None)
