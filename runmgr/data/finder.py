@@ -14,7 +14,7 @@ from runmgr.data.holders import Holder
 from runmgr.data.passes import Pass, Plan
 from runmgr.data.sources import END
 from runmgr.data.streams import Stream
-from runmgr.messages import batches, notice
+from runmgr.messages import batches, listed, notice
 from runmgr.objects.loaders import draws, taps
 from runmgr.objects.loaders.batches import Digest, is_same
 
@@ -77,7 +77,19 @@ class Finder:
             self._report(f"ended before the {self._count:,} batches already trained on. {_ADVICE}")
         elif not self._is_next_right():
             self._report_other_batch()
+        else:
+            self._compare_inside()
         self._doubt_unless_whole()
+
+    def _compare_inside(self) -> None:
+        """A difference may be only a timer, or an order that came from the model of that moment."""
+        count, then = self._plan.inside or (-1, {})
+        now = self._stream.inside() if count == self._stream.count else {}
+        if other := [name for name in now if name in then and not is_same(now[name], then[name])]:
+            taps.watch.listeners[-1].on_doubt(
+                f"the data was read again, and {listed(other)} came out differently. The next "
+                "batch is right, but later ones may not be"
+            )
 
     def _doubt_unless_whole(self) -> None:
         if not self._stream.draws.is_whole:

@@ -64,6 +64,7 @@ class Iterated(Reader):
         self._plan.draws, self._plan.before_upcoming = self._stream.draws.to_record(), self._before
         self._plan.worker_draws |= self._stream.in_workers()[0]
         self._plan.upcoming = digest(self._fetched[0]) if self._fetched else None
+        self._plan.inside = self._stream.count, self._stream.inside()
 
 
 class Rebatched(Iterated):

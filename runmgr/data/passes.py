@@ -44,6 +44,7 @@ class Plan:
     before_upcoming: dict[str, Any] = field(default_factory=dict)  # The generators.
     first: list[int | None] | None = None  # The digest of the first batch.
     upcoming: list[int | None] | None = None  # The digest of the batch after the checkpoint.
+    inside: tuple[int, dict[str, Any]] | None = None  # After so many batches: `Stream.inside`.
     # After a change of batch size: how many batches of the old size, plus samples, have been used.
     place: tuple[int, int] | None = None
     states: list[Any] = field(default_factory=list)  # The data's own state at the start, if known.

@@ -3,8 +3,11 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from types import GeneratorType
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils.data import DataLoader
 
 from runmgr.data import sources
@@ -12,9 +15,15 @@ from runmgr.data.older import Seeds
 from runmgr.data.pass_epochs import PassEpochs
 from runmgr.data.passes import Pass, Plan
 from runmgr.data.sources import END, batch_size_of
-from runmgr.objects.loaders import draws, taps
+from runmgr.objects import generators, iterators, parts
+from runmgr.objects.loaders import components, draws, taps
 from runmgr.objects.loaders.batches import Digest, digest
 from runmgr.objects.loaders.draws import Draws
+from runmgr.usercode import is_users_file
+
+
+def _is_data(value: Any) -> bool:
+    return parts.is_constant(value) or type(value) in (list, tuple, np.ndarray, torch.Tensor)
 
 
 class Stream:
@@ -97,6 +106,20 @@ class Stream:
         if (batch := self.next()) is END:
             return END, None
         return batch, digest(self.data.collate_fn(copy.deepcopy(batch)) if self.is_raw else batch)
+
+    def inside(self) -> dict[str, Digest]:
+        """Of the data in the user's generators, on which later batches may depend."""
+        fetcher = components.attributes(self._batches).get("_dataset_fetcher")
+        running = components.iterators(self._batches, getattr(fetcher, "dataset_iter", None))
+        found: dict[str, Digest] = {}
+        for each in running:
+            if type(each) is GeneratorType and is_users_file(each.gi_code.co_filename):
+                held = generators.variables_of(each).items()
+                own = {f"`{name}`": value for name, value in held if _is_data(value)}
+                loops = [e for e in generators.loops_of(each) if hasattr(e, "__length_hint__")]
+                own |= {"a loop's items": list(map(iterators.recipe, loops))}
+                found |= {f"{k} in {each.gi_code.co_qualname}": digest(v) for k, v in own.items()}
+        return found
 
     def in_workers(self) -> tuple[int, int]:
         return taps.in_workers(sources.loaders_in(self.data))

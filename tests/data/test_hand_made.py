@@ -161,6 +161,8 @@ UNNOTED = {
     "a list": "self.seen.append(index); return len(self.seen) * (index == 7)",
     "an order": "random.shuffle(self.order); return self.order[0] * (index == 7)",
     "a cache": "return self.cache.setdefault(index % 3, random.random()) * (index == 7)",
+    "a tensor": "self.tensor[7] += 1; return self.tensor[index].item()",
+    "an array": "self.array[7] += 1; return self.array[index]",
     "a text": "self.text += 'x'; return len(self.text) * (index == 7)",
 }
 
@@ -185,7 +187,29 @@ def loop_over(source, epochs=3):
 
 @pytest.mark.parametrize("source", STREAMS.values(), ids=STREAMS)
 def test_a_stream_gives_the_plain_loops_batches(source):
-    assert assert_exact(loop_over(source)) == plain_loop(loop_over(source))
+    assert assert_exact(loop := loop_over(source)) == plain_loop(loop)
+    assert verdict(loop, 6) == "exact"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "start = count\nfor index in range(4): yield start * (index == 3)",
+        "for item in [0, 0, 0, count]: yield item",
+    ],
+    ids=["in a variable", "in a loop's items"],
+)
+def test_a_stream_that_began_from_what_the_steps_have_changed_since_is_not_exact(body, capfd):
+    loop = loop_over(f"""
+def data():
+{in_a_method(body)}
+
+def step():
+    global count
+    count += 1
+""")
+    assert verdict(loop, 2) == "unchecked"
+    assert "in data came out differently" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("body", SAMPLERS.values(), ids=SAMPLERS)
@@ -208,6 +232,7 @@ def in_a_worker(body, is_persistent):
 class Samples:
     def __init__(self):
         self.count, self.seen, self.order, self.cache, self.text = 0, [], [*range(9)], {{}}, ""
+        self.tensor, self.array = torch.zeros(8), np.zeros(8)
 
     def __len__(self):
         return 8

@@ -14,6 +14,7 @@ from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
+import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 from torch.utils.data.dataloader import _DatasetKind
 
@@ -63,6 +64,13 @@ def _mark(value: Any) -> Any:
     return value if type(value) in parts.SCALARS else id(value)
 
 
+def _stamp(array: Any) -> Any:
+    """NumPy counts no writes, so a few of the values must do."""
+    if type(array) is np.ndarray:
+        return array.flat[:: array.size // 256 | 1].tobytes()
+    return None if array.is_inference() else array._version
+
+
 class _Drift:
     """Notices that loading changes a worker in a way that its state does not hold.
 
@@ -78,6 +86,7 @@ class _Drift:
             if parts.is_users(each if type(each) is FunctionType else type(each))
         }
         self._containers = [each for each in owners.values() if type(each) in parts.CONTENT_TYPES]
+        self._arrays = components.arrays(list(owners.values()))[:_MOST_ITEMS]
         self._numbers = None if keeps_numbers else _numbers(self._users)
         self._marks: list[Any] | None = None  # After the first batch, which may open files.
 
@@ -91,6 +100,7 @@ class _Drift:
         for each in self._containers:
             first = itertools.islice(each.values() if isinstance(each, dict) else each, _MOST_ITEMS)
             marks.append((len(each), *map(_mark, first)))
+        marks += map(_stamp, self._arrays)
         self._marks = marks if self._marks is None else self._marks
         self.is_seen = marks != self._marks or bool(_moving(self._owners) - self._moving)
         if self._numbers is not None:

@@ -140,6 +140,7 @@ class Tap:
     def note_each_load(self) -> None:
         """For a reader that loads a batch ahead, which a resume must then load again."""
         found = components.parts(self.loader.dataset, self.loader.collate_fn)
+        found = components.with_globals(found)
         self.last = components.named(filter(draws.has_state, found)), {}
 
 
