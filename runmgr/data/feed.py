@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from runmgr.data import epochs, prepared, sources
+from runmgr.data import epochs, held, prepared, sources
 from runmgr.data.finder import Finder
 from runmgr.data.history import History
 from runmgr.data.holders import Holder
@@ -62,6 +62,10 @@ class Feed:
         self.interrupted: Plan | None = None  # The pass that the checkpoint lies in.
         self.plan: Plan | None = None
         self.iterators = self._iterators()
+        has_state = sources.state_holder(data) is not None
+        is_stream = not (self.is_skippable or sources.is_inert(data) or has_state)
+        self._in_globals = held.in_globals(data) if is_stream else []
+        self.can_be_held = is_stream and held.is_possible(data, self.iterators + self._in_globals)
         self.reused: list[Any] = []  # The iterators that an earlier loop has also read from.
         # A weak reference, or it would keep the workers alive.
         self._reader: Callable[[], Reader | None] = lambda: None
@@ -71,8 +75,8 @@ class Feed:
         if sources.state_holder(data) is not None or sources.is_indexed(data):
             return []
         owners = [data, components.attributes(data).get("dataset")]
-        held = [value for owner in owners for value in components.attributes(owner).values()]
-        found = components.iterators(data, *(() if components.is_iterator(data) else held))
+        values = [value for owner in owners for value in components.attributes(owner).values()]
+        found = components.iterators(data, *(() if components.is_iterator(data) else values))
         return [each for each in found if not self._around.tracker.names_of([each])]
 
     def _report(self, text: str, goes_on: bool = False) -> None:
@@ -113,6 +117,8 @@ class Feed:
             return Reader(current)
         if plan.is_old and (loader := self._as_older_releases_skipped()):
             return self._finish_old(loader, current, plan)
+        if plan.is_held or (opening and self._must_be_held()):
+            return self._hold(current, plan, opening)
         if plan.is_old or not self.is_skippable:
             return self._read_stream(self._source, current, plan, opening)
         reader = Skipping(self._source, current, plan, self._report)
@@ -125,6 +131,24 @@ class Feed:
             reader.note(waits=False)  # The loader was opened before it had its epoch.
             return reader.begin_again(rewind)
         return reader.begin(opening)
+
+    def _must_be_held(self) -> bool:
+        """Whether it reads from an iterator that was there before this pass."""
+        baseline = self._around.tracker.set_up.baseline
+        own = (e for e in self.iterators if components.is_own(e))
+        is_old = self.reused or self.history.is_held or self._in_globals
+        return self.can_be_held and bool(
+            is_old or any(baseline.number_of(e) is not None for e in own)
+        )
+
+    def _hold(self, current: Pass, plan: Plan, opening: Opening | None) -> Reader:
+        unnamed, plan.is_held = self._around.unnamed, True
+        if opening:
+            self.history.begin(0)
+        self.epochs.give(current, plan)
+        iterator = opening and opening.iterator
+        unnamed.hold_stream(iter(self._source) if iterator is None else iterator)
+        return held.Held(unnamed, current)
 
     def _rewind(self, current: Pass, plan: Plan) -> None:
         self._around.unnamed.rewind_pass(current.opening)
@@ -309,7 +333,7 @@ class Feed:
     def look_ahead(self, size: int) -> bool:
         """Whether the data has another step. Called during a step."""
         self.remember()
-        return bool((reader := self._reader()) and reader.has_step(size))
+        return bool((reader := self._reader()) and reader.look_ahead(size))
 
     def take_more(self) -> list[Any]:
         """Another batch for the step that is running, if there is one."""
@@ -349,6 +373,7 @@ class Feed:
             reader.note(waits=True)
         history.workers = self.workers
         history.iterator = self.lasting_iterator(is_between_passes and bool(self._slot))
+        history.is_held = self.can_be_held and bool(self.plan.is_held or history.iterator)
 
     @property
     def is_reading(self) -> bool:
@@ -356,7 +381,10 @@ class Feed:
 
     def managed(self) -> list[Any]:
         """The objects whose place in the pass this restores, so that nothing else may."""
+        plan = self.interrupted or self.plan
+        if (plan and plan.is_held) or (self.history.is_held and not self.is_reading):
+            return []
         found = [*self.iterators, *self.reused, *(self.holder.owners() if self.holder else ())]
-        is_own = components.is_iterator(self.data) and not components.is_ordinary(self.data)
+        is_own = components.is_iterator(self.data) and not components.is_rewound(self.data)
         found += [self.data] if is_own else []
         return found + sources.place_keepers(self._source)

@@ -136,9 +136,11 @@ class Feeds:
             id(each) for other in (before, self._latest) if other for each in other.iterators
         }
         feed.reused = [each for each in feed.iterators if id(each) in earlier]
+        if feed.can_be_held:
+            return
         if id(feed.data) in earlier or feed.lasting_iterator(look_at_code=False) == "place":
             self._around.role.warn_once(
-                "run.steps was given the same iterator again, and a resume cannot restore an "
+                "run.steps was given the same iterator again, and a resume cannot restore that "
                 "iterator's position. Pass the DataLoader itself, or a new iterator for each loop."
             )
 

@@ -21,8 +21,8 @@ from runmgr.objects.loaders.batches import Digest, is_same
 _TRIAL = 8  # How many batches must repeat after a state is saved and loaded, to trust it.
 _ADVICE = (
     "Either it has changed, or it depends on something that a resume does not restore: a file, "
-    "the clock, or an iterator or persistent workers that are kept from "
-    "pass to pass."
+    "the clock, what the steps have changed since the pass began, or an iterator or persistent "
+    "workers that are kept from pass to pass."
 )
 
 

@@ -36,6 +36,8 @@ class Plan:
     places: list[Any] = field(default_factory=list)
     held: list[int | None] | None = None
 
+    is_held: bool = False  # Whether its iterator is stored, and not read again.
+
     # Of a stream.
     random: dict[str, Any] = field(default_factory=dict)  # The generators as it was opened.
     memories: list[Any] = field(default_factory=list)  # Its persistent workers at that moment.

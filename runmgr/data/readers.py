@@ -22,6 +22,10 @@ class Reader:
     def has_step(self, size: int) -> bool:
         return True
 
+    def look_ahead(self, size: int) -> bool:
+        """The same, asked during a step."""
+        return self.has_step(size)
+
     def take(self, size: int) -> list[Any]:
         """Up to `size` batches, which count as used from now on. There may be none after all."""
         batches = self._batches_of_step(size)

@@ -148,6 +148,10 @@ class PuttingBack:
             if not (is_over or unnamed.untracked.is_all or unnamed.untracked(label([name]))):
                 values[name] = self._built(now.get(name), saved, f"unnamed/variables/{name}")
                 self._baseline.mark_root(name)
+        pairs = zip(unnamed.stream, state.get("stream", ()), strict=False)
+        for index, (live, saved) in enumerate(pairs if self._is_last else ()):
+            made = self._built(live, saved, f"unnamed/stream/{DATA}")
+            unnamed.stream[index] = live if made is ABSENT else made
         self._change(state["changes"], None)
         for name, value in notes.get("switches_at_break", {}).items():
             if around and self._is_last:

@@ -59,6 +59,7 @@ class Unnamed:
         self.data: Any = None
         self.opening: list[openings.Earlier] = []
         self.edits = openings.Edits()
+        self.stream: list[Any] = []  # An iterator that is not read again, and its batches ahead.
         self.around: Callable[[], dict[str, Any]] = dict  # The iterators around our loops.
         self.carried: dict[str, Any] | None = None  # A checkpoint's, until it is put back.
         self.written: set[int] = set()  # The ids of the objects that a resume has written into.
@@ -213,13 +214,17 @@ class Unnamed:
 
     def begin_pass(self, noted: list[openings.Earlier], trial: openings.Trial) -> None:
         self.opening, self.edits = noted, openings.Edits()
-        self.edits.trial = trial
+        self.edits.trial, self.stream = trial, []
+
+    def hold_stream(self, iterator: Any) -> None:
+        self.begin_pass([], openings.Trial())
+        self.stream = [iterator, []]
 
     def _as_the_pass_began(self) -> list[openings.Earlier]:
         return self.opening + self.edits.trial.changed
 
     def drop_data(self) -> None:
-        self.data, self.opening, self.edits.trial = None, [], openings.Trial()
+        self.data, self.opening, self.stream, self.edits.trial = None, [], [], openings.Trial()
 
     def rewind_pass(self, named: Mapping[str, Any]) -> None:
         """Put the samplers and streams as they were when the pass began."""
@@ -258,7 +263,7 @@ class Unnamed:
     def search(self, variables: Mapping[str, Any]) -> Lookup:
         lookup = self.lookup()
         lookup.search.reach(self._known(variables), are_known=True)
-        lookup.search.reach([*variables.values(), self.data, *self.held.values()])
+        lookup.search.reach([*variables.values(), self.data, *self.stream, *self.held.values()])
         return lookup
 
     def _known(self, variables: Mapping[str, Any]) -> list[Any]:
@@ -343,6 +348,7 @@ class Unnamed:
                 for k, v in held.items()
             },
             "variables": {k: v for k, v in variables.items() if not baseline.is_root(k, v)},
+            "stream": self.stream,
             "around": {call: Whole(places) for call, places in around.items()},
             "opening": openings.differing(self._as_the_pass_began(), self.edits.buffers),
             "edits": [dict(self.edits.log)],

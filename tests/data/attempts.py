@@ -1,16 +1,28 @@
 """Attempts in this process, whose only result is the batches that they were given."""
 
+import os
 import re
 import signal
 import tempfile
+import textwrap
 import warnings
 from contextlib import suppress
 
 from runmgr import Run, RunWarning, Stopped
 from runmgr.objects import rng
+from tests.stops import attempts
 from tests.support import unseed
 
 _ABOUT_DATA = re.compile("(The data of run.steps|run.steps was given the same|Every rank draws).*")
+_HEAD = """
+import random
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+generator, order, count = np.random.default_rng(0), np.arange(8), 0
+step = lambda: None
+"""
 
 
 def plain(value):
@@ -95,3 +107,25 @@ def over(make, epochs=3):
             yield from run.steps(data)
 
     return loop
+
+
+def loop_over(source, epochs=3):
+    """The source has globals of its own, among them `data()` and perhaps `step()`."""
+
+    def loop(run):
+        space = {"__name__": "made"}
+        exec(compile(_HEAD + textwrap.dedent(source), os.path.abspath("made.py"), "exec"), space)
+        data, step = space.pop("data"), space.pop("step")
+        del space
+        for _ in run.epochs(epochs):
+            for batch in run.steps(data()):
+                yield batch
+                step()
+
+    return loop
+
+
+def verdict(loop, stop_at):
+    attempt(loop, path := f"run{stop_at}", stop_at)
+    attempt(loop, path)
+    return attempts(path)[-1].verdict

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from runmgr import Run
 from runmgr.objects.loaders.batches import digest, is_same
-from tests.data.attempts import assert_exact, assert_exact_or_reported, attempt, over, resumed
+from tests.data.attempts import assert_exact, attempt, over, resumed
 from tests.support import files_in
 
 
@@ -59,26 +59,6 @@ def test_the_same_across_two_outermost_loops():
             yield from run.steps(loader)
 
     assert_exact(loop)
-
-
-def endless(data):
-    while True:
-        yield from data
-
-
-@pytest.mark.parametrize("make", [itertools.cycle, endless])
-@pytest.mark.parametrize("is_sliced", [False, True])
-def test_an_iterator_that_goes_on_across_epochs_is_named(make, is_sliced):
-    def loop(run):
-        batches = make(DataLoader(range(14), 2, shuffle=True))
-        for epoch in run.epochs(2):
-            if is_sliced:
-                yield from run.steps(itertools.islice(batches, 2))
-            else:
-                yield from run.steps(batches, until=2 * epoch + 2)
-
-    assert "same iterator again" in attempt(loop)[1][0]
-    assert assert_exact_or_reported(loop, "iterator") == [2, 3]
 
 
 def test_a_new_iterator_in_each_epoch_is_exact():

@@ -1,24 +1,20 @@
 """Batches that the user's own code makes, from whatever it finds in its globals and attributes."""
 
-import os
 import textwrap
 
 import pytest
 
 from runmgr.objects.loaders import taps
-from tests.data.attempts import assert_exact, assert_exact_or_reported, attempt, plain_loop
-from tests.stops import attempts
+from tests.data.attempts import (
+    assert_exact,
+    assert_exact_or_reported,
+    attempt,
+    loop_over,
+    plain_loop,
+    verdict,
+)
 from tests.support import files_in
 
-HEAD = """
-import random
-import numpy as np
-import torch
-from torch.utils.data import DataLoader, IterableDataset
-
-generator, order, count = np.random.default_rng(0), np.arange(8), 0
-step = lambda: None
-"""
 STREAMS = {
     "a global generator": """
         def data():
@@ -171,20 +167,6 @@ def in_a_method(body):
     return textwrap.indent(textwrap.dedent(body).strip(), " " * 8)
 
 
-def loop_over(source, epochs=3):
-    def loop(run):
-        space = {"__name__": "made"}
-        exec(compile(HEAD + textwrap.dedent(source), os.path.abspath("made.py"), "exec"), space)
-        data, step = space.pop("data"), space.pop("step")
-        del space
-        for _ in run.epochs(epochs):
-            for batch in run.steps(data()):
-                yield batch
-                step()
-
-    return loop
-
-
 @pytest.mark.parametrize("source", STREAMS.values(), ids=STREAMS)
 def test_a_stream_gives_the_plain_loops_batches(source):
     assert assert_exact(loop := loop_over(source)) == plain_loop(loop)
@@ -243,12 +225,6 @@ class Samples:
 data = lambda own=DataLoader(Samples(), 2, num_workers=1, persistent_workers={is_persistent}): own
 """
     return loop_over(source, epochs=2)
-
-
-def verdict(loop, stop_at):
-    attempt(loop, path := f"run{stop_at}", stop_at)
-    attempt(loop, path)
-    return attempts(path)[-1].verdict
 
 
 @pytest.mark.parametrize("body", IN_WORKERS.values(), ids=IN_WORKERS)

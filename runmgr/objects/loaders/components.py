@@ -128,31 +128,31 @@ def sizes(found: Iterable[Any]) -> list[int]:
 
 
 def iterators(*roots: Any) -> list[Any]:
-    """The iterators in the roots, or read by them, whose position cannot be restored."""
+    """The iterators in the roots, or read by them, whose position cannot be rewound."""
     found: dict[int, Any] = {}
     pending = deque(roots)
     for _ in range(_MOST_PARTS):
         if not pending:
             break
-        value = pending.popleft()
-        if type(value) in (tuple, types.CellType) or (is_iterator(value) and is_ordinary(value)):
+        if type(value := pending.popleft()) in (tuple, types.CellType):
             pending.extend(_held_by(value))
-        elif is_iterator(value) and id(value) not in found:
+        elif is_iterator(value) and id(value) not in found and not is_rewound(value):
             # Files are assumed to be read by seeking, and persistent workers restart each pass.
             is_reset = issubclass(type(value), io.IOBase) or is_persistent(value)
-            if not is_reset and not is_stateful(value):
+            if not is_reset and not hasattr(type(value), "load_state_dict"):
                 found[id(value)] = value
                 pending.extend(_held_by(value))
     return list(found.values())
 
 
-def is_ordinary(value: Any) -> bool:
-    """Whether its class is the user's, so that its place in a pass is state like any other."""
-    return is_plain(type(value)) and is_users(type(value)) and not is_stateful(value)
+def is_own(iterator: Any) -> bool:
+    return is_plain(type(iterator)) and is_users(type(iterator))
 
 
-def is_stateful(value: Any) -> bool:
-    return hasattr(type(value), "load_state_dict")
+def is_rewound(iterator: Any) -> bool:
+    """Whether its place is in its attributes, like that of any other stream of the user's."""
+    has_state = hasattr(type(iterator), "load_state_dict")
+    return is_own(iterator) and not (has_state or any(map(is_iterator, _held_by(iterator))))
 
 
 def is_persistent(iterator: Any) -> bool:
