@@ -64,8 +64,8 @@ class Feed:
         self.iterators = self._iterators()
         has_state = sources.state_holder(data) is not None
         is_stream = not (self.is_skippable or sources.is_inert(data) or has_state)
-        self._in_globals = held.in_globals(data) if is_stream else []
-        self.can_be_held = is_stream and held.is_possible(data, self.iterators + self._in_globals)
+        self._by_name = held.by_name(data) if is_stream else []
+        self.can_be_held = is_stream and held.is_possible(data, self.iterators + self._by_name)
         self.reused: list[Any] = []  # The iterators that an earlier loop has also read from.
         # A weak reference, or it would keep the workers alive.
         self._reader: Callable[[], Reader | None] = lambda: None
@@ -134,12 +134,16 @@ class Feed:
 
     def _must_be_held(self) -> bool:
         """Whether it reads from an iterator that was there before this pass."""
-        baseline = self._around.tracker.set_up.baseline
-        own = (e for e in self.iterators if components.is_own(e))
-        is_old = self.reused or self.history.is_held or self._in_globals
-        return self.can_be_held and bool(
-            is_old or any(baseline.number_of(e) is not None for e in own)
-        )
+        baseline, written = self._around.tracker.set_up.baseline, self._around.unnamed.written
+        is_put_back = self.is_unchecked and self.history.is_held
+
+        def is_old(each: Any) -> bool:
+            if baseline.number_of(each) is not None:
+                return is_put_back or components.is_own(each)
+            return is_put_back and id(each) in written
+
+        is_due = self.reused or self._by_name or any(map(is_old, self.iterators))
+        return self.can_be_held and bool(is_due)
 
     def _hold(self, current: Pass, plan: Plan, opening: Opening | None) -> Reader:
         unnamed, plan.is_held = self._around.unnamed, True
@@ -259,7 +263,7 @@ class Feed:
         The first after a resume has no batch to compare, so check the history.
         """
         history = self.history
-        if self.is_unchecked and history.iterator == "place":
+        if self.is_unchecked and history.iterator == "place" and not history.is_held:
             self._report_iterator()
         if self.is_unchecked and history.workers not in (None, self.workers):
             taps.watch.listeners[-1].on_change(taps.other_workers(history.workers, self.workers))
@@ -275,6 +279,7 @@ class Feed:
     def _follow(self, reader: Iterated, stream: Stream, is_new: bool, has_changed: bool) -> None:
         history, is_unchecked = self.history, self.is_unchecked
         may_start_over = is_unchecked and is_new and history.iterator == "unknown"
+        may_start_over &= not history.is_held
 
         def on_first(first: Digest) -> None:
             if may_start_over and is_same(first, history.first):
@@ -373,7 +378,7 @@ class Feed:
             reader.note(waits=True)
         history.workers = self.workers
         history.iterator = self.lasting_iterator(is_between_passes and bool(self._slot))
-        history.is_held = self.can_be_held and bool(self.plan.is_held or history.iterator)
+        history.is_held = self.can_be_held and bool(self.plan.is_held or self._slot)
 
     @property
     def is_reading(self) -> bool:

@@ -8,6 +8,8 @@ from queue import Queue
 from threading import Thread
 from typing import Any
 
+from torch.utils.data import IterableDataset
+
 from runmgr.data.passes import Pass
 from runmgr.data.readers import Reader
 from runmgr.data.sources import END
@@ -17,18 +19,28 @@ from runmgr.objects.parts import Treatment
 from runmgr.tracked.unnamed import Unnamed
 
 
-def in_globals(data: Any) -> list[Any]:
-    """The iterators that its code finds by name."""
+def by_name(data: Any) -> list[Any]:
+    """The iterators that its code names, as globals or as attributes of the user's objects."""
     found = components.parts(data)
-    return components.iterators(*components.with_globals(found)[len(found) :])
+    own = [each for each in found if parts.is_users(type(each))]
+    opening = (getattr(type(each), "__iter__", None) for each in own)
+    functions = (each for each in (*found, *opening) if inspect.isfunction(each))
+    names = {name for each in functions for name in each.__code__.co_names}
+    named = (v for each in own for k, v in components.attributes(each).items() if k in names)
+    return components.iterators(*named, *components.with_globals(found)[len(found) :])
 
 
 def is_possible(data: Any, iterators: list[Any]) -> bool:
-    """Opening it must run no code, and a checkpoint must be able to hold what it reads from."""
-    opens = getattr(type(data), "__iter__", None)
-    is_lazy = components.is_iterator(data) or inspect.isgeneratorfunction(opens)
-    is_fed = any(issubclass(type(e), Thread | Queue) for e in components.parts(data))
-    return is_lazy and not is_fed and all(map(_can_be_stored, iterators))
+    """Whether a checkpoint can hold it, and what it reads from."""
+    opens: Any = getattr(type(data), "__iter__", None)
+    is_own = inspect.isfunction(opens) and parts.is_users(opens)
+    if not (components.is_iterator(data) or inspect.isgeneratorfunction(opens) or is_own):
+        return False
+    found = components.parts(data)
+    # A loader's iterator finds its place by reading its dataset again.
+    streams = (e for e in found if e is not data and issubclass(type(e), IterableDataset))
+    is_fed = any(issubclass(type(each), Thread | Queue) for each in found)
+    return not (is_fed or any(map(by_name, streams))) and all(map(_can_be_stored, iterators))
 
 
 def _can_be_stored(iterator: Any) -> bool:

@@ -26,7 +26,7 @@ class History:
     # As at the checkpoint.
     # An iterator kept across passes: "place" if it has a position, else "unknown".
     iterator: str | None = None
-    is_held: bool = False  # Whether the checkpoint holds that iterator.
+    is_held: bool = False  # Whether its iterators are unnamed state between two passes.
     workers: int | None = None
     calls: dict[str, tuple[int | None, ...]] = field(default_factory=dict)
     stages: dict[str, int] = field(default_factory=dict)

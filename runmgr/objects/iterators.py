@@ -112,7 +112,21 @@ def _recipe_by_looking(iterator: Any) -> list[Any]:
     return []
 
 
+class _Opened:
+    """For a wrapper that calls `iter` on its argument, which may have that one start over."""
+
+    def __init__(self, iterator: Any) -> None:
+        self._iterator = iterator
+
+    def __iter__(self) -> Any:
+        return self._iterator
+
+
 def made(name: str, arguments: tuple[Any, ...], state: list[Any]) -> Any:
+    if name not in ("iter", "reversed", "repeat"):
+        arguments = tuple(
+            _Opened(e) if is_iterator(e) and not callable(e) else e for e in arguments
+        )
     iterator = MAKERS[name](*arguments)
     for each in state:
         iterator.__setstate__(each)

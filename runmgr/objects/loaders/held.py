@@ -10,7 +10,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from runmgr.errors import Misfit
 from runmgr.objects import digests, openings, parts
-from runmgr.objects.loaders import taps
+from runmgr.objects.loaders import orders, taps
 from runmgr.objects.loaders.draws import Draws
 
 _LATE = "runmgr_late"
@@ -70,7 +70,9 @@ def wind(iterator: Any, loader: Any, place: taps.Place) -> None:
         rewind = functools.partial(
             openings.rewind, [openings.Earlier(*e) for e in place["sources"]]
         )
+        now = openings.note(orders.opening_sources(loader))  # The steps may have changed them too.
         taps.become(iterator, taps.open_at(loader, place, rewind, _refuse))
+        openings.rewind(openings.Earlier(*each) for each in openings.differing(now))
 
 
 def _wind_forward(iterator: Any, place: taps.Place) -> None:

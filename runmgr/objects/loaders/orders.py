@@ -41,7 +41,8 @@ def order_sources(loader: Any) -> list[Any]:
 def opening_sources(loader: Any) -> list[Any]:
     """What a pass depends on as it was at its start. Workers copy the dataset then."""
     if isinstance(loader.dataset, IterableDataset):
-        return components.with_globals(components.parts(loader.dataset))
+        found = components.with_globals(components.parts(loader.dataset))
+        return found + ([] if loader.num_workers else openings.smallest(components.arrays(found)))
     copied = components.with_globals(components.parts(loader.dataset)) if loader.num_workers else []
     own = _reached(loader)
     own += openings.smallest(components.arrays(own))
@@ -68,9 +69,12 @@ def held_generators(loader: Any) -> dict[str, Any]:
 
 
 def generators_of(loader: Any) -> dict[str, Any]:
-    """Those, and any other that its samplers' code can reach."""
+    """Those, and any other that its samplers' or its stream's code can reach."""
     held = held_generators(loader)
-    reached = _reached(loader)
+    is_stream = isinstance(loader.dataset, IterableDataset)
+    reached = (
+        components.with_globals(components.parts(loader.dataset)) if is_stream else _reached(loader)
+    )
     known = set(map(id, held.values()))
     return held | components.named(e for e in reached if draws.has_state(e) and id(e) not in known)
 
