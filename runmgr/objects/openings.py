@@ -20,6 +20,7 @@ from runmgr.objects.parts import ABSENT
 from runmgr.tensors import layouts
 
 _MOST_COPIED = 32 << 20  # Bytes of arrays.
+_MOST_WATCHED = 8  # Arrays, after the first batch.
 _MOST_KEYS = 32
 
 
@@ -76,10 +77,19 @@ def note(sources: Iterable[Any]) -> list[Earlier]:
 
 
 def smallest(arrays: Iterable[Any]) -> list[Any]:
-    """As many as can be copied for each pass. A larger one is the dataset, and no order of it."""
-    arrays = sorted(filter(_is_dense, arrays), key=lambda each: each.nbytes)
-    sizes = itertools.accumulate(each.nbytes for each in arrays)
-    return [each for each, size in zip(arrays, sizes, strict=True) if size <= _MOST_COPIED]
+    """As many as can be copied for each pass, in their order. A larger one is the dataset."""
+    arrays = list(filter(_is_dense, arrays))
+    by_size = sorted(arrays, key=lambda each: each.nbytes)
+    sums = zip(by_size, itertools.accumulate(each.nbytes for each in by_size), strict=True)
+    fitting = {id(each) for each, size in sums if size <= _MOST_COPIED}
+    return [each for each in arrays if id(each) in fitting]
+
+
+def stamp(array: Any) -> Any:
+    """Differs after a write, and is quick. NumPy counts none, so a few of the values must do."""
+    if type(array) is np.ndarray:
+        return array.flat[:: array.size // 256 | 1].tobytes()
+    return None if array.is_inference() else array._version
 
 
 class Trial:
@@ -90,7 +100,7 @@ class Trial:
 
     def __init__(self, holders: Iterable[Any] = (), arrays: Iterable[Any] = ()) -> None:
         self.changed: list[Earlier] = []
-        self._arrays = note(smallest(arrays))  # Until the first batch, which may shuffle them.
+        self._arrays = note(smallest(arrays))
         known = {id(each.value) for each in self._arrays}
         self._variables: list[tuple[Any, dict[str, Any]]] = []
         for holder in filter(_is_usable, holders):
@@ -100,19 +110,26 @@ class Trial:
                 if parts.is_constant(item) or id(item) in known or type(item) is list
             }
             self._variables += [(holder, held)] if held else []
-        self._before: list[list[Any]] | None = self._now()  # Opening it is part of reading.
+        self._at_opening: list[list[Any]] | None = self._values()  # Opening is part of reading.
 
-    def _now(self) -> list[list[Any]]:
+    def _values(self) -> list[list[Any]]:
         return [list(map(_space_of(holder).get, held)) for holder, held in self._variables]
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        before, self._before = self._before or self._now(), None
+        is_first = self._at_opening is not None
+        before, self._at_opening = self._at_opening or self._values(), None
+        stamps = [] if is_first else [stamp(each.value) for each in self._arrays]
         yield
-        if self._arrays:
-            self.changed += [Earlier(*each) for each in differing(self._arrays)]
-            self._arrays = []
-        for (holder, held), then, now in zip(self._variables, before, self._now(), strict=True):
+        if is_first:
+            moved = [not _is_same(each.value, each.content) for each in self._arrays]
+        else:
+            moved = [stamp(e.value) != then for e, then in zip(self._arrays, stamps, strict=True)]
+        self.changed += itertools.compress(self._arrays, moved)
+        self._arrays = [*itertools.compress(self._arrays, map(operator.not_, moved))][
+            :_MOST_WATCHED
+        ]
+        for (holder, held), then, now in zip(self._variables, before, self._values(), strict=True):
             if not all(map(operator.is_, then, now)):
                 names = list(itertools.compress(held, map(operator.is_not, then, now)))
                 self.changed.append(Earlier(holder, {name: held.pop(name) for name in names}, None))

@@ -14,7 +14,6 @@ from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
-import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 from torch.utils.data.dataloader import _DatasetKind
 
@@ -64,13 +63,6 @@ def _mark(value: Any) -> Any:
     return value if type(value) in parts.SCALARS else id(value)
 
 
-def _stamp(array: Any) -> Any:
-    """NumPy counts no writes, so a few of the values must do."""
-    if type(array) is np.ndarray:
-        return array.flat[:: array.size // 256 | 1].tobytes()
-    return None if array.is_inference() else array._version
-
-
 class _Drift:
     """Notices that loading changes a worker in a way that its state does not hold.
 
@@ -100,7 +92,7 @@ class _Drift:
         for each in self._containers:
             first = itertools.islice(each.values() if isinstance(each, dict) else each, _MOST_ITEMS)
             marks.append((len(each), *map(_mark, first)))
-        marks += map(_stamp, self._arrays)
+        marks += map(openings.stamp, self._arrays)
         self._marks = marks if self._marks is None else self._marks
         self.is_seen = marks != self._marks or bool(_moving(self._owners) - self._moving)
         if self._numbers is not None:
