@@ -65,7 +65,7 @@ class Feed:
         has_state = sources.state_holder(data) is not None
         is_stream = not (self.is_skippable or sources.is_inert(data) or has_state)
         self._by_name = held.by_name(data) if is_stream else []
-        self.can_be_held = is_stream and held.is_possible(data, self.iterators + self._by_name)
+        self.can_be_held = is_stream and self._is_storable()
         self.reused: list[Any] = []  # The iterators that an earlier loop has also read from.
         # A weak reference, or it would keep the workers alive.
         self._reader: Callable[[], Reader | None] = lambda: None
@@ -78,6 +78,10 @@ class Feed:
         values = [value for owner in owners for value in components.attributes(owner).values()]
         found = components.iterators(data, *(() if components.is_iterator(data) else values))
         return [each for each in found if not self._around.tracker.names_of([each])]
+
+    def _is_storable(self) -> bool:
+        baseline = self._around.tracker.set_up.baseline
+        return held.is_possible(self.data, self._iterators() + self._by_name, baseline)
 
     def _report(self, text: str, goes_on: bool = False) -> None:
         where = f" number {self._slot} of the epoch" if self._slot > 1 else ""
@@ -378,7 +382,8 @@ class Feed:
             reader.note(waits=True)
         history.workers = self.workers
         history.iterator = self.lasting_iterator(is_between_passes and bool(self._slot))
-        history.is_held = self.can_be_held and bool(self.plan.is_held or self._slot)
+        is_due = self.can_be_held and bool(self._slot) and not self.plan.is_held
+        history.is_held = self.plan.is_held or (is_due and self._is_storable())
 
     @property
     def is_reading(self) -> bool:

@@ -6,6 +6,7 @@ So it is unnamed state, as it would be if the steps called `next` on it.
 import inspect
 from queue import Queue
 from threading import Thread
+from types import GeneratorType
 from typing import Any
 
 from torch.utils.data import IterableDataset
@@ -13,24 +14,30 @@ from torch.utils.data import IterableDataset
 from runmgr.data.passes import Pass
 from runmgr.data.readers import Reader
 from runmgr.data.sources import END
-from runmgr.objects import parts
+from runmgr.objects import parts, services
+from runmgr.objects.baseline import Baseline
 from runmgr.objects.loaders import components
 from runmgr.objects.parts import Treatment
 from runmgr.tracked.unnamed import Unnamed
+from runmgr.usercode import is_users_file
 
 
 def by_name(data: Any) -> list[Any]:
     """The iterators that its code names, as globals or as attributes of the user's objects."""
     found = components.parts(data)
     own = [each for each in found if parts.is_users(type(each))]
-    opening = (getattr(type(each), "__iter__", None) for each in own)
-    functions = (each for each in (*found, *opening) if inspect.isfunction(each))
+    opening = (getattr(type(each), name, None) for each in own for name in ("__iter__", "__next__"))
+    functions, named = [each for each in (*found, *opening) if inspect.isfunction(each)], []
+    for function in functions:  # It grows.
+        named += (called := components.called_on(function))
+        functions += [each for each in called if inspect.isfunction(each) and each not in functions]
     names = {name for each in functions for name in each.__code__.co_names}
-    named = (v for each in own for k, v in components.attributes(each).items() if k in names)
-    return components.iterators(*named, *components.with_globals(found)[len(found) :])
+    named += [v for each in own for k, v in components.attributes(each).items() if k in names]
+    known = set(map(id, components.iterators(data)))
+    return [each for each in components.iterators(*named) if id(each) not in known]
 
 
-def is_possible(data: Any, iterators: list[Any]) -> bool:
+def is_possible(data: Any, iterators: list[Any], baseline: Baseline) -> bool:
     """Whether a checkpoint can hold it, and what it reads from."""
     opens: Any = getattr(type(data), "__iter__", None)
     is_own = inspect.isfunction(opens) and parts.is_users(opens)
@@ -40,10 +47,15 @@ def is_possible(data: Any, iterators: list[Any]) -> bool:
     # A loader's iterator finds its place by reading its dataset again.
     streams = (e for e in found if e is not data and issubclass(type(e), IterableDataset))
     is_fed = any(issubclass(type(each), Thread | Queue) for each in found)
-    return not (is_fed or any(map(by_name, streams))) and all(map(_can_be_stored, iterators))
+    is_stored = all(_can_be_stored(each, baseline) for each in iterators)
+    return is_stored and not (is_fed or any(map(by_name, streams)))
 
 
-def _can_be_stored(iterator: Any) -> bool:
+def _can_be_stored(iterator: Any, baseline: Baseline) -> bool:
+    if type(iterator) is GeneratorType and (frame := iterator.gi_frame):
+        is_bar = services.is_listed(frame.f_globals.get("__name__", ""))
+        is_old = baseline.number_of(iterator) is not None
+        return is_bar or is_old or is_users_file(frame.f_code.co_filename)
     is_builtin = parts.shape_of(type(iterator)).role is Treatment.ITERATOR
     return is_builtin or isinstance(iterator, parts.MOVING) or components.is_own(iterator)
 

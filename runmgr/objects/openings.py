@@ -126,9 +126,8 @@ class Trial:
         else:
             moved = [stamp(e.value) != then for e, then in zip(self._arrays, stamps, strict=True)]
         self.changed += itertools.compress(self._arrays, moved)
-        self._arrays = [*itertools.compress(self._arrays, map(operator.not_, moved))][
-            :_MOST_WATCHED
-        ]
+        self._arrays = list(itertools.compress(self._arrays, map(operator.not_, moved)))
+        del self._arrays[_MOST_WATCHED:]
         for (holder, held), then, now in zip(self._variables, before, self._values(), strict=True):
             if not all(map(operator.is_, then, now)):
                 names = list(itertools.compress(held, map(operator.is_not, then, now)))
@@ -148,6 +147,8 @@ def _is_dense(array: Any) -> bool:
 
 
 def _is_same(value: Any, content: Any) -> bool:
+    if type(value) is np.ndarray and value.dtype.hasobject:
+        return value.tobytes() == content.tobytes()  # The addresses.
     if type(value) in (np.ndarray, torch.Tensor):  # By their bytes, since NaN equals nothing.
         return parts.digest(value) == parts.digest(content)
     return content is None or rng.is_same(content, _content(value))
@@ -181,7 +182,7 @@ def rewind(noted: Iterable[Earlier]) -> None:
             rng.set_generator_state(value, content)
         elif content is not None and type(value) in parts.CONTENT_TYPES:
             parts.set_items(value, content)
-        elif content is not None:
+        elif content is not None and not _is_same(value, content):
             (value.detach() if isinstance(value, torch.Tensor) else value)[...] = content
 
 

@@ -47,6 +47,13 @@ STREAMS = {
             np.random.shuffle(order)
             yield from order.reshape(4, 2)
         """,
+    "an array of lists, shuffled": """
+        rows = np.array([[0], [1, 1], [2], [3, 3]], object)
+
+        def data():
+            np.random.shuffle(rows)
+            yield from map(list, rows)
+        """,
     "a global list, shuffled": """
         rows = list(range(4))
 

@@ -2,10 +2,12 @@
 
 import csv
 import functools
+import heapq
 import io
 import itertools
 import queue
 import threading
+import types
 
 import pytest
 import torch
@@ -182,6 +184,19 @@ def test_it_may_be_a_global():
         """)
     assert assert_exact(loop) == plain_loop(loop)
     assert verdict(loop, 5) == "exact"
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_a_librarys_generator_that_each_epoch_makes_anew_may_stay_in_an_attribute(is_wrapped):
+    def loop(run):
+        trainer = types.SimpleNamespace()
+        for epoch in run.epochs(3):
+            trainer.batches = heapq.merge([1, 3], [2, 4])
+            trainer.batches = endless(trainer.batches) if is_wrapped else trainer.batches
+            yield from run.steps(trainer.batches, until=2 * epoch + 2)
+
+    assert_exact(loop, stops=(2, 4))
+    assert verdict(loop, 2) == "exact"
 
 
 def test_one_that_no_checkpoint_can_hold_is_named():

@@ -68,7 +68,7 @@ def parts(*roots: Any, without: Iterable[Any] = ()) -> list[Any]:
     return found
 
 
-def _called_on(value: Any) -> list[Any]:
+def called_on(value: Any) -> list[Any]:
     """What a function of the user's finds by name, or what the user's object has from its class."""
     if type(value) is not types.FunctionType:
         members = (e for kind in type(value).__mro__ if is_users(kind) for e in vars(kind).items())
@@ -91,14 +91,14 @@ def with_globals(found: list[Any], without: Sequence[Any] = ()) -> list[Any]:
     """These parts, and after them all that their code finds in global variables."""
     new = found
     while new and len(found) < 2 * _MOST_PARTS:
-        new = parts(*(e for part in new for e in _called_on(part)), without=[*found, *without])
+        new = parts(*(e for part in new for e in called_on(part)), without=[*found, *without])
         found = found + new
     return found
 
 
 def arrays(found: Sequence[Any]) -> list[Any]:
     """The further arrays and tensors that these parts hold, or find by name."""
-    held = (each for part in found for each in (*_held_by(part), *_called_on(part)))
+    held = (each for part in found for each in (*_held_by(part), *called_on(part)))
     every = {id(each): each for each in held if type(each) in (np.ndarray, torch.Tensor)}
     known = set(map(id, found))
     return [each for key, each in every.items() if key not in known]
