@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from runmgr.data import epochs, held, prepared, sources
+from runmgr.data import epochs, lasting, prepared, sources
 from runmgr.data.finder import Finder
 from runmgr.data.history import History
 from runmgr.data.holders import Holder
@@ -21,7 +21,7 @@ from runmgr.data.readers import Reader
 from runmgr.data.skipping import Skipping
 from runmgr.data.sources import END
 from runmgr.data.streams import Stream
-from runmgr.objects.loaders import components, taps
+from runmgr.objects.loaders import components, places, taps
 from runmgr.objects.loaders.batches import Digest, hashed, is_same
 from runmgr.ranks.group import Ranks
 from runmgr.ranks.lead import Role
@@ -64,7 +64,7 @@ class Feed:
         self.iterators = self._iterators()
         has_state = sources.state_holder(data) is not None
         is_stream = not (self.is_skippable or sources.is_inert(data) or has_state)
-        self._by_name = held.by_name(data) if is_stream else []
+        self._by_name = lasting.by_name(data) if is_stream else []
         self.can_be_held = is_stream and self._is_storable()
         self.reused: list[Any] = []  # The iterators that an earlier loop has also read from.
         # A weak reference, or it would keep the workers alive.
@@ -81,7 +81,7 @@ class Feed:
 
     def _is_storable(self) -> bool:
         baseline = self._around.tracker.set_up.baseline
-        return held.is_possible(self.data, self._iterators() + self._by_name, baseline)
+        return lasting.is_possible(self.data, self._iterators() + self._by_name, baseline)
 
     def _report(self, text: str, goes_on: bool = False) -> None:
         where = f" number {self._slot} of the epoch" if self._slot > 1 else ""
@@ -156,7 +156,7 @@ class Feed:
         self.epochs.give(current, plan)
         iterator = opening and opening.iterator
         unnamed.hold_stream(iter(self._source) if iterator is None else iterator)
-        return held.Held(unnamed, current)
+        return lasting.Held(unnamed, current)
 
     def _rewind(self, current: Pass, plan: Plan) -> None:
         self._around.unnamed.rewind_pass(current.opening)
@@ -180,7 +180,7 @@ class Feed:
         seeds = Seeds(loader, current, plan, self._around.ranks)
         plan.places = [each or {} for each in plan.places[:1]] or [{}]
         plan.places[0] = (
-            taps.place_by_count(current.batches, current.samples, loader) | plan.places[0]
+            places.place_by_count(current.batches, current.samples, loader) | plan.places[0]
         )
         sampler = loader._index_sampler
 
@@ -359,15 +359,15 @@ class Feed:
             self.holder.forget()
 
     def lasting_iterator(self, look_at_code: bool) -> str | None:
-        lasting = self.reused
-        if look_at_code and self.iterators and not lasting:
-            lasting = [each for each in self.iterators if components.outlives_the_loop(each)]
+        kept = self.reused
+        if look_at_code and self.iterators and not kept:
+            kept = [each for each in self.iterators if components.outlives_the_loop(each)]
             if not components.is_iterator(self.data) and components.outlives_the_loop(self.data):
-                lasting = [a for a in self._iterators() if any(a is b for b in self.iterators)]
+                kept = [a for a in self._iterators() if any(a is b for b in self.iterators)]
         # A generator that reads from no other iterator may only draw random numbers, and have no
         # position to lose.
-        has_place = not all(map(inspect.isgenerator, components.iterators(*lasting)))
-        return "place" if has_place else "unknown" if lasting else None
+        has_place = not all(map(inspect.isgenerator, components.iterators(*kept)))
+        return "place" if has_place else "unknown" if kept else None
 
     def note(self, is_between_passes: bool) -> None:
         """Bring the history and the plan up to this moment."""

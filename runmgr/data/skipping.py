@@ -9,7 +9,7 @@ from runmgr.data.opening import Opening
 from runmgr.data.passes import Pass, Plan
 from runmgr.data.readers import Reader
 from runmgr.data.sources import END
-from runmgr.objects.loaders import batches, draws, taps
+from runmgr.objects.loaders import batches, draws, places, taps
 
 
 class Skipping(Reader):
@@ -58,25 +58,25 @@ class Skipping(Reader):
 
     def resume(self, rewind: Callable[[], None], sampler: Iterable[Any] | None) -> "Skipping":
         """`rewind` puts the samplers as they were. `sampler` stands in for the loader's own."""
-        places = self._plan.places
-        if len(places) != len(self._members):
+        noted = self._plan.places
+        if len(noted) != len(self._members):
             self._report("is made of other loaders than before the stop.")
-            places = [None] * len(self._members)
-        for index, (member, place) in enumerate(zip(self._members, places, strict=True)):
+            noted = [None] * len(self._members)
+        for index, (member, place) in enumerate(zip(self._members, noted, strict=True)):
             undo = rewind if not index else lambda: None
             open_at = functools.partial(self._open_at, place, undo, sampler)
             if (iterator := self._iterators[index]) is None:
                 self._await(index, member, open_at if place else taps.open_anew)
             elif place:
-                taps.become(iterator, open_at(taps.tap_of(iterator).loader, has_blanks=False))  # type: ignore[union-attr]
-                taps.give_blanks(iterator, place["in_pass"])
+                places.become(iterator, open_at(taps.tap_of(iterator).loader, has_blanks=False))  # type: ignore[union-attr]
+                places.give_blanks(iterator, place["in_pass"])
                 self._firsts[index] = iterator._num_yielded
         self._batches = self._opening(iter, self._data)
         if self._batches is not self._iterators[0]:
             for _ in range(self._pass.batches):
                 self._next()
         if self._plan.held and not batches.is_same(self._plan.held, self._held()):
-            self._report(taps.OTHER_BATCH)
+            self._report(places.OTHER_BATCH)
         return self
 
     def _open_at(
@@ -87,9 +87,9 @@ class Skipping(Reader):
         loader: Any,
         has_blanks: bool = True,
     ) -> Any:
-        iterator = taps.open_at(loader, place, rewind, self._report, sampler)
+        iterator = places.open_at(loader, place, rewind, self._report, sampler)
         if has_blanks and loader is not self._data:
-            taps.give_blanks(iterator, place["in_pass"])
+            places.give_blanks(iterator, place["in_pass"])
         return iterator
 
     def _await(self, index: int, loader: Any, open_pass: Callable[[Any], Any]) -> None:
@@ -130,7 +130,7 @@ class Skipping(Reader):
         # sampler has its state back.
         if len(self._iterators) > 1 or taps.watch.listeners[-1].is_replaying():
             return True
-        return self._iterators[0] is None or taps.has_more(self._iterators[0])
+        return self._iterators[0] is None or places.has_more(self._iterators[0])
 
     def has_step(self, size: int) -> bool:
         if self._fetched or self._expects_batch():
@@ -162,7 +162,7 @@ class Skipping(Reader):
     def note(self, waits: bool) -> None:
         held = int(self.prepared is not None and not self._is_at_prepared_end())
         self._plan.places = [
-            None if each is None else taps.place_of(each, held, waits) for each in self._iterators
+            None if each is None else places.place_of(each, held, waits) for each in self._iterators
         ]
         for place, first in zip(self._plan.places, self._firsts, strict=True):
             if place:

@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from runmgr.objects.loaders import taps
+from runmgr.objects.loaders import places
 from tests.data.attempts import (
     assert_exact,
     assert_exact_or_reported,
@@ -252,7 +252,7 @@ def test_any_other_change_in_a_worker_has_its_batches_loaded_again(body):
 @pytest.mark.parametrize("why", ["it would take too long", "an earlier pass has made it"])
 def test_the_resume_is_not_exact_if_that_cannot_be_done(body, why, monkeypatch):
     if not (is_persistent := "earlier" in why):
-        monkeypatch.setattr(taps, "_WORTH_LOADING", 0)
+        monkeypatch.setattr(places, "_WORTH_LOADING", 0)
     assert verdict(in_a_worker(body, is_persistent), 6) in ("unchecked", "inexact")
 
 

@@ -10,7 +10,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from runmgr.errors import Misfit
 from runmgr.objects import digests, openings, parts
-from runmgr.objects.loaders import orders, taps
+from runmgr.objects.loaders import orders, places, taps
 from runmgr.objects.loaders.draws import Draws
 
 _LATE = "runmgr_late"
@@ -47,9 +47,9 @@ def mark_of(iterator: Any) -> Any:
     return iterator._num_yielded, tap.order.opening
 
 
-def place_of(iterator: Any) -> taps.Place:
+def place_of(iterator: Any) -> places.Place:
     if (tap := taps.tap_of(iterator)) and tap.order:
-        return taps.place_of(iterator) | {"sources": openings.differing(tap.order.noted)}
+        return places.place_of(iterator) | {"sources": openings.differing(tap.order.noted)}
     taken, order = mark_of(iterator)
     return {"taken": taken, "order": order, "draws": _late(iterator).draws.to_record()}
 
@@ -58,7 +58,7 @@ def _refuse(text: str) -> None:
     raise Misfit(f"its DataLoader {text}".rstrip("."))
 
 
-def wind(iterator: Any, loader: Any, place: taps.Place) -> None:
+def wind(iterator: Any, loader: Any, place: places.Place) -> None:
     """Bring it to that place. It may be blank, or in another pass."""
     if loader is None:
         _wind_forward(iterator, place)
@@ -71,15 +71,15 @@ def wind(iterator: Any, loader: Any, place: taps.Place) -> None:
             openings.rewind, [openings.Earlier(*e) for e in place["sources"]]
         )
         now = openings.note(orders.opening_sources(loader))  # The steps may have changed them too.
-        taps.become(iterator, taps.open_at(loader, place, rewind, _refuse))
+        places.become(iterator, places.open_at(loader, place, rewind, _refuse))
         openings.rewind(openings.Earlier(*each) for each in openings.differing(now))
 
 
-def _wind_forward(iterator: Any, place: taps.Place) -> None:
+def _wind_forward(iterator: Any, place: places.Place) -> None:
     if not vars(iterator) or iterator._num_yielded > place["taken"]:
         raise Misfit("it was opened before the run was entered, or is not torch's own")
     _late(iterator).draws = Draws({}, place["draws"])
-    taps.load(iterator, place["taken"])
+    places.load(iterator, place["taken"])
     if mark_of(iterator) != (place["taken"], place["order"]):
         _refuse("gives other batches, or has other workers, than before")
 

@@ -8,35 +8,24 @@ import functools
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from runmgr import patching, pulse
-from runmgr.objects.loaders import batches, components, draws, orders
+from runmgr import patching
+from runmgr.objects.loaders import components, draws, orders
 from runmgr.objects.loaders.orders import Order
 from runmgr.objects.loaders.pools import LOST, Pool, Worker, seconds_to_load
 
-Place = dict[str, Any]
 Memory = dict[str, Any]  # What persistent workers carry from one pass to the next.
 
 MEMORY = "runmgr_workers"  # An attribute of a loader: what its next workers are to start from.
 _POOL = "runmgr_pool"  # An attribute of an iterator.
 _PLAIN_ITER = DataLoader.__iter__
-_FOR_ONE_PASS = {"persistent_workers": False}
 
-_OTHER_ORDER = (
-    "has another order than before the stop, so this pass repeats some samples and misses others. "
-    "Either the dataset has changed, or the sampler depends on something outside the program."
-)
-OTHER_BATCH = (
-    "gives another batch here than before the stop. Either the data has changed, or it depends on "
-    "something that a resume does not restore, such as a file or the clock."
-)
-_WORTH_LOADING = 60.0  # Seconds, to be sure of a dataset whose next batch looks right anyway.
-_DRIFTS = (
+DRIFTS = (
     "{} changes inside its workers, and the new ones lack those changes. If they are only a cache, "
     "training is as it would have been"
 )
@@ -161,7 +150,7 @@ def changed(loader: Any, settings: dict[str, Any]) -> Iterator[None]:
         held.update(before)
 
 
-def _through(loader: Any, tap: Any) -> dict[str, Any]:
+def through(loader: Any, tap: Any) -> dict[str, Any]:
     # Any order is one that `in_order=False` might give, but only this one can be resumed.
     return {"sampler" if loader.batch_sampler is None else "batch_sampler": tap, "in_order": True}
 
@@ -169,7 +158,7 @@ def _through(loader: Any, tap: Any) -> dict[str, Any]:
 # Workers.
 
 
-def _workers(iterator: Any, taken: int, goes_on: bool) -> list[Worker]:
+def workers_after(iterator: Any, taken: int, goes_on: bool) -> list[Worker]:
     """Each one's state after that many batches. Unless the pass `goes_on`, what a worker was sent
     since is still to be loaded, and thrown away."""
     tap, pool, found = iterator._index_sampler, vars(iterator)[_POOL], []
@@ -190,7 +179,7 @@ def memory_of(loader: Any) -> Memory | None:
     if pool is None:  # They were started before the run was entered.
         return {"seed": None, "workers": [(LOST, [])] * loader.num_workers}
     if pool.counts_batches:
-        workers = _workers(iterator, iterator._num_yielded, goes_on=False)
+        workers = workers_after(iterator, iterator._num_yielded, goes_on=False)
     else:
         ends = (pool.read(each, tap.passes, loader) if tap else None for each in range(pool.size))
         workers = [
@@ -231,7 +220,7 @@ def _remembered(loader: Any, memory: Memory) -> list[Worker] | None:
             "their stream in mid-pass, or keep an iterator. Set persistent_workers=False."
         )
     elif seconds_to_load(workers, 0) is not None:
-        listener.on_doubt(_DRIFTS.format(type(loader.dataset).__name__))
+        listener.on_doubt(DRIFTS.format(type(loader.dataset).__name__))
     return [(state, list(to_load)) for state, to_load in workers]
 
 
@@ -247,7 +236,7 @@ def _start_idle(loader: Any, memory: Memory, first: list[Worker] | None) -> None
     (tap := Tap(loader)).seed = draws.frozen(generator)
     remembered = _remembered(loader, memory)
     watch.first = first or remembered
-    with changed(loader, _through(loader, tap) | {"generator": generator}):
+    with changed(loader, through(loader, tap) | {"generator": generator}):
         loader._iterator = loader._get_iterator()
 
 
@@ -279,7 +268,7 @@ def with_pool(start: Callable[[Any], Any], loader: Any) -> Any:
 # Opening a pass.
 
 
-def _instead_of_loading(iterator: Any, times: int, action: Callable[[Any], Any]) -> None:
+def instead_of_loading(iterator: Any, times: int, action: Callable[[Any], Any]) -> None:
     reference = weakref.ref(iterator)  # A cycle would keep its workers alive.
 
     def next_data() -> Any:
@@ -287,14 +276,14 @@ def _instead_of_loading(iterator: Any, times: int, action: Callable[[Any], Any])
         if not (times := times - 1):
             del vars(reference())["_next_data"]
             if action is not _send_and_load:
-                _send_when_asked(reference())
+                send_when_asked(reference())
         return action(reference())
 
     if times:
         iterator._next_data = next_data
 
 
-def _send(iterator: Any) -> None:
+def send(iterator: Any) -> None:
     """Give the workers their first indices, if that has been put off."""
     tap = iterator._index_sampler
     if tap.on_request:
@@ -307,16 +296,16 @@ def _send(iterator: Any) -> None:
 
 
 def _send_and_load(iterator: Any) -> Any:
-    _send(iterator)
+    send(iterator)
     return iterator._next_data()
 
 
-def _send_when_asked(iterator: Any) -> None:
+def send_when_asked(iterator: Any) -> None:
     if iterator._index_sampler.on_request:
-        _instead_of_loading(iterator, 1, _send_and_load)
+        instead_of_loading(iterator, 1, _send_and_load)
 
 
-def _open(loader: Any, order: Order, is_held: bool, first: list[Worker] | None = None) -> Any:
+def open_with(loader: Any, order: Order, is_held: bool, first: list[Worker] | None = None) -> Any:
     """With `is_held`, workers get no index until a batch is asked for."""
     memory = memory_of(loader)
     if memory and loader._iterator is None and is_persistent(loader):
@@ -328,9 +317,9 @@ def _open(loader: Any, order: Order, is_held: bool, first: list[Worker] | None =
     tap.order, tap.memory, watch.first = order, memory, first if kept is None else None
     tap.on_request = order.draw_early if is_held and tap.workers and tap.is_indexed else None
     components.attributes(kept).pop("_next_data", None)
-    with changed(loader, _through(loader, tap)):
+    with changed(loader, through(loader, tap)):
         iterator = _PLAIN_ITER(loader)
-    _send_when_asked(iterator)
+    send_when_asked(iterator)
     if not (tap.is_indexed or tap.workers or watch.is_in_stream):
         fetcher = vars(iterator)["_dataset_fetcher"]
         fetcher.fetch = functools.partial(
@@ -354,7 +343,7 @@ def open_anew(loader: Any) -> Any:
     if not is_plain(loader):
         return _PLAIN_ITER(loader)
     # A resume may open a pass only to skip most of it.
-    return _open(loader, Order(loader), is_held=watch.listeners[-1].is_replaying())
+    return open_with(loader, Order(loader), is_held=watch.listeners[-1].is_replaying())
 
 
 @contextmanager
@@ -375,164 +364,3 @@ def inside_a_stream() -> Iterator[None]:
         yield
     finally:
         watch.is_in_stream = before
-
-
-# The place of an iterator.
-
-
-def has_more(iterator: Any) -> bool:
-    """Of a map-style loader. Without workers, this draws the next batch's indices."""
-    tap = iterator._index_sampler
-    is_drawn_here = tap.on_request or not tap.workers
-    return bool(tap.order.has_more() if is_drawn_here else tap.order.count > iterator._num_yielded)
-
-
-def _upcoming(iterator: Any) -> tuple[int, batches.Digest] | None:
-    """The size and digest of the next batch from the workers. It stays where torch will find it."""
-    tap = iterator._index_sampler
-    _send(iterator)
-    if iterator._shutdown or (waiting := iterator._task_info).get(iterator._rcvd_idx) is None:
-        return None
-    while len(waiting[iterator._rcvd_idx]) < 2:
-        number, batch = iterator._get_data()
-        iterator._tasks_outstanding -= 1
-        waiting[number] += (batch,)
-    taken = tap.order.count - (iterator._send_idx - iterator._rcvd_idx)
-    size = tap.order.after(taken + 1).samples - tap.order.after(taken).samples
-    batch = waiting[iterator._rcvd_idx][1]
-    return size, [] if isinstance(batch, torch._utils.ExceptionWrapper) else batches.digest(batch)
-
-
-def place_of(iterator: Any, held: int = 0, waits: bool = True) -> Place:
-    """`held`: how many of the batches that it has given are yet unused. With `waits`, it waits for
-    the workers' next batch, by which a resume can check itself."""
-    tap, taken = iterator._index_sampler, iterator._num_yielded - held
-    order, has_pool = tap.order, tap.is_indexed and tap.workers
-    drawn = order.after(taken) if tap.is_indexed else orders.Drawn(None, 0, 0)
-    return {
-        "taken": taken,
-        "samples": drawn.samples,
-        "order": drawn.order,
-        "drawn": order.samples_drawn(),
-        "opening": order.opening,
-        "draws": order.draws.to_record(),
-        "memory": tap.memory,
-        "workers": tap.workers,
-        "states": _workers(iterator, taken, goes_on=True) if has_pool else [],
-        "upcoming": _upcoming(iterator) if has_pool and waits and not held else None,
-        "last": tap.last[1] if held and tap.last else None,
-    }
-
-
-def place_by_count(taken: int, samples: int, loader: Any) -> Place:
-    """A place of which only the counts are known, so that nothing can be compared."""
-    unknown = dict.fromkeys(("order", "draws", "memory", "upcoming", "last"))
-    known = {"taken": taken, "in_pass": taken, "samples": samples, "workers": loader.num_workers}
-    return unknown | known | {"opening": {}, "states": [], "drawn": 0}
-
-
-def open_at(
-    loader: Any,
-    place: Place,
-    rewind: Callable[[], None],
-    report: Callable[[str], None],
-    sampler: Iterable[Any] | None = None,
-) -> Any:
-    """An iterator that stands at the place, for which no earlier batch is loaded if that works.
-
-    `rewind` puts the samplers as they were when the pass began. `sampler` stands in for the
-    loader's own in this pass.
-    """
-    listener, has_same_workers = watch.listeners[-1], place["workers"] == loader.num_workers
-    if not has_same_workers:
-        listener.on_change(other_workers(place["workers"], loader.num_workers))
-
-    def begin(first: list[Worker] | None) -> Any:
-        rewind()
-        start_from(loader, place["memory"] if has_same_workers else None)
-        draws.put(place["opening"], orders.generators_of(loader))
-        order = Order(loader, place["draws"])
-        settings = {} if sampler is None else _through(loader, sampler) | _FOR_ONE_PASS
-        with changed(loader, settings):
-            return _open(loader, order, True, first)
-
-    def is_right(iterator: Any) -> bool:
-        if not (place["upcoming"] and has_same_workers) or not (found := _upcoming(iterator)):
-            return True
-        return found[0] != place["upcoming"][0] or batches.is_same(found[1], place["upcoming"][1])
-
-    must_load = isinstance(loader.dataset, IterableDataset)
-    must_load |= has_same_workers and any(state == LOST for state, _ in place["states"])
-    seconds = seconds_to_load(place["states"], place["taken"]) if has_same_workers else None
-    must_load |= seconds is not None and seconds <= _WORTH_LOADING
-    if not must_load:
-        iterator = begin(place["states"] if has_same_workers else None)
-        found = iterator._index_sampler.order.skip(place["samples"], place["taken"])
-        if place["order"] not in (None, found):
-            report(_OTHER_ORDER)
-        else:
-            must_load = not is_right(iterator)
-    if seconds is not None and not must_load:
-        listener.on_doubt(_DRIFTS.format(type(loader.dataset).__name__))
-    if must_load:  # The dataset changes in its workers, in a way that they have not noted.
-        iterator = None
-        iterator = begin(None)
-        listener.on_loading(place["taken"])
-        if not load(iterator, place["taken"]) or not is_right(iterator):
-            report(OTHER_BATCH)
-    tap = iterator._index_sampler
-    if tap.is_indexed:
-        _draw_as_far(tap, place)
-    if not tap.order.draws.is_whole:
-        listener.on_doubt()
-    watch.placed.add(loader)
-    iterator._num_yielded = place["taken"]
-    return iterator
-
-
-def give_blanks(iterator: Any, count: int) -> None:
-    """Have it give None that many times, by which whatever wraps it comes to its own place."""
-    iterator._num_yielded -= count
-    _instead_of_loading(iterator, count, lambda iterator: None)
-
-
-def _draw_as_far(tap: Tap, place: Place) -> None:
-    """No further than before the stop, as the sampler's stored state is from there."""
-    assert tap.order
-    tap.order.draw_up_to(place["drawn"])
-    if place["last"] and not tap.workers:  # A batch that was loaded ahead gets the same numbers.
-        tap.note_each_load()
-        draws.put(place["last"], tap.last[0] if tap.last else {})
-
-
-def load(iterator: Any, taken: int) -> bool:
-    while iterator._num_yielded < taken:
-        pulse.beat()
-        if next(iterator, iterator) is iterator:
-            return False
-    return True
-
-
-def become(iterator: Any, other: Any) -> None:
-    """Give an iterator that the program holds all that the other one is."""
-    if other is iterator:
-        return
-    if type(other) is not type(iterator):
-        iterator.__class__, other.__class__ = type(other), type(iterator)
-    iterator.__dict__, other.__dict__ = vars(other), vars(iterator) or {"_shutdown": True}
-    loader = iterator._index_sampler.loader
-    if loader._iterator is other:
-        loader._iterator = iterator
-    _register_workers(iterator, other)
-    _send_when_asked(iterator)
-
-
-def _register_workers(*iterators: Any) -> None:
-    """torch knows an iterator's workers by its address."""
-    signals = torch.utils.data._utils.signal_handling
-    for each in iterators:
-        with suppress(ValueError):
-            signals._remove_worker_pids(id(each))
-    for each in iterators:
-        if vars(each).get("_worker_pids_set"):
-            signals._set_worker_pids(id(each), tuple(worker.pid for worker in each._workers))
