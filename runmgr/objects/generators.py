@@ -1,7 +1,7 @@
 """A generator's variables, its loops and its `yield`: reading them, and bringing one there.
 
-One that the program has is run up to that `yield`, so that it opens its files again. Any other is
-made from its function and set down there, which runs none of its code.
+One that the program has is run up to that `yield`, so that it opens its files again, and is set
+down there if that is too far. Any other is made from its function and set down, which runs no code.
 """
 
 import ctypes
@@ -85,8 +85,19 @@ def advance(generator: GeneratorType, offset: int | str) -> None:
         if offset_of(generator) in (offset, "ended", "running"):
             break
         next(generator, None)
-    if offset_of(generator) != offset:
+    if offset_of(generator) == offset:
+        return
+    loops = _loops_around(generator.gi_code, offset) if isinstance(offset, int) else 0
+    is_free = generator.gi_suspended and can_be_made(generator)
+    if not (is_free and _layout_at(generator.gi_code, offset, loops)):
         raise Misfit("it is a generator that does not come to the same `yield` again")
+    _set_down(generator, offset, loops, ())
+
+
+def _loops_around(code: CodeType, offset: int) -> int:
+    """Each `for`, and a `yield from`, keeps an iterator on the stack."""
+    steps = (each for each in dis.get_instructions(code) if each.opname in ("FOR_ITER", "SEND"))
+    return sum(each.offset < offset < each.argval for each in steps)
 
 
 # Making one anew.
@@ -174,13 +185,17 @@ def _set_down(generator: Any, offset: Any, loops: int, exits: Sequence[int]) -> 
             "it is a generator that training has made, and it stands inside a `with`, an `except` "
             "or an expression. Make it before the loop, or `yield` outside those."
         )
+    held = stacks.values(frame, generator) if generator.gi_suspended else []
+    for index in range(len(held)):
+        stacks.replace(frame, index, None)  # This lets go of what was there.
     for index, slot in enumerate(slots):
         stacks.local(frame, slot).value = 0
         # A file that is opened again is closed as the generator lets go of it.
         value = io.BytesIO().__exit__ if index in exits else ENDED
         stacks.write(stacks.local(frame, slot), None, value)
     stacks.word_of(generator, layout.instruction).value += offset - frame.f_lasti
-    stacks.word_of(generator, layout.instruction + 1).value += len(slots) * layout.per_value
+    growth = len(slots) - len(held)
+    stacks.word_of(generator, layout.instruction + 1).value += growth * layout.per_value
     ctypes.c_byte.from_address(id(generator) + layout.state_at).value = layout.state
 
 

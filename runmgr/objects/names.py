@@ -7,13 +7,17 @@ from typing import Any
 
 import xxhash
 
+_NAMED = type, types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType
+
 
 def class_name(kind: Any) -> str:
-    return f"{kind.__module__}:{kind.__qualname__}"
+    """Or a function's. One such as `str.strip` has its module only through its class."""
+    owner = kind.__objclass__ if type(kind) is types.MethodDescriptorType else kind
+    return f"{owner.__module__}:{kind.__qualname__}"
 
 
 def is_named_code(value: Any) -> bool:
-    return issubclass(type(value), type | types.FunctionType | types.BuiltinFunctionType)
+    return issubclass(type(value), _NAMED)
 
 
 def description(value: Any) -> str:
@@ -23,7 +27,7 @@ def description(value: Any) -> str:
     if isinstance(value, types.FunctionType) and by_name(class_name(value)) is not value:
         return f"code {value.__module__}:{value.__code__.co_qualname}"  # A wrapper's true name.
     if is_named_code(value):
-        return f"code {value.__module__}:{value.__qualname__}"
+        return f"code {class_name(value)}"
     return class_name(type(value))
 
 

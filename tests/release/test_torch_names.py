@@ -172,6 +172,7 @@ OTHERS = {
     "__getitems__",
     "__main__",
     "__members__",
+    "__objclass__",
     "__metadata__",
     "__pycache__",
     "__self__",

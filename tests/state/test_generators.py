@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import heapq
+import itertools
 from types import SimpleNamespace
 
 import pytest
@@ -198,6 +199,41 @@ def test_another_function_s_generator_in_its_place_is_not_taken_for_it():
                 items = sums() if step == 1 else items
                 seen.append(next(items, None))
                 tick()
+        return seen
+
+    assert_exact(training)
+
+
+@pytest.mark.parametrize("warm_up", [nested, counting_in_a_cell])
+@pytest.mark.parametrize("is_delegating", [False, True])
+def test_one_of_the_set_up_is_set_down_at_a_yield_that_is_far_off(warm_up, is_delegating):
+    def phases():
+        for _ in range(8000):
+            yield from warm_up()
+        for factor in (2, 3):
+            if is_delegating:
+                yield from passing_on(iter(ITEMS))
+            for item in ITEMS:
+                yield item * factor
+
+    def training(run, tick):
+        items, seen = phases(), []
+        for step in run.steps(until=6):
+            seen += itertools.islice(items, 8000 * len([*warm_up()]) if step == 1 else 1)
+            del seen[:-5]
+            tick()
+        return repr(seen)
+
+    assert_exact(training, places=5)
+
+
+def test_a_method_such_as_str_strip_comes_back():
+    def training(run, tick):
+        words, seen = None, []
+        for _ in run.steps(until=4):
+            words = words or map(str.upper, map(str.strip, [" a", "b ", "c", "d"]))
+            seen.append(next(words))
+            tick()
         return seen
 
     assert_exact(training)
