@@ -19,10 +19,9 @@ _TOKEN = re.compile(r"token$")
 _OF_A_TOKENIZER = re.compile(
     r"(pad|cls|sep|mask|bos|eos|unk|image|stop|start|end|placeholder|initializer|special)_token$"
 )
-_SECRET = re.compile(
-    r"(secret|password|passwd|credentials?|authorization|(api|access|secret|private|wandb)_?key)$"
-)
-_LAST_WORD = re.compile(r"(?i)(token|secret|password|passwd|credentials?|authorization|key)[\W_]*$")
+_SECRETS = "secret|password|passwd|credentials?|authorization"
+_SECRET = re.compile(rf"({_SECRETS}|(api|access|secret|private|wandb)_?key)$")
+_LAST_WORD = re.compile(rf"(?i)(token|{_SECRETS}|key)[\W_]*$")  # Quick, as it needs no `spelled`.
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
 _VALUE = re.compile(r"((Bearer|Basic) )?[!-~]+")
 # What is one under any name: tokens with a well-known prefix, and parts of a URL.
