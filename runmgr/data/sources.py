@@ -173,10 +173,7 @@ def trial(data: Any) -> openings.Trial:
 def own_generators(data: Any) -> dict[str, Any]:
     """Those of its loaders, and those that reading may draw from, as the steps may too."""
     found = {f"loader {index}": each.generator for index, each in enumerate(loaders_in(data))}
-    known = set(map(id, found.values()))
-    others = () if state_holder(data) is not None else readers(data)
-    found |= components.named(e for e in others if draws.has_state(e) and id(e) not in known)
-    return {name: each for name, each in found.items() if draws.has_state(each)}
+    return orders.with_others(found, () if state_holder(data) is not None else readers(data))
 
 
 def state_holder(data: Any) -> Any:

@@ -84,6 +84,10 @@ def origin(file: Any) -> tuple[str | None, list[Any] | None]:
     return path, words and [file.encoding, file.errors, iterators.fields(file).get(words[0])]
 
 
+def can_be_opened_again(file: Any) -> bool:
+    return type(position(file)) is int and origin(file)[1] is not None
+
+
 def again(live: Any, is_free: bool, path: str | None, options: list[Any] | None) -> Any:
     """The file that training had opened. `live` lies in its place, and may be another."""
     exists = bool(path and os.path.isfile(path))

@@ -199,6 +199,10 @@ class Edits:
         self.last: list[dict[str, Any]] = []  # The attributes, as the latest fetch left them.
         self.buffers: set[int] = set()  # By id: the containers whose length a fetch has changed.
 
+    def keep_buffers(self, stored: Iterable[Earlier]) -> None:
+        """Those of a checkpoint, which a later one must hold too."""
+        self.buffers |= {id(each.value) for each in stored if each.content is not None}
+
     @contextmanager
     def fetching(self, number: int, noted: list[Earlier]) -> Iterator[None]:
         """Note the edits before this batch, or repeat them if it is read again."""

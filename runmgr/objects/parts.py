@@ -570,7 +570,7 @@ def _set_function_attribute(function: Any, name: str, item: Any) -> None:
     _assign(function, name, item)
 
 
-def _globals(function: Any) -> dict[str, Any]:
+def globals_named_by(function: Any) -> dict[str, Any]:
     named = frames.globals_of(function.__code__) if is_users(function) else ()
     return {name: function.__globals__[name] for name in named if name in function.__globals__}
 
@@ -829,7 +829,7 @@ SHAPES: list[tuple[Any, Shape]] = [
         Shape(
             Treatment.CODE,
             Facet(_function_attributes, _set_function_attribute, dict.values),
-            Facet(_globals, lambda f, content: f.__globals__.update(content), dict.values),
+            Facet(globals_named_by, lambda f, content: f.__globals__.update(content), dict.values),
         ),
     ),
     (

@@ -233,7 +233,7 @@ class Unnamed:
         self.tracker.load_opening(named)
 
     def take_up_pass(self, sources: Iterable[Any], named: Mapping[str, Any]) -> None:
-        self.edits.buffers |= {id(each.value) for each in self.opening if each.content is not None}
+        self.edits.keep_buffers(self.opening)
         self.rewind_pass(named)
         self.opening = openings.note(sources)  # With those that had not changed by the checkpoint.
 

@@ -29,8 +29,9 @@ _ADDRESS_OR_DATE = re.compile(r" at 0x[0-9a-fA-F]+|\d{4}-\d\d-\d\d[T ]\d\d:\d\d[
 _NAMES_A_TIME = re.compile("time|elapsed|duration|latency|seconds|_at$")
 
 
-def digest(batch: Any) -> Digest:
-    return list(itertools.islice(_leaves(batch, 0, False), _MOST_LEAVES))
+def digest(batch: Any, may_wait: bool = True) -> Digest:
+    """Unless it `may_wait`, tensors on an accelerator are left out."""
+    return list(itertools.islice(_leaves(batch, 0, False, may_wait), _MOST_LEAVES))
 
 
 def is_same(a: Digest | None, b: Digest | None) -> bool:
@@ -45,20 +46,19 @@ def hashed(*values: Any) -> int:
     return xxhash.xxh3_64_intdigest(ascii(values).encode()) >> 12
 
 
-def _spread(size: int, most: int) -> list[int]:
-    return (
-        list(range(size)) if size <= most else [i * (size - 1) // (most - 1) for i in range(most)]
-    )
+def _spread(size: int, most: int) -> np.ndarray:
+    return np.arange(size) if size <= most else np.arange(most) * (size - 1) // (most - 1)
 
 
-def _leaves(value: Any, depth: int, is_time: bool) -> Iterator[int | None]:
+def _leaves(value: Any, depth: int, is_time: bool, may_wait: bool) -> Iterator[int | None]:
     kind = type(value)
     if value is None or kind is bool:
         yield hashed(value)
     elif kind in (int, float) or issubclass(kind, torch.Tensor | np.ndarray | np.generic):
         found = None
         with suppress(Exception):  # Sparse, nested, or without values.
-            found = _of_numbers(value, is_time)
+            is_at_hand = may_wait or not issubclass(kind, torch.Tensor) or value.is_cpu
+            found = _of_numbers(value, is_time) if is_at_hand else None
         yield found
     elif issubclass(kind, str):
         text = _ADDRESS_OR_DATE.sub("", str.__getitem__(value, slice(_MOST_VALUES)))
@@ -77,9 +77,9 @@ def _leaves(value: Any, depth: int, is_time: bool) -> Iterator[int | None]:
             return
         yield hashed(size)
         for index in _spread(len(items), _MOST_ITEMS):
-            yield from _leaves(items[index], depth + 1, is_time)
+            yield from _leaves(items[index], depth + 1, is_time, may_wait)
     elif services.is_whole(kind):  # Its attributes are caches, which using a batch may fill.
-        yield from _leaves(recipes.of(value), depth + 1, is_time)
+        yield from _leaves(recipes.of(value), depth + 1, is_time, may_wait)
     else:
         named = value if issubclass(kind, dict) else attributes(value)
         pairs = list(itertools.islice(dict.items(named), _MOST_LEAVES))
@@ -88,7 +88,7 @@ def _leaves(value: Any, depth: int, is_time: bool) -> Iterator[int | None]:
         yield hashed(kind.__name__)
         for key, item in pairs:
             yield from _leaves(
-                item, depth + 1, type(key) is str and bool(_NAMES_A_TIME.search(key))
+                item, depth + 1, type(key) is str and bool(_NAMES_A_TIME.search(key)), may_wait
             )
 
 
@@ -120,7 +120,7 @@ def _taken(tensor: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
 
 def _sample(tensor: torch.Tensor) -> np.ndarray:
     if tensor.numel() > _MOST_VALUES:
-        indices = torch.tensor(_spread(tensor.numel(), _MOST_VALUES), device=tensor.device)
+        indices = torch.as_tensor(_spread(tensor.numel(), _MOST_VALUES), device=tensor.device)
         tensor = _taken(tensor, indices)
     if tensor.is_floating_point() and tensor.itemsize < 4:  # NumPy lacks most of these.
         tensor = tensor.float()

@@ -5,6 +5,7 @@ import functools
 import gc
 import io
 import itertools
+import math
 import sys
 import types
 from collections import Counter, deque
@@ -17,12 +18,13 @@ import torch
 
 from runmgr.objects import frames, rng
 from runmgr.objects.iterators import is_iterator
-from runmgr.objects.parts import is_plain, is_users
+from runmgr.objects.parts import globals_named_by, is_plain, is_users
 from runmgr.usercode import is_users_file
 
 _MOST_PARTS = 200
-_MOST_ITEMS = 32  # Looked at in each container.
-_VALUES = (int, float, str, bytes, type(None), range, torch.Tensor, np.ndarray, np.generic)
+MOST_ITEMS = 32  # Looked at in each container.
+_ARRAYS = torch.Tensor, np.ndarray
+_VALUES = (int, float, str, bytes, type(None), range, *_ARRAYS, np.generic)
 _NO_PARTS = (*_VALUES, type, types.ModuleType, types.CodeType, torch.nn.Module)
 
 
@@ -36,9 +38,9 @@ def attributes(value: Any) -> dict[str, Any]:
 def _held_by(value: Any) -> Iterable[Any]:
     kind = type(value)
     if kind in (list, tuple):
-        return value[:_MOST_ITEMS]
+        return value[:MOST_ITEMS]
     if kind is dict:
-        return list(itertools.islice(value.values(), _MOST_ITEMS))
+        return list(itertools.islice(value.values(), MOST_ITEMS))
     if kind is types.FunctionType:
         return gc.get_referents(*value.__closure__ or ())
     if kind is types.BuiltinMethodType:
@@ -52,8 +54,8 @@ def _held_by(value: Any) -> Iterable[Any]:
     if kind is itertools.cycle:  # Its list makes sense only with its place, which nobody rewinds.
         return [each for each in gc.get_referents(value) if type(each) is not list]
     if kind in (types.MethodType, types.CellType) or (is_iterator(value) and not attributes(value)):
-        return gc.get_referents(value)[:_MOST_ITEMS]  # Only the collector sees into a zip.
-    return list(itertools.islice(attributes(value).values(), 2 * _MOST_ITEMS))
+        return gc.get_referents(value)[:MOST_ITEMS]  # Only the collector sees into a zip.
+    return list(itertools.islice(attributes(value).values(), 2 * MOST_ITEMS))
 
 
 def parts(*roots: Any, without: Iterable[Any] = ()) -> list[Any]:
@@ -75,8 +77,7 @@ def called_on(value: Any) -> list[Any]:
         return [_function_of(each) for name, each in members if name != "__init__"]
     if not is_users(value):
         return []
-    code, space = value.__code__, value.__globals__
-    found = [space[name] for name in frames.globals_of(code) if name in space]
+    code, found = value.__code__, list(globals_named_by(value).values())
     names = [name for each in (code, *frames.nested(code)) for name in each.co_names]
     owners = (each for each in found if issubclass(type(each), type | types.ModuleType))
     spaces = [vars(each) for each in owners if is_users(each)]
@@ -102,6 +103,17 @@ def arrays(found: Sequence[Any]) -> list[Any]:
     every = {id(each): each for each in held if type(each) in (np.ndarray, torch.Tensor)}
     known = set(map(id, found))
     return [each for key, each in every.items() if key not in known]
+
+
+def size(found: Iterable[Any], without: Iterable[Any]) -> int:
+    """In bytes: these parts, and the values that they hold."""
+    values = {id(each): each for part in found for each in (part, *_held_by(part))}
+    for each in without:
+        values.pop(id(each), None)
+    return sum(
+        math.prod(e.shape) * e.itemsize if issubclass(type(e), _ARRAYS) else sys.getsizeof(e)
+        for e in values.values()
+    )
 
 
 def named(values: Iterable[Any]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from torch.utils.data import IterableDataset
 from runmgr import pulse
 from runmgr.objects import openings
 from runmgr.objects.loaders import components, draws
+from runmgr.objects.loaders.batches import Digest
 from runmgr.objects.loaders.draws import Draws
 
 
@@ -70,13 +71,18 @@ def held_generators(loader: Any) -> dict[str, Any]:
 
 def generators_of(loader: Any) -> dict[str, Any]:
     """Those, and any other that its samplers' or its stream's code can reach."""
-    held = held_generators(loader)
     is_stream = isinstance(loader.dataset, IterableDataset)
     reached = (
         components.with_globals(components.parts(loader.dataset)) if is_stream else _reached(loader)
     )
+    return with_others(held_generators(loader), reached)
+
+
+def with_others(held: dict[str, Any], reached: Iterable[Any]) -> dict[str, Any]:
+    """The generators among both. Only the first have names so far."""
     known = set(map(id, held.values()))
-    return held | components.named(e for e in reached if draws.has_state(e) and id(e) not in known)
+    others = components.named(e for e in reached if draws.has_state(e) and id(e) not in known)
+    return {name: each for name, each in held.items() if draws.has_state(each)} | others
 
 
 def batch_size_of(loader: Any) -> int | None:
@@ -100,11 +106,13 @@ class Order:
         """With the `record` of its draws, it is a pass that an earlier attempt has begun."""
         own = generators_of(loader)
         self.noted = openings.note(opening_sources(loader))
+        self.edits = openings.Edits()
+        self.given: Digest | None = None  # Of a stream's latest batch.
         self.draws = Draws(own, record)
         self.opening = draws.snapshot(own)
         self.count = 0  # Of the batches that have been given out, or skipped.
         self.is_batched = loader.batch_sampler is not None
-        self._size, self._drops_last = (
+        self.size, self._drops_last = (
             batch_size_of(loader),
             getattr(loader.batch_sampler, "drop_last", False),
         )
@@ -183,7 +191,7 @@ class Order:
         return None if left > 0 else self._latest[-1].order
 
     def _begin_with(self, rest: list[Any]) -> None:
-        if not (size := self._size):
+        if not (size := self.size):
             self._early.appendleft(rest)
             return
         flat = itertools.chain(rest, *self._early, itertools.chain.from_iterable(self._indices))

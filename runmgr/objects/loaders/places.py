@@ -14,6 +14,7 @@ from runmgr.objects.loaders.pools import LOST, Worker, seconds_to_load
 from runmgr.objects.loaders.taps import Tap
 
 Place = dict[str, Any]
+Stream = tuple[Any, bool]  # An IterableDataset's iterator, and whether it has ended.
 
 _FOR_ONE_PASS = {"persistent_workers": False}
 _OTHER_ORDER = (
@@ -68,6 +69,9 @@ def place_of(iterator: Any, held: int = 0, waits: bool = True) -> Place:
         "states": taps.workers_after(iterator, taken, goes_on=True) if has_pool else [],
         "upcoming": _upcoming(iterator) if has_pool and waits and not held else None,
         "last": tap.last[1] if held and tap.last else None,
+        "given": order.given,
+        "size": order.size,
+        "edits": dict(order.edits.log),
     }
 
 
@@ -84,11 +88,12 @@ def open_at(
     rewind: Callable[[], None],
     report: Callable[[str], None],
     sampler: Iterable[Any] | None = None,
+    stream: Stream | None = None,
 ) -> Any:
     """An iterator that stands at the place, for which no earlier batch is loaded if that works.
 
     `rewind` puts the samplers as they were when the pass began. `sampler` stands in for the
-    loader's own in this pass.
+    loader's own in this pass, and a `stream` that stands at the place for its dataset's.
     """
     listener, has_same_workers = taps.watch.listeners[-1], place["workers"] == loader.num_workers
     if not has_same_workers:
@@ -99,11 +104,16 @@ def open_at(
         taps.start_from(loader, place["memory"] if has_same_workers else None)
         draws.put(place["opening"], orders.generators_of(loader))
         order = Order(loader, place["draws"])
+        order.edits.log = dict(place.get("edits", {}))
         settings = {} if sampler is None else taps.through(loader, sampler) | _FOR_ONE_PASS
+        settings |= {"dataset": _Open(stream[0])} if stream else {}
         with taps.changed(loader, settings):
             return taps.open_with(loader, order, True, first)
 
     def is_right(iterator: Any) -> bool:
+        order = iterator._index_sampler.order
+        if place.get("given") and has_same_workers and order.size == place["size"]:
+            return batches.is_same(order.given, place["given"])
         if not (place["upcoming"] and has_same_workers) or not (found := _upcoming(iterator)):
             return True
         return found[0] != place["upcoming"][0] or batches.is_same(found[1], place["upcoming"][1])
@@ -112,6 +122,8 @@ def open_at(
     must_load |= has_same_workers and any(state == LOST for state, _ in place["states"])
     seconds = seconds_to_load(place["states"], place["taken"]) if has_same_workers else None
     must_load |= seconds is not None and seconds <= _WORTH_LOADING
+    if stream:
+        return _going_on(begin(None), place, stream)
     if not must_load:
         iterator = begin(place["states"] if has_same_workers else None)
         found = iterator._index_sampler.order.skip(place["samples"], place["taken"])
@@ -134,6 +146,25 @@ def open_at(
         listener.on_doubt()
     taps.watch.placed.add(loader)
     iterator._num_yielded = place["taken"]
+    return iterator
+
+
+class _Open(IterableDataset[Any]):
+    """Stands in for a dataset whose own `__iter__` might have its iterator start over."""
+
+    def __init__(self, samples: Any) -> None:
+        self._samples = samples
+
+    def __iter__(self) -> Any:
+        return self._samples
+
+
+def _going_on(iterator: Any, place: Place, stream: Stream) -> Any:
+    tap, fetcher = iterator._index_sampler, iterator._dataset_fetcher
+    iterator._dataset = fetcher.dataset = tap.loader.dataset
+    iterator._num_yielded = tap.order.count = place["taken"]
+    fetcher.ended, tap.order.given = stream[1], place["given"]
+    tap.order.edits.last = [{} for _ in tap.order.noted]  # Any may have been edited.
     return iterator
 
 
@@ -171,7 +202,7 @@ def become(iterator: Any, other: Any) -> None:
     if loader._iterator is other:
         loader._iterator = iterator
     _register_workers(iterator, other)
-    taps.send_when_asked(iterator)
+    taps.attach(iterator)
 
 
 def _register_workers(*iterators: Any) -> None:

@@ -19,6 +19,7 @@ from torch.utils.data.dataloader import _DatasetKind
 
 from runmgr.objects import openings, parts, services
 from runmgr.objects.loaders import components, draws
+from runmgr.objects.loaders.components import MOST_ITEMS
 
 # A worker's state, or None for that of a new one; and the batches that it loads after that.
 Worker = tuple[dict[str, Any] | None, list[Any]]
@@ -26,7 +27,6 @@ Worker = tuple[dict[str, Any] | None, list[Any]]
 _SLOT = 1 << 16  # Bytes.
 _HEADER = struct.Struct("qq")  # Which state it is, and its length.
 _DRIFT = "drift"  # In a state that lacks something: the seconds that a batch takes to load.
-_MOST_ITEMS = 32  # Compared in each container.
 LOST: dict[str, Any] = {"is_lost": True}
 
 
@@ -78,9 +78,12 @@ class _Drift:
             if parts.is_users(each if type(each) is FunctionType else type(each))
         }
         self._containers = [each for each in owners.values() if type(each) in parts.CONTENT_TYPES]
-        self._arrays = components.arrays(list(owners.values()))[:_MOST_ITEMS]
+        self._arrays = components.arrays(list(owners.values()))[:MOST_ITEMS]
         self._numbers = None if keeps_numbers else _numbers(self._users)
         self._marks: list[Any] | None = None  # After the first batch, which may open files.
+
+    def has_new_iterators(self) -> bool:
+        return bool(_moving(self._owners) - self._moving)
 
     def look(self) -> None:
         if self.is_seen:
@@ -90,11 +93,11 @@ class _Drift:
         )
         marks: list[Any] = [_mark(each) for each in held if type(each) not in (int, float)]
         for each in self._containers:
-            first = itertools.islice(each.values() if isinstance(each, dict) else each, _MOST_ITEMS)
+            first = itertools.islice(each.values() if isinstance(each, dict) else each, MOST_ITEMS)
             marks.append((len(each), *map(_mark, first)))
         marks += map(openings.stamp, self._arrays)
         self._marks = marks if self._marks is None else self._marks
-        self.is_seen = marks != self._marks or bool(_moving(self._owners) - self._moving)
+        self.is_seen = marks != self._marks or self.has_new_iterators()
         if self._numbers is not None:
             self._numbers = (now := _numbers(self._users)) | self._numbers
             self.is_seen |= self._numbers != self._numbers | now
@@ -177,7 +180,7 @@ class _Recorder:
         state, self._to_load = self._pool.first[self._worker]
         self._owners = owners = _owners(dataset, collate)
         self._generators = {name: each for name, each in owners.items() if draws.has_state(each)}
-        self._moving, self._drift = _moving(owners), _Drift(owners, self._pool.is_persistent)
+        self._drift = _Drift(owners, self._pool.is_persistent)
         # A copy touches every item, and so every page that the worker shares with its parent.
         has_lists = self._pool.is_persistent and isinstance(dataset, IterableDataset)
         self._lists = {k: v[:] for k, v in owners.items() if has_lists and type(v) is list}
@@ -233,9 +236,7 @@ class _Recorder:
             for name, then in self._lists.items()
             if list(map(id, now := self._owners[name])) != list(map(id, then))
         }
-        if _moving(self._owners) - self._moving or not all(
-            map(parts.are_constants, lists.values())
-        ):
+        if self._drift.has_new_iterators() or not all(map(parts.are_constants, lists.values())):
             return LOST
         return state | {"numbers": _numbers(self._owners), "lists": lists}
 

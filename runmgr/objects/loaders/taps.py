@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from runmgr import patching
-from runmgr.objects.loaders import components, draws, orders
+from runmgr.objects.loaders import batches, components, draws, orders
 from runmgr.objects.loaders.orders import Order
 from runmgr.objects.loaders.pools import LOST, Pool, Worker, seconds_to_load
 
@@ -80,6 +80,7 @@ class Tap:
         self.sampler = loader._index_sampler
         self.bind(loader)
         self.is_indexed = not isinstance(loader.dataset, IterableDataset)
+        self.is_followed = False  # Whether it reads a stream, and no caller keeps its place.
         self.workers: int = loader.num_workers
         self.order: Order | None = None  # None while workers start with no pass to work on.
         self.memory: Memory | None = None  # As this pass began.
@@ -276,7 +277,7 @@ def instead_of_loading(iterator: Any, times: int, action: Callable[[Any], Any]) 
         if not (times := times - 1):
             del vars(reference())["_next_data"]
             if action is not _send_and_load:
-                send_when_asked(reference())
+                attach(reference())
         return action(reference())
 
     if times:
@@ -300,11 +301,6 @@ def _send_and_load(iterator: Any) -> Any:
     return iterator._next_data()
 
 
-def send_when_asked(iterator: Any) -> None:
-    if iterator._index_sampler.on_request:
-        instead_of_loading(iterator, 1, _send_and_load)
-
-
 def open_with(loader: Any, order: Order, is_held: bool, first: list[Worker] | None = None) -> Any:
     """With `is_held`, workers get no index until a batch is asked for."""
     memory = memory_of(loader)
@@ -316,20 +312,33 @@ def open_with(loader: Any, order: Order, is_held: bool, first: list[Worker] | No
     tap.passes += 1
     tap.order, tap.memory, watch.first = order, memory, first if kept is None else None
     tap.on_request = order.draw_early if is_held and tap.workers and tap.is_indexed else None
+    tap.is_followed = not (tap.is_indexed or watch.is_in_stream)
     components.attributes(kept).pop("_next_data", None)
     with changed(loader, through(loader, tap)):
         iterator = _PLAIN_ITER(loader)
-    send_when_asked(iterator)
-    if not (tap.is_indexed or tap.workers or watch.is_in_stream):
-        fetcher = vars(iterator)["_dataset_fetcher"]
-        fetcher.fetch = functools.partial(
-            _load_from_stream, type(fetcher).fetch, weakref.ref(fetcher), order
-        )
+    attach(iterator)
     return iterator
 
 
-def _load_from_stream(fetch: Any, fetcher: Any, order: Order, indices: Any) -> Any:
-    return order.draws.call(order.count + 1, lambda: fetch(fetcher(), indices))
+def attach(iterator: Any) -> None:
+    """Put our calls between the iterator and its loading, where it needs any."""
+    tap, reference = iterator._index_sampler, weakref.ref(iterator)
+    if tap.on_request:
+        instead_of_loading(iterator, 1, _send_and_load)
+    elif tap.is_followed:
+        iterator._next_data = lambda: _load_from_stream(reference())
+
+
+def _load_from_stream(iterator: Any) -> Any:
+    """A resume may have to read it again, and then needs to know if that has worked."""
+    order, load = iterator._index_sampler.order, lambda: type(iterator)._next_data(iterator)
+    if iterator._num_workers:
+        batch = load()
+    else:
+        with order.edits.fetching(order.count, order.noted):
+            batch = order.draws.call(order.count + 2, load)  # Call 1 is the sampler's.
+    order.given = batches.digest(batch, may_wait=False)
+    return batch
 
 
 @functools.wraps(_PLAIN_ITER)

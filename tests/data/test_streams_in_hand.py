@@ -1,0 +1,135 @@
+"""An iterator over a stream's DataLoader, on which the steps call `next` themselves."""
+
+import csv
+import os
+import random
+import sqlite3
+from pathlib import Path
+
+import numpy as np
+import pytest
+from torch.utils.data import DataLoader, IterableDataset
+
+from runmgr import Run
+from tests import stops
+from tests.data.attempts import WithoutRunmgr, assert_exact, attempt, plain_loop
+
+
+class Stream(IterableDataset):
+    def __init__(self, samples):
+        self.samples, self.stride, self.weights, self.buffer = samples, 1, [0.5, 0.5], []
+
+    def __iter__(self):
+        return self.samples(self)
+
+
+def from_csv():
+    """No checkpoint can hold this iterator."""
+    return (int(row[0]) for row in csv.reader(map(str, range(13))))
+
+
+def strided(stream, numbers=lambda: range(13)):
+    yield from (each for each in numbers() if each % stream.stride == 0)
+
+
+def buffered(stream, numbers=lambda: range(13)):
+    for each in numbers():
+        stream.buffer.append(each)
+        if len(stream.buffer) > 3:
+            yield stream.buffer.pop(random.randrange(4))
+
+
+def mixed(stream):
+    sources = iter(range(99)), iter(range(100, 199))
+    for _ in range(9):
+        yield next(random.choices(sources, stream.weights)[0])
+
+
+def averaged(stream):
+    total = 0
+    for _ in range(9):
+        yield (total := total / 2 + stream.weights[0])
+
+
+def connected(stream):
+    stream.connection = sqlite3.connect(":memory:")
+    for each in range(9):
+        yield stream.connection.execute("select ?", (each,)).fetchone()[0]
+    stream.connection.close()
+
+
+def stored_at_first(stream):
+    yield from strided(stream)
+    yield from from_csv()
+
+
+def taking(samples, steps=9, **options):
+    def loop(run):
+        loader = DataLoader(stream := Stream(samples), 2, **options)
+        batches = iter(loader)
+        for step in range(1, steps + 1) if type(run) is WithoutRunmgr else run.steps(until=steps):
+            if (batch := next(batches, None)) is None:
+                batch = next(batches := iter(loader))
+            stream.stride, stream.weights[0] = 1 + step % 3, random.random() ** 9 + step % 2 * 9
+            yield batch
+
+    return loop
+
+
+STREAMS = {
+    "a number that steps assign": strided,
+    "a list that steps change": mixed,
+    "a sum of what steps gave": averaged,
+    "a buffer": buffered,
+    "a connection": connected,
+    "that number, in a replay": lambda stream: strided(stream, from_csv),
+    "that buffer, in a replay": lambda stream: buffered(stream, from_csv),
+}
+
+
+@pytest.mark.parametrize("samples", STREAMS.values(), ids=STREAMS)
+def test_it_gives_the_plain_loops_batches(samples):
+    assert assert_exact(loop := taking(samples), stops=(1, 2, 4, 7)) == plain_loop(loop)
+
+
+def test_a_replay_knows_of_the_attempts_in_which_the_stream_was_stored():
+    loop = taking(stored_at_first)
+    for stop_at in (1, 2, 3, 6, None):
+        seen, _ = attempt(loop, "run", stop_at)
+    assert seen == plain_loop(loop)
+
+
+def test_a_stored_one_is_not_read_again(capsys):
+    attempt(loop := taking(strided), "run", stop_at=3)
+    attempt(loop, "run")
+    assert "replaying" not in capsys.readouterr().err
+
+
+def test_one_that_holds_a_large_array_is_read_again_and_not_stored(capsys):
+    def from_a_shard(stream):
+        shard = np.arange(1 << 20)
+        for at in range(99):
+            yield shard[at]
+
+    attempt(loop := taking(from_a_shard), "run", stop_at=3)
+    assert sum(map(os.path.getsize, Run("run").latest().path.iterdir())) < 1 << 20
+    assert attempt(loop, "run")[0] == plain_loop(loop)
+    assert "replaying 3 batches" in capsys.readouterr().err
+
+
+def from_a_file(stream):
+    return (each + len(Path("data").read_text()) for each in from_csv())
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_replay_that_gives_another_batch_stops_the_resume(workers):
+    def training(run, tick):
+        for _ in taking(from_a_file, num_workers=workers)(run):
+            tick()
+
+    Path("data").write_text("first")
+    stops.attempt(training, stop_at=3)
+    Path("data").write_text("edited")
+    said = stops.attempt(training).said
+    assert "gives another batch" in said
+    assert "Nothing was saved" in said
