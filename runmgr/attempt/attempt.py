@@ -52,7 +52,6 @@ class _DataListener(taps.Listener):
 
     def __init__(self, role: Role) -> None:
         self._role = role
-        self._said: set[str] = set()
 
     def is_replaying(self) -> bool:
         return self.resumes and self.replay.phase is not Phase.LIVE
@@ -61,15 +60,10 @@ class _DataListener(taps.Listener):
         self.findings.report(text)
 
     def on_change(self, text: str) -> None:
-        self.findings.lower(Verdict.CHANGED)
-        if text not in self._said:
-            self._said.add(text)
-            self._role.note(text)
+        self.findings.lower(Verdict.CHANGED, text)
 
     def on_doubt(self, why: str = "") -> None:
-        if why:
-            self._role.note(why)
-        self.findings.lower(Verdict.UNCHECKED)
+        self.findings.lower(Verdict.UNCHECKED, why)
 
     def on_loading(self, count: int) -> None:
         if count:
@@ -165,10 +159,11 @@ class Attempt:
         cleanup.callback(logbook.trackers.close)
         listener.findings, listener.replay = findings, replay
         listener.resumes = start.checkpoint is not None
-        self.identity = identity = Identity(ranks, role, start, replay, unnamed, findings)
+        self.identity = identity = Identity(ranks, role, start, replay, unnamed, findings, cleanup)
         replay.on_first_loop, replay.on_loop_over = identity.check, keeper.note_results
         # More for a checkpoint's `loop` section.
         self.records: dict[str, Callable[[], Any]] = {"datasets": lambda: identity.datasets}
+        self.records["inputs"] = identity.inputs.to_record
         keeper.more_records = lambda: {key: make() for key, make in self.records.items()}
 
     def take_random_state(self, cleanup: ExitStack, may_seed: bool) -> None:

@@ -1,5 +1,7 @@
 """Whether the run has the code and the data that it had, as its first loop begins."""
 
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from runmgr.data import datasets
@@ -10,6 +12,8 @@ from runmgr.ranks.lead import Role
 from runmgr.resume.findings import Findings
 from runmgr.resume.replay import Replay
 from runmgr.resume.start import Start
+from runmgr.store.inputs import Inputs
+from runmgr.store.paths import shown
 from runmgr.store.record import Verdict
 from runmgr.tracked.unnamed import DATA, MODELS, Unnamed
 
@@ -23,7 +27,9 @@ class Identity:
         replay: Replay,
         unnamed: Unnamed,
         findings: Findings,
+        cleanup: ExitStack,
     ) -> None:
+        self.inputs = Inputs(role.folder.path, start.records.get("inputs", {}), cleanup)
         self.datasets: dict[str, Any] = start.records.get("datasets", {})
         self.is_data_fixed = True  # False where a framework builds its loaders from loaded state.
         self._ranks = ranks
@@ -38,6 +44,7 @@ class Identity:
     def check(self) -> None:
         start, role, then = self._start, self._role, self.datasets
         self.datasets = self._describe()
+        files = self.inputs.begin(datasets.open_files(self._unnamed.tracker.set_up.baseline))
         if not start.checkpoint:
             return
         is_comparable = start.has_same_ranks and not start.changes
@@ -45,11 +52,12 @@ class Identity:
         if start.was_finished:
             everyones = [text for each in self._ranks.each(lambda: other) for text in each]
             self._ranks.first(lambda: role.refuse_stale_result(start.edited, everyones[:1]))
-        if start.edited:
-            role.note(
-                f"the code has changed since step {start.checkpoint.step}: {listed(start.edited)}"
-            )
-            role.keep(start.checkpoint._manifest)
+        files = [shown(Path(each)) for each in files]
+        for what, names in ("the code", start.edited), ("what training reads", files):
+            if names:
+                why = f"{what} has changed since step {start.checkpoint.step}: {listed(names)}"
+                self._findings.lower(Verdict.CHANGED, why)
+                role.keep(start.checkpoint._manifest)
         if other:
             self._findings.report(f"its data has changed: {'; '.join(other[:3])}.")
 

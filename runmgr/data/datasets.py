@@ -1,5 +1,6 @@
 """What the script's datasets hold as its first loop begins, so that other data is noticed."""
 
+import io
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 from runmgr.data import isolation
-from runmgr.objects import rng
+from runmgr.objects import files, rng
 from runmgr.objects.baseline import Baseline, label
 from runmgr.objects.loaders import batches
 
@@ -38,6 +39,13 @@ def in_baseline(baseline: Baseline) -> dict[str, tuple[str, Any]]:
             )
     nearest = sorted(found.values(), key=lambda each: (len(each[0]), each[0]))[:_MOST]
     return {label(path): (path[0], dataset) for path, dataset in nearest}
+
+
+def open_files(baseline: Baseline) -> list[Any]:
+    """The paths of those that the set-up has left open for reading, or has mapped."""
+    opened = (each for _, each in baseline.of_kind(io.IOBase) if files.position(each) is not None)
+    mapped = (each.filename for _, each in baseline.of_kind(np.memmap) if each.mode == "r")
+    return [*(files.origin(each)[0] for each in opened), *mapped]
 
 
 def is_inert(dataset: Any) -> bool:

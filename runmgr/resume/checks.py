@@ -57,7 +57,6 @@ class Checks:
         self._tolerance = _NOISE_ON_CPU if device.type == "cpu" else _NOISE_ELSEWHERE
         self._first_counts: Any = self._then.get("first_counts")
         self._kernels = Kernels(self._then.get("kernels", 0))  # Of the earlier attempts.
-        self._doubted: set[str] = set()
         self._has_saved = False
         self._rows = 0
         warn = None if unnamed.untracked.is_all else role.warn_once
@@ -96,11 +95,8 @@ class Checks:
             self.doubt_rounding(kernels.DOUBT)
 
     def doubt_rounding(self, why: str) -> None:
-        if why not in self._doubted:
-            self._doubted.add(why)
-            self._tolerance = _NOISE_ELSEWHERE
-            self._role.note(why)
-            self.findings.lower(Verdict.UNCHECKED)
+        self._tolerance = _NOISE_ELSEWHERE
+        self.findings.lower(Verdict.UNCHECKED, why)
 
     def before_own_save(self) -> None:
         """A `run.save` before any of our loops: it may be inside a loop of the user's own."""

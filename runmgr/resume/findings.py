@@ -28,6 +28,7 @@ class Findings:
         self._checkpoint = checkpoint
         self._is_fatal = is_fatal and os.environ.get(_GO_ON) != "warn"
         self._found: list[str] = []
+        self._said: set[str] = set()
         self._verdict: Verdict | None = None  # Once it is concluded.
         self._best = Verdict.EXACT  # That this rank can give.
 
@@ -72,8 +73,11 @@ class Findings:
     def is_changed(self) -> bool:
         return self._best is Verdict.CHANGED
 
-    def lower(self, verdict: Verdict) -> None:
-        """The verdict can be no better than this."""
+    def lower(self, verdict: Verdict, why: str = "") -> None:
+        """The verdict can be no better than this. Each reason is said once."""
+        if why and why not in self._said:
+            self._said.add(why)
+            self._role.note(why)
         self._best = min(verdict, self._best, key=_WORST_FIRST.index)
         if self._verdict:
             self._record(self._verdict)

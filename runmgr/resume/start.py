@@ -37,6 +37,7 @@ _RECORDS = (
     "entry",
     "script",
     "datasets",
+    "inputs",
     "results",
 )
 

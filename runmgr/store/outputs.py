@@ -28,21 +28,22 @@ from runmgr.store.paths import RunFolder
 from runmgr.store.repeats import DELETED, MADE, Repeats
 from runmgr.usercode import caller
 
-# What these write is no output of the script's.
+# What these read or write is no input or output of the script's.
 _CACHING = (
     "runmgr.", "torch._", "triton", "tempfile", "multiprocessing", "filelock", "importlib",
     "tensorboard", "wandb", "mlflow", "datasets", "huggingface_hub", "matplotlib.font_manager",
 )  # fmt: skip
+_PASSING_ON = __name__, "runmgr.store.inputs", "runmgr.patching", "pathlib", "os", "shutil"
 
 
-def _absolute(path: Any) -> str | None:
+def absolute(path: Any) -> str | None:
     return (
         os.path.abspath(os.fsdecode(path)) if isinstance(path, str | bytes | os.PathLike) else None
     )
 
 
-def _is_for_a_library() -> bool:
-    frame = caller((__name__, "runmgr.patching", "pathlib", "os", "shutil"))
+def is_for_a_library() -> bool:
+    frame = caller(_PASSING_ON)
     return bool(frame.f_globals.get("__name__", "").startswith(_CACHING))
 
 
@@ -112,7 +113,7 @@ class Outputs:
     # Before the first loop.
 
     def _is_hidden(self, path: Any) -> bool:
-        return bool(self._hidden) and _absolute(path) in self._hidden
+        return bool(self._hidden) and absolute(path) in self._hidden
 
     def _hide(self, stack: ExitStack) -> None:
         def stat(original: Callable[..., Any], path: Any, **options: Any) -> Any:
@@ -146,7 +147,7 @@ class Outputs:
         return copy if copy is not path and os.access(copy, os.F_OK) else path
 
     def _in_scratch(self, path: Any) -> Any:
-        if not self._scratch or (whole := _absolute(path)) is None or not self._is_theirs(whole):
+        if not self._scratch or (whole := absolute(path)) is None or not self._is_theirs(whole):
             return path
         return f"{self._scratch}/{whole.replace('%', '%%').replace(os.sep, '%-')[-250:]}"
 
@@ -228,9 +229,9 @@ class Outputs:
         if options or (path := self._before_writing(dst)) is None:
             original(src, dst, **options)
         elif self._is_guarded(path):
-            if not (self._is_guarded(_absolute(src)) or os.path.isdir(src)):
+            if not (self._is_guarded(absolute(src)) or os.path.isdir(src)):
                 os.remove(src)
-        elif not self._is_guarded(_absolute(src)):
+        elif not self._is_guarded(absolute(src)):
             original(
                 self._to_read(src) if not self._scratch else self._in_scratch(src),
                 self._in_scratch(dst),
@@ -238,13 +239,13 @@ class Outputs:
 
     def _output(self, path: Any) -> str | None:
         """The whole path, if it is an output."""
-        whole = _absolute(path)
-        return whole if whole and self._is_theirs(whole) and not _is_for_a_library() else None
+        whole = absolute(path)
+        return whole if whole and self._is_theirs(whole) and not is_for_a_library() else None
 
     def _made_folder(
         self, original: Callable[..., Any], path: Any, *more: Any, **options: Any
     ) -> None:
-        whole = None if options.get("dir_fd") else _absolute(path)
+        whole = None if options.get("dir_fd") else absolute(path)
         with (
             suppress(*[FileExistsError] * (whole in self._hidden)),
             self._repeats.doing(self._output(whole), MADE),
@@ -262,7 +263,7 @@ class Outputs:
             original(src, dst, *more, **options)
 
     def _removed(self, original: Callable[..., Any], path: Any, *more: Any, **options: Any) -> None:
-        whole = None if options.get("dir_fd") or _is_for_a_library() else _absolute(path)
+        whole = None if options.get("dir_fd") or is_for_a_library() else absolute(path)
         inside = (f"{each}/".startswith(f"{whole}/") for each in self._guarded)
         if whole and (self._is_guarded(whole) or any(inside)):
             return
