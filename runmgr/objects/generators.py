@@ -1,7 +1,8 @@
 """A generator's variables, its loops and its `yield`: reading them, and bringing one there.
 
 One that the program has is run up to that `yield`, so that it opens its files again, and is set
-down there if that is too far. Any other is made from its function and set down, which runs no code.
+down there if that is too far. So is a library's `__iter__`, which may tell its services that a pass
+begins. Any other is made from its function and set down, which runs none of its code.
 """
 
 import ctypes
@@ -18,8 +19,9 @@ from types import BuiltinFunctionType, CellType, CodeType, FrameType, FunctionTy
 from typing import Any, NamedTuple
 
 from runmgr.errors import Misfit
-from runmgr.objects import frames, names, pending, stacks
+from runmgr.objects import frames, names, pending, services, stacks
 from runmgr.objects.iterators import ENDED, is_iterator
+from runmgr.usercode import is_users_file
 
 ORIGIN = "(origin)"  # Among the fields of a stored generator.
 _SOURCE = ".0"  # The iterator of a generator expression that has not begun.
@@ -88,7 +90,7 @@ def advance(generator: GeneratorType, offset: int | str) -> None:
     if offset_of(generator) == offset:
         return
     loops = _loops_around(generator.gi_code, offset) if isinstance(offset, int) else 0
-    is_free = generator.gi_suspended and can_be_made(generator)
+    is_free = generator.gi_suspended and can_be_set_down(generator)
     if not (is_free and _layout_at(generator.gi_code, offset, loops)):
         raise Misfit("it is a generator that does not come to the same `yield` again")
     _set_down(generator, offset, loops, ())
@@ -104,14 +106,32 @@ def _loops_around(code: CodeType, offset: int) -> int:
 
 
 def origin(generator: GeneratorType) -> tuple[Any, ...]:
-    """Its name, the digest of its code, its function, its `with` files, and its own cells."""
+    """Its name, the digest of its code, its function or `iterated`, its `with` files, and its own
+    cells."""
     if not (frame := _resting(generator)) or not stacks.can_be_read():
         return ()
     code, held = frame.f_code, {id(each): each for each in gc.get_referents(generator)}
     function = next(e for e in held.values() if type(e) is FunctionType and e.__code__ is code)
     cells = [held[stacks.local(frame, slot).value] for slot in _cell_slots(code)]
     exits = [at for at, each in enumerate(stacks.values(frame, generator)) if _closes_file(each)]
-    return code.co_qualname, names.signature(code), function, tuple(exits), *cells
+    source = iterated(generator) or function
+    return code.co_qualname, names.signature(code), source, tuple(exits), *cells
+
+
+def iterated(generator: Any) -> list[Any]:
+    """The object whose `__iter__` has made it, if that is a library's, as of a prepared loader."""
+    code, frame = generator.gi_code, _resting(generator)
+    if not frame or code.co_argcount != 1 or is_users_file(code.co_filename):
+        return []
+    owner = frames.own_variables(frame).get(code.co_varnames[0])
+    function = _iter_of(owner, code.co_qualname)
+    is_own = function and function.__code__ is code and not services.is_service(type(owner))
+    return [owner] if is_own else []
+
+
+def _iter_of(owner: Any, name: str) -> Any:
+    found = (vars(base).get("__iter__") for base in type(owner).__mro__)
+    return next((e for e in found if type(e) is FunctionType and e.__qualname__ == name), None)
 
 
 def _closes_file(value: Any) -> bool:
@@ -135,12 +155,15 @@ def made(origin: tuple[Any, ...], offset: Any, loops: int, variables: Container[
     """One that stands at this offset. Its variables and its loops have yet to be put in."""
     if offset == "ended":
         return _looping()
-    _, signature, function, exits, *cells = origin or (None,) * 4
+    name, signature, source, exits, *cells = origin or ("", None, None, ())
+    function = _iter_of(source[0], name) if type(source) is list else source
     code = function.__code__ if type(function) is FunctionType else None
     if not (code and code.co_flags & inspect.CO_GENERATOR and names.signature(code) == signature):
         raise Misfit("it is a generator whose function has been edited, or is running")
-    generator = _called(function, variables)
-    if offset != offset_of(generator):
+    generator = function(*source) if type(source) is list else _called(function, variables)
+    if type(source) is list:
+        advance(generator, offset)
+    elif offset != offset_of(generator):
         _set_down(generator, offset, loops, exits)
     for slot, cell in zip(_cell_slots(code), cells, strict=True):
         word = stacks.local(generator.gi_frame, slot)
@@ -161,7 +184,11 @@ def _called(function: Any, variables: Container[str]) -> Any:
 
 
 def can_be_made(generator: Any) -> bool:
-    """Whether another can be set down where this one rests."""
+    return bool(iterated(generator)) or can_be_set_down(generator)
+
+
+def can_be_set_down(generator: Any) -> bool:
+    """Whether another can, where this one rests."""
     if not generator.gi_suspended:
         return True
     held = len(_loops(generator)) + len((origin(generator) or [()] * 4)[3])
@@ -171,19 +198,30 @@ def can_be_made(generator: Any) -> bool:
 @functools.lru_cache(256)
 def _layout_at(code: CodeType, offset: int, held: int) -> "_Layout | None":
     """None unless that is a `yield`, with only that many loops and files on the stack."""
+    held += len(_handled(code, offset))
     before = [step.opname for step in dis.get_instructions(code) if step.offset <= offset]
     before = before[: -1 if sys.version_info >= (3, 13) else None]  # There it stands past it.
     is_simple = before[-1:] == ["YIELD_VALUE"] and len(stacks.slots(code, offset)) == held
     return _layout(_delegating if before[-2:-1] == ["SEND"] else _looping) if is_simple else None
 
 
+def _handled(code: CodeType, offset: int) -> set[int]:
+    """The places on the stack at which each `except` around it keeps the exception before."""
+    entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+    entry = next((each for each in entries if each.start <= offset < each.end), None)
+    if entry is None:
+        return set()
+    is_restored = frames.step_at(code, entry.target).opname == "COPY"
+    return _handled(code, entry.target) | ({entry.depth - 1} if is_restored else set())
+
+
 def _set_down(generator: Any, offset: Any, loops: int, exits: Sequence[int]) -> None:
     code, frame = generator.gi_code, generator.gi_frame
-    slots = stacks.slots(code, offset)
+    slots, handled = stacks.slots(code, offset), _handled(code, offset)
     if not (layout := _layout_at(code, offset, loops + len(exits))):
         raise Misfit(
-            "it is a generator that training has made, and it stands inside a `with`, an `except` "
-            "or an expression. Make it before the loop, or `yield` outside those."
+            "it is a generator that training has made, and it stands inside a `with` or an "
+            "expression. Make it before the loop, or `yield` outside those."
         )
     held = stacks.values(frame, generator) if generator.gi_suspended else []
     for index in range(len(held)):
@@ -192,7 +230,7 @@ def _set_down(generator: Any, offset: Any, loops: int, exits: Sequence[int]) -> 
         stacks.local(frame, slot).value = 0
         # A file that is opened again is closed as the generator lets go of it.
         value = io.BytesIO().__exit__ if index in exits else ENDED
-        stacks.write(stacks.local(frame, slot), None, value)
+        stacks.write(stacks.local(frame, slot), None, None if index in handled else value)
     stacks.word_of(generator, layout.instruction).value += offset - frame.f_lasti
     growth = len(slots) - len(held)
     stacks.word_of(generator, layout.instruction + 1).value += growth * layout.per_value

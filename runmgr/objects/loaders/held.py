@@ -63,7 +63,7 @@ def _can_be_made(part: Any) -> bool:
     """Whether a resume surely can, if training has made it."""
     kind, role = type(part), parts.shape_of(type(part)).role
     if kind is GeneratorType:
-        return is_users_file(part.gi_code.co_filename) and generators.can_be_made(part)
+        return is_users_file(part.gi_code.co_filename) and generators.can_be_set_down(part)
     if issubclass(kind, io.IOBase):
         return part.closed or files.can_be_opened_again(part)
     if role is Treatment.ITERATOR:
