@@ -212,7 +212,8 @@ def _handled(code: CodeType, offset: int) -> set[int]:
     if entry is None:
         return set()
     is_restored = frames.step_at(code, entry.target).opname == "COPY"
-    return _handled(code, entry.target) | ({entry.depth - 1} if is_restored else set())
+    outer = {place for place in _handled(code, entry.target) if place < entry.depth}
+    return outer | ({entry.depth - 1} if is_restored else set())
 
 
 def _set_down(generator: Any, offset: Any, loops: int, exits: Sequence[int]) -> None:

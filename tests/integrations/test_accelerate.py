@@ -292,3 +292,20 @@ import sys, runmgr, runmgr.attempt.lifetime, runmgr.cli.main
 print(*{"accelerate", "lightning", "transformers", "wandb", "mlflow", "obstore"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == []
+
+
+@pytest.mark.parametrize("size", [6, 8])
+def test_the_steps_may_open_a_prepared_loader_again_and_again(size):
+    def training(run, tick):
+        accelerator = new_accelerator(accumulate=2)
+        *parts, loader = build(accelerator, DataLoader(Points(size), 2, shuffle=True))
+        run.restore(accelerator=accelerator)
+        batches = iter(loader)
+        for _ in run.steps(until=10):
+            if (batch := next(batches, None)) is None:
+                batch = next(batches := iter(loader))
+            learn(accelerator, *parts, batch)
+            tick()
+        return parts[0]
+
+    stops.assert_exact(training, places=5)

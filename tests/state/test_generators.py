@@ -65,6 +65,20 @@ def after_a_branch():
     yield sign * 3
 
 
+def catching():
+    items = iter(ITEMS[:1])
+    for _ in range(3):
+        try:
+            yield next(items)
+        except StopIteration:
+            try:
+                yield 1 / 0
+            except ZeroDivisionError as error:
+                del error
+                yield from ITEMS[:2]
+            yield "again"
+
+
 def deleting():
     first = 1
     yield first
@@ -98,6 +112,7 @@ MAKERS = {
     "loader": lambda: (batch + 1 for batch in DataLoader(ITEMS, shuffle=True)),
     "sampler": lambda: iter(BatchSampler(RandomSampler(range(5)), 2, False)),
     "wrapped": lambda: enumerate(map(str, nested())),
+    "catching": catching,
     "one_of_two": lambda: nested() if torch.rand(()) < 0.5 else passing_on(iter(ITEMS)),
 }
 
