@@ -150,7 +150,14 @@ def readers(data: Any) -> list[Any]:
         return found + _with_globals(components.parts(own_stream(holder)))
     found = _with_globals(components.parts(data))
     opened = [tap.loader for tap in map(taps.tap_of, found) if tap and tap.loader is not None]
-    return found + [g for each in opened for g in orders.held_generators(each).values()]
+    found += [g for each in opened for g in orders.held_generators(each).values()]
+    known = set(map(id, found))
+    return found + [each for each in read_at_opening(data) if id(each) not in known]
+
+
+def read_at_opening(data: Any) -> list[Any]:
+    loaders = loaders_of(data) if is_skippable(data) else loaders_in(data)
+    return [each for loader in loaders for each in orders.read_at_opening(loader)]
 
 
 def _with_globals(found: list[Any]) -> list[Any]:

@@ -85,6 +85,13 @@ def smallest(arrays: Iterable[Any]) -> list[Any]:
     return [each for each in arrays if id(each) in fitting]
 
 
+def is_private(array: Any) -> bool:
+    """Whether a worker has a copy of its own, which later writes here do not reach."""
+    while isinstance(array, np.ndarray) and array.base is not None:
+        array = array.base
+    return type(array) is np.ndarray or (type(array) is torch.Tensor and not array.is_shared())
+
+
 def stamp(array: Any) -> Any:
     """Differs after a write, and is quick. NumPy counts none, so a few of the values must do."""
     if type(array) is np.ndarray:
@@ -154,22 +161,29 @@ def _is_same(value: Any, content: Any) -> bool:
     return content is None or rng.is_same(content, _content(value))
 
 
-def differing(noted: Iterable[Earlier], buffers: Container[int] = ()) -> list[tuple[Any, ...]]:
+def _has_same_items(container: Any, content: Any) -> bool:
+    is_same = len(container) == len(content) and all(map(operator.is_, container, content))
+    is_dict = isinstance(container, dict)
+    return is_same and (not is_dict or _has_same_items(container.values(), content.values()))
+
+
+def differing(noted: Iterable[Earlier], kept: Container[int] = ()) -> list[tuple[Any, ...]]:
     """What has changed since. A container is training's, unless it is a list in another order.
 
-    `buffers`: the ids of those that reading has filled or emptied, such as a shuffle buffer.
+    `kept`: the ids of those in which any change counts. See `Edits.keep`.
     """
     found = []
     for value, constants, content in noted:
         now = variables_of(value)
         constants = {k: v for k, v in constants.items() if now.get(k, ABSENT) is not v}
-        if type(value) in parts.CONTENT_TYPES:
-            is_reordered = type(value) is list and len(value) == len(content)
-            is_reordered = is_reordered and not all(map(operator.is_, value, content))
-            is_reordered = is_reordered and sorted(map(id, value)) == sorted(map(id, content))
-            is_same = not (is_reordered or id(value) in buffers)
-        else:
+        if type(value) not in parts.CONTENT_TYPES:
             is_same = _is_same(value, content)
+        elif id(value) in kept:
+            is_same = _has_same_items(value, content)
+        else:
+            is_same = type(value) is not list or len(value) != len(content)
+            is_same = is_same or _has_same_items(value, content)
+            is_same = is_same or sorted(map(id, value)) != sorted(map(id, content))
         if constants or not is_same:
             found.append((value, constants, None if is_same else content))
     return found
@@ -197,11 +211,11 @@ class Edits:
         self.trial = Trial()
         self.log: dict[int, list[tuple[Any, dict[str, Any]]]] = {}  # By the batch that came next.
         self.last: list[dict[str, Any]] = []  # The attributes, as the latest fetch left them.
-        self.buffers: set[int] = set()  # By id: the containers whose length a fetch has changed.
+        self.kept: set[int] = set()
 
-    def keep_buffers(self, stored: Iterable[Earlier]) -> None:
-        """Those of a checkpoint, which a later one must hold too."""
-        self.buffers |= {id(each.value) for each in stored if each.content is not None}
+    def keep(self, containers: Iterable[Any]) -> None:
+        """A resume needs these as the pass began: they were read then, or a fetch fills them."""
+        self.kept.update(map(id, containers))
 
     @contextmanager
     def fetching(self, number: int, noted: list[Earlier]) -> Iterator[None]:
@@ -218,5 +232,5 @@ class Edits:
         ends = [(e.value, _end(e.value)) for e in noted if type(e.value) in parts.CONTENT_TYPES]
         with self.trial.reading():
             yield
-        self.buffers |= {id(value) for value, end in ends if _end(value) != end}
+        self.keep(value for value, end in ends if _end(value) != end)
         self.last = [dict(parts.own_dict(each.value)) for each in noted]

@@ -443,6 +443,7 @@ class Replay:
             opening = self._tracker.opening(sources.order_sources(data))
             opened = opened or Opening(data)
             self._unnamed.begin_pass(opened.noted, opened.trial)
+            self._unnamed.edits.keep(sources.read_at_opening(data))
             workers = sources.workers_of(data)
             position.current = Pass(position.passes, self._seed, workers, opening=opening)
             position.passes += 1
@@ -451,6 +452,7 @@ class Replay:
             self._restorer.load_for_data(skip=self._feeds.holders())
             self._unnamed.take_up_pass(sources.readers(data), position.current.opening)
             self._unnamed.edits.trial = sources.trial(data)
+            self._unnamed.edits.keep(sources.read_at_opening(data))
         return position.current, None
 
     def end_pass(self, is_epoch: bool) -> None:

@@ -233,7 +233,7 @@ class Unnamed:
         self.tracker.load_opening(named)
 
     def take_up_pass(self, sources: Iterable[Any], named: Mapping[str, Any]) -> None:
-        self.edits.keep_buffers(self.opening)
+        self.edits.keep(each.value for each in self.opening if each.content is not None)
         self.rewind_pass(named)
         self.opening = openings.note(sources)  # With those that had not changed by the checkpoint.
 
@@ -337,7 +337,7 @@ class Unnamed:
             )
 
         held = {k: v for k, v in self.held.items() if not baseline.is_root(k, v)}
-        around = self.around()
+        around, left_alone = self.around(), set(map(id, lookup.left_alone))
         apart = {id(each) for places in around.values() for each in places}
         headers = self.headers.to_store(apart) if self.has_headers() else {}
         state: dict[str, Any] = {
@@ -350,7 +350,7 @@ class Unnamed:
             "variables": {k: v for k, v in variables.items() if not baseline.is_root(k, v)},
             "stream": self.stream,
             "around": {call: Whole(places) for call, places in around.items()},
-            "opening": openings.differing(self._as_the_pass_began(), self.edits.buffers),
+            "opening": openings.differing(self._as_the_pass_began(), self.edits.kept - left_alone),
             "edits": [dict(self.edits.log)],
             "headers": {k: v for k, v in headers.items() if not self.untracked(label([k]))},
             "changes": Later(deltas()),

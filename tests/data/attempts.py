@@ -42,12 +42,13 @@ class WithoutRunmgr:
     def epochs(self, count):
         return range(count)
 
-    def steps(self, data):
-        return data
+    def steps(self, data=None, until=None):
+        return data if until is None else range(1, until + 1)
 
 
-def plain_loop(loop):
-    rng.seed_all(0)
+def plain_loop(loop, seeds=True):
+    if seeds:
+        rng.seed_all(0)
     try:
         return [plain(batch) for batch in loop(WithoutRunmgr())]
     finally:
@@ -105,6 +106,36 @@ def over(make, epochs=3):
         data = make(**options)
         for _ in run.epochs(epochs):
             yield from run.steps(data)
+
+    return loop
+
+
+def restarting(make, on_step=lambda loader, step: None, opened=None):
+    """A loop whose steps call `next` on a loader's iterator, and open another at its end."""
+
+    def loop(run):
+        loader = make()
+        batches = iter(loader) if opened is None else opened
+        for step in run.steps(until=9):
+            if (batch := next(batches, None)) is None:
+                batch = next(batches := iter(loader))
+            on_step(loader, step)
+            yield batch
+
+    return loop
+
+
+def cycling(make):
+    """The same through a generator."""
+
+    def batches(loader):
+        while True:
+            yield from loader
+
+    def loop(run):
+        endless = batches(make())
+        for _ in run.steps(until=9):
+            yield next(endless)
 
     return loop
 

@@ -1,5 +1,6 @@
 """Batches that the user's own code makes, from whatever it finds in its globals and attributes."""
 
+import logging
 import textwrap
 
 import pytest
@@ -287,3 +288,79 @@ def test_an_array_that_is_too_large_to_copy_for_each_pass_stops_the_resume():
             yield from rows[:, 0]
         """
     assert assert_exact_or_reported(loop_over(source, epochs=1), "differs at batch")
+
+
+CHANGED_BY_STEPS = {
+    "a list": "samples.rows[count % 8] += 10",
+    "a list that grows": "samples.rows.insert(0, count)",
+    "a dict": "samples.table[count % 8] += 10",
+    "an array": "samples.array[count % 8] += 10",
+    "a tensor": "samples.tensor[count % 8] += 10",
+    "a global": "order[count % 8] += 10",
+}
+
+
+@pytest.mark.parametrize("change", CHANGED_BY_STEPS.values(), ids=CHANGED_BY_STEPS)
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_new_workers_get_the_dataset_as_it_was_when_the_pass_began(change, is_stream):
+    source = f"""
+class Samples:
+    def __init__(self):
+        self.rows, self.table = [*range(8)], dict.fromkeys(range(8), 0)
+        self.array, self.tensor = np.zeros(8), torch.zeros(8)
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, at):
+        return self.rows[at] + self.table[at] + self.array[at] + self.tensor[at].item() + order[at]
+
+class Stream(Samples, IterableDataset):
+    def __iter__(self):
+        return map(Samples.__getitem__.__get__(self), range(8))
+
+samples, count = {"Stream" if is_stream else "Samples"}(), 5
+data = lambda own=DataLoader(samples, 2, num_workers=1): own
+
+def step():
+    global count
+    count += 1
+    {change}
+"""
+    assert assert_exact(loop := loop_over(source, epochs=2), stops=(2, 5)) == plain_loop(loop)
+
+
+def test_a_sampler_may_order_a_pass_by_a_list_that_the_steps_change():
+    loop = loop_over("""
+        class HardestFirst:
+            def __init__(self):
+                self.losses = [0.0] * 8
+
+            def __iter__(self):
+                return iter(sorted(range(8), key=self.losses.__getitem__))
+
+        sampler = HardestFirst()
+        data = lambda own=DataLoader(range(8), 2, sampler=sampler): own
+
+        def step():
+            sampler.losses[random.randrange(8)] = -random.random()
+        """)
+    assert assert_exact(loop, stops=(2, 6, 7)) == plain_loop(loop)
+
+
+def test_the_insides_of_a_logger_that_a_dataset_holds_are_left_alone():
+    loop = loop_over("""
+        import logging
+
+        class Samples(list):
+            def __init__(self):
+                self += range(8)
+                self.log = logging.getLogger("samples")
+
+        data = lambda own=DataLoader(Samples(), 2, num_workers=1): own
+        step = lambda: logging.getLogger(f"made by a step {random.random()}")
+        """)
+    attempt(loop, "run", stop_at=2)
+    made = set(logging.root.manager.loggerDict)
+    attempt(loop, "run", stop_at=3)
+    assert made <= set(logging.root.manager.loggerDict)

@@ -1,4 +1,4 @@
-"""An iterator over a stream's DataLoader, on which the steps call `next` themselves."""
+"""An iterator over a DataLoader, on which the steps call `next` themselves."""
 
 import csv
 import os
@@ -11,8 +11,9 @@ import pytest
 from torch.utils.data import DataLoader, IterableDataset
 
 from runmgr import Run
+from runmgr.objects import rng
 from tests import stops
-from tests.data.attempts import WithoutRunmgr, assert_exact, attempt, plain_loop
+from tests.data.attempts import assert_exact, attempt, plain_loop, restarting
 
 
 class Stream(IterableDataset):
@@ -63,17 +64,13 @@ def stored_at_first(stream):
     yield from from_csv()
 
 
-def taking(samples, steps=9, **options):
-    def loop(run):
-        loader = DataLoader(stream := Stream(samples), 2, **options)
-        batches = iter(loader)
-        for step in range(1, steps + 1) if type(run) is WithoutRunmgr else run.steps(until=steps):
-            if (batch := next(batches, None)) is None:
-                batch = next(batches := iter(loader))
-            stream.stride, stream.weights[0] = 1 + step % 3, random.random() ** 9 + step % 2 * 9
-            yield batch
+def taking(samples, **options):
+    return restarting(lambda: DataLoader(Stream(samples), 2, **options), on_step)
 
-    return loop
+
+def on_step(loader, step):
+    loader.dataset.stride = 1 + step % 3
+    loader.dataset.weights[0] = random.random() ** 9 + step % 2 * 9
 
 
 STREAMS = {
@@ -133,3 +130,19 @@ def test_a_replay_that_gives_another_batch_stops_the_resume(workers):
     said = stops.attempt(training).said
     assert "gives another batch" in said
     assert "Nothing was saved" in said
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("samples", [strided, buffered, None], ids=["strided", "buffer", "indices"])
+def test_it_may_be_opened_before_the_run_is_entered(samples, workers):
+    def opened():
+        rng.seed_all(0)
+        data = Stream(samples) if samples else range(9)
+        loader = DataLoader(data, 2, shuffle=not samples, num_workers=workers)
+        return restarting(lambda: loader, on_step if samples else lambda *_: None, iter(loader))
+
+    expected = plain_loop(opened(), seeds=False)
+    for stop_at in (1, 3):
+        attempt(opened(), f"run{stop_at}", stop_at)
+        assert attempt(opened(), f"run{stop_at}") == (expected, [])
+        assert stops.attempts(f"run{stop_at}")[-1].verdict == "exact"

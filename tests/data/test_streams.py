@@ -9,7 +9,16 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from runmgr import Run, RunError, Stopped
-from tests.data.attempts import assert_exact, attempt, over, plain_loop, resumed
+from tests import stops
+from tests.data.attempts import (
+    assert_exact,
+    attempt,
+    cycling,
+    over,
+    plain_loop,
+    restarting,
+    resumed,
+)
 from tests.trainings import Cursor, NoisyStream
 
 pytestmark = pytest.mark.slow
@@ -282,3 +291,24 @@ def test_a_stream_with_state_is_seen_through_tqdm():
             yield from run.steps(tqdm(loader, disable=True))
 
     assert assert_exact(loop) == plain_loop(loop)
+
+
+@pytest.mark.parametrize("taking", [restarting, cycling])
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_the_steps_may_call_next_on_torchdatas_iterator(is_stream, workers, taking):
+    def make():
+        data = NoisyStream() if is_stream else range(11)
+        return StatefulDataLoader(data, 3, shuffle=not is_stream, num_workers=workers)
+
+    assert assert_exact(loop := taking(make), stops=(2, 4, 6)) == plain_loop(loop)
+
+
+def test_its_persistent_workers_stop_a_resume_in_a_later_pass():
+    def training(run, tick):
+        options = {"shuffle": True, "num_workers": 1, "persistent_workers": True}
+        for _ in cycling(lambda: StatefulDataLoader(range(7), 2, **options))(run):
+            tick()
+
+    stops.attempt(training, stop_at=6)
+    assert "Set persistent_workers=False" in stops.attempt(training).said

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.optim import Optimizer
 
 from runmgr.objects import frames, rng
 from runmgr.objects.iterators import is_iterator
@@ -25,7 +26,7 @@ _MOST_PARTS = 200
 MOST_ITEMS = 32  # Looked at in each container.
 _ARRAYS = torch.Tensor, np.ndarray
 _VALUES = (int, float, str, bytes, type(None), range, *_ARRAYS, np.generic)
-_NO_PARTS = (*_VALUES, type, types.ModuleType, types.CodeType, torch.nn.Module)
+_NO_PARTS = (*_VALUES, type, types.ModuleType, types.CodeType, torch.nn.Module, Optimizer)
 
 
 def attributes(value: Any) -> dict[str, Any]:

@@ -1,48 +1,29 @@
 """An iterator over a DataLoader that the program holds, as a part of its state."""
 
-import array
 import functools
 import io
+from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType, GeneratorType
 from typing import Any
 
-import xxhash
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from runmgr import pulse
 from runmgr.errors import Misfit
 from runmgr.objects import digests, files, generators, openings, parts, services
-from runmgr.objects.loaders import components, orders, places, taps
-from runmgr.objects.loaders.draws import Draws
+from runmgr.objects.loaders import batches, components, draws, followers, orders, places, taps
+from runmgr.objects.loaders.followers import Follower
 from runmgr.objects.parts import Treatment
 from runmgr.usercode import is_users_file
 
-_LATE = "runmgr_late"
 _MOST_STORED = 1 << 20  # Bytes that only a stream's iterator holds.
 
 
-class _Late:
-    """The rest of the indices of an iterator whose opening we have not seen."""
-
-    def __init__(self, iterator: Any) -> None:
-        self.draws, self.order, self._count = Draws({}), xxhash.xxh3_64(), 0
-        self._indices = iterator._sampler_iter
-        iterator._sampler_iter = vars(iterator)[_LATE] = self
-
-    def __next__(self) -> Any:
-        self._count += 1
-        indices = self.draws.call(self._count, self._indices.__next__)
-        with suppress(TypeError):
-            self.order.update(array.array("q", indices if type(indices) is list else [indices]))
-        return indices
-
-
-def _late(iterator: Any) -> _Late:
-    return vars(iterator).get(_LATE) or _Late(iterator)
-
-
 def loader_of(iterator: Any) -> list[Any]:
-    return [tap.loader if (tap := taps.tap_of(iterator)) else None] if vars(iterator) else []
+    if not vars(iterator):
+        return []
+    return [tap.loader if (tap := taps.tap_of(iterator)) else followers.of(iterator).loader()]
 
 
 def stream_of(iterator: Any) -> list[places.Stream]:
@@ -74,17 +55,16 @@ def _can_be_made(part: Any) -> bool:
 
 def mark_of(iterator: Any) -> Any:
     """What differs once it has moved."""
-    if (tap := taps.tap_of(iterator)) is None or tap.order is None:
-        return iterator._num_yielded, _late(iterator).order.intdigest()
-    return iterator._num_yielded, tap.order.opening
+    if (tap := taps.tap_of(iterator)) is None:
+        return iterator._num_yielded, (follower := followers.of(iterator)).opening, follower.count
+    return iterator._num_yielded, tap.order and tap.order.opening
 
 
 def place_of(iterator: Any) -> places.Place:
     if (tap := taps.tap_of(iterator)) and tap.order:
-        sources = openings.differing(tap.order.noted, tap.order.edits.buffers)
+        sources = openings.differing(tap.order.noted, tap.order.edits.kept)
         return places.place_of(iterator) | {"sources": sources}
-    taken, order = mark_of(iterator)
-    return {"taken": taken, "order": order, "draws": _late(iterator).draws.to_record()}
+    return followers.of(iterator).place(iterator)
 
 
 def _refuse(text: str) -> None:
@@ -95,28 +75,65 @@ def wind(
     iterator: Any, loader: Any, place: places.Place, stream: places.Stream | None = None
 ) -> None:
     """Bring it to that place. It may be blank, or in another pass."""
-    if loader is None:
-        _wind_forward(iterator, place)
-    elif stream or not (
-        loader in taps.watch.placed
-        and loader_of(iterator) == [loader]
-        and mark_of(iterator) == (place["taken"], place["opening"])
-    ):
-        earlier = [openings.Earlier(*each) for each in place["sources"]]
-        rewind = functools.partial(openings.rewind, earlier)
-        now = openings.note(orders.opening_sources(loader))  # The steps may have changed them too.
-        places.become(iterator, places.open_at(loader, place, rewind, _refuse, stream=stream))
-        iterator._index_sampler.order.edits.keep_buffers(earlier)
+    if not vars(iterator):  # Its own class may have a `__del__`, which fails on a blank one.
+        iterator.__class__ = _BaseDataLoaderIter
+    is_followed = "count" in place
+    mark = place["taken"], place["opening"], *[place.get("count")] * is_followed
+    if loader is None and not (is_followed and vars(iterator)):
+        raise Misfit("nothing holds its DataLoader, or it was opened before the run was entered")
+    is_placed = loader is not None and loader in taps.watch.placed and not stream
+    if is_placed and loader_of(iterator) == [loader] and mark_of(iterator) == mark:
+        return
+    earlier = [openings.Earlier(*each) for each in place["sources"]]
+    rewind = functools.partial(openings.rewind, earlier)
+    sources = followers.sources_of(iterator) if loader is None else orders.opening_sources(loader)
+    now = openings.note(sources)  # The steps may have changed them too.
+    try:
+        if is_followed:
+            edits = _read_again(iterator, loader, place, rewind).edits
+        else:
+            places.become(iterator, places.open_at(loader, place, rewind, _refuse, stream=stream))
+            edits = iterator._index_sampler.order.edits
+        edits.keep(each.value for each in earlier if each.content is not None)
+    finally:
         openings.rewind(now)
 
 
-def _wind_forward(iterator: Any, place: places.Place) -> None:
-    if not vars(iterator) or iterator._num_yielded > place["taken"]:
-        raise Misfit("it was opened before the run was entered, or is not torch's own")
-    _late(iterator).draws = Draws({}, place["draws"])
-    places.load(iterator, place["taken"])
-    if mark_of(iterator) != (place["taken"], place["order"]):
-        _refuse("gives other batches, or has other workers, than before")
+def _read_again(
+    iterator: Any, loader: Any, place: places.Place, rewind: Callable[[], None]
+) -> Follower:
+    if place["first"] + place["count"] != place["taken"]:
+        _refuse("keeps its workers from pass to pass. Set persistent_workers=False")
+    rewind()
+    if loader is not None:
+        places.become(iterator, _opened_again(loader, place))
+        if loader._iterator is not None:
+            loader._iterator = iterator
+        taps.watch.placed.add(loader)
+    follower = followers.of(iterator)
+    if follower.first != place["first"] or not (place["given"] or loader is not None):
+        _refuse("was opened before the run was entered, and stands elsewhere now")
+    if follower.count < place["count"]:
+        follower.take_up(place)
+    if (step := followers.step_of(iterator)) == "_next_data":
+        taps.watch.listeners[-1].on_loading(max(place["count"] - follower.count, 0))
+    with suppress(StopIteration):
+        while follower.count < place["count"]:
+            pulse.beat()
+            getattr(iterator, step)()
+            iterator._num_yielded += 1
+    if follower.count != place["count"] or not batches.is_same(follower.given, place["given"]):
+        _refuse(places.OTHER_BATCH)
+    if not follower.draws.is_whole:
+        taps.watch.listeners[-1].on_doubt()
+    return follower
+
+
+def _opened_again(loader: Any, place: places.Place) -> Any:
+    draws.put(place["opening"], orders.generators_of(loader))
+    settings = {"next_iter_state": place["state"]} if "next_iter_state" in vars(loader) else {}
+    with taps.changed(loader, settings):
+        return loader._get_iterator()
 
 
 _LOADER = parts.Facet(

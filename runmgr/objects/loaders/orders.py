@@ -12,7 +12,7 @@ import xxhash
 from torch.utils.data import IterableDataset
 
 from runmgr import pulse
-from runmgr.objects import openings
+from runmgr.objects import openings, parts
 from runmgr.objects.loaders import components, draws
 from runmgr.objects.loaders.batches import Digest
 from runmgr.objects.loaders.draws import Draws
@@ -40,14 +40,33 @@ def order_sources(loader: Any) -> list[Any]:
 
 
 def opening_sources(loader: Any) -> list[Any]:
-    """What a pass depends on as it was at its start. Workers copy the dataset then."""
-    if isinstance(loader.dataset, IterableDataset):
+    """What a pass depends on as it was at its start."""
+    if not isinstance(loader.dataset, IterableDataset):
+        found = _reached(loader)
+    elif loader.num_workers:
+        return copied(loader)
+    else:
         found = components.with_globals(components.parts(loader.dataset))
-        return found + ([] if loader.num_workers else openings.smallest(components.arrays(found)))
-    copied = components.with_globals(components.parts(loader.dataset)) if loader.num_workers else []
-    own = _reached(loader)
-    own += openings.smallest(components.arrays(own))
-    return own + [each for each in copied if type(each) is not list]
+    return found + openings.smallest(components.arrays(found)) + copied(loader)
+
+
+def copied(loader: Any) -> list[Any]:
+    """What its workers copy as they start. The steps' later changes do not reach them."""
+    if not loader.num_workers:
+        return []
+    roots = loader.dataset, loader.collate_fn
+    found = components.with_globals(components.parts(*roots))
+    if apart := list(filter(parts.is_service, found)):  # A resume must not rewind their insides.
+        found = components.with_globals(components.parts(*roots, without=apart), apart)
+    if loader.persistent_workers:  # They have their copies from the first pass.
+        is_stream = isinstance(loader.dataset, IterableDataset)
+        return [each for each in found if is_stream or type(each) is not list]
+    return found + openings.smallest(filter(openings.is_private, components.arrays(found)))
+
+
+def read_at_opening(loader: Any) -> list[Any]:
+    """Those of them whose content counts as it was then, whatever the steps do to it."""
+    return order_sources(loader) + ([] if loader.persistent_workers else copied(loader))
 
 
 def _reached(loader: Any) -> list[Any]:
@@ -107,6 +126,7 @@ class Order:
         own = generators_of(loader)
         self.noted = openings.note(opening_sources(loader))
         self.edits = openings.Edits()
+        self.edits.keep(read_at_opening(loader))
         self.given: Digest | None = None  # Of a stream's latest batch.
         self.draws = Draws(own, record)
         self.opening = draws.snapshot(own)

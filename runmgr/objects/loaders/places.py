@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from runmgr import pulse
-from runmgr.objects.loaders import batches, draws, orders, taps
+from runmgr.objects.loaders import batches, draws, followers, orders, taps
 from runmgr.objects.loaders.orders import Order
 from runmgr.objects.loaders.pools import LOST, Worker, seconds_to_load
 from runmgr.objects.loaders.taps import Tap
@@ -197,11 +197,13 @@ def become(iterator: Any, other: Any) -> None:
         return
     if type(other) is not type(iterator):
         iterator.__class__, other.__class__ = type(other), type(iterator)
-    iterator.__dict__, other.__dict__ = vars(other), vars(iterator) or {"_shutdown": True}
-    loader = iterator._index_sampler.loader
-    if loader._iterator is other:
-        loader._iterator = iterator
+    iterator.__dict__, other.__dict__ = vars(other), vars(iterator)
     _register_workers(iterator, other)
+    if (tap := taps.tap_of(iterator)) is None:
+        followers.of(iterator).attach(iterator)
+        return
+    if tap.loader._iterator is other:
+        tap.loader._iterator = iterator
     taps.attach(iterator)
 
 

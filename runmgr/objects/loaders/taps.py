@@ -13,9 +13,11 @@ from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from runmgr import patching
 from runmgr.objects.loaders import batches, components, draws, orders
+from runmgr.objects.loaders.followers import Follower
 from runmgr.objects.loaders.orders import Order
 from runmgr.objects.loaders.pools import LOST, Pool, Worker, seconds_to_load
 
@@ -259,7 +261,11 @@ def with_pool(start: Callable[[Any], Any], loader: Any) -> Any:
             is_idle = is_tapped and loader._index_sampler.order is None
             watch.pools[loader] = pool = Pool(loader, first, counts_batches, is_idle)
             stack.enter_context(changed(loader, {"worker_init_fn": pool}))
+        is_followed = not (is_tapped or watch.is_in_stream)
+        follower = Follower(loader, orders.opening_sources(loader)) if is_followed else None
         iterator = start(loader)
+    if follower and isinstance(iterator, _BaseDataLoaderIter):
+        follower.attach(iterator)
     vars(iterator)[_POOL] = pool
     if is_persistent(loader):
         watch.persistent.add(loader)
