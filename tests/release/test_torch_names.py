@@ -150,8 +150,9 @@ OWNERS = {
     "_ops": lambda: torch._ops.OperatorBase and torch._ops.OpOverloadPacket and torch,
     "_opt_called": stepped,
     **dict.fromkeys(
-        "_index_sampler _next_index _next_data _get_data _try_put_index _tasks_outstanding _task_info "  # noqa: SIM905
-        "_send_idx _rcvd_idx _prefetch_factor _worker_pids_set _worker_queue_idx_cycle".split(),
+        "_index_sampler _next_index _next_data _get_data _try_put_index _tasks_outstanding "  # noqa: SIM905
+        "_task_info _send_idx _rcvd_idx _prefetch_factor _worker_pids_set "
+        "_worker_queue_idx_cycle".split(),
         batches,
     ),
     "_dataset_fetcher": lambda: iter(torch.utils.data.DataLoader([])),
