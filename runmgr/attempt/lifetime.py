@@ -88,18 +88,20 @@ def attempt(
                 output.record("".join(traceback.format_exception(error)))
             ending = _abandon(current, error) if current else _ending_by(error)
             watchdog.close()
-            if ending.state == "failed":
-                Ranks.has_failed = True
-                if not isinstance(error, Exception):  # Such as the user's `sys.exit(1)`.
-                    output.record("".join(traceback.format_exception(error)))
+            is_by_signal = _may_follow_a_signal(error) and ending.cause is Cause.SIGNAL
+            is_by_signal &= not (current and current.boundary.stop)
+            Ranks.has_failed |= ending.state == "failed" or is_by_signal
+            if ending.state == "failed" and not isinstance(error, Exception):  # As `sys.exit(1)`.
+                output.record("".join(traceback.format_exception(error)))
             if signals.forced:
                 role.hurry()
             with suppress(RunError):
                 _record(role, current, ending)
             if current and current.boundary.stop:
                 _leave_together(ranks)
-            if isinstance(error, SystemExit) and not error.code and ending.cause is Cause.SIGNAL:
-                raise Stopped from error  # Status 0 would tell a scheduler that the work is done.
+            is_quiet = isinstance(error, SystemExit) and not error.code
+            if is_by_signal or (is_quiet and ending.cause is Cause.SIGNAL):
+                raise Stopped from error  # Another status would tell a scheduler not to requeue.
             raise
         _leave_together(ranks)
         # If a stop was asked for after the last loop, it is raised now.
@@ -207,7 +209,19 @@ def _abandon(current: Attempt, error: BaseException) -> Ending:
     # Another run in this process has raised the stop, or a library's own handler has.
     if isinstance(error, SystemExit) and (signals.received or boundary.is_asked(Due.STOP)):
         return boundary.why_stopping()
+    signals.catch_up()
+    if signals.received and not boundary.stop and _may_follow_a_signal(error):
+        notice(
+            f"{_described(error)}. That came after {signals.received.name}, which may have ended "
+            "a process that the step needs. The same command carries on from the last checkpoint."
+        )
+        boundary.ask(Due.SIGNAL)
+        return boundary.why_stopping()
     return boundary.stop or _ending_by(error)
+
+
+def _may_follow_a_signal(error: BaseException) -> bool:
+    return isinstance(error, Exception) and not isinstance(error, RunError)
 
 
 def _ending_by(error: BaseException) -> Ending:

@@ -182,6 +182,7 @@ OTHERS = {
     "_experiment_",
     "_at_fork_reinit",
 }
+OTHERS |= {"_start_method", "_target"}  # multiprocessing's.
 OTHERS |= {"_popen", "_shuffle", "_starting_state_dict"}  # multiprocessing, webdataset, datasets.
 OTHERS |= {"__wrapped__", "__code__", "_SimpleCData", "_obj", "_monitor", "_mgr"}  # And pandas.
 OTHERS |= {"_non_blocking", "_models", "_optimizers", "_custom_objects"}  # Accelerate's.

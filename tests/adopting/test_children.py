@@ -1,0 +1,117 @@
+"""A signal to the whole job, as Slurm and terminals send it, reaches the script's children too."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.adopting.beside_python import (
+    TORCH,
+    assert_same_bits,
+    lay_out,
+    plain,
+    record,
+    runmgr,
+)
+
+SCRIPT = """
+import concurrent.futures, math, multiprocessing, subprocess
+
+def serve(pipe):
+    while True:
+        pipe.send(math.sqrt(pipe.recv()))
+
+def ask_once(step):
+    with multiprocessing.Pool(1) as pool:
+        waiting = pool.apply_async(math.sqrt, [step])
+        tick()
+        return waiting.get()
+
+if __name__ == "__main__":
+    seed()
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.Adam(model.parameters())
+    {start}
+    for step in range(9):
+        {ask}
+        optimizer.zero_grad()
+        model(torch.tensor([x])).square().sum().backward()
+        optimizer.step()
+    {end}
+    finish(model)
+"""
+POOL = "waiting = pool.apply_async(math.sqrt, [step]); tick(); x = waiting.get()"
+ACTOR = (
+    "pipe, other = multiprocessing.Pipe(); "
+    "(child := multiprocessing.get_context('{}').Process(target=serve, args=[other])).start()"
+)
+ASK = "pipe.send(step); tick(); x = pipe.recv()"
+CHILDREN = {
+    "a pool": ("pool = multiprocessing.Pool(2)", POOL, "pool.terminate()"),
+    "a pool for each step": ("pass", "x = ask_once(step)", "pass"),
+    "an executor": (
+        "pool = concurrent.futures.ProcessPoolExecutor(1)",
+        "tick(); x = pool.submit(math.sqrt, step).result()",
+        "pass",
+    ),
+    "a process": (ACTOR.format("fork"), ASK, "os.kill(child.pid, signal.SIGTERM); child.join()"),
+    "a spawned process": (ACTOR.format("spawn"), ASK, "child.terminate(); child.join()"),
+    "one from a fork server": (ACTOR.format("forkserver"), ASK, "child.terminate(); child.join()"),
+}
+
+
+@pytest.mark.parametrize("name", CHILDREN)
+def test_the_step_ends_and_is_saved(name):
+    lay_out(SCRIPT.format(**dict(zip(("start", "ask", "end"), CHILDREN[name], strict=True))))
+    is_forked = "get_context" not in CHILDREN[name][0] or name == "a process"
+    said = assert_same_bits(stops=["SIGTERM 5"], imported=TORCH if is_forked else ())
+    assert "resuming at step 5" in said
+
+
+def test_a_step_that_fails_since_the_signal_has_ended_its_helper_is_a_stop():
+    start = "cat = subprocess.Popen(['cat'], stdin=-1, stdout=-1, text=True, bufsize=1)"
+    ask = "tick(); print(step, file=cat.stdin); x = float(cat.stdout.readline())"
+    lay_out(SCRIPT.format(start=start, ask=ask, end="pass"))
+    said = assert_same_bits(stops=["SIGTERM 5"], imported=TORCH)
+    assert "That came after SIGTERM" in said
+    assert "resuming at step 3" in said
+    assert record().attempts[0].ending == "stopped"
+
+
+def test_a_child_that_the_script_signals_runs_its_own_handler():
+    lay_out("""
+        import multiprocessing
+
+        def wait(is_ready):
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+            is_ready.set()
+            time.sleep(60)
+
+        is_ready = multiprocessing.Event()
+        (child := multiprocessing.Process(target=wait, args=[is_ready])).start()
+        is_ready.wait(), child.terminate(), child.join()
+        model = nn.Linear(1, 1)
+        for step in range(2):
+            model(torch.ones(1)).sum().backward()
+        open("result", "w").write(str(child.exitcode))
+        """)
+    runmgr("launch", "train.py", imported=TORCH)
+    assert Path("ours/result").read_text() == plain(imported=TORCH) == "7"
+
+
+def test_one_that_the_signal_was_not_for_finishes_its_work():
+    lay_out("""
+        import multiprocessing
+
+        def upload():
+            time.sleep(2)
+            open("uploaded", "w").write("true")
+
+        model = nn.Linear(1, 1)
+        for step in range(9):
+            model(torch.ones(1)).sum().backward()
+            step or multiprocessing.Process(target=upload).start()
+            tick(os.getpid())
+        """)
+    runmgr("launch", "train.py", stop="SIGTERM 1", codes=(75,))
+    assert json.loads(Path("ours/uploaded").read_text())
