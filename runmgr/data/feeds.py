@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from runmgr.data import epochs, sources
+from runmgr.data import epochs, lasting, sources
 from runmgr.data.feed import Feed, Surroundings
 from runmgr.data.history import History
 from runmgr.data.holders import Holder
@@ -136,7 +136,7 @@ class Feeds:
             id(each) for other in (before, self._latest) if other for each in other.iterators
         }
         feed.reused = [each for each in feed.iterators if id(each) in earlier]
-        if feed.can_be_held:
+        if feed.can_be_held or lasting.may_start_over(feed.data):
             return
         if id(feed.data) in earlier or feed.lasting_iterator(look_at_code=False) == "place":
             self._around.role.warn_once(

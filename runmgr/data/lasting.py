@@ -37,6 +37,13 @@ def by_name(data: Any) -> list[Any]:
     return [each for each in components.iterators(*named) if id(each) not in known]
 
 
+def may_start_over(data: Any) -> bool:
+    """Whether it is an iterator whose `__iter__` does more than return it. A resume can tell."""
+    opens: Any = getattr(type(data), "__iter__", None)
+    is_own = inspect.isfunction(opens) and parts.is_users(opens)
+    return components.is_iterator(data) and is_own and bool(opens.__code__.co_names)
+
+
 def is_possible(data: Any, iterators: list[Any], baseline: Baseline) -> bool:
     """Whether a checkpoint can hold it, and what it reads from."""
     opens: Any = getattr(type(data), "__iter__", None)

@@ -16,6 +16,7 @@ from runmgr.objects.encoder import Encoder
 from runmgr.objects.graph import Graph, Scope
 from runmgr.objects.headers import Headers
 from runmgr.objects.iterators import is_iterator
+from runmgr.objects.loaders import components
 from runmgr.objects.names import description
 from runmgr.objects.records import Composed, Delta, Later, Supplied, Whole
 from runmgr.objects.switches import Switches, in_libraries
@@ -23,6 +24,7 @@ from runmgr.objects.variables import Variables, is_manager, is_operand
 from runmgr.tensors import bulk
 from runmgr.tracked import assignments, imports
 from runmgr.tracked.after_restore import AfterRestore
+from runmgr.tracked.fed import Fed
 from runmgr.tracked.kinds.base import GENERATOR, MODULE, OPTIMIZER, SCHEDULER
 from runmgr.tracked.lookup import Lookup
 from runmgr.tracked.naming import Naming
@@ -69,6 +71,7 @@ class Unnamed:
         self._telling = Telling(tracker, self.untracked, warn, say)
         self.obstacles = Obstacles(tracker, self._telling)
         self.switches = Switches()
+        self._fed = Fed()
         self._switches_at_break: dict[str, Any] = {}
         self._imported: list[str] = []  # Since the first loop began, in order.
         self._roots: dict[str, Any] = {}
@@ -367,6 +370,8 @@ class Unnamed:
         unreadable = {
             label(baseline.path(n)): type(v).__name__ for n, v in lookup.search.unreadable.items()
         }
+        replayed = {*left_alone, *map(id, components.parts(self.data))}
+        unreadable |= self._fed.find(lookup.search, graph, replayed)
         unreadable = {
             where: kind for where, kind in unreadable.items() if not self.untracked(where)
         }

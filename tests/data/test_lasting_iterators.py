@@ -1,18 +1,22 @@
 """An iterator that goes on from pass to pass is stored, since no replay can go back to a pass."""
 
+import contextlib
 import csv
 import functools
 import heapq
 import io
 import itertools
 import queue
+import subprocess
 import threading
 import types
+from multiprocessing.pool import ThreadPool
 
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
+from tests import stops
 from tests.data.attempts import (
     assert_exact,
     assert_exact_or_reported,
@@ -173,6 +177,61 @@ def test_one_that_a_thread_feeds_is_read_again():
         yield from run.steps(batches)
 
     assert assert_exact(loop) == [*range(5)]
+
+
+class Prefetching:
+    def __iter__(self):
+        self.fed = FromAThread(range(4))
+        return self
+
+    def __next__(self):
+        return next(self.fed)
+
+
+def test_one_that_starts_a_thread_for_each_pass_gives_no_alarm():
+    def training(run, tick):
+        data, seen = Prefetching(), []
+        for _ in run.epochs(2):
+            for batch in run.steps(data):
+                seen.append(batch)
+                tick()
+        return seen
+
+    stops.assert_exact(training, places=4)
+
+
+def from_a_queue(waiting):
+    while True:
+        yield waiting.get()
+
+
+def filled():
+    waiting = queue.SimpleQueue()
+    for each in range(9):
+        waiting.put(each)
+    return waiting
+
+
+FED = {
+    "a thread": lambda stack: FromAThread(range(9)),
+    "a queue": lambda stack: from_a_queue(filled()),
+    "a pool": lambda stack: stack.enter_context(ThreadPool(1)).imap(abs, range(9)),
+    "a pipe": lambda stack: stack.enter_context(subprocess.Popen(["seq", "9"], stdout=-1)).stdout,
+}
+
+
+@pytest.mark.parametrize("make", FED.values(), ids=FED)
+def test_a_resume_is_not_exact_if_the_steps_take_from_one_that_something_feeds(make):
+    def training(run, tick):
+        with contextlib.ExitStack() as stack:
+            batches = make(stack)
+            for _ in run.steps(until=4):
+                next(batches)
+                tick()
+
+    assert "cannot look into batches" in stops.attempt(training, stop_at=2).said
+    stops.attempt(training)
+    assert stops.attempts()[-1].verdict == "unchecked"
 
 
 def test_it_may_be_a_global():
