@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from runmgr import pulse
-from runmgr.attempt import seeding
+from runmgr.attempt import helpers, seeding
 from runmgr.attempt.boundary import Boundary, Due
 from runmgr.attempt.foreign_trainers import ForeignTrainers
 from runmgr.attempt.handlers import Handlers
@@ -143,6 +143,7 @@ class Attempt:
         )
 
         cleanup.enter_context(self.boundary.opened())
+        cleanup.enter_context(helpers.watched(self.boundary.on_death))
         self._foreign_trainers = ForeignTrainers(role)
         cleanup.callback(self._foreign_trainers.close)
         observer.attempt = self

@@ -2,6 +2,7 @@
 
 import enum
 import math
+import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -26,6 +27,10 @@ from runmgr.tracked.capture import Capture
 
 _TICK_SECONDS = 0.2
 _PATIENCE = 10.0  # Seconds that a save waits for an update. Slurm kills a job 30 after its signal.
+_SPOILT = (
+    " from the last checkpoint. This step is not saved, since the signal has also ended a program "
+    "that it was waiting for"
+)
 
 
 class Due(enum.IntFlag):
@@ -45,6 +50,7 @@ class Due(enum.IntFlag):
     FINDING = enum.auto()  # A rank has found that the resume is not exact.
     DOUBT = enum.auto()  # A rank holds something that only its epoch's code could make again.
     NOW = enum.auto()  # A rank sees no use in waiting for an update.
+    SPOILT = enum.auto()  # The signal has ended a program that a rank's step was waiting for.
     SAVE = ASKED | COUNTED | TIMED
     STOP = SIGNAL | INTERRUPT | REQUEST
 
@@ -108,6 +114,7 @@ class Boundary:
         self._has_saved_for_stop = False
         self._last_save = time.monotonic()
         self._next_tick = 0.0
+        self._deaths: set[int] = set()  # The signals that have ended helpers, since the last vote.
         self._deadline = math.inf  # While a save waits for an update.
 
     @contextmanager
@@ -124,6 +131,10 @@ class Boundary:
 
     def is_asked(self, due: Due) -> bool:
         return bool(self._due & due)
+
+    def on_death(self, number: int) -> None:
+        if self.is_in_loop():
+            self._deaths.add(number)
 
     def step_begins(self) -> None:
         self.is_dirty = True
@@ -155,6 +166,10 @@ class Boundary:
             due |= Due.SIGNAL
         if signals.interrupted:
             due |= Due.INTERRUPT
+        if self._deaths:
+            deaths, self._deaths = self._deaths, set()
+            if signals.received in deaths or (signals.interrupted and signal.SIGINT in deaths):
+                due |= Due.SPOILT
         if saver.error or self._logbook.error:
             due |= Due.FAILED
         if self._checks.has_findings():
@@ -187,6 +202,8 @@ class Boundary:
         self._due = due & (Due.SAVE | Due.WAIT | Due.STOP)
         for other in _open.boundaries:  # A stop is meant for the process.
             other.ask(due & Due.STOP)
+        if due & Due.SPOILT:
+            self._stop(_SPOILT)
         return due
 
     def save_if(self, due: Due, metrics: bool = True, ready: Capture | None = None) -> None:
@@ -226,12 +243,14 @@ class Boundary:
         """Save if that is due, and then stop if that is."""
         self.save_if(due, ready=ready)
         if due & Due.STOP and self.may_stop():
-            self.stop = self.why_stopping()
-            step = self._replay.position.step
-            self._role.say(
-                f"stopped at step {step} ({self.stop.reason}); the same command carries on"
-            )
-            self.raise_if_stopped()
+            self._stop()
+
+    def _stop(self, more: str = "") -> None:
+        self.stop, step = self.why_stopping(), self._replay.position.step
+        self._role.say(
+            f"stopped at step {step} ({self.stop.reason}); the same command carries on{more}"
+        )
+        self.raise_if_stopped()
 
     def may_stop(self) -> bool:
         """False while another open run is in mid-step. That one saves first, then stops both."""

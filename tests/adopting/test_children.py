@@ -78,6 +78,23 @@ def test_a_step_that_fails_since_the_signal_has_ended_its_helper_is_a_stop():
     assert record().attempts[0].ending == "stopped"
 
 
+SCORES = {
+    "run": "subprocess.run(command, shell=True).returncode",
+    "system": "os.system(command)",
+    "in a thread": "threads.submit(subprocess.call, command, shell=True).result()",
+}
+
+
+@pytest.mark.parametrize("score", SCORES.values(), ids=SCORES)
+def test_a_step_that_takes_its_programs_death_for_a_result_is_not_saved(score):
+    start = "threads = concurrent.futures.ThreadPoolExecutor(1)"
+    command = "'kill -TERM 0; sleep 9' if step == 4 and os.environ['STOP'] else 'exit 3'"
+    lay_out(SCRIPT.format(start=start, ask=f"command = {command}; x = float({score})", end="pass"))
+    said = assert_same_bits(stops=["SIGTERM 0"], imported=TORCH)
+    assert "This step is not saved" in said
+    assert record().attempts[0].ending == "stopped"
+
+
 def test_a_child_that_the_script_signals_runs_its_own_handler():
     lay_out("""
         import multiprocessing
