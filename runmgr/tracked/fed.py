@@ -1,9 +1,10 @@
-"""Iterators that a thread or another process feeds. Their place lies where no checkpoint looks."""
+"""Iterators and pipes that a thread or another process feeds. No checkpoint can look in there."""
 
 import io
 import weakref
 from collections.abc import Container, Iterator
 from multiprocessing import pool, queues
+from multiprocessing.connection import Connection
 from queue import Queue, SimpleQueue
 from threading import Thread
 from types import GeneratorType
@@ -22,6 +23,8 @@ _QUEUES = Queue, SimpleQueue, queues.Queue, queues.SimpleQueue
 
 
 def _is_fed(value: Any) -> bool:
+    if type(value) is Connection:  # As to the environments of a vector environment.
+        return value.readable and not value.closed
     if not components.is_iterator(value) or issubclass(type(value), _BaseDataLoaderIter):
         return False
     if issubclass(type(value), io.IOBase):  # A pipe.
@@ -38,13 +41,14 @@ def _is_fed(value: Any) -> bool:
 
 class Fed:
     def __init__(self) -> None:
-        self._first: list[tuple[int, weakref.ref[Any]]] | None = None  # The baseline's iterators.
+        self._first: list[tuple[int, weakref.ref[Any]]] | None = None  # Those of the baseline.
 
     def find(self, search: Search, graph: Graph, apart: Container[int]) -> dict[str, str]:
         """The class of each that code can still read, by its label."""
         baseline = search.baseline
         if self._first is None:
-            self._first = [(n, weakref.ref(each)) for n, each in baseline.of_kind(Iterator)]
+            first = baseline.of_kind((Iterator, Connection))
+            self._first = [(number, weakref.ref(each)) for number, each in first]
         old = ((n, each()) for n, each in self._first if search.is_seen[n])
         found = [(label(baseline.path(n)), each) for n, each in old if _is_fed(each)]
         found += [(shown(path), each) for path, each, _ in graph.new if _is_fed(each)]

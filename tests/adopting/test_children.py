@@ -64,8 +64,21 @@ CHILDREN = {
 def test_the_step_ends_and_is_saved(name):
     lay_out(SCRIPT.format(**dict(zip(("start", "ask", "end"), CHILDREN[name], strict=True))))
     is_forked = "get_context" not in CHILDREN[name][0] or name == "a process"
-    said = assert_same_bits(stops=["SIGTERM 5"], imported=TORCH if is_forked else ())
+    options = ["runmgr.untracked=[pipe, other]"]  # The child keeps no state.
+    said = assert_same_bits(stops=["SIGTERM 5"], options=options, imported=TORCH * is_forked)
     assert "resuming at step 5" in said
+
+
+def test_environments_in_other_processes_are_saved_but_not_called_exact():
+    start = "import gymnasium; envs = gymnasium.make_vec('CartPole-v1', 2, 'async'); envs.reset()"
+    lay_out(
+        SCRIPT.format(start=start, ask="tick(); x = float(envs.step([0, 1])[1][0])", end="pass")
+    )
+    command = "launch", "train.py", "--name=job"
+    said = runmgr(*command, stop="SIGTERM 5", codes=(75,), imported=TORCH)
+    assert "cannot look into envs.parent_pipes[0]" in said
+    assert "resuming at step 5" in runmgr(*command, imported=TORCH)
+    assert record().attempts[-1].verdict == "unchecked"
 
 
 def test_a_step_that_fails_since_the_signal_has_ended_its_helper_is_a_stop():
