@@ -1,5 +1,6 @@
 """What one named object may ask about the rest, during one save or load."""
 
+import builtins
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -63,7 +64,8 @@ class Lookup:
     @functools.cached_property
     def exempt(self) -> Exempt:
         named = self._objects.values()
-        whole = [*rng.global_generators(), *self.left_alone]
+        # Filling the builtins anew would crash, and a module's `globals()` lead to them.
+        whole = [*rng.global_generators(), vars(builtins), *self.left_alone]
         whole += [value for each in named for value in each.stored_whole()]
         contents = {id(value) for each in named for value in each.stored_contents(self)}
         attributes = {k: v for each in named for k, v in each.stored_attributes().items()}

@@ -1,5 +1,6 @@
 """A resume names the files that training reads, if they hold something else by now."""
 
+import builtins
 import shutil
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.stops import Crash, attempt, attempts
+from tests.stops import Crash, assert_exact, attempt, attempts
 
 DATA = Path("data")
 
@@ -109,3 +110,13 @@ def test_the_files_that_training_writes_are_not_its_data():
     attempt(training, stop_at=4, how=Crash, save_every=2)
     attempt(training, save_every=2)
     assert (attempts()[-1].verdict, attempts()[-1].notes) == ("exact", [])
+
+
+def test_the_watch_on_open_does_not_count_as_a_change_to_the_builtins():
+    def training(run, tick):
+        space = vars(builtins)
+        for _ in run.steps(until=4):
+            tick()
+        return "open" in space
+
+    assert_exact(training, places=1)
