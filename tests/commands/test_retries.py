@@ -210,7 +210,7 @@ def test_a_resume_that_on_inexact_has_stopped_is_not_retried():
 @quick
 def test_a_crash_after_a_signal_to_the_launcher_is_not_retried():
     experiment(f"3 os.kill(os.getppid(), signal.SIGTERM); time.sleep(0.5); {CRASH}")
-    cli("launch", "job", code=1)
+    assert "ZeroDivisionError" in cli("launch", "job", code=75).err
     assert len(endings()) == 1
 
 
