@@ -1,6 +1,7 @@
 """The place and the parts of an iterator that is written in C."""
 
 import ast
+import csv
 import ctypes
 import functools
 import gc
@@ -18,10 +19,13 @@ from runmgr.objects import stacks
 
 # A resume fills a deque anew, which ends these.
 _DEQUE: tuple[type, ...] = type(iter(deque())), type(reversed(deque()))
+_READER = type(csv.reader(()))
+_DIALECT = "delimiter quotechar escapechar doublequote skipinitialspace quoting strict".split()  # noqa: SIM905
+_TEE_BLOCK = vars(itertools)["_tee_dataobject"]  # Some of the items that a `tee` has read ahead.
 MAKERS: dict[str, Any] = {
     each.__name__: each
     for each in (iter, reversed, enumerate, zip, map, filter, *_DEQUE, *vars(itertools).values())
-    if each is iter or (isinstance(each, type) and hasattr(each, "__next__"))
+    if each in (iter, _TEE_BLOCK) or (isinstance(each, type) and hasattr(each, "__next__"))
 }
 PAIRING = (zip, itertools.zip_longest, map)
 ENDED = iter(())
@@ -30,11 +34,18 @@ _COUNTERS: dict[type, tuple[int, ...]] = {
     enumerate: (0,),
     itertools.count: (0,),
     itertools.islice: (1, 4),
+    _READER: ((_READER.__basicsize__ - object.__basicsize__) // stacks.WORD - 1,),
 }
 
 
 def is_iterator(value: Any) -> bool:
     return hasattr(type(value), "__next__")
+
+
+def is_builtin(kind: type) -> bool:
+    """Whether it is one of Python's own iterators, or a part of one."""
+    is_own = kind.__module__.lstrip("_") in ("builtins", "itertools", "collections", "csv")
+    return kind is _TEE_BLOCK or (is_own and hasattr(kind, "__next__"))
 
 
 def _counters(iterator: Any) -> list[ctypes.c_ssize_t]:
@@ -71,13 +82,14 @@ def paired(wrapper: Any) -> tuple[Any, dict[int, Any]]:
 @functools.cache
 def _are_counters_known() -> bool:
     next(sliced := itertools.islice(itertools.repeat(0), 4, 99, 7))
-    probes: Any = enumerate((), 23), itertools.count(29), sliced
+    deque(reader := csv.reader("abc"))
+    probes: Any = enumerate((), 23), itertools.count(29), sliced, reader
     words = [*(each for probe in probes for each in _counters(probe)), limit(sliced)]
-    return [each.value for each in words] == [23, 29, 11, 5, 99]
+    return [each.value for each in words] == [23, 29, 11, 5, 3, 99]
 
 
 def counts(iterator: Any) -> list[int]:
-    """How far an `enumerate`, a `count` or an `islice` has counted."""
+    """How far an `enumerate`, a `count`, an `islice` or a `csv.reader` has counted."""
     return [each.value for each in _counters(iterator)] if _are_counters_known() else []
 
 
@@ -90,6 +102,10 @@ def set_counts(iterator: Any, values: Sequence[int]) -> None:
 
 def recipe(iterator: Any) -> list[Any]:
     """The name of what makes such an iterator, its arguments and its state. Empty if unknown."""
+    if type(iterator) is _READER:
+        lines = next(filter(is_iterator, gc.get_referents(iterator)))
+        dialect = tuple(getattr(iterator.dialect, name) for name in _DIALECT)
+        return ["csv", (lines, *dialect), counts(iterator)]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # From itertools, in Python 3.12.
         try:
@@ -98,6 +114,8 @@ def recipe(iterator: Any) -> list[Any]:
             return _recipe_by_looking(iterator)
     name = getattr(maker, "__name__", "")
     is_known = MAKERS.get(name) is maker
+    if maker is _TEE_BLOCK:  # Far down a chain of blocks, a list would be filled too late.
+        arguments = arguments[0], tuple(arguments[1]), arguments[2]
     return [name, arguments, [each for each in state if each is not None]] if is_known else []
 
 
@@ -123,14 +141,29 @@ class _Opened:
 
 
 def made(name: str, arguments: tuple[Any, ...], state: list[Any]) -> Any:
+    if name == _TEE_BLOCK.__name__:
+        return _TEE_BLOCK(arguments[0], list(arguments[1]), arguments[2])
     if name not in ("iter", "reversed", "repeat"):
         arguments = tuple(
             _Opened(e) if is_iterator(e) and not callable(e) else e for e in arguments
         )
-    iterator = MAKERS[name](*arguments)
-    for each in state:
-        iterator.__setstate__(each)
+    if name == "csv":
+        iterator = csv.reader(arguments[0], **dict(zip(_DIALECT, arguments[1:], strict=True)))
+    else:
+        iterator = MAKERS[name](*arguments)
+    _set_state(iterator, state)
     return iterator
+
+
+def _set_state(iterator: Any, state: list[Any]) -> None:
+    if type(iterator) is _READER:
+        set_counts(iterator, state)
+        return
+    for each in state:
+        is_tee = type(each) is tuple and type(each[0]) is _TEE_BLOCK
+        if is_tee and each[1] > len(recipe(each[0])[1][1]):  # Python would crash.
+            raise Misfit("it is a `tee`, and the items that it had read ahead were not stored")
+        iterator.__setstate__(each)
 
 
 def move_to(live: Any, wanted: Any) -> bool:
@@ -158,8 +191,7 @@ def move_to(live: Any, wanted: Any) -> bool:
         return True
     if [a for a in now[1] if type(a) is int] != [a for a in arguments if type(a) is int]:
         return False
-    for each in state:
-        live.__setstate__(each)
+    _set_state(live, state)
     return True
 
 

@@ -50,6 +50,7 @@ from runmgr.objects import (
     rng,
     services,
     sets,
+    stacks,
 )
 from runmgr.objects.switches import Assigned, Switches
 from runmgr.tensors import layouts
@@ -215,9 +216,17 @@ def _is_python(kind: type, known: type = object) -> bool:
         or (
             base.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
             and not isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
+            and not _has_c_fields(base)
         )
         for base in kind.__mro__
     )
+
+
+def _has_c_fields(kind: Any) -> bool:
+    """Whether it adds more to its base than slots, a dict and a list of weak references."""
+    own = vars(kind)
+    slots = sum(type(e) is types.MemberDescriptorType for e in own.values()) * ("__slots__" in own)
+    return bool(kind.__basicsize__ > kind.__base__.__basicsize__ + (slots + 2) * stacks.WORD)
 
 
 def _extends_data(kind: type) -> bool:
@@ -320,11 +329,7 @@ def shape_of(kind: type) -> Shape:
     if _is_python(kind) and not services.is_whole(kind):
         mode = _MODE if is_module and not services.is_wrapper(kind) else None
         return Shape(Treatment.OBJECT, _attributes_of(kind), _items_of(kind), mode)
-    if hasattr(kind, "__next__") and kind.__module__.lstrip("_") in (
-        "builtins",
-        "itertools",
-        "collections",
-    ):
+    if iterators.is_builtin(kind):
         return Shape(Treatment.ITERATOR, items=Facet(iterators.recipe))
     if recipes.is_refilled(kind):
         data = Facet(recipes.of, recipes.refill, digest=digests.of_pickle)

@@ -1,9 +1,9 @@
 """An iterator over a DataLoader, on which the steps call `next` themselves."""
 
-import csv
 import os
 import random
 import sqlite3
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -24,9 +24,9 @@ class Stream(IterableDataset):
         return self.samples(self)
 
 
-def from_csv():
+def from_bytes():
     """No checkpoint can hold this iterator."""
-    return (int(row[0]) for row in csv.reader(map(str, range(13))))
+    return (row[0] for row in struct.iter_unpack("b", bytes(range(13))))
 
 
 def strided(stream, numbers=lambda: range(13)):
@@ -61,7 +61,7 @@ def connected(stream):
 
 def stored_at_first(stream):
     yield from strided(stream)
-    yield from from_csv()
+    yield from from_bytes()
 
 
 def taking(samples, **options):
@@ -79,8 +79,8 @@ STREAMS = {
     "a sum of what steps gave": averaged,
     "a buffer": buffered,
     "a connection": connected,
-    "that number, in a replay": lambda stream: strided(stream, from_csv),
-    "that buffer, in a replay": lambda stream: buffered(stream, from_csv),
+    "that number, in a replay": lambda stream: strided(stream, from_bytes),
+    "that buffer, in a replay": lambda stream: buffered(stream, from_bytes),
 }
 
 
@@ -115,7 +115,7 @@ def test_one_that_holds_a_large_array_is_read_again_and_not_stored(capsys):
 
 
 def from_a_file(stream):
-    return (each + len(Path("data").read_text()) for each in from_csv())
+    return (each + len(Path("data").read_text()) for each in from_bytes())
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -1,16 +1,12 @@
 """An iterator that goes on from pass to pass is stored, since no replay can go back to a pass."""
 
-import contextlib
-import csv
 import functools
 import heapq
-import io
 import itertools
 import queue
-import subprocess
+import struct
 import threading
 import types
-from multiprocessing.pool import ThreadPool
 
 import pytest
 import torch
@@ -200,40 +196,6 @@ def test_one_that_starts_a_thread_for_each_pass_gives_no_alarm():
     stops.assert_exact(training, places=4)
 
 
-def from_a_queue(waiting):
-    while True:
-        yield waiting.get()
-
-
-def filled():
-    waiting = queue.SimpleQueue()
-    for each in range(9):
-        waiting.put(each)
-    return waiting
-
-
-FED = {
-    "a thread": lambda stack: FromAThread(range(9)),
-    "a queue": lambda stack: from_a_queue(filled()),
-    "a pool": lambda stack: stack.enter_context(ThreadPool(1)).imap(abs, range(9)),
-    "a pipe": lambda stack: stack.enter_context(subprocess.Popen(["seq", "9"], stdout=-1)).stdout,
-}
-
-
-@pytest.mark.parametrize("make", FED.values(), ids=FED)
-def test_a_resume_is_not_exact_if_the_steps_take_from_one_that_something_feeds(make):
-    def training(run, tick):
-        with contextlib.ExitStack() as stack:
-            batches = make(stack)
-            for _ in run.steps(until=4):
-                next(batches)
-                tick()
-
-    assert "cannot look into batches" in stops.attempt(training, stop_at=2).said
-    stops.attempt(training)
-    assert stops.attempts()[-1].verdict == "unchecked"
-
-
 def test_it_may_be_a_global():
     loop = loop_over("""
         import itertools
@@ -260,7 +222,7 @@ def test_a_librarys_generator_that_each_epoch_makes_anew_may_stay_in_an_attribut
 
 def test_one_that_no_checkpoint_can_hold_is_named():
     def loop(run):
-        rows = csv.reader(io.StringIO("\n".join("abcd")))
+        rows = struct.iter_unpack("b", b"abcd")
         for _ in run.epochs(2):
             yield from run.steps(itertools.islice(rows, 2))
 

@@ -1,9 +1,11 @@
 """Generators that training makes, and that the code of a resume does not make again."""
 
 import contextlib
+import csv
 import gc
 import heapq
 import itertools
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -271,3 +273,32 @@ def test_one_whose_function_has_been_edited_stops_the_resume():
 
     assert attempt(made_by("yield 1; yield 2"), stop_at=4).result is None
     assert "has been edited" in attempt(made_by("x = 1; yield x; yield 2")).said
+
+
+def rows():
+    Path("rows").write_text("a;b\n" + "".join(f'{each};"x\ny"\n' for each in range(4)))
+    return csv.DictReader(open("rows", newline=""), delimiter=";")
+
+
+def test_a_csv_reader_comes_back_with_its_dialect_and_its_count_of_lines():
+    def training(run, tick):
+        reader, numbers, seen = rows(), (int(row["a"]) for _ in range(3) for row in rows()), []
+        for _ in run.steps(until=9):
+            row = next(reader, None) or next(reader := rows())
+            seen.append((row, reader.line_num, next(numbers)))
+            tick()
+        return seen
+
+    assert_exact(training, places=4)
+
+
+def test_a_tee_comes_back_with_all_that_it_has_read_ahead():
+    def training(run, tick):
+        (ahead, behind), seen = itertools.tee([each] for each in range(9999)), []
+        for _ in run.steps(until=6):
+            behind, peeking = itertools.tee(behind)
+            seen += [*itertools.islice(ahead, 400)][-1] + next(behind) + next(peeking)
+            tick()
+        return seen
+
+    assert_exact(training)
