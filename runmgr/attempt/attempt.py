@@ -105,6 +105,7 @@ class Attempt:
         self.unnamed = unnamed = Unnamed(tracker, settings.untracked, role.warn_once, role.say)
         cleanup.callback(unnamed.close)
         cleanup.enter_context(unnamed.imports.watched())
+        cleanup.enter_context(unnamed.fed.watched())
         self.handlers = handlers = Handlers(lambda: unnamed.held)
         cleanup.enter_context(handlers.watched())
         self._shield = cleanup.enter_context(Shield(listener := _DataListener(role)))

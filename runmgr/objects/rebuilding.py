@@ -1,5 +1,6 @@
 """Making what a checkpoint describes, with no import and none of the user's constructors."""
 
+import copy
 import inspect
 import itertools
 import operator
@@ -55,7 +56,7 @@ def _plain_blank(kind: Any, saved: Instance) -> Any:
         instance.default_factory = saved.content.default_factory
     for attribute, value in services.plumbing(kind).items():
         if value is not ...:
-            parts.set_attribute(instance, attribute, value)
+            parts.set_attribute(instance, attribute, copy.copy(value))
     if saved.is_own_dict:
         object.__setattr__(instance, "__dict__", instance)
     return instance

@@ -6,6 +6,7 @@ docs/guides/state.md shows the same list to users.
 import functools
 import logging
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -38,7 +39,7 @@ _SERVICES = """
 """
 _DATA_AMONG_THEM = """
     runmgr.solver.Solver runmgr.checkpoint runmgr.store runmgr.objects.records
-    runmgr.data.libraries
+    runmgr.data.libraries threading.Condition
 """
 # The user's code may count or average in attributes that it gives one of these.
 _EXTENDED = "logging.Logger tqdm tensorboardX torch.utils.tensorboard"
@@ -71,6 +72,7 @@ _PLUMBING: dict[str, dict[str, Any]] = {
     "lightning.pytorch.core.module.LightningModule": dict.fromkeys(
         ["_current_fx_name", "_metric_attributes", "_device", "_dtype"], ...
     ),
+    "threading.Condition": {"_waiters": deque()},
     "runmgr.checkpoint.Checkpoint": {"_on_load": None, "_annotations": None},
     "runmgr.solver.Solver": dict.fromkeys(["seconds", "_lap_began"], ...),
 }

@@ -71,7 +71,7 @@ class Unnamed:
         self._telling = Telling(tracker, self.untracked, warn, say)
         self.obstacles = Obstacles(tracker, self._telling)
         self.switches = Switches()
-        self._fed = Fed()
+        self.fed = Fed()
         self._switches_at_break: dict[str, Any] = {}
         self._imported: list[str] = []  # Since the first loop began, in order.
         self._roots: dict[str, Any] = {}
@@ -371,7 +371,7 @@ class Unnamed:
             label(baseline.path(n)): type(v).__name__ for n, v in lookup.search.unreadable.items()
         }
         replayed = {*left_alone, *map(id, components.parts(self.data))}
-        unreadable |= self._fed.find(lookup.search, graph, replayed)
+        unreadable |= self.fed.find(lookup.search, graph, replayed)
         unreadable = {
             where: kind for where, kind in unreadable.items() if not self.untracked(where)
         }
@@ -389,6 +389,7 @@ class Unnamed:
             "in_use": foresight.still_in_use(graph, lookup.search),
             "is_joined": graph.has_joined,
             "unreadable": [*unreadable, *withheld],
+            "fed": [each for each in self.fed.new_queues if each in unreadable],
             "settings": self.tracker.set_up.settings,
             "tally": self.tracker.set_up.tally,
             "draws": self.tracker.set_up.draws,

@@ -64,7 +64,7 @@ CHILDREN = {
 def test_the_step_ends_and_is_saved(name):
     lay_out(SCRIPT.format(**dict(zip(("start", "ask", "end"), CHILDREN[name], strict=True))))
     is_forked = "get_context" not in CHILDREN[name][0] or name == "a process"
-    options = ["runmgr.untracked=[pipe, other]"]  # The child keeps no state.
+    options = ["runmgr.untracked=[pipe]"]  # The child keeps no state.
     said = assert_same_bits(stops=["SIGTERM 5"], options=options, imported=TORCH * is_forked)
     assert "resuming at step 5" in said
 
@@ -85,7 +85,7 @@ def test_a_step_that_fails_since_the_signal_has_ended_its_helper_is_a_stop():
     start = "cat = subprocess.Popen(['cat'], stdin=-1, stdout=-1, text=True, bufsize=1)"
     ask = "tick(); print(step, file=cat.stdin); x = float(cat.stdout.readline())"
     lay_out(SCRIPT.format(start=start, ask=ask, end="pass"))
-    said = assert_same_bits(stops=["SIGTERM 5"], imported=TORCH)
+    said = assert_same_bits(stops=["SIGTERM 5"], options=["runmgr.untracked=[cat]"], imported=TORCH)
     assert "That came after SIGTERM" in said
     assert "resuming at step 3" in said
     assert record().attempts[0].ending == "stopped"

@@ -179,6 +179,9 @@ OTHERS = {
     "__self__",
     "__set__",
     "_name_",
+    "_recv_bytes",
+    "_tee_dataobject",
+    "_waiters",
     "_experiment_",
     "_at_fork_reinit",
 }
