@@ -58,9 +58,9 @@ def _differences(
 ) -> tuple[dict[Any, Any], list[Any], Any]:
     """What was assigned, the keys that are gone, and all keys if their order is another."""
     keys, values = table.columns
-    span = table.span(row)
+    span, now = table.span(row), dict(now)  # A copy, as a thread may change it.
     if span.start == span.stop:
-        return dict(now), [], None
+        return now, [], None
     # A key that is an object is known by its address.
     is_object = np.isin(np.arange(span.start, span.stop), keys.at)
     known = [

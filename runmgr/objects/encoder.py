@@ -5,6 +5,7 @@ JSON's own types stand for themselves. Anything else is an object whose "$" name
 
 import array
 import base64
+import copy
 import dataclasses
 import datetime
 import decimal
@@ -167,7 +168,7 @@ class Encoder:
             value
             if type(value) is int and 0 <= value < LARGE
             else self.node(value, f"{path}/{index}")
-            for index, value in enumerate(values)
+            for index, value in enumerate(list(values))  # A copy, as a thread may change it.
         ]
 
     def _contents(self, container: Any, path: str) -> list[Any]:
@@ -182,7 +183,10 @@ class Encoder:
     def _mapping(self, value: Mapping[Any, Any], path: str, may_pack: bool = True) -> Any:
         prefix, has_text_keys = f"{path}/" if path else "", False
         value = parts.without_ours(value) if parts.has_our_hook(value) else value
-        if may_pack and (packed := self.graph.packed(value, path)):
+        packed = may_pack and self.graph.packed(value, path)
+        if not packed and type(value) in parts.CONTENT_TYPES:
+            value = copy.copy(value)  # A thread may change it.
+        if packed:
             keys, values = [{"$": Placeholder.COLUMNS.value}], [packed]
         elif has_text_keys := set(map(type, value)) <= _TEXT:
             values = [

@@ -99,6 +99,7 @@ class Scope(NamedTuple):
     left_out: tuple[type, ...] = ()  # Further types that are not stored: the code makes them.
     is_left: Callable[[str], bool] = lambda label: False  # By the setting `untracked`.
     stand_ins: Mapping[int, Any] = {}  # By id: what to store for an object that others store.
+    busy: Collection[int] = ()  # By id: objects that are services while another thread uses them.
     owners: Collection[Any] = ()  # Tensors and arrays in whose memory others may lie.
     masks: Masks | None = None  # With these, it holds no credential, and only a loader can read it.
 
@@ -398,10 +399,10 @@ class Graph:
             if not self._encoder.is_for_comparing:
                 apart.append(set(map(id, stored)))  # They may have origins.
         elif self._is_worth_packing(container, path):
-            is_mapping = isinstance(container, dict)
-            values = container.values() if is_mapping else container
-            values = values if type(values) is list else list(values)
-            keys = [list(container)] if is_mapping else []
+            # One call reads it, between which and another a thread might change it.
+            pairs = dict(container) if isinstance(container, dict) else None
+            values = list(container if pairs is None else pairs.values())
+            keys = [] if pairs is None else [list(pairs)]
         else:
             return None
         pack = packing.pack(
@@ -550,6 +551,8 @@ class Graph:
             if search and rng.is_global(value) and search.peek(value) is None:
                 return self.record(Composed("global", [rng.family_of(value)]), path)
             return self.record(Generator(rng.family_of(value), rng.generator_state(value)), path)
+        if id(value) in self._scope.busy:
+            return self._anew(value, Supplied(names.description(value)), path)
         is_hook = callable(value) and parts.is_service(value)
         if self._depth and (
             isinstance(value, self._scope.left_out) or is_supplied(kind) or is_hook

@@ -8,7 +8,6 @@ no iterator is moved, and no layers, groups or hooks are touched.
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from queue import Queue
 from typing import Any
 
 import torch
@@ -356,9 +355,6 @@ class PuttingBack:
                 with self._within(path):
                     changes.undo_data(changed)
         outcome.unreadable += notes["unreadable"]
-        unnamed.fed.wake(self._baseline)
-        if notes.get("fed") and any(issubclass(type(e), Queue) for e in self._loader.made):
-            outcome.losses |= dict.fromkeys(notes["fed"], _UNFED)
         comparison = Comparison(unnamed, notes, search, loaded)
         outcome.differences += comparison.settings(apart=self._assigned)
         for where, misfit in comparison.values(has_same_setup, is_edited):
@@ -369,7 +365,6 @@ class PuttingBack:
         outcome.differences = [each for each in outcome.differences if not unnamed.untracked(each)]
 
 
-_UNFED = "a thread filled it, which the code has not started again. Pass that data to run.steps"
 _OTHER_TURN = (
     "its `for` loop was at {!r}, and is at {!r}. A plain loop around run.steps must start from its "
     "beginning in every attempt; run.epochs leaves out what is done"

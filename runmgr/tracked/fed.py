@@ -1,6 +1,7 @@
-"""Queues, pipes and the like from which the steps take what something else has put in.
+"""Queues, pipes and the like, of which something else has the other end.
 
-How far the other side has got lies in a thread, a process or a database, where no checkpoint looks.
+How far that side has got lies in a thread, a process or a database, where no checkpoint looks. So
+they are left as the code makes them. That loses state only if the steps take from them.
 """
 
 import gc
@@ -26,42 +27,60 @@ from runmgr.objects.search import Search
 from runmgr.tracked.telling import shown
 
 _QUEUES = Queue, LifoQueue, PriorityQueue
-# Even a `get` or a `recv` that was bound before the run began calls one of these.
+# Even a `get` or a `recv` that was bound before the run began calls these.
 _TAKING = *((each, "_get") for each in _QUEUES), (Connection, "_recv_bytes")
 _HOLDERS = threading.Thread, BaseProcess, queues.Queue, queues.SimpleQueue  # No walk enters these.
 _CHANNELS = Queue, Connection, socket.socket, subprocess.Popen, sqlite3.Cursor, pool.IMapIterator
+_KINDS = *_CHANNELS, *_HOLDERS, io.IOBase
 
 
 class Fed:
     def __init__(self) -> None:
         self._first: list[tuple[int, weakref.ref[Any]]] | None = None  # Those of the baseline.
         self._taken = weakref.WeakValueDictionary[int, Any]()  # From, by the thread that trains.
-        # By a queue's `not_full`: the other thread that has last put something in.
-        self._feeders = weakref.WeakKeyDictionary[threading.Condition, threading.Thread]()
-        self.new_queues: list[str] = []  # Of those last found, the ones that training has made.
+        # By a queue's `not_full`, which is hashable: itself, and the last other thread to use it.
+        self._users = weakref.WeakKeyDictionary[Any, tuple[weakref.ref[Any], threading.Thread]]()
 
     @contextmanager
     def watched(self) -> Iterator[None]:
         own = threading.get_ident()
 
+        def use(original: Callable[..., Any], channel: Any, *arguments: Any, **more: Any) -> Any:
+            if threading.get_ident() != own and issubclass(type(channel), Queue):
+                self._users[channel.not_full] = weakref.ref(channel), threading.current_thread()
+            return original(channel, *arguments, **more)
+
         def take(original: Callable[..., Any], channel: Any, *arguments: Any, **more: Any) -> Any:
             is_taking = not issubclass(type(channel), subprocess.Popen) or arguments == ("stdout",)
             if is_taking and threading.get_ident() == own:
                 self._taken[id(channel)] = channel
-            return original(channel, *arguments, **more)
-
-        def put(original: Callable[..., None], channel: Any, item: Any) -> None:
-            if threading.get_ident() != own:
-                self._feeders[channel.not_full] = threading.current_thread()
-            original(channel, item)
+            return use(original, channel, *arguments, **more)
 
         others = (socket.socket, "recv"), (subprocess.Popen, "__getattribute__")
         with ExitStack() as stack:
             for kind, name in (*_TAKING, *others):
                 stack.enter_context(patching.wrapped(kind, name, take))
             for kind in _QUEUES:
-                stack.enter_context(patching.wrapped(kind, "_put", put))
+                stack.enter_context(patching.wrapped(kind, "_put", use))
             yield
+
+    def _of_baseline(self, baseline: Baseline) -> list[tuple[int, Any]]:
+        if self._first is None:
+            self._first = [(n, weakref.ref(each)) for n, each in baseline.of_kind(_KINDS)]
+        return [(number, each()) for number, each in self._first]
+
+    def _is_busy(self, queue: Any) -> bool:
+        """Whether another thread uses it, waits for it, or has left something in it."""
+        if (used := self._users.get(queue.not_full)) and (used[1].is_alive() or queue.qsize()):
+            return True
+        return bool(queue.not_empty._waiters or queue.not_full._waiters)
+
+    def busy_queues(self, baseline: Baseline) -> list[Any]:
+        """Each is a service for now. Its content alone would make a `get` or a `join` hang."""
+        first = [each for _, each in self._of_baseline(baseline)]
+        keys = filter(None, [each() for each in self._users.keyrefs()])  # A copy, made at once.
+        used = [self._users[key][0]() for key in keys]
+        return [e for e in first + used if issubclass(type(e), Queue) and self._is_busy(e)]
 
     def _is_fed(self, value: Any) -> bool:
         kind, is_taken = type(value), id(value) in self._taken
@@ -69,8 +88,7 @@ class Fed:
             held = parts.own_dict(value).values()
             return any(self._is_fed(e) for e in held if not issubclass(type(e), _HOLDERS[:2]))
         if issubclass(kind, Queue):
-            feeder = self._feeders.get(value.not_full) if is_taken else None
-            return feeder is not None and (feeder.is_alive() or not value.empty())
+            return is_taken and self._is_busy(value)
         if issubclass(kind, sqlite3.Cursor):  # It lets go of its statement after the last row.
             names = (type(each).__name__ for each in gc.get_referents(value))
             return value.description is not None and "Statement" in names
@@ -84,20 +102,10 @@ class Fed:
         return issubclass(kind, pool.IMapIterator)
 
     def find(self, search: Search, graph: Graph, apart: Container[int]) -> dict[str, str]:
-        """The class of each that code can still read, by its label."""
-        baseline, kinds = search.baseline, (*_CHANNELS, *_HOLDERS, io.IOBase)
-        if self._first is None:
-            self._first = [(n, weakref.ref(each)) for n, each in baseline.of_kind(kinds)]
-        old = ((n, each()) for n, each in self._first if search.is_seen[n])
+        """The class of each that the steps take from and code can still read, by its label."""
+        baseline = search.baseline
+        old = (each for each in self._of_baseline(baseline) if search.is_seen[each[0]])
         found = [(label(baseline.path(n)), each) for n, each in old if self._is_fed(each)]
-        new = ((path, each) for path, each, _ in graph.new if issubclass(type(each), kinds))
-        made = [(shown(path), e) for path, e in new if id(e) not in apart and self._is_fed(e)]
-        self.new_queues = [where for where, each in made if issubclass(type(each), Queue)]
-        return {where: type(e).__name__ for where, e in found + made if id(e) not in apart}
-
-    def wake(self, baseline: Baseline) -> None:
-        """A thread that waits for a queue does not notice that its content has been put back."""
-        first = [e for _, each in baseline.of_kind(Queue) for e in (each.not_empty, each.not_full)]
-        for condition in filter(None, first + [each() for each in self._feeders.keyrefs()]):
-            with condition:
-                condition.notify_all()
+        new = ((path, each) for path, each, _ in graph.new if issubclass(type(each), _KINDS))
+        found += [(shown(path), each) for path, each in new if self._is_fed(each)]
+        return {where: type(each).__name__ for where, each in found if id(each) not in apart}

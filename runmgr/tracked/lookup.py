@@ -45,6 +45,7 @@ class Lookup:
         self.rank = rank
         self.program = Program(baseline)  # Its callbacks are for whoever loads to set.
         self.left_alone: Iterable[Any] = ()  # Further objects that others restore.
+        self.busy: list[Any] = []  # Queues that another thread uses.
         self.held_outside: Callable[[str | None], Numbers] = Scope().held_outside
         self.is_last_load = False  # No more code runs before training goes on.
         self.is_plain_load = False  # It follows the objects' own loaders, and corrects them.
@@ -66,6 +67,7 @@ class Lookup:
         named = self._objects.values()
         # Filling the builtins anew would crash, and a module's `globals()` lead to them.
         whole = [*rng.global_generators(), vars(builtins), *self.left_alone]
+        whole += [part for each in self.busy for part in (each, vars(each).get("queue", each))]
         whole += [value for each in named for value in each.stored_whole()]
         contents = {id(value) for each in named for value in each.stored_contents(self)}
         attributes = {k: v for each in named for k, v in each.stored_attributes().items()}

@@ -35,6 +35,7 @@ from runmgr.tracked.tracker import Tracker
 DATA = "run.steps:data"  # The root of what the running `run.steps` was given.
 SWITCHES = "torch:switches"
 MODELS = (MODULE, OPTIMIZER, SCHEDULER)
+_TRIES = 3
 
 
 class Unnamed:
@@ -76,6 +77,7 @@ class Unnamed:
         self._imported: list[str] = []  # Since the first loop began, in order.
         self._roots: dict[str, Any] = {}
         self._owners: list[Any] = []  # Between two tries of a save.
+        self._trips = 0  # Since it was last encoded.
 
     def read(self, only_live: bool) -> dict[str, Any]:
         if self.untracked.is_all:
@@ -130,13 +132,19 @@ class Unnamed:
         self.hold(roots)
 
     @contextmanager
-    def _guarded(self) -> Iterator[None]:
-        """An object that runmgr trips over must not end the training, or its checkpoints."""
+    def _guarded(self, is_repeated: bool = False) -> Iterator[None]:
+        """An object that runmgr trips over must not end the training, or its checkpoints.
+
+        A block that `is_repeated` gets more tries, as a thread may have changed it under our eyes.
+        """
         try:
             yield
         except Warning:
             raise
         except Exception as error:
+            self._trips += is_repeated
+            if is_repeated and self._trips < _TRIES:
+                return
             self.failure = (
                 f"runmgr failed to look at the unnamed state ({type(error).__name__}: {error})"
             )
@@ -278,6 +286,8 @@ class Unnamed:
     def lookup(self) -> Lookup:
         lookup = self.tracker.lookup()
         lookup.program = lookup.program._replace(imported=self.imports.find)
+        if self.tracker.set_up.is_over:
+            lookup.busy = self.fed.busy_queues(lookup.baseline)
         if self.untracked:  # Even if another variable or a closure leads to it too.
             found = self.variables.read().items()
             left = [value for name, value in found if self.untracked(label([name]))]
@@ -286,8 +296,8 @@ class Unnamed:
 
     def look(self) -> Lookup:
         """Search the program for changes."""
-        with self._guarded():
-            if self.carried is None and not self.failure:
+        while self.carried is None and not self.failure:
+            with self._guarded(is_repeated=True):
                 return self._look()
         return self.tracker.lookup()
 
@@ -303,9 +313,10 @@ class Unnamed:
         if self.carried is not None:
             scope = Scope(keeps_sharing=True)
             return {k: encoder.encode(v, f"unnamed/{k}", scope) for k, v in self.carried.items()}
-        with self._guarded():
+        with self._guarded(is_repeated=True):
             if not self.failure:
-                return self._encode(encoder, lookup)
+                found, self._trips = self._encode(encoder, lookup), 0
+                return found
         return {"failure": self.failure}
 
     def _encode(self, encoder: Encoder, lookup: Lookup) -> dict[str, Any]:
@@ -389,7 +400,6 @@ class Unnamed:
             "in_use": foresight.still_in_use(graph, lookup.search),
             "is_joined": graph.has_joined,
             "unreadable": [*unreadable, *withheld],
-            "fed": [each for each in self.fed.new_queues if each in unreadable],
             "settings": self.tracker.set_up.settings,
             "tally": self.tracker.set_up.tally,
             "draws": self.tracker.set_up.draws,
@@ -419,13 +429,14 @@ class Unnamed:
             is_unnamed=True,
             keeps_sharing=True,
             stand_ins=stand_ins,
+            busy=set(map(id, lookup.busy)),
             is_left=self.untracked,
             masks=masking.of(lookup.baseline),
         )
 
     def needs_another_try(self) -> bool:
-        """It has stored a tensor's values, and only then met the one in whose memory that lies."""
-        return bool(self._owners) and not self.failure
+        """It has tripped, or has stored a tensor and then met the one in whose memory that lies."""
+        return bool(self._owners or self._trips) and not self.failure
 
     def note_unstored(self, graph: Graph) -> None:
         self._telling.of_unstored(graph)

@@ -179,6 +179,7 @@ OTHERS = {
     "__self__",
     "__set__",
     "_name_",
+    "_cache",
     "_recv_bytes",
     "_tee_dataobject",
     "_waiters",

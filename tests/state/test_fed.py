@@ -1,7 +1,9 @@
 """What the steps take from a queue, a pipe or the like is lost if something else feeds that."""
 
+import collections
 import contextlib
 import functools
+import itertools
 import multiprocessing
 import os
 import queue
@@ -9,11 +11,14 @@ import socket
 import sqlite3
 import subprocess
 import threading
+import time
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 import pytest
+import torch
 
+from runmgr.objects import changes
 from tests.stops import assert_exact, attempt, attempts, resumed
 
 
@@ -144,13 +149,13 @@ def test_one_that_holds_no_place_gives_no_alarm(make):
     assert_exact(taking(make), places=2)
 
 
-def test_a_thread_that_waits_for_room_finds_that_the_resume_has_made_some():
+def test_a_resume_does_not_wait_for_a_thread_that_waits_for_room():
     def training(run, tick):
         waiting, is_late = queue.Queue(1), threading.Event()
         is_resumed = run.step > 0
         fill(lambda each: (each < 2 or is_resumed or is_late.wait(), waiting.put(each)))
         while is_resumed and not waiting.not_full._waiters:
-            pass
+            time.sleep(0.01)
         for _ in run.steps(until=4):
             waiting.get(timeout=20)
             tick()
@@ -159,7 +164,7 @@ def test_a_thread_that_waits_for_room_finds_that_the_resume_has_made_some():
     assert attempts()[-1].verdict == "unchecked"
 
 
-def test_a_resume_stops_rather_than_wait_for_a_thread_that_is_gone():
+def test_nor_for_one_that_is_gone():
     def training(run, tick):
         waiting = None
         for _ in run.steps(until=9):
@@ -167,5 +172,63 @@ def test_a_resume_stops_rather_than_wait_for_a_thread_that_is_gone():
             waiting.get(timeout=20)
             tick()
 
-    assert "a thread filled it" in resumed(training, 2).said
-    assert attempts()[-1].verdict == "inexact"
+    assert isinstance(resumed(training, 2).result, tuple)
+    assert attempts()[-1].verdict == "unchecked"
+
+
+def test_nor_for_a_task_that_a_thread_had_in_hand():
+    def training(run, tick):
+        tasks, has_one, may_go_on = queue.Queue(), threading.Event(), threading.Event()
+
+        def work():
+            for _ in iter(tasks.get, None):
+                has_one.set(), may_go_on.wait(), tasks.task_done()
+
+        (thread := threading.Thread(target=work, daemon=True)).start()
+        for step in run.steps(until=4):
+            tasks.put(step), has_one.wait(), tick()
+        tasks.put(None), may_go_on.set(), thread.join()
+        return tasks.unfinished_tasks  # `join` waits for these.
+
+    assert_exact(training, places=2)
+
+
+def test_a_result_that_a_pool_has_ready_comes_back():
+    def training(run, tick):
+        with ThreadPool(1) as pool:
+            ahead, seen = pool.apply_async(abs, [0]), []
+            for step in run.steps(until=4):
+                seen.append(ahead.get())
+                (ahead := pool.map_async(abs, [step])).wait()
+                tick()
+        return seen
+
+    assert_exact(training, places=2)
+
+
+def test_a_thread_may_change_containers_while_they_are_saved():
+    def churn(by_key, latest, is_over):
+        for count in itertools.takewhile(lambda _: not is_over.is_set(), itertools.count()):
+            by_key[count] = torch.ones(9)
+            by_key.pop(count - 30, None), latest.append(torch.ones(9)), time.sleep(0)
+
+    def training(run, tick):
+        held = {"first": 1}, collections.deque(maxlen=30), threading.Event()
+        thread = threading.Thread(target=churn, args=held)
+        for step in run.steps(until=20):
+            step > 1 or thread.start()
+            run.save()
+        held[2].set(), thread.join()
+
+    assert attempt(training).said == ""
+
+
+def test_a_save_that_trips_once_is_taken_again(monkeypatch):
+    def tripping(*arguments, trips=[None], deltas=changes.deltas):  # noqa: B006
+        if trips:
+            raise RuntimeError(trips.pop())
+        return deltas(*arguments)
+
+    monkeypatch.setattr(changes, "deltas", tripping)
+    assert resumed(taking(as_a_buffer), 2).said == ""
+    assert attempts()[-1].verdict == "exact"

@@ -10,7 +10,8 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import Future
 from importlib import import_module
-from types import MappingProxyType, ModuleType, NoneType, UnionType
+from multiprocessing.pool import ApplyResult
+from types import MappingProxyType, ModuleType, NoneType, SimpleNamespace, UnionType
 from typing import Any
 
 import numpy as np
@@ -65,6 +66,17 @@ def _future(is_cancelled: bool, error: Any, result: Any) -> Future[Any]:
     return future
 
 
+def _outcome_pieces(outcome: Any) -> Sequence[Any] | None:
+    return (outcome.successful(), outcome._value) if outcome.ready() else None
+
+
+def _outcome(is_successful: bool, value: Any) -> Any:
+    """What a pool's `apply_async` has returned, once its task is done."""
+    outcome: Any = ApplyResult(SimpleNamespace(_cache={}), None, None)  # type: ignore[arg-type]
+    outcome._set(0, (is_successful, value))
+    return outcome
+
+
 def _local(attributes: dict[str, Any]) -> threading.local:
     vars(local := threading.local()).update(attributes)
     return local
@@ -115,6 +127,7 @@ RECIPES = {
     "builtins.module": Recipe(_module_pieces, _module),
     "builtins.BaseException": Recipe(_error_pieces, _error, is_inherited=True),
     "concurrent.Future": Recipe(_future_pieces, _future),
+    "multiprocessing.ApplyResult": Recipe(_outcome_pieces, _outcome, is_inherited=True),
     "_thread._local": Recipe(lambda local: [dict(vars(local))], _local),
     "builtins.ellipsis": Recipe(lambda _: (), lambda: ...),
     "builtins.object": Recipe(lambda _: (), object),
