@@ -19,7 +19,7 @@ _SERVICES = """
     tempfile _csv.writer csv.DictWriter contextlib.ExitStack builtins.BaseException
     _thread threading concurrent asyncio subprocess multiprocessing.pool multiprocessing.queues
     multiprocessing.synchronize multiprocessing.connection multiprocessing.context _multiprocessing
-    filelock
+    filelock select
     _socket ssl http urllib3 requests httpx boto3 botocore fsspec huggingface_hub sqlite3 redis
     tensorboard tensorboardX wandb mlflow comet_ml neptune clearml aim hydra runmgr
     optuna.progress_bar optuna.artifacts
@@ -55,7 +55,7 @@ _WHOLE = "pandas pyarrow PIL"
 _FIXED = """
     pyarrow.lib._PandasConvertible pyarrow.lib.Schema pyarrow.lib.DataType
     datasets.table.Table torch.jit.ScriptFunction builtins.safe_open
-    re.Match _struct.Struct _json
+    re.Match _struct.Struct _json posix.DirEntry
 """
 # Their `__del__` only lets go of memory.
 _HARMLESS_DEL = "datasets.arrow_dataset.Dataset _io.StringIO"

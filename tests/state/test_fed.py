@@ -137,13 +137,19 @@ class Validation:
         return sum(iter(self.waiting.get, 0)), thread.join()
 
 
+def listed(stack):
+    Path("data").mkdir(exist_ok=True), Path("data/a").touch()
+    entries = list(os.scandir("data"))
+    return lambda: entries[0].name
+
+
 def never_read(stack):
     process = stack.enter_context(subprocess.Popen(["cat"], stdin=-1, stdout=-1))
     return lambda: process.poll()
 
 
 @pytest.mark.parametrize(
-    "make", [as_a_buffer, to_a_thread, by_key, lambda stack: Validation(), never_read]
+    "make", [as_a_buffer, to_a_thread, by_key, lambda stack: Validation(), never_read, listed]
 )
 def test_one_that_holds_no_place_gives_no_alarm(make):
     assert_exact(taking(make), places=2)
