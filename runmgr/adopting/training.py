@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -23,8 +24,14 @@ from runmgr.objects.loaders import taps
 from runmgr.run import Run, entered_runs
 from runmgr.store import catalog, launcher
 from runmgr.store.outputs import Outputs
+from runmgr.store.paths import shown
+from runmgr.store.record import Verdict
 from runmgr.usercode import is_users_file
 
+_READS_AHEAD = (
+    "training reads {}, which an earlier attempt rewrote after the checkpoint. If the weights "
+    "depend on it, they may differ from an unbroken run's. A variable would have come back"
+)
 _MOST_STRAY = 20  # Gradients outside the driven loops that need not be training, such as a warm-up.
 
 
@@ -123,6 +130,9 @@ class AdoptedRun:
             "has_metrics": self._has_metrics,
             "files": files if attempt.replay.is_replaying else outputs.to_record(),
         }
+        outputs.rewrites.on_read = lambda path: attempt.checks.findings.lower(
+            Verdict.UNCHECKED, _READS_AHEAD.format(shown(Path(path)))
+        )
         outputs.begin_training()
         attempt.replay.on_live = lambda: outputs.go_on(files)
         if not attempt.position.loop:

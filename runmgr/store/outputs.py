@@ -26,6 +26,7 @@ from runmgr import patching
 from runmgr.store import catalog, repeats
 from runmgr.store.paths import RunFolder
 from runmgr.store.repeats import DELETED, MADE, Repeats
+from runmgr.store.rewrites import Rewrites
 from runmgr.usercode import caller
 
 # What these read or write is no input or output of the script's.
@@ -82,7 +83,7 @@ class Outputs:
         for _, path, is_new in repeats.entries(folder.outputs):
             if type(is_new) is bool:
                 self._known.setdefault(path, is_new)
-        self._repeats = Repeats(folder.outputs)
+        self._repeats, self.rewrites = Repeats(folder.outputs), Rewrites(folder.outputs)
         self._hidden = {path for path, is_new in self._known.items() if is_new}
         has_checkpoint = self._known and catalog.has_checkpoints(folder)
         self._guarded = set(self._known) if has_checkpoint else set()
@@ -175,11 +176,14 @@ class Outputs:
             self._known |= {each: self._is_new.get(each, False) for each in new}
             repeats.append(self._folder.outputs, [(each, self._known[each]) for each in new])
 
-    def _before_writing(self, path: Any) -> str | None:
+    def _before_writing(self, path: Any, is_appended: bool = False) -> str | None:
         """Returns the whole path, if it is an output."""
         if (whole := self._output(path)) is None:
             return None
         self._hidden.discard(whole)
+        is_due = self._is_training and not (is_appended or self._guarded)
+        if is_due and (whole in self._known or os.access(whole, os.F_OK)):
+            self.rewrites.rewriting(whole)
         if whole not in self._known:
             self._is_new.setdefault(whole, not os.access(whole, os.F_OK))
             if self._is_training:
@@ -193,13 +197,11 @@ class Outputs:
         self, original: Callable[..., Any], file: Any, mode: str = "r", *more: Any, **options: Any
     ) -> Any:
         if not any(letter in mode for letter in "wax"):
-            return original(
-                self._to_read(file) if self._hidden or self._scratch else file,
-                mode,
-                *more,
-                **options,
-            )
-        if (path := self._before_writing(file)) is None:
+            path = self._to_read(file) if self._hidden or self._scratch else file
+            opened = original(path, mode, *more, **options)
+            self.rewrites.reading(absolute(file))
+            return opened
+        if (path := self._before_writing(file, is_appended="a" in mode)) is None:
             return original(file, mode, *more, **options)
         if self._is_guarded(path):
             options["opener"] = _throwaway
@@ -289,12 +291,13 @@ class Outputs:
             with suppress(OSError, ValueError):
                 file.flush()
                 found[path] = os.fstat(file.fileno()).st_size
-        return {"sizes": found} | self._repeats.to_record()
+        return {"sizes": found} | self.rewrites.to_record() | self._repeats.to_record()
 
     def go_on(self, record: dict[str, Any]) -> None:
         """Training goes on from a checkpoint with this record."""
         self._guarded.clear()
         self._repeats.go_on(record)
+        self.rewrites.go_on(record)
         sizes = record.get("sizes", {})
         for reference, path, mode in self._held_back:
             if (file := reference()) is not None and not file.closed:
