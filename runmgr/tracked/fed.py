@@ -12,7 +12,7 @@ import subprocess
 import threading
 import weakref
 from collections.abc import Callable, Container, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing import pool, queues
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
@@ -29,9 +29,24 @@ from runmgr.tracked.telling import shown
 _QUEUES = Queue, LifoQueue, PriorityQueue
 # Even a `get` or a `recv` that was bound before the run began calls these.
 _TAKING = *((each, "_get") for each in _QUEUES), (Connection, "_recv_bytes")
-_HOLDERS = threading.Thread, BaseProcess, queues.Queue, queues.SimpleQueue  # No walk enters these.
+_WORKERS = threading.Thread, BaseProcess
+_HOLDERS = *_WORKERS, queues.Queue, queues.SimpleQueue  # No walk enters these.
 _CHANNELS = Queue, Connection, socket.socket, subprocess.Popen, sqlite3.Cursor, pool.IMapIterator
 _KINDS = *_CHANNELS, *_HOLDERS, io.IOBase
+
+
+def _is_open_pipe(value: Any) -> bool:
+    is_open = type(value) in (io.TextIOWrapper, io.BufferedReader, io.FileIO) and not value.closed
+    return is_open and value.readable() and not value.seekable()
+
+
+def _owes_a_result(task: Any) -> bool:
+    """Of what training has started. A daemon is no task, as nothing waits for its end."""
+    if issubclass(type(task), subprocess.Popen):
+        return _is_open_pipe(vars(task).get("stdout"))
+    with suppress(ValueError):  # It is a process that has been closed.
+        return issubclass(type(task), _WORKERS) and not task.daemon and task.is_alive()
+    return False
 
 
 class Fed:
@@ -86,26 +101,23 @@ class Fed:
         kind, is_taken = type(value), id(value) in self._taken
         if issubclass(kind, _HOLDERS):
             held = parts.own_dict(value).values()
-            return any(self._is_fed(e) for e in held if not issubclass(type(e), _HOLDERS[:2]))
+            return any(self._is_fed(e) for e in held if not issubclass(type(e), _WORKERS))
         if issubclass(kind, Queue):
             return is_taken and self._is_busy(value)
         if issubclass(kind, sqlite3.Cursor):  # It lets go of its statement after the last row.
             names = (type(each).__name__ for each in gc.get_referents(value))
             return value.description is not None and "Statement" in names
-        if issubclass(kind, io.IOBase):  # A pipe.
-            is_open = kind in (io.TextIOWrapper, io.BufferedReader, io.FileIO) and not value.closed
-            return is_open and value.readable() and not value.seekable()
         if is_taken and issubclass(kind, subprocess.Popen):
-            return self._is_fed(vars(value)["stdout"])
+            return _is_open_pipe(vars(value)["stdout"])
         if is_taken:
             return not value.closed if issubclass(kind, Connection) else bool(value.fileno() >= 0)
-        return issubclass(kind, pool.IMapIterator)
+        return issubclass(kind, pool.IMapIterator) or _is_open_pipe(value)
 
     def find(self, search: Search, graph: Graph, apart: Container[int]) -> dict[str, str]:
-        """The class of each that the steps take from and code can still read, by its label."""
+        """By label, the class of each from which the steps may yet take something."""
         baseline = search.baseline
         old = (each for each in self._of_baseline(baseline) if search.is_seen[each[0]])
         found = [(label(baseline.path(n)), each) for n, each in old if self._is_fed(each)]
         new = ((path, each) for path, each, _ in graph.new if issubclass(type(each), _KINDS))
-        found += [(shown(path), each) for path, each in new if self._is_fed(each)]
+        found += [(shown(path), e) for path, e in new if self._is_fed(e) or _owes_a_result(e)]
         return {where: type(each).__name__ for where, each in found if id(each) not in apart}

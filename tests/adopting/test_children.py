@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.adopting.beside_python import (
+    ON_TWO_RANKS,
     TORCH,
     assert_same_bits,
     lay_out,
@@ -145,3 +146,15 @@ def test_one_that_the_signal_was_not_for_finishes_its_work():
         """)
     runmgr("launch", "train.py", stop="SIGTERM 1", codes=(75,))
     assert json.loads(Path("ours/uploaded").read_text())
+
+
+def test_no_rank_saves_a_step_whose_program_died_on_one_of_them():
+    start = (
+        "serve_on_loopback(); torch.distributed.init_process_group('gloo'); "
+        "model = nn.parallel.DistributedDataParallel(model)"
+    )
+    is_due = "step == 4 and os.environ['STOP'] and os.environ['RANK'] == '1'"
+    ask = f"x = float(os.system('kill -TERM 0; sleep 9' if {is_due} else 'exit 3'))"
+    lay_out(SCRIPT.format(start=start, ask=ask, end="pass"))
+    said = assert_same_bits(stops=["SIGTERM 0"], options=["--nproc=2"], launcher=ON_TWO_RANKS)
+    assert "This step is not saved" in said

@@ -199,6 +199,38 @@ def test_nor_for_a_task_that_a_thread_had_in_hand():
     assert_exact(training, places=2)
 
 
+TASKS = {
+    "a thread": lambda is_due: started(threading.Thread(target=is_due.wait)),
+    "a process": lambda is_due: started(multiprocessing.Process(target=is_due.wait)),
+    "a program": lambda is_due: subprocess.Popen(["echo", "0.5"], stdout=-1),
+}
+
+
+def started(task):
+    task.start()
+    return task
+
+
+@pytest.mark.parametrize("start", TASKS.values(), ids=TASKS)
+@pytest.mark.parametrize(("stop_at", "verdict"), [(1, "unchecked"), (2, "exact")])
+def test_a_task_that_training_has_started_counts_until_it_is_over(start, stop_at, verdict):
+    def training(run, tick):
+        task, is_due = None, multiprocessing.Event()
+        try:
+            for step in run.steps(until=3):
+                if step == 1:
+                    task = start(is_due)
+                elif task:
+                    is_due.set(), task.join() if hasattr(task, "join") else task.communicate()
+                    task = None
+                tick()
+        finally:
+            is_due.set()
+
+    resumed(training, stop_at)
+    assert attempts()[-1].verdict == verdict
+
+
 def test_a_result_that_a_pool_has_ready_comes_back():
     def training(run, tick):
         with ThreadPool(1) as pool:
