@@ -120,7 +120,10 @@ def _start(original: Callable[..., None], process: Any) -> None:
     if is_others or method not in multiprocessing.get_all_start_methods():
         return original(process)
     if method == "forkserver":  # It would pass the mask on to children that come after the run.
-        multiprocessing.forkserver.ensure_running()
+        server = vars(multiprocessing.forkserver)["_forkserver"]
+        first = ["runmgr.fork_server", *server._preload_modules]
+        with patching.replaced(server, "_preload_modules", first):
+            server.ensure_running()
     flags = multiprocessing.RawArray("b", signal.NSIG)
     process.run = functools.partial(_run, os.getpid(), flags)
     try:

@@ -46,13 +46,16 @@ ACTOR = (
     "pipe, other = multiprocessing.Pipe(); "
     "(child := multiprocessing.get_context('{}').Process(target=serve, args=[other])).start()"
 )
+SUBMIT = "tick(); x = pool.submit(math.sqrt, step).result()"
 ASK = "pipe.send(step); tick(); x = pipe.recv()"
 CHILDREN = {
     "a pool": ("pool = multiprocessing.Pool(2)", POOL, "pool.terminate()"),
     "a pool for each step": ("pass", "x = ask_once(step)", "pass"),
-    "an executor": (
-        "pool = concurrent.futures.ProcessPoolExecutor(1)",
-        "tick(); x = pool.submit(math.sqrt, step).result()",
+    "an executor": ("pool = concurrent.futures.ProcessPoolExecutor(1)", SUBMIT, "pass"),
+    "an executor with a fork server": (
+        "how = multiprocessing.get_context('forkserver'); "
+        "pool = concurrent.futures.ProcessPoolExecutor(1, how)",
+        SUBMIT,
         "pass",
     ),
     "a process": (ACTOR.format("fork"), ASK, "os.kill(child.pid, signal.SIGTERM); child.join()"),

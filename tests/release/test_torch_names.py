@@ -180,6 +180,8 @@ OTHERS = {
     "__set__",
     "_name_",
     "_cache",
+    "_forkserver",
+    "_preload_modules",
     "_recv_bytes",
     "_tee_dataobject",
     "_waiters",
