@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from runmgr import patching
-from runmgr.objects import changes, parts
+from runmgr.objects import authors, changes
 
 
 class Handlers:
@@ -29,7 +29,7 @@ class Handlers:
     @contextmanager
     def watched(self) -> Iterator[None]:
         def install(original: Callable[..., Any], number: int, handler: Any) -> Any:
-            is_users = callable(handler) and parts.is_users(_function_of(handler))
+            is_users = callable(handler) and authors.is_users(_function_of(handler))
             previous = original(number, self._watching(handler) if is_users else handler)
             return getattr(previous, "users_handler", previous)
 

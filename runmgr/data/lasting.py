@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset
 from runmgr.data.passes import Pass
 from runmgr.data.readers import Reader
 from runmgr.data.sources import END
-from runmgr.objects import parts, services
+from runmgr.objects import authors, parts, services
 from runmgr.objects.baseline import Baseline
 from runmgr.objects.loaders import components
 from runmgr.objects.parts import Treatment
@@ -25,7 +25,7 @@ from runmgr.usercode import is_users_file
 def by_name(data: Any) -> list[Any]:
     """The iterators that its code names, as globals or as attributes of the user's objects."""
     found = components.parts(data)
-    own = [each for each in found if parts.is_users(type(each))]
+    own = [each for each in found if authors.is_users(type(each))]
     opening = (getattr(type(each), name, None) for each in own for name in ("__iter__", "__next__"))
     functions, named = [each for each in (*found, *opening) if inspect.isfunction(each)], []
     for function in functions:  # It grows.
@@ -40,14 +40,14 @@ def by_name(data: Any) -> list[Any]:
 def may_start_over(data: Any) -> bool:
     """Whether it is an iterator whose `__iter__` does more than return it. A resume can tell."""
     opens: Any = getattr(type(data), "__iter__", None)
-    is_own = inspect.isfunction(opens) and parts.is_users(opens)
+    is_own = inspect.isfunction(opens) and authors.is_users(opens)
     return components.is_iterator(data) and is_own and bool(opens.__code__.co_names)
 
 
 def is_possible(data: Any, iterators: list[Any], baseline: Baseline) -> bool:
     """Whether a checkpoint can hold it, and what it reads from."""
     opens: Any = getattr(type(data), "__iter__", None)
-    is_own = inspect.isfunction(opens) and parts.is_users(opens)
+    is_own = inspect.isfunction(opens) and authors.is_users(opens)
     if not (components.is_iterator(data) or inspect.isgeneratorfunction(opens) or is_own):
         return False
     found = components.parts(data)

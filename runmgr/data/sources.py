@@ -11,7 +11,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from runmgr.data.libraries import is_bar, is_prepared, only_passes_on
-from runmgr.objects import iterators, openings, parts
+from runmgr.objects import authors, iterators, openings, parts
 from runmgr.objects.loaders import components, draws, orders, taps
 from runmgr.tracked.kinds.stateful import has_state
 
@@ -197,7 +197,7 @@ def state_holder(data: Any) -> Any:
 def own_stream(holder: Any) -> Any:
     """The user's own object whose `state_dict` holds the position, if there is one."""
     found = holder.dataset if issubclass(type(holder), DataLoader) else holder
-    return found if has_state(found) and parts.is_users(type(found)) else None
+    return found if has_state(found) and authors.is_users(type(found)) else None
 
 
 def workers_of(data: Any) -> int:

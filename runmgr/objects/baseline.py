@@ -20,8 +20,9 @@ from typing import Any
 import numpy as np
 
 from runmgr.objects import parts, versions
+from runmgr.objects.instances import ABSENT
 from runmgr.objects.names import class_name
-from runmgr.objects.parts import ABSENT, Facet, Shape, Treatment
+from runmgr.objects.parts import Facet, Shape, Treatment
 from runmgr.objects.weak import Unseen
 from runmgr.tensors import bulk
 from runmgr.tensors.bulk import Numbers

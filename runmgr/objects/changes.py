@@ -13,8 +13,8 @@ import numpy as np
 from runmgr.errors import Misfit
 from runmgr.objects import parts
 from runmgr.objects.baseline import Baseline, Group, Table, label
+from runmgr.objects.instances import ABSENT
 from runmgr.objects.loader import Loader
-from runmgr.objects.parts import ABSENT
 from runmgr.objects.records import Composed, Delta, Kept, Whole
 from runmgr.objects.search import Changed, Exempt, Search
 

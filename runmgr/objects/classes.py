@@ -9,7 +9,7 @@ from types import MemberDescriptorType
 from typing import Any
 
 from runmgr.errors import Misfit
-from runmgr.objects import names, parts
+from runmgr.objects import authors, names, parts
 
 # A metaclass makes these for each class: Python's, ABCMeta, and that of `autograd.Function`.
 _ITS_OWN = "__dict__", "__weakref__", "_abc_impl", "__abstractmethods__", "_backward_cls"
@@ -18,7 +18,7 @@ _ITS_OWN = "__dict__", "__weakref__", "_abc_impl", "__abstractmethods__", "_back
 def has_parts(kind: type) -> bool:
     """Enums and namedtuples go by their names, since the decoder makes their values."""
     is_decoded = issubclass(kind, enum.Enum | tuple)
-    return parts.is_looked_into(kind) and not is_decoded
+    return authors.is_looked_into(kind) and not is_decoded
 
 
 def pieces(kind: type) -> list[Any]:

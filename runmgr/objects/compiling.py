@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from runmgr.errors import Misfit
-from runmgr.objects import parts
+from runmgr.objects import authors, instances
 
 OPTIONS = "(compiled with)"  # Among the fields of a stored module.
 
@@ -20,11 +20,11 @@ def options_of(value: Any) -> dict[str, Any] | None:
         cells = dict(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True))
         context = cells["self"].cell_contents if "self" in cells else None
     else:
-        context = parts.own_dict(value).get("dynamo_ctx")
-    chain, link = [], parts.own_dict(context).get("callback")
+        context = instances.own_dict(value).get("dynamo_ctx")
+    chain, link = [], instances.own_dict(context).get("callback")
     while link:  # Wrappers, the last of which has the backend.
         chain.append(link)
-        last = parts.own_dict(link)
+        last = instances.own_dict(link)
         link = last.get("_torchdynamo_orig_backend", last.get("_torchdynamo_orig_callable"))
     if not chain:
         return None
@@ -35,7 +35,7 @@ def options_of(value: Any) -> dict[str, Any] | None:
     if "config" in last:
         return found | {"options": dict(last["config"])}
     backend = last.get("compiler_fn", chain[-1])
-    is_named = type(backend) is types.FunctionType and not parts.is_users(backend)
+    is_named = type(backend) is types.FunctionType and not authors.is_users(backend)
     backend = last.get("compiler_name", backend) if is_named else backend
     return found | {"backend": backend} | last.get("kwargs", {})
 

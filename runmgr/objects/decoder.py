@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from runmgr.errors import CheckpointError
-from runmgr.objects import names, parts, sets
+from runmgr.objects import instances, names, parts, sets
 from runmgr.objects.records import (
     FACTORIES,
     TAGS,
@@ -268,7 +268,7 @@ class Decoder:
         base = type(value := self._decode(node["value"]))
         if (kind := self._class(node, base)) and parts.extended_base(kind) is base:
             fields = self._decode(node["fields"]).items()
-            parts.set_attributes_of_each([value := base.__new__(kind, value)], [fields])
+            instances.set_attributes_of_each([value := base.__new__(kind, value)], [fields])
         return value
 
     def _rare(self, tag: str, node: dict[str, Any]) -> Any:

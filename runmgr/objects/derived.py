@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from runmgr.objects import frames, parts
+from runmgr.objects import authors, frames, parts
 from runmgr.objects.variables import Variables, for_name, variable_name
 
 _CONTAINERS = list, tuple, set, dict
@@ -123,7 +123,11 @@ def _attributes(holder: Target, sources: Sources) -> dict[str, Target]:
 def _numbers_in(written: Target, sources: Sources) -> list[Target]:
     """Itself, or the attributes of an object such as `Stopper(best=evaluate(model))`."""
     found, kind = [written], type(written.value)
-    if parts.is_plain(kind) and parts.is_users(kind) and not sources.leads_to_loaded(written.value):
+    if (
+        parts.is_plain(kind)
+        and authors.is_users(kind)
+        and not sources.leads_to_loaded(written.value)
+    ):
         found = list(_attributes(written, sources).values())
     return [each for each in found if are_numbers(each.value) and _can_be_put(each)]
 

@@ -24,12 +24,14 @@ from runmgr import patching
 from runmgr.credentials import is_certain, is_withheld
 from runmgr.errors import CheckpointError
 from runmgr.objects import (
+    authors,
     classes,
     compiling,
     copies,
     digests,
     files,
     generators,
+    instances,
     leaves,
     memory,
     names,
@@ -41,9 +43,10 @@ from runmgr.objects import (
     services,
 )
 from runmgr.objects.baseline import Path, label
+from runmgr.objects.instances import ABSENT
 from runmgr.objects.leaves import Leaf
 from runmgr.objects.masking import Masks
-from runmgr.objects.parts import ABSENT, Treatment
+from runmgr.objects.parts import Treatment
 from runmgr.objects.records import (
     FACTORIES,
     RECORDS,
@@ -667,7 +670,7 @@ class Graph:
         search, extra = self._scope.search, parts.own_attributes(value).keys()
         is_in_place = is_root or search is None or search.peek(value) is not None
         if not isinstance(value, dict | deque):  # Of a library's, such as a config, that is all.
-            return is_in_place and not (search and parts.is_users(type(value)))
+            return is_in_place and not (search and authors.is_users(type(value)))
         return is_in_place and not (extra - value.keys() if isinstance(value, dict) else extra)
 
     @functools.cached_property
@@ -687,7 +690,7 @@ class Graph:
         elif services.is_wrapper(kind) and (options := compiling.options_of(value)):
             instance.fields = fields | {compiling.OPTIONS: options}
         instance.kind = self._class_of(kind)
-        instance.is_own_dict = parts.own_dict(value) is value
+        instance.is_own_dict = instances.own_dict(value) is value
         if (data := parts.shape_of(kind).data) and data.read:
             instance.data = [data.read(value)]
         if parts.is_dataclass_instance(value) and instance.content is None:
@@ -759,7 +762,7 @@ def _method_name(method: types.MethodType) -> str | None:
     if issubclass(type(owner := method.__self__), type):
         found = inspect.getattr_static(owner, name, None)
         is_own = type(found) is classmethod and found.__func__ is method.__func__
-        return name if is_own and parts.is_users(owner) else None
+        return name if is_own and authors.is_users(owner) else None
     is_own = inspect.getattr_static(type(owner), name, None) is method.__func__
     return name if is_own and _is_data(owner) else None
 

@@ -17,7 +17,7 @@ import torch
 
 from runmgr.credentials import is_certain, is_withheld
 from runmgr.errors import Misfit
-from runmgr.objects import frames, iterators, parts, services, stacks
+from runmgr.objects import authors, frames, instances, iterators, parts, services, stacks
 from runmgr.objects.iterators import is_iterator
 from runmgr.objects.variables import Variables, for_name
 from runmgr.usercode import is_our_file, is_users_file
@@ -94,7 +94,7 @@ class Headers:
             return False
         is_given = is_iterator(value) or callable(value)
         return self._is_derived or not (
-            is_given or _is_same(self._first.get(name, parts.ABSENT), value)
+            is_given or _is_same(self._first.get(name, instances.ABSENT), value)
         )
 
     def to_store(self, apart: Container[int]) -> dict[str, Any]:
@@ -169,7 +169,7 @@ def _is_builtin(iterator: Any) -> bool:
 def _can_be_stored(iterator: Any) -> bool:
     if _is_builtin(iterator):
         return bool(iterators.recipe(iterator))
-    return parts.is_plain(type(iterator)) and parts.is_users(type(iterator))
+    return parts.is_plain(type(iterator)) and authors.is_users(type(iterator))
 
 
 def _field(holder: Any, place: int, value: Any, is_fixed: bool) -> Slot:

@@ -14,7 +14,7 @@ import os
 import types
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Container, Mapping, MutableMapping
+from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -25,12 +25,14 @@ from torch.utils.data import DataLoader
 from runmgr import patching
 from runmgr.errors import Misfit
 from runmgr.objects import (
+    authors,
     classes,
     compiling,
     copies,
     digests,
     files,
     generators,
+    instances,
     iterators,
     leaves,
     masking,
@@ -38,15 +40,16 @@ from runmgr.objects import (
     parts,
     rebuilding,
     recipes,
-    records,
     rng,
     services,
     sets,
+    targets,
 )
 from runmgr.objects.baseline import Baseline, Path, label, objects_of
+from runmgr.objects.instances import ABSENT
 from runmgr.objects.leaves import Leaf
 from runmgr.objects.memory import Memory, address_of, place
-from runmgr.objects.parts import ABSENT, SCALARS, Treatment
+from runmgr.objects.parts import SCALARS, Treatment
 from runmgr.objects.records import (
     Composed,
     Derived,
@@ -121,7 +124,7 @@ class Loader:
         """Without `origins`, everything is written into whatever lies in its place."""
         if parts.is_dataclass_instance(live) and type(saved) is dict:
             saved = Instance("", "dataclass", saved)
-        if not _can_take(live, saved, is_root=True):
+        if not targets.can_take(live, saved, is_root=True):
             stored = saved.class_name if isinstance(saved, Instance) else type(saved).__name__
             raise ValueError(f"a {type(live).__name__} cannot take the stored {stored}")
         self._results.pop(id(saved), None)
@@ -157,21 +160,22 @@ class Loader:
         if (origin := self._origins.get(path)) and self._take(found := self.find(origin), saved):
             return found
         is_needed = (
-            _cannot_be_built(live, saved, self._is_state_dict) and id(live) not in self.in_use
+            targets.cannot_be_built(live, saved, self._is_state_dict)
+            and id(live) not in self.in_use
         )
         if self._is_by_place or is_needed:
             return live if self._take(live, saved) else None
         is_free = not self._is_state_dict and self._baseline.number_of(live) is None
         is_free = is_free and (isinstance(saved, Leaf) or layouts.of(live) == layouts.of(saved))
-        if is_free and _can_take(live, saved) and self._memory.claim(live):
+        if is_free and targets.can_take(live, saved) and self._memory.claim(live):
             return live if self._take(live, saved) else None
         return None
 
     def _take(self, live: Any, saved: Any) -> bool:
         # Never write into a named object: `{"best": model}` must not overwrite the model.
-        if not _can_take(live, saved) or self._program.is_named(live, self._is_by_place):
+        if not targets.can_take(live, saved) or self._program.is_named(live, self._is_by_place):
             return False
-        identity = _identity(live)
+        identity = targets.identity(live)
         return identity not in self._taken and self._taken.setdefault(identity, live) is live
 
     def find(self, path: Path | str) -> Any:
@@ -230,7 +234,7 @@ class Loader:
             case frozenset():
                 return sets.made(frozenset, self._items(None, saved, path), sets.slots_of(saved))
         is_kept = id(live) in self._program.keeps and self._baseline.number_of(live) is None
-        if is_kept and not self._is_state_dict and _can_take(live, saved):
+        if is_kept and not self._is_state_dict and targets.can_take(live, saved):
             return self._became(saved, live)
         try:
             return self._filled(self._target(live, saved, path), live, saved, path)
@@ -291,7 +295,9 @@ class Loader:
         return {*map(id, self.made), *map(id, self._taken.values())}
 
     def has_filled(self, value: Any) -> bool:
-        return self._taken.get(id(value)) is value or self._taken.get(_identity(value)) is value
+        return (
+            self._taken.get(id(value)) is value or self._taken.get(targets.identity(value)) is value
+        )
 
     def kept(self, saved: Kept) -> Any:
         found = self._baseline.find(saved.path)
@@ -311,7 +317,7 @@ class Loader:
             if not keys:
                 return [self._items(live, values, path)]
             return self.entries(live, dict(zip(keys[0], values, strict=True)), path)
-        places = _Places(live)
+        places = targets.Places(live)
 
         def finish(saved: Any, keys: list[str] | None) -> Any:
             if type(saved) is Composed and saved.how == "kind":  # It is for `blanks`.
@@ -328,7 +334,7 @@ class Loader:
         """A mapping's keys, and its values. One that is a missing service stays as it is."""
         if (packed := packed_in(saved)) is not None:
             return self._unpacked(live, packed, path)
-        likes = live if isinstance(live, dict) else _counterparts(live)
+        likes = live if isinstance(live, dict) else targets.counterparts(live)
         keys = self._items(None, list(saved), path)
         # A hook's key is a running number, so a function may lie under another key here.
         spare = (each for key, each in likes.items() if callable(each) and key not in keys)
@@ -415,8 +421,8 @@ class Loader:
         self._became(saved, result, target is None)
         kind = type(result) if saved.kind is None else self._class(result, saved, path)
         if kind is not type(result):
-            parts.set_attribute(result, "__class__", kind)
-        if _is_mapping(result) and saved.tag == "dataclass" and not saved.content:
+            instances.set_attribute(result, "__class__", kind)
+        if targets.is_mapping(result) and saved.tag == "dataclass" and not saved.content:
             self._fill(result, type(result), live, saved.fields, path)
             return result
         fields = {k: v for k, v in saved.fields.items() if k not in _NO_ATTRIBUTES}
@@ -467,10 +473,10 @@ class Loader:
         value = self.build(live, saved.data, path)
         made = rebuilding.derived(value, self._class(live, saved, path), path)
         self._became(saved, made, made is not value)
-        facet, likes = parts.shape_of(type(made)).attributes, parts.own_dict(live)
+        facet, likes = parts.shape_of(type(made)).attributes, instances.own_dict(live)
         for name, item in saved.attributes.items():
             item = self.build(likes.get(name), item, f"{path}/{name}")
-            ((facet and facet.write) or parts.set_attribute)(made, name, item)
+            ((facet and facet.write) or instances.set_attribute)(made, name, item)
         return made
 
     def put_attributes(
@@ -528,7 +534,9 @@ class Loader:
             return
         # Only one that is complete is read: a blank one may crash on that.
         if is_moving:
-            data = self.build(facet.read(result) if parts.own_dict(result) else None, data, path)
+            data = self.build(
+                facet.read(result) if instances.own_dict(result) else None, data, path
+            )
         else:
             is_foreign = parts.shape_of(type(result)).role is Treatment.FOREIGN
             has_like = is_foreign and self._baseline.number_of(result) is not None
@@ -598,7 +606,7 @@ class Loader:
         is_free = is_free and (not above or classes.is_built_on(like, kinds))
         kind = like if is_free else classes.made(name, like, kinds, special)
         self.has_run_code |= not is_free  # Such as an `__init_subclass__`.
-        if is_free and not parts.is_users(kind):  # What an edit has added to the user's stays.
+        if is_free and not authors.is_users(kind):  # What an edit has added to the user's stays.
             for gone in classes.attributes(kind).keys() - fields.keys():
                 self._write(kind, gone, ABSENT)
         due.append((saved, kind, like))
@@ -789,18 +797,6 @@ _COMPOSERS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _identity(value: Any) -> Any:
-    """Two tensors that are the same memory, laid out alike, are one thing."""
-    is_dense = isinstance(value, torch.Tensor) and layouts.is_strided(value)
-    is_dense = is_dense and not torch.nn.parameter.is_lazy(value)
-    return (address_of(value), value.shape, value.stride(), value.dtype) if is_dense else id(value)
-
-
-def _is_mapping(value: Any) -> bool:
-    """`isinstance` would ask the object for its `__class__`, which not every one tells."""
-    return issubclass(type(value), MutableMapping)
-
-
 def _or_none(value: Any) -> Any:
     return None if value is ABSENT else value
 
@@ -827,90 +823,6 @@ def _last(data: Any) -> Any:
 def _place(facet: Any, iterator: Any) -> Any:
     is_blank = not isinstance(iterator, types.GeneratorType) and not vars(iterator)
     return None if is_blank else _last(facet.read(iterator))
-
-
-class _Places:
-    """Finds what lies in a live container at the keys of a pack's loose value."""
-
-    def __init__(self, live: Any) -> None:
-        self._live = live
-        self._items: dict[int, tuple[Any, Any]] = {}  # By id of a holder, which is kept too.
-
-    def at(self, keys: list[str]) -> Any:
-        value = self._live
-        for key in keys:
-            if id(value) not in self._items:
-                self._items[id(value)] = value, _by_text(value)
-            items = self._items[id(value)][1]
-            if isinstance(items, dict):
-                value = items.get(key)
-            else:
-                value = items[int(key)] if key.isdecimal() and int(key) < len(items) else None
-        return value
-
-
-def _by_text(live: Any) -> Any:
-    if isinstance(live, list | tuple | deque):
-        return list(live) if isinstance(live, deque) else live
-    return {str(key): item for key, item in _counterparts(live).items()}
-
-
-def _counterparts(live: Any) -> dict[Any, Any]:
-    return {key_name(key, index): item for index, (key, item) in enumerate(records.children(live))}
-
-
-def _cannot_be_built(live: Any, saved: Any, is_state_dict: bool) -> bool:
-    """Whether to load into the live object in this place, as a blank one would lack something."""
-    if isinstance(saved, Instance):
-        is_iterator = isinstance(live, parts.MOVING)
-        return is_state_dict or (services.has_finalizer(type(live)) and not is_iterator)
-    is_custom = _is_mapping(live) and type(live) not in parts.CONTENT_TYPES
-    return is_custom and not is_state_dict
-
-
-def _can_take(live: Any, saved: Any, is_root: bool = False) -> bool:
-    match saved:
-        case torch.Tensor() | sharded.Shards() | Leaf():
-            if not isinstance(live, torch.Tensor) or torch.nn.parameter.is_lazy(live):
-                return False
-            data = saved.data if isinstance(saved, Leaf) else saved
-            is_strided = getattr(data, "layout", torch.strided) is torch.strided
-            if not (is_strided and layouts.is_strided(live)) or live.is_inference():
-                return False
-            sides = zip(live.shape, live.stride(), strict=True)
-            if any(side > 1 and not stride for side, stride in sides):
-                return False
-            fits = (live.shape, live.dtype) == (data.shape, data.dtype)
-            is_trained = isinstance(saved, Leaf)
-            return (is_trained or (fits and not live.requires_grad)) and live.is_leaf
-        case np.ndarray():
-            is_array = isinstance(live, np.ndarray) and live.flags.writeable
-            return is_array and (live.shape, live.dtype) == (saved.shape, saved.dtype)
-        case array.array():
-            return isinstance(live, array.array) and live.typecode == saved.typecode
-        case Generator():
-            return isinstance(live, rng.GENERATOR_TYPES) and rng.family_of(live) == saved.family
-        case Instance() if generators.ORIGIN in saved.fields:
-            return generators.is_of(live, saved.fields[generators.ORIGIN])
-        case Instance():
-            if saved.tag == "dataclass" and is_root and _is_mapping(live):
-                return True
-            # Compare only the bare names, so that a class may move to another module.
-            is_same = type(live).__qualname__.split(".")[-1] == _last_word(saved.class_name)
-            return parts.shape_of(type(live)).role in (Treatment.OBJECT, Treatment.FOREIGN) and (
-                is_same or (is_root and saved.tag == "dataclass")
-            )
-        case dict():
-            return _is_mapping(live) and not records.is_supplied(type(live))
-        case deque():
-            return isinstance(live, deque) and (is_root or live.maxlen == saved.maxlen)
-    return any(
-        isinstance(saved, kind) and isinstance(live, kind) for kind in (list, set, bytearray)
-    )
-
-
-def _last_word(class_name: str) -> str:
-    return class_name.rpartition(":")[2].rpartition(".")[2]
 
 
 def _empty_like(saved: Any, live: Any) -> Any:

@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from runmgr import patching
-from runmgr.objects import parts
+from runmgr.objects import authors
 
 
 def values() -> Iterator[Any]:
@@ -30,7 +30,7 @@ def values() -> Iterator[Any]:
 
 @functools.cache
 def _dotted_names(module: ModuleType) -> list[list[str]]:
-    if not parts.is_users(module):
+    if not authors.is_users(module):
         return []
     nodes = []
     with suppress(OSError, TypeError, SyntaxError):  # It has no source, or that is being edited.

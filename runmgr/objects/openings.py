@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from runmgr.objects import frames, parts, records, rng, sets
-from runmgr.objects.parts import ABSENT
+from runmgr.objects import authors, frames, instances, parts, records, rng, sets
+from runmgr.objects.instances import ABSENT
 from runmgr.tensors import layouts
 
 _MOST_COPIED = 32 << 20  # Bytes of arrays.
@@ -48,7 +48,7 @@ def variables_of(value: Any) -> dict[str, Any]:
         return value if len(value) <= _MOST_KEYS and set(map(type, value)) <= {str} else {}
     if type(value) is not FunctionType:
         return parts.attributes(value)
-    names = frames.globals_assigned_by(value.__code__) if parts.is_users(value) else ()
+    names = frames.globals_assigned_by(value.__code__) if authors.is_users(value) else ()
     return {name: value.__globals__[name] for name in names if name in value.__globals__}
 
 
@@ -144,7 +144,7 @@ class Trial:
 def _space_of(value: Any) -> dict[str, Any]:
     if type(value) is FunctionType:
         return value.__globals__
-    return value if type(value) is dict else parts.own_dict(value)
+    return value if type(value) is dict else instances.own_dict(value)
 
 
 def _is_dense(array: Any) -> bool:
@@ -225,7 +225,7 @@ class Edits:
             self.last = []
         for (value, _, _), last in zip(noted, self.last, strict=False):
             changed = {
-                k: v for k, v in parts.own_dict(value).items() if last.get(k, ABSENT) is not v
+                k: v for k, v in instances.own_dict(value).items() if last.get(k, ABSENT) is not v
             }
             if edited := {k: v for k, v in changed.items() if parts.is_constant(v)}:
                 self.log.setdefault(number, []).append((value, edited))
@@ -233,4 +233,4 @@ class Edits:
         with self.trial.reading():
             yield
         self.keep(value for value, end in ends if _end(value) != end)
-        self.last = [dict(parts.own_dict(each.value)) for each in noted]
+        self.last = [dict(instances.own_dict(each.value)) for each in noted]

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from runmgr.objects import names, parts
+from runmgr.objects import instances, names, parts
 from runmgr.objects.masking import Masks
 from runmgr.objects.parts import SCALARS
 from runmgr.objects.records import (
@@ -485,7 +485,7 @@ class Pack:
         if tag:
             rows = list(map(operator.attrgetter("fields"), values))
         else:
-            rows, tag = parts.attributes_of_each(values), "object"
+            rows, tag = instances.attributes_of_each(values), "object"
             if parts.is_dataclass_instance(values[0]):
                 declared = {field.name for field in dataclasses.fields(values[0])}
                 tag = "dataclass" if declared.issuperset(_chain(rows)) else tag

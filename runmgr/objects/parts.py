@@ -5,7 +5,6 @@ tensor's values. None of the user's code is called to read or write attributes a
 """
 
 import array
-import ctypes
 import dataclasses
 import datetime
 import decimal
@@ -19,13 +18,12 @@ import mmap
 import operator
 import random
 import re
-import sys
 import threading
 import types
 import typing
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from contextvars import ContextVar
 from pathlib import PurePath
@@ -38,25 +36,27 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from runmgr import patching
 from runmgr.errors import Misfit
 from runmgr.objects import (
+    authors,
+    buffers,
     caches,
     digests,
     files,
     frames,
     generators,
+    instances,
     iterators,
     leaves,
-    names,
     recipes,
     rng,
     services,
     sets,
     stacks,
 )
+from runmgr.objects.instances import ABSENT
 from runmgr.objects.switches import Assigned, Switches
 from runmgr.tensors import layouts
-from runmgr.usercode import is_our_file, is_users_file
+from runmgr.usercode import is_our_file
 
-ABSENT: Any = object()
 SCALARS = frozenset({int, float, str, bool, type(None)})
 # Builtin containers that a class may extend, the more special ones first.
 CONTENT_TYPES = (Counter, OrderedDict, defaultdict, dict, list, deque, set)
@@ -183,14 +183,18 @@ def are_constants(values: Iterable[Any]) -> bool:
 @services.per_class
 def is_open_constant(kind: type) -> bool:
     """Whether it is the user's own enum, number, text or tuple, which may be given attributes."""
-    return issubclass(kind, (*_CONSTANTS, tuple)) and bool(kind.__dictoffset__) and is_users(kind)
+    return (
+        issubclass(kind, (*_CONSTANTS, tuple))
+        and bool(kind.__dictoffset__)
+        and authors.is_users(kind)
+    )
 
 
 def own_dicts_of(constants: list[Any]) -> Any:
     """For some of one class. Those of an enum are all its members', by name."""
     if issubclass(kind := type(constants[0]), enum.Enum):
-        return {name: own_dict(member) for name, member in kind.__members__.items()}
-    return list(map(own_dict, constants))
+        return {name: instances.own_dict(member) for name, member in kind.__members__.items()}
+    return list(map(instances.own_dict, constants))
 
 
 @services.per_class
@@ -245,8 +249,10 @@ def trimmings(value: Any) -> dict[str, Any] | None:
     if isinstance(value, _DATA) and _extends_data(kind):
         return own_attributes(value)
     if extended_base(kind):
-        return _all_attributes(value)
-    return (shape_of(kind).attributes in (_GIVEN, _OWN) and _given(value)) or None
+        return instances.all_attributes(value)
+    return (
+        shape_of(kind).attributes in (_GIVEN, _OWN) and instances.given_attributes(value)
+    ) or None
 
 
 def bare(value: Any) -> Any:
@@ -274,32 +280,6 @@ def is_service(value: Any) -> bool:
     return shape_of(type(value.__self__ if is_method else value)).role is Treatment.SERVICE
 
 
-def is_users(code: Any) -> bool:
-    """Whether a function, a class or a module is the user's own."""
-    if isinstance(code, types.FunctionType):
-        return is_users_file(code.__code__.co_filename)
-    module = sys.modules.get(code.__module__) if isinstance(code, type) else code
-    if module is None or vars(module).get("__name__") == "__main__":
-        return True
-    if type(module) is types.ModuleType and not (module.__spec__ or "." in module.__name__):
-        return is_users_file(vars(module).get("__file__") or "")  # Such as a config, from `exec`.
-    # A folder without `__init__.py` has no file.
-    folders = vars(module).get("__path__", ()) if type(module) is types.ModuleType else ()
-    return is_users_file(vars(module).get("__file__") or next(iter(folders), "<frozen>"))
-
-
-def is_looked_into(code: Any) -> bool:
-    """Of a library's classes, only one that it makes for a single layer, as `parametrize` does."""
-    if is_users(code):
-        return True
-    is_layer = issubclass(type(code), type) and issubclass(code, torch.nn.Module)
-    return (
-        is_layer
-        and "<locals>" not in code.__qualname__
-        and not (names.is_found(code) or services.is_service(code))
-    )
-
-
 @services.per_class
 def shape_of(kind: type) -> Shape:
     if issubclass(kind, _CONSTANTS) and kind is not np.void:
@@ -319,11 +299,11 @@ def shape_of(kind: type) -> Shape:
     if not is_module and services.is_service(kind):
         return Shape(Treatment.SERVICE, _added_by_user(kind))
     if kind is io.StringIO:
-        return Shape(Treatment.FOREIGN, data=Facet(_text_of, _set_text))
+        return Shape(Treatment.FOREIGN, data=Facet(buffers.text_of, buffers.set_text))
     if issubclass(kind, io.IOBase):
         return Shape(Treatment.SERVICE, data=Facet(files.position, files.seek))
-    if holds_c_numbers(kind):
-        return Shape(Treatment.FOREIGN, data=Facet(bytes, _set_c_numbers))
+    if buffers.holds_c_numbers(kind):
+        return Shape(Treatment.FOREIGN, data=Facet(bytes, buffers.set_c_numbers))
     if services.is_closed(kind):
         return Shape(Treatment.FOREIGN, data=Facet(_nothing, digest=_nothing))
     if _is_python(kind) and not services.is_whole(kind):
@@ -334,57 +314,13 @@ def shape_of(kind: type) -> Shape:
     if recipes.is_refilled(kind):
         data = Facet(recipes.of, recipes.refill, digest=digests.of_pickle)
         return Shape(Treatment.FOREIGN, data=data)
-    write = _set_state if hasattr(kind, "__setstate__") and not services.is_whole(kind) else None
-    return Shape(Treatment.FOREIGN, data=Facet(_state, write, digest=digests.of_pickle))
+    write = (
+        buffers.set_state if hasattr(kind, "__setstate__") and not services.is_whole(kind) else None
+    )
+    return Shape(Treatment.FOREIGN, data=Facet(buffers.state_of, write, digest=digests.of_pickle))
 
 
 # Attributes.
-
-
-@services.per_class
-def _slots(kind: type) -> dict[str, Any]:
-    return {
-        name: member
-        for base in reversed(kind.__mro__)
-        if "__slots__" in vars(base) or base is defaultdict
-        for name, member in vars(base).items()
-        if isinstance(member, types.MemberDescriptorType)
-    }
-
-
-def own_dict(value: Any) -> dict[str, Any]:
-    try:
-        return object.__getattribute__(value, "__dict__")
-    except AttributeError:
-        return {}
-
-
-def _all_attributes(value: Any) -> dict[str, Any]:
-    found = {} if (own := own_dict(value)) is value else dict(own)
-    found.pop("__annotate__", None)  # Type hints as code, which `update_wrapper` copies in 3.14.
-    for name, slot in _slots(type(value)).items():
-        with suppress(AttributeError):
-            found[name] = slot.__get__(value)
-    return found
-
-
-def _given(value: Any) -> dict[str, Any]:
-    """What code has given to a builtin value or a wrapper. `gauss_next` is a generator's data."""
-    return {k: v for k, v in own_dict(value).items() if not k.startswith(("__", "gauss_next"))}
-
-
-def set_attribute(value: Any, name: str, item: Any) -> None:
-    """ABSENT deletes it."""
-    if name == "__class__":
-        object.__setattr__(value, name, item)
-    elif slot := _slots(type(value)).get(name):
-        slot.__set__(value, item)  # Also before a deletion, which fails if it is empty.
-        if item is ABSENT:
-            slot.__delete__(value)
-    elif item is ABSENT:
-        own_dict(value).pop(name, None)
-    else:
-        own_dict(value)[name] = item
 
 
 def _attributes_of(kind: type) -> Facet | None:
@@ -398,19 +334,19 @@ def _attributes_of(kind: type) -> Facet | None:
 @functools.cache
 def _attribute_facet(plumbing: frozenset[str]) -> Facet:
     def read(value: Any) -> dict[str, Any]:
-        found = _all_attributes(value)
+        found = instances.all_attributes(value)
         for name in plumbing:
-            if name in found and not _is_users_callable(found[name]):
+            if name in found and not authors.is_users_callable(found[name]):
                 del found[name]
         found["__class__"] = type(value)  # It leads to the class's own attributes, and may change.
         return found
 
-    return Facet(read, set_attribute, dict.values)
+    return Facet(read, instances.set_attribute, dict.values)
 
 
 def _assigned_in_libraries(kind: type) -> set[str]:
     """The attributes that the methods of its bases assign, but for the user's."""
-    bases = (base for base in kind.__mro__ if not is_users(base))
+    bases = (base for base in kind.__mro__ if not authors.is_users(base))
     return set[str]().union(*map(frames.assigned_in_class, bases))
 
 
@@ -423,17 +359,19 @@ def _wrappers_facet(kind: type) -> Facet:
         return is_value or name in services.WRAPPED or name.startswith(("_forward_", "_backward_"))
 
     def read(value: Any) -> dict[str, Any]:
-        found = _all_attributes(value).items()
-        hooks = dict(zip([_COMM_HOOK], own_dict(value).get("_comm_hooks", ()), strict=False))
+        found = instances.all_attributes(value).items()
+        hooks = dict(
+            zip([_COMM_HOOK], instances.own_dict(value).get("_comm_hooks", ()), strict=False)
+        )
         return {k: v for k, v in found if is_given(k, v)} | _scripted(value) | hooks
 
     def write(value: Any, name: str, item: Any) -> None:
         if name == _COMM_HOOK:
-            if own_dict(value)["_comm_hooks"]:
+            if instances.own_dict(value)["_comm_hooks"]:
                 raise Misfit("DDP has another here, and does not let it be changed")
             value.register_comm_hook(item[1], item[0])
         elif (weight := _scripted(value).get(name)) is None:
-            set_attribute(value, name, item)
+            instances.set_attribute(value, name, item)
         elif item is not ABSENT:
             weight.data = item
 
@@ -454,61 +392,26 @@ def _added_by_user(kind: type) -> Facet | None:
     libraries, counts = _assigned_in_libraries(kind), services.counts_of(kind)
 
     def read(value: Any) -> dict[str, Any]:
-        found = _all_attributes(value)
+        found = instances.all_attributes(value)
         # A bar that has data counts by itself, and only now and then.
         left = libraries - counts if found.get("iterable") is None else libraries
         return {k: v for k, v in found.items() if k not in left and not is_service(v)}
 
-    return Facet(read, set_attribute, dict.values)
-
-
-def _is_users_callable(value: Any) -> bool:
-    """Such as their own wrapper of `optimizer.step`, where libraries put theirs too."""
-    function = value.__func__ if type(value) is types.MethodType else value
-    return is_users(function) if type(function) is types.FunctionType else callable(value)
-
-
-def _own_dicts(values: list[Any]) -> Iterator[dict[str, Any]]:
-    return map(object.__getattribute__, values, itertools.repeat("__dict__"))
-
-
-def attributes_of_each(values: list[Any]) -> list[dict[str, Any]]:
-    """For many objects of one class. The results may be their own dicts, so only read them."""
-    slots, has_dict = _slots(type(values[0])), type(values[0]).__dictoffset__
-    if has_dict and not slots:
-        return list(_own_dicts(values))
-    if slots and not has_dict:
-        with suppress(AttributeError):  # A slot is empty.
-            rows = zip(*[list(map(slot.__get__, values)) for slot in slots.values()], strict=True)
-            return list(map(dict, map(zip, itertools.repeat(list(slots)), rows)))
-    return list(map(_all_attributes, values))
-
-
-def set_attributes_of_each(values: list[Any], rows: Iterable[Iterable[tuple[str, Any]]]) -> None:
-    """For many objects of one class."""
-    if not (slots := _slots(type(values[0]))) and type(values[0]).__dictoffset__:
-        deque(map(dict.update, _own_dicts(values), rows), maxlen=0)
-        return
-    for value, row in zip(values, rows, strict=True):
-        for name, item in row:
-            if name in slots:
-                slots[name].__set__(value, item)
-            else:
-                own_dict(value)[name] = item
+    return Facet(read, instances.set_attribute, dict.values)
 
 
 def _selected(selection: Selection) -> dict[str, Any]:
-    found = _all_attributes(selection.owner) | {"__class__": type(selection.owner)}
+    found = instances.all_attributes(selection.owner) | {"__class__": type(selection.owner)}
     return {name: item for name, item in found.items() if name not in selection.left_out}
 
 
 def _set_selected(selection: Selection, name: str, item: Any) -> None:
-    set_attribute(selection.owner, name, item)
+    instances.set_attribute(selection.owner, name, item)
 
 
 def _namespace(code: Any) -> dict[str, Any]:
     """Of a class or a module."""
-    if not is_looked_into(code):
+    if not authors.is_looked_into(code):
         return {}
     found = {
         name: _unpatched(item)
@@ -558,15 +461,14 @@ def _function_attributes(function: Any) -> dict[str, Any]:
     if function.__name__ != function.__code__.co_name:  # As `functools.wraps` leaves it.
         defaults["__name__"] = function.__name__
     inner = vars(function).get("__wrapped__")
-    given = _given(function) if inner is not None and _wraps_users(function) else {}
+    given = (
+        instances.given_attributes(function)
+        if inner is not None and authors.wraps_users(function)
+        else {}
+    )
     if is_service(function):  # A decorator such as torch.compile. Its variables are its own.
         return given if inner is None else {"__wrapped__": inner} | given
-    return (vars(function) | defaults if is_users(function) else given) | dict(cells)
-
-
-def _wraps_users(function: Any) -> bool:
-    """If so, the user's code takes it for its own, as in `evaluate.calls += 1`."""
-    return type(inner := inspect.unwrap(function)) is types.FunctionType and is_users(inner)
+    return (vars(function) | defaults if authors.is_users(function) else given) | dict(cells)
 
 
 def _set_function_attribute(function: Any, name: str, item: Any) -> None:
@@ -576,7 +478,7 @@ def _set_function_attribute(function: Any, name: str, item: Any) -> None:
 
 
 def globals_named_by(function: Any) -> dict[str, Any]:
-    named = frames.globals_of(function.__code__) if is_users(function) else ()
+    named = frames.globals_of(function.__code__) if authors.is_users(function) else ()
     return {name: function.__globals__[name] for name in named if name in function.__globals__}
 
 
@@ -598,13 +500,13 @@ def _tensor_attributes(tensor: torch.Tensor) -> dict[str, Any]:
     found = {k: v for k, v in own.items() if not k.startswith("_dynamo")} if own else {}
     if (tensor._backward_hooks or tensor._post_accumulate_grad_hooks) and tensor.is_leaf:
         found |= {name: hooks for name in _TENSOR_HOOKS if (hooks := getattr(tensor, name))}
-    is_own = (kind := type(tensor)) not in layouts.PLAIN and is_users(kind)
+    is_own = (kind := type(tensor)) not in layouts.PLAIN and authors.is_users(kind)
     return found | {"__class__": kind} if is_own else found
 
 
 def _set_tensor_attribute(tensor: torch.Tensor, name: str, item: Any) -> None:
     if name not in _TENSOR_HOOKS:
-        set_attribute(tensor, name, item)
+        instances.set_attribute(tensor, name, item)
     elif item is not ABSENT:
         setattr(tensor, name, item)
     elif hooks := getattr(tensor, name):
@@ -660,13 +562,13 @@ def _cache_attributes(cached: Any) -> dict[str, Any]:
     """With its credentials, which the encoder withholds and reports like any others."""
     found = caches.credentials_in(cached).values() if _is_users_cache(cached) else ()
     named = {f"{index}.{name}": value for index, (name, value) in enumerate(found)}
-    named |= _given(cached) if _is_users_cache(cached) else {}
+    named |= instances.given_attributes(cached) if _is_users_cache(cached) else {}
     return {"__wrapped__": caches.function_of(cached), "mark": caches.MARK} | named
 
 
 def _set_cache_attribute(cached: Any, name: str, item: Any) -> None:
     if name.isidentifier() and name not in ("__wrapped__", "mark"):
-        set_attribute(cached, name, item)
+        instances.set_attribute(cached, name, item)
 
 
 def _cached(cached: Any) -> dict[Any, Any]:
@@ -676,7 +578,9 @@ def _cached(cached: Any) -> dict[Any, Any]:
 def _is_users_cache(cached: Any) -> bool:
     """A library's function is trusted to give the same results again."""
     function = caches.function_of(cached)
-    return _is_users_callable(function) or _is_users_callable(inspect.unwrap(function))
+    return authors.is_users_callable(function) or authors.is_users_callable(
+        inspect.unwrap(function)
+    )
 
 
 def _in_context(variable: ContextVar[Any]) -> dict[str, Any]:
@@ -708,7 +612,7 @@ def _referred(reference: "weakref.ref[Any]") -> list[Any]:
     """With the user's callback, or that by which a weak container drops it."""
     callback = reference.__callback__
     home = getattr(callback, "__module__", None) if type(callback) is types.FunctionType else None
-    is_kept = home and (home in ("weakref", "_weakrefset") or is_users(callback))
+    is_kept = home and (home in ("weakref", "_weakrefset") or authors.is_users(callback))
     return [reference(), *([callback] if is_kept else [])]
 
 
@@ -723,74 +627,15 @@ def _nothing(value: Any) -> None:
     return None
 
 
-def _array_digest(values: np.ndarray[Any, Any]) -> int | None:
-    # A view that cannot be written changes only with its base, which is one of its parts.
-    is_shadow = not values.flags.writeable and isinstance(values.base, np.ndarray)
-    return 0 if values.dtype == object or is_shadow else digests.of_array(values)
-
-
 def _array_base(values: np.ndarray[Any, Any]) -> dict[str, Any]:
     return {} if values.flags.writeable or values.base is None else {"base": values.base}
 
 
-def _set_array(values: np.ndarray[Any, Any], data: np.ndarray[Any, Any]) -> None:
-    if (values.shape, values.dtype) != (data.shape, data.dtype) or not values.flags.writeable:
-        raise Misfit("it is an array that has another shape or type here, or is read-only")
-    np.asarray(values)[...] = data
-
-
-def _row_digest(row: np.void) -> int | None:
-    return digests.of_array(np.asarray(row))
-
-
-def _set_row(row: np.void, data: np.ndarray[Any, Any]) -> None:
-    """It is a view of its array of records."""
-    _set_array(np.asarray(row), data)
-
-
-def _set_slice(value: Any, data: Any) -> None:
-    value[:] = data
-
-
-def holds_c_numbers(kind: Any) -> bool:
-    """As `multiprocessing.Value` and `Array` do. An address means nothing in another process."""
-    if issubclass(kind, ctypes.Array):
-        return holds_c_numbers(kind._type_)
-    return issubclass(kind, ctypes._SimpleCData) and kind._type_ not in "PzZO"
-
-
-def _set_c_numbers(value: Any, data: bytes) -> None:
-    if len(data) != ctypes.sizeof(value):
-        raise Misfit("it has another size here")
-    ctypes.memmove(ctypes.addressof(value), data, len(data))
-
-
-def _set_stream(stream: io.BytesIO, data: tuple[bytes, int] | None) -> None:
-    if data and not stream.closed:
-        stream.seek(0), stream.truncate(), stream.write(data[0]), stream.seek(data[1])
-
-
-def _text_of(stream: io.StringIO) -> Any:
-    return None if stream.closed else stream.__getstate__()
-
-
-def _set_text(stream: Any, state: Any) -> None:
-    stream.__init__()  # It may be closed.
-    stream.close() if state is None else stream.__setstate__(state)
-
-
-def _state(value: Any) -> Any:
-    reduced = value.__reduce_ex__(4)
-    return reduced[2] if len(reduced) > 2 else None
-
-
-def _set_state(value: Any, state: Any) -> None:
-    value.__setstate__(state)
-
-
-_GIVEN = Facet(_given, set_attribute, dict.values)
+_GIVEN = Facet(instances.given_attributes, instances.set_attribute, dict.values)
 _OWN = _GIVEN._replace(read=vars)  # Quicker, for the dozen OrderedDicts that each layer has.
-_MODE = Facet(operator.attrgetter("training"), lambda m, mode: set_attribute(m, "training", mode))
+_MODE = Facet(
+    operator.attrgetter("training"), lambda m, mode: instances.set_attribute(m, "training", mode)
+)
 _MODE = _MODE._replace(digest=lambda module: int(vars(module).get("training", True)))
 SHAPES: list[tuple[Any, Shape]] = [
     (_CODE, Shape(Treatment.CODE)),
@@ -808,22 +653,30 @@ SHAPES: list[tuple[Any, Shape]] = [
             Treatment.OBJECT,
             Facet(_array_base, values=dict.values),
             Facet(_elements, _set_elements),
-            Facet(np.asarray, _set_array, digest=_array_digest),
+            Facet(np.asarray, buffers.set_array, digest=buffers.array_digest),
         ),
     ),
-    (np.void, Shape(Treatment.FOREIGN, data=Facet(np.array, _set_row, digest=_row_digest))),
+    (
+        np.void,
+        Shape(Treatment.FOREIGN, data=Facet(np.array, buffers.set_row, digest=buffers.row_digest)),
+    ),
     (
         rng.GENERATOR_TYPES,
         Shape(Treatment.OBJECT, data=Facet(rng.generator_state, rng.set_generator_state)),
     ),
     (tuple, Shape(Treatment.VALUE, items=Facet(lambda value: list(tuple.__iter__(value))))),
     (frozenset, Shape(Treatment.VALUE, items=Facet(None, has_places=False))),
-    ((bytearray, array.array), Shape(Treatment.OBJECT, data=Facet(lambda v: v[:], _set_slice))),
+    (
+        (bytearray, array.array),
+        Shape(Treatment.OBJECT, data=Facet(lambda v: v[:], buffers.set_slice)),
+    ),
     (
         io.BytesIO,
         Shape(
             Treatment.OBJECT,
-            data=Facet(lambda v: None if v.closed else (v.getvalue(), v.tell()), _set_stream),
+            data=Facet(
+                lambda v: None if v.closed else (v.getvalue(), v.tell()), buffers.set_stream
+            ),
         ),
     ),
     (mmap.mmap, Shape(Treatment.FOREIGN, data=Facet(_nothing, digest=digests.of_mapping))),

@@ -18,7 +18,18 @@ import torch
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from runmgr.errors import Misfit
-from runmgr.objects import digests, frames, mentions, names, parts, rng, services, stacks
+from runmgr.objects import (
+    authors,
+    digests,
+    frames,
+    instances,
+    mentions,
+    names,
+    parts,
+    rng,
+    services,
+    stacks,
+)
 from runmgr.objects.decoder import is_struct
 from runmgr.objects.records import Generator, Instance
 from runmgr.usercode import is_users_file
@@ -56,7 +67,7 @@ def _plain_blank(kind: Any, saved: Instance) -> Any:
         instance.default_factory = saved.content.default_factory
     for attribute, value in services.plumbing(kind).items():
         if value is not ...:
-            parts.set_attribute(instance, attribute, copy.copy(value))
+            instances.set_attribute(instance, attribute, copy.copy(value))
     if saved.is_own_dict:
         object.__setattr__(instance, "__dict__", instance)
     return instance
@@ -116,7 +127,7 @@ def blanks_like(first: Any, count: int) -> list[Any]:
 
 def method_of(owner: Any, name: str) -> Any:
     """Such as a list's `append`. No attribute that is of another kind is handed out."""
-    is_class = issubclass(type(owner), type) and parts.is_users(owner)  # As in `Spike.apply`.
+    is_class = issubclass(type(owner), type) and authors.is_users(owner)  # As in `Spike.apply`.
     if is_class and type(bound := inspect.getattr_static(owner, name, None)) is classmethod:
         return bound.__get__(None, owner)
     found = (vars(base).get(name) for base in type(owner).__mro__)
@@ -185,7 +196,7 @@ def closure_code(
     homes = [(outer.__code__, outer.__globals__)] if type(outer) is types.FunctionType else []
     homes += [(frame.f_code, frame.f_globals) for frame in _users_frames()]
     others = (each for each in others if each.__globals__.get("__name__") == module)
-    homes += [(e.__code__, e.__globals__) for e in others if parts.is_users(e)]
+    homes += [(e.__code__, e.__globals__) for e in others if authors.is_users(e)]
     known += [(each, space) for home, space in homes for each in frames.nested(home)]
     named = {each: space for each, space in reversed(known) if each.co_qualname == qualified}
     same = [each for each in reversed(named) if names.signature(each) == signature]

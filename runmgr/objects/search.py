@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from runmgr.objects import parts, recipes
+from runmgr.objects import instances, parts, recipes
 from runmgr.objects.baseline import (
     LONG,
     Baseline,
@@ -226,8 +226,8 @@ class Search:
                 self._changed(group, row, value).twin_of = weight
                 continue
             # One without a digest was exempt at first, or is known to have changed.
-            then = group.digests.get(row, parts.ABSENT)
-            now = None if then is None else 0 if then is parts.ABSENT else parts.digest(value)
+            then = group.digests.get(row, instances.ABSENT)
+            now = None if then is None else 0 if then is instances.ABSENT else parts.digest(value)
             if now is None:
                 self.unreadable[group.first + row] = value
             elif now != then and not (group.shape.data and group.shape.data.write):

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from runmgr.objects import parts
+from runmgr.objects import authors, instances, parts
 from runmgr.objects.baseline import (
     Baseline,
     Column,
@@ -86,8 +86,8 @@ def _builtin(kind: type, values: list[Any]) -> Iterable[Any] | None:
     if kind in (*parts.SCALARS, bytes, tuple):
         return values
     if issubclass(kind, Enum):
-        return (parts.own_dict(each).get("_name_") for each in values)
-    return map(str, values) if parts.are_constants(values) and not parts.is_users(kind) else None
+        return (instances.own_dict(each).get("_name_") for each in values)
+    return map(str, values) if parts.are_constants(values) and not authors.is_users(kind) else None
 
 
 def _inside(holders: Numbers, indices: Numbers | int, names: Numbers | int = 0) -> Numbers:
@@ -130,7 +130,7 @@ def _places_of(baseline: Baseline, group: Group, known: dict[Group, Numbers]) ->
     for kind, at, _ in bulk.grouped(group.kinds.tolist(), lambda kind: kind):
         # A list, a function or a Namespace belongs to whoever holds it.
         if kind.__module__.partition(".")[0] not in sys.stdlib_module_names:
-            places["is_librarys"][at] = not parts.is_users(kind)
+            places["is_librarys"][at] = not authors.is_users(kind)
     return places
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from runmgr.errors import CheckpointError, Misfit
-from runmgr.objects import parts
+from runmgr.objects import instances
 from runmgr.objects.records import Composed, Instance, Packed
 from runmgr.tensors import bulk, layouts
 from runmgr.tensors.bulk import Numbers
@@ -156,7 +156,7 @@ class _Unpacking:
         if isinstance(holders[0], dict):
             bulk.exhaust(map(type(holders[0]).update, holders, rows))
         else:
-            parts.set_attributes_of_each(holders, rows)
+            instances.set_attributes_of_each(holders, rows)
         return things
 
     def _numbered(self, things: list[Any]) -> list[Any]:

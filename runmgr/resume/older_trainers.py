@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from runmgr.objects import changes, parts
+from runmgr.objects import changes, instances, parts
 from runmgr.resume.start import Start
 from runmgr.tracked.unnamed import Unnamed
 
@@ -13,7 +13,7 @@ def _at(roots: Mapping[str, Any], path: str) -> Any:
     root = max((name for name in roots if f"{path}.".startswith(f"{name}.")), key=len, default="")
     value = roots.get(root)
     for name in path[len(root) :].split(".")[1:]:
-        value = parts.own_dict(value).get(name)
+        value = instances.own_dict(value).get(name)
     return value
 
 
@@ -40,10 +40,10 @@ class Objects:
             holder, _, name = path.rpartition(".")
             if (owner := _at(self._roots, holder)) is None:
                 continue
-            if type(live := parts.own_dict(owner).get(name)) is type(value) is list:
+            if type(live := instances.own_dict(owner).get(name)) is type(value) is list:
                 live[:] = value
             else:
-                parts.set_attribute(owner, name, value)
+                instances.set_attribute(owner, name, value)
             selections = (s for s in self._unnamed.held.values() if type(s) is parts.Selection)
             owner = next((each for each in selections if each.owner is owner), owner)
             changes.keep(self._unnamed.tracker.set_up.baseline, owner, name)

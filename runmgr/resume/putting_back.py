@@ -16,8 +16,8 @@ from torch.utils.hooks import RemovableHandle
 from runmgr.errors import Misfit
 from runmgr.objects import changes, headers, openings, parts, recipes, rng
 from runmgr.objects.baseline import label
+from runmgr.objects.instances import ABSENT
 from runmgr.objects.loader import Loader, NoService
-from runmgr.objects.parts import ABSENT
 from runmgr.objects.records import Composed, Delta
 from runmgr.objects.search import Search
 from runmgr.objects.switches import Switches

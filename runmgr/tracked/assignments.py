@@ -15,7 +15,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
-from runmgr.objects import frames, parts, services
+from runmgr.objects import authors, frames, instances, services
 from runmgr.objects.switches import Assigned
 from runmgr.tracked.imports import Code
 
@@ -80,7 +80,7 @@ def _spelt_out(chain: Chain, aliases: Mapping[str, set[Chain]], hops: int = 3) -
 
 def _is_service(value: Any) -> bool:
     if issubclass(type(value), ModuleType):
-        return value is sys or services.is_listed(parts.own_dict(value).get("__name__", ""))
+        return value is sys or services.is_listed(instances.own_dict(value).get("__name__", ""))
     return services.is_service(value if issubclass(type(value), type) else type(value))
 
 
@@ -88,7 +88,7 @@ def _owner(chain: Chain, space: dict[str, Any]) -> Any:
     """None unless it leads from a library's module or class to something that holds state."""
     module = chain[0].removeprefix(_IMPORT)
     found = space.get(module) if module == chain[0] else sys.modules.get(module)
-    is_library = issubclass(type(found), ModuleType | type) and not parts.is_users(found)
+    is_library = issubclass(type(found), ModuleType | type) and not authors.is_users(found)
     if not (is_library or found is os.environ):
         return None
     for name in chain[1:]:

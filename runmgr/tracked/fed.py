@@ -20,7 +20,7 @@ from queue import LifoQueue, PriorityQueue, Queue
 from typing import Any
 
 from runmgr import patching
-from runmgr.objects import parts
+from runmgr.objects import instances
 from runmgr.objects.baseline import Baseline, label
 from runmgr.objects.graph import Graph
 from runmgr.objects.search import Search
@@ -100,7 +100,7 @@ class Fed:
     def _is_fed(self, value: Any) -> bool:
         kind, is_taken = type(value), id(value) in self._taken
         if issubclass(kind, _HOLDERS):
-            held = parts.own_dict(value).values()
+            held = instances.own_dict(value).values()
             return any(self._is_fed(e) for e in held if not issubclass(type(e), _WORKERS))
         if issubclass(kind, Queue):
             return is_taken and self._is_busy(value)

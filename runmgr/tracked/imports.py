@@ -19,7 +19,7 @@ from typing import Any
 
 from runmgr import patching
 from runmgr.errors import Misfit
-from runmgr.objects import frames, parts
+from runmgr.objects import authors, frames, instances, parts
 from runmgr.objects.baseline import Baseline
 from runmgr.objects.parts import Treatment
 from runmgr.objects.records import Composed
@@ -33,7 +33,7 @@ Code = tuple[CodeType, dict[str, Any]]  # With its globals.
 
 def users_code(baseline: Baseline, running: Iterable[FrameType]) -> list[Code]:
     """Of the baseline's functions and these frames, and of all that is defined in them."""
-    functions = (each for _, each in baseline.of_kind(FunctionType) if parts.is_users(each))
+    functions = (each for _, each in baseline.of_kind(FunctionType) if authors.is_users(each))
     found = [(frame.f_code, frame.f_globals) for frame in running]
     found += [(each.__code__, each.__globals__) for each in functions]
     return [(code, space) for outer, space in found for code in (outer, *frames.nested(outer))]
@@ -98,7 +98,7 @@ class LocalImports:
         return {
             name: module
             for name, module in found
-            if module and parts.is_users(module) and baseline.number_of(module) is None
+            if module and authors.is_users(module) and baseline.number_of(module) is None
         }
 
     def _modules(self) -> set[str]:
@@ -111,7 +111,7 @@ class LocalImports:
 
     def late_libraries(self) -> list[str]:
         found = self._awaited & sys.modules.keys()
-        return sorted(name for name in found if not parts.is_users(sys.modules[name]))
+        return sorted(name for name in found if not authors.is_users(sys.modules[name]))
 
     def repeat(self, names: Iterable[str]) -> None:
         """Import these again, as far as the code itself could. A checkpoint chooses no others."""
@@ -140,18 +140,18 @@ class LocalImports:
 
 def _from_library(module: str, name: str) -> Any:
     """What this import has given, if that is a library's code or service. Else None."""
-    if (home := sys.modules.get(module)) is None or parts.is_users(home):
+    if (home := sys.modules.get(module)) is None or authors.is_users(home):
         return None
-    value = parts.own_dict(home).get(name) if name else home
+    value = instances.own_dict(home).get(name) if name else home
     if (role := parts.shape_of(type(value)).role) is Treatment.FOREIGN:
         return value if callable(value) else None
-    is_patch = type(value) is FunctionType and parts.is_users(value)
+    is_patch = type(value) is FunctionType and authors.is_users(value)
     return value if role in (Treatment.CODE, Treatment.SERVICE) and not is_patch else None
 
 
 def _is_users(package: str) -> bool:
     if package in sys.modules:
-        return parts.is_users(sys.modules[package])
+        return authors.is_users(sys.modules[package])
     spec = importlib.util.find_spec(package)
     places = [spec.origin or "", *(spec.submodule_search_locations or ())] if spec else []
     return any(os.path.exists(each) and is_users_file(each) for each in places)
@@ -160,5 +160,5 @@ def _is_users(package: str) -> bool:
 def borrowed(new: Container[str]) -> Iterator[Any]:
     """What the user's other modules hold. If it is training's, importing does not make it."""
     for name, module in list(sys.modules.items()):
-        if type(module) is ModuleType and name not in new and parts.is_users(module):
+        if type(module) is ModuleType and name not in new and authors.is_users(module):
             yield from parts.attributes(module).values()

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from runmgr import compat, patching
-from runmgr.objects import parts, rebuilding
+from runmgr.objects import instances, parts, rebuilding
 from runmgr.objects.memory import address_of
 from runmgr.objects.packing import LARGE
 from runmgr.objects.parts import SCALARS
@@ -389,5 +389,5 @@ def _moved(value: Any, device: torch.device, dtype: torch.dtype | None, seen: se
             if parts.content_type(type(value)):
                 value[key] = moved
             else:
-                parts.set_attribute(value, key, moved)
+                instances.set_attribute(value, key, moved)
     return value

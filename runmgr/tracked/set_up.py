@@ -9,7 +9,7 @@ import torch
 import xxhash
 
 from runmgr.credentials import is_withheld
-from runmgr.objects import changes, foresight, parts, recipes, services, tally
+from runmgr.objects import buffers, changes, foresight, parts, recipes, services, tally
 from runmgr.objects.baseline import Baseline
 from runmgr.objects.search import give_up_unreached, note_data
 from runmgr.tensors.bulk import Numbers
@@ -119,7 +119,7 @@ class SetUp:
 
 def _is_foreign(kind: type) -> bool:
     is_in_c = parts.shape_of(kind).role is parts.Treatment.FOREIGN or services.is_fixed(kind)
-    return is_in_c and not (recipes.is_refilled(kind) or parts.holds_c_numbers(kind))
+    return is_in_c and not (recipes.is_refilled(kind) or buffers.holds_c_numbers(kind))
 
 
 def setting_name(owner: Any, attribute: str) -> str:

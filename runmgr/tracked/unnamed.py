@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch.utils.hooks import RemovableHandle
 
-from runmgr.objects import changes, foresight, masking, openings, parts, rng, tally
+from runmgr.objects import authors, changes, foresight, masking, openings, parts, rng, tally
 from runmgr.objects.baseline import label
 from runmgr.objects.changes import Untracked
 from runmgr.objects.encoder import Encoder
@@ -95,7 +95,7 @@ class Unnamed:
         """The random generators in variables, and in the attributes of the user's objects there."""
         found = {} if self.untracked.is_all else self.variables.read()
         for name, value in list(found.items()):
-            if parts.is_plain(type(value)) and parts.is_users(type(value)):
+            if parts.is_plain(type(value)) and authors.is_users(type(value)):
                 found |= {f"{name}.{k}": v for k, v in parts.own_attributes(value).items()}
         named = set(map(id, [*self.tracker.of_kind(GENERATOR).values(), *rng.global_generators()]))
         return {

@@ -18,8 +18,9 @@ import torch
 from torch.optim import Optimizer
 
 from runmgr.objects import frames, rng
+from runmgr.objects.authors import is_users
 from runmgr.objects.iterators import is_iterator
-from runmgr.objects.parts import globals_named_by, is_plain, is_users
+from runmgr.objects.parts import globals_named_by, is_plain
 from runmgr.usercode import is_users_file
 
 _MOST_PARTS = 200

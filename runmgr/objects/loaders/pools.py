@@ -17,7 +17,7 @@ from typing import Any
 from torch.utils.data import IterableDataset, get_worker_info
 from torch.utils.data.dataloader import _DatasetKind
 
-from runmgr.objects import openings, parts, services
+from runmgr.objects import authors, openings, parts, services
 from runmgr.objects.loaders import components, draws
 from runmgr.objects.loaders.components import MOST_ITEMS
 
@@ -75,7 +75,7 @@ class _Drift:
         self._users = {
             name: each
             for name, each in owners.items()
-            if parts.is_users(each if type(each) is FunctionType else type(each))
+            if authors.is_users(each if type(each) is FunctionType else type(each))
         }
         self._containers = [each for each in owners.values() if type(each) in parts.CONTENT_TYPES]
         self._arrays = components.arrays(list(owners.values()))[:MOST_ITEMS]
