@@ -620,9 +620,6 @@ def _owner(method: Any) -> list[Any]:
     return [] if isinstance(method.__self__, types.ModuleType) else [method.__self__]
 
 
-# Data.
-
-
 def _nothing(value: Any) -> None:
     return None
 
