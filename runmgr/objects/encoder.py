@@ -5,7 +5,6 @@ JSON's own types stand for themselves. Anything else is an object whose "$" name
 
 import array
 import base64
-import copy
 import dataclasses
 import datetime
 import decimal
@@ -185,7 +184,7 @@ class Encoder:
         value = parts.without_ours(value) if parts.has_our_hook(value) else value
         packed = may_pack and self.graph.packed(value, path)
         if not packed and type(value) in parts.CONTENT_TYPES:
-            value = copy.copy(value)  # A thread may change it.
+            value = value.copy()  # type: ignore[union-attr]  # A thread may change it.
         if packed:
             keys, values = [{"$": Placeholder.COLUMNS.value}], [packed]
         elif has_text_keys := set(map(type, value)) <= _TEXT:
