@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -240,6 +241,9 @@ def give_up_unreached(baseline: Baseline, known: Iterable[Any]) -> None:
     """Call this before it grows: a list that it takes in may have the address of a dead one."""
     if baseline.groups and not baseline.holds_on:
         (search := Search(baseline, Exempt(), sees_data=False)).reach(known, are_known=True)
+        # No search passes through an iterator. Code in there could not be given new parts.
+        code = baseline.of_kind((FunctionType, type))
+        search.reach(each for number, each in code if not search.is_seen[number])
         baseline.give_up(np.flatnonzero(~(search.is_seen | baseline.is_weak)))
         baseline.settle()
 

@@ -5,6 +5,8 @@ import csv
 import gc
 import heapq
 import itertools
+import os
+from collections import namedtuple
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -302,3 +304,28 @@ def test_a_tee_comes_back_with_all_that_it_has_read_ahead():
         return seen
 
     assert_exact(training)
+
+
+def times(factor):
+    return lambda value: value * factor
+
+
+HOLDING_CODE = {
+    "a closure": lambda: map(times(2), range(9)),
+    "a class, as in itertuples": lambda: map(namedtuple("Row", "a")._make, zip(range(9))),
+}
+
+
+@pytest.mark.parametrize("make", HOLDING_CODE.values(), ids=HOLDING_CODE)
+def test_code_that_only_an_iterator_holds_stays_the_set_ups(make, monkeypatch):
+    monkeypatch.setenv("STAGE", "1")
+
+    def training(run, tick):
+        items, seen = make(), []
+        for _ in run.steps(until=4):
+            os.environ["STAGE"] = "1"  # For this, the baseline is noted in two parts.
+            seen.append(repr(next(items)))
+            tick()
+        return seen
+
+    assert_exact(training, places=2)
