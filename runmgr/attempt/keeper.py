@@ -197,6 +197,7 @@ class Keeper:
             self._replay.buckets.note()
 
     def _capture(self) -> Capture:
+        self._replay.await_data()
         random_state = self._generators.global_state()
         if self._start.restorer:
             self._start.restorer.carry_the_rest(self._replay.is_replaying)

@@ -12,7 +12,7 @@ from runmgr import compat
 from runmgr.attempt.boundary import NOTHING, Boundary, Due, Place
 from runmgr.attempt.iteration import Exit, Loop, SizedLoop, how_it_is_left
 from runmgr.attempt.keeper import Keeper
-from runmgr.data import sources
+from runmgr.data import read_ahead, sources
 from runmgr.data.feeds import Feed
 from runmgr.data.opening import Opening
 from runmgr.data.passes import Pass
@@ -197,6 +197,7 @@ class Loops:
         replay, position = self._replay, self._replay.position
         opened, data = (data, data.data) if type(data) is Opening else (None, data)
         self._boundary.raise_if_stopped()
+        read_ahead.wait_if_begun(data)
         self._close_paused()
         if self._steps:
             raise RunError("run.steps cannot be nested. Iterate over validation data directly.")

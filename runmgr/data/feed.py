@@ -202,7 +202,7 @@ class Feed:
         if opening:
             plan.random, plan.memories = opening.random, opening.memories
         seeds = Seeds(data, current, plan, self._around.ranks) if plan.is_old else None
-        stream = Stream(data, current, plan, self.epochs, seeds)
+        stream = Stream(data, current, plan, self.epochs, seeds, unnamed.fed)
         stream.fetching = unnamed.fetching
         finder = Finder(
             stream,
@@ -384,6 +384,10 @@ class Feed:
         history.iterator = self.lasting_iterator(is_between_passes and bool(self._slot))
         is_due = self.can_be_held and bool(self._slot) and not self.plan.is_held
         history.is_held = self.plan.is_held or (is_due and self._is_storable())
+
+    def await_thread(self) -> None:
+        if isinstance(reader := self._reader(), Iterated):
+            reader.stream.await_thread()
 
     @property
     def is_reading(self) -> bool:

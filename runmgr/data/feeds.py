@@ -158,6 +158,10 @@ class Feeds:
         """The objects that a resume puts in place by itself, and that are no unnamed state."""
         return [each for feed in self._feeds.values() for each in feed.managed()]
 
+    def await_threads(self) -> None:
+        for feed in self._feeds.values():
+            feed.await_thread()
+
     def _note(self) -> None:
         is_between_passes = not any(feed.is_reading for feed in self._feeds.values())
         for feed in self._feeds.values():

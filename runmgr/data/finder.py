@@ -10,11 +10,13 @@ from contextlib import suppress
 from typing import Any
 
 from runmgr import pulse
+from runmgr.data import read_ahead
 from runmgr.data.holders import Holder
 from runmgr.data.passes import Pass, Plan
 from runmgr.data.sources import END
 from runmgr.data.streams import Stream
 from runmgr.messages import batches, listed, notice
+from runmgr.objects.iterators import is_iterator
 from runmgr.objects.loaders import draws, taps
 from runmgr.objects.loaders.batches import Digest, is_same
 
@@ -75,11 +77,23 @@ class Finder:
             notice(f"replaying {batches(self._count)}, as this data cannot skip ahead")
         if not self._skip():
             self._report(f"ended before the {self._count:,} batches already trained on. {_ADVICE}")
-        elif not self._is_next_right():
+        elif not (self._is_next_right() or self._is_right_with_draws()):
             self._report_other_batch()
         else:
             self._compare_inside()
+        self._stream.await_thread()
+        if self._plan.is_restless:
+            taps.watch.listeners[-1].on_doubt(read_ahead.DOUBT)
         self._doubt_unless_whole()
+
+    def _is_right_with_draws(self) -> bool:
+        """It has a thread, but may also draw numbers in ours, between those of the steps."""
+        if self._stream.repeats_draws or is_iterator(self._stream.data):
+            return False
+        self._stream.await_thread()
+        self._stream.repeats_draws = True
+        self._open()
+        return self._skip() and self._is_next_right()
 
     def _compare_inside(self) -> None:
         """A difference may be only a timer, or an order that came from the model of that moment."""

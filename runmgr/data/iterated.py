@@ -20,7 +20,7 @@ class Iterated(Reader):
         super().__init__(current)
         self.on_first: Callable[[Digest], None] = lambda first: None
         self.on_end: Callable[[int], None] = lambda length: None
-        self._stream = stream
+        self.stream = stream
         self._plan = plan
         self._early = fetched
         self._fetched: list[Any] = []
@@ -30,7 +30,7 @@ class Iterated(Reader):
     def _from_stream(self) -> Any:
         if self._early:
             return self._early.pop()
-        return self._stream.next() if self._stream.count else self._stream.next_with_digest()[0]
+        return self.stream.next() if self.stream.count else self.stream.next_with_digest()[0]
 
     def _next(self) -> Any:
         batch = self._from_stream()
@@ -50,7 +50,7 @@ class Iterated(Reader):
                 break  # Asked once more, it would end the pass before its last step.
             if (batch := self._next()) is not END:
                 self._before = (
-                    self._before if self._fetched else self._stream.draws.before or self._before
+                    self._before if self._fetched else self.stream.draws.before or self._before
                 )
                 self._fetched.append(batch)
         return bool(self._fetched)
@@ -61,10 +61,10 @@ class Iterated(Reader):
         return batches
 
     def note(self, waits: bool) -> None:
-        self._plan.draws, self._plan.before_upcoming = self._stream.draws.to_record(), self._before
-        self._plan.worker_draws |= self._stream.in_workers()[0]
+        self._plan.draws, self._plan.before_upcoming = self.stream.draws.to_record(), self._before
+        self._plan.worker_draws |= self.stream.in_workers()[0]
         self._plan.upcoming = digest(self._fetched[0]) if self._fetched else None
-        self._plan.inside = self._stream.count, self._stream.inside()
+        self._plan.inside = self.stream.count, self.stream.inside()
 
 
 class Rebatched(Iterated):
@@ -77,7 +77,7 @@ class Rebatched(Iterated):
         self._place = plan.place  # After the batches that have been fetched.
 
     def _next(self) -> Any:
-        loader = self._stream.data
+        loader = self.stream.data
         size, drop_last = loader.batch_sampler.batch_size, loader.batch_sampler.drop_last
         while len(self._samples) < size and (samples := self._from_stream()) is not END:
             for index in range(self._used, len(samples)):

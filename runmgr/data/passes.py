@@ -42,6 +42,8 @@ class Plan:
     random: dict[str, Any] = field(default_factory=dict)  # The generators as it was opened.
     memories: list[Any] = field(default_factory=list)  # Its persistent workers at that moment.
     draws: dict[str, Any] | None = None
+    has_thread: bool = False  # That reads ahead. See `read_ahead.py`.
+    is_restless: bool = False  # Whether that was drawing numbers during a save.
     worker_draws: int = 0  # A bit for each global generator that workers have drawn from.
     before_upcoming: dict[str, Any] = field(default_factory=dict)  # The generators.
     first: list[int | None] | None = None  # The digest of the first batch.

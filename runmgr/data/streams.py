@@ -14,11 +14,13 @@ from runmgr.data import sources
 from runmgr.data.older import Seeds
 from runmgr.data.pass_epochs import PassEpochs
 from runmgr.data.passes import Pass, Plan
+from runmgr.data.read_ahead import ReadAhead
 from runmgr.data.sources import END, batch_size_of
 from runmgr.objects import generators, iterators, parts
 from runmgr.objects.loaders import components, draws, taps
 from runmgr.objects.loaders.batches import Digest, digest
 from runmgr.objects.loaders.draws import Draws
+from runmgr.tracked.fed import Fed
 from runmgr.usercode import is_users_file
 
 
@@ -30,7 +32,13 @@ class Stream:
     """The iterator over the data in one pass. A batch that is read again gets the same numbers."""
 
     def __init__(
-        self, data: Any, current: Pass, plan: Plan, epochs: PassEpochs, seeds: Seeds | None
+        self,
+        data: Any,
+        current: Pass,
+        plan: Plan,
+        epochs: PassEpochs,
+        seeds: Seeds | None,
+        fed: Fed,
     ) -> None:
         """`seeds`: for a pass that an earlier release began."""
         self.data = data
@@ -42,6 +50,8 @@ class Stream:
         self.is_inert = sources.is_inert(data)
         self.fetching: Callable[[int], AbstractContextManager[Any]] = nullcontext
         self.draws = seeds or Draws(sources.own_generators(data), plan.draws)
+        self.repeats_draws = not plan.has_thread  # Those noted may be the thread's.
+        self._ahead = ReadAhead(fed)
         self._seeds = seeds
         self._pass = current
         self._plan = plan
@@ -75,7 +85,7 @@ class Stream:
                 if taps.is_plain(loader):
                     taps.start_from(loader, memory)
                 taps.watch.placed.add(loader)
-            self.draws = seeds or Draws(self.draws.own, plan.draws)
+            self.draws = seeds or Draws(self.draws.own, self._draws_to_repeat())
             draws.put(plan.random, self.draws.own)
 
         def begin() -> None:
@@ -92,15 +102,27 @@ class Stream:
         if count:  # The batches before it are not read, so nothing else moves the generators.
             draws.put(plan.before_upcoming, self.draws.own)
 
+    def _draws_to_repeat(self) -> dict[str, Any] | None:
+        """A thread draws its seeds between the first two calls, so those never count."""
+        if not (record := self._plan.draws) or not self._plan.has_thread:
+            return record
+        log = record["log"].items() if self.repeats_draws else ()
+        return record | {"log": {number: states for number, states in log if number > 1}}
+
     def next(self) -> Any:
         self.count += 1
         if self.is_inert:
             return next(self._batches, END)
-        with self.fetching(self.count - 1):
+        with self.fetching(self.count - 1), self._ahead.fetching():
             return self.draws.call(self.count, self._fetch)
 
     def _fetch(self) -> Any:
         return next(self._batches, END)
+
+    def await_thread(self) -> None:
+        """If it has one. Call this before the random state is read or set."""
+        self._plan.has_thread |= self._ahead.has_thread
+        self._plan.is_restless |= not self._ahead.wait(self.draws.own)
 
     def next_with_digest(self) -> tuple[Any, Digest | None]:
         if (batch := self.next()) is END:

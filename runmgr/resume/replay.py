@@ -171,6 +171,9 @@ class Replay:
         assert self._start.restorer
         return self._start.restorer
 
+    def await_data(self) -> None:
+        self._feeds.await_threads()
+
     def meet_ddp(self) -> None:
         self.buckets.meet(self._tracker.of_kind(MODULE))
 

@@ -35,6 +35,11 @@ _CHANNELS = Queue, Connection, socket.socket, subprocess.Popen, sqlite3.Cursor, 
 _KINDS = *_CHANNELS, *_HOLDERS, io.IOBase
 
 
+def is_waited_for(queue: Any) -> bool:
+    """Whether a thread waits for room in it, and has not been woken."""
+    return bool(queue.not_full._waiters)
+
+
 def _is_open_pipe(value: Any) -> bool:
     is_open = type(value) in (io.TextIOWrapper, io.BufferedReader, io.FileIO) and not value.closed
     return is_open and value.readable() and not value.seekable()
@@ -55,6 +60,7 @@ class Fed:
         self._taken = weakref.WeakValueDictionary[int, Any]()  # From, by the thread that trains.
         # By a queue's `not_full`, which is hashable: itself, and the last other thread to use it.
         self._users = weakref.WeakKeyDictionary[Any, tuple[weakref.ref[Any], threading.Thread]]()
+        self._listing: list[list[Any]] = []
 
     @contextmanager
     def watched(self) -> Iterator[None]:
@@ -69,6 +75,8 @@ class Fed:
             is_taking = not issubclass(type(channel), subprocess.Popen) or arguments == ("stdout",)
             if is_taking and threading.get_ident() == own:
                 self._taken[id(channel)] = channel
+                for each in self._listing:
+                    each.append(channel)
             return use(original, channel, *arguments, **more)
 
         others = (socket.socket, "recv"), (subprocess.Popen, "__getattribute__")
@@ -79,6 +87,28 @@ class Fed:
                 stack.enter_context(patching.wrapped(kind, "_put", use))
             yield
 
+    @contextmanager
+    def taking_from_threads(self) -> Iterator[list[Any]]:
+        """After the block, which reads a stream: the queues of threads from which it has taken."""
+        found: list[Any] = []
+        self._listing.append(found)
+        try:
+            yield found
+        finally:
+            self._listing.pop()
+        found[:] = [each for each in found if self._feeder(each)]
+
+    def _feeder(self, queue: Any) -> threading.Thread | None:
+        """Not torch's own, which only pins memory."""
+        if not (issubclass(type(queue), Queue) and (used := self._users.get(queue.not_full))):
+            return None
+        home = getattr(vars(used[1]).get("_target"), "__module__", "")
+        return None if str(home).startswith("torch.") else used[1]
+
+    def is_being_filled(self, queue: Any) -> bool:
+        feeder = self._feeder(queue)
+        return bool(feeder and feeder.is_alive() and not is_waited_for(queue))
+
     def _of_baseline(self, baseline: Baseline) -> list[tuple[int, Any]]:
         if self._first is None:
             self._first = [(n, weakref.ref(each)) for n, each in baseline.of_kind(_KINDS)]
@@ -88,7 +118,7 @@ class Fed:
         """Whether another thread uses it, waits for it, or has left something in it."""
         if (used := self._users.get(queue.not_full)) and (used[1].is_alive() or queue.qsize()):
             return True
-        return bool(queue.not_empty._waiters or queue.not_full._waiters)
+        return bool(queue.not_empty._waiters) or is_waited_for(queue)
 
     def busy_queues(self, baseline: Baseline) -> list[Any]:
         """Each is a service for now. Its content alone would make a `get` or a `join` hang."""

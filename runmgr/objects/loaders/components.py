@@ -11,6 +11,7 @@ import types
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from queue import Queue
 from typing import Any
 
 import numpy as np
@@ -53,6 +54,8 @@ def _held_by(value: Any) -> Iterable[Any]:
         return ()
     if kind.__module__.startswith(("torch.", "torchdata.")) and is_iterator(value):
         return [attributes(value).get("_dataset")]  # A loader's iterator; the rest is plumbing.
+    if issubclass(kind, Queue):  # Rewinding its content behind a thread's back makes that hang.
+        return [value.mutex]
     if kind is itertools.cycle:  # Its list makes sense only with its place, which nobody rewinds.
         return [each for each in gc.get_referents(value) if type(each) is not list]
     if kind in (types.MethodType, types.CellType) or (is_iterator(value) and not attributes(value)):
