@@ -60,7 +60,8 @@ class Fed:
         self._taken = weakref.WeakValueDictionary[int, Any]()  # From, by the thread that trains.
         # By a queue's `not_full`, which is hashable: itself, and the last other thread to use it.
         self._users = weakref.WeakKeyDictionary[Any, tuple[weakref.ref[Any], threading.Thread]]()
-        self._listing: list[list[Any]] = []
+        self._drained = weakref.WeakSet[Any]()  # The same key, if another thread takes from it.
+        self._listing: list[list[Any]] = []  # See `taking_from_threads`.
 
     @contextmanager
     def watched(self) -> Iterator[None]:
@@ -77,6 +78,8 @@ class Fed:
                 self._taken[id(channel)] = channel
                 for each in self._listing:
                     each.append(channel)
+            elif issubclass(type(channel), Queue):
+                self._drained.add(channel.not_full)
             return use(original, channel, *arguments, **more)
 
         others = (socket.socket, "recv"), (subprocess.Popen, "__getattribute__")
@@ -115,8 +118,9 @@ class Fed:
         return [(number, each()) for number, each in self._first]
 
     def _is_busy(self, queue: Any) -> bool:
-        """Whether another thread uses it, waits for it, or has left something in it."""
-        if (used := self._users.get(queue.not_full)) and (used[1].is_alive() or queue.qsize()):
+        """Whether another thread uses it, waits for it, or has left the steps' data in it."""
+        used = self._users.get(queue.not_full)
+        if used and (used[1].is_alive() or (id(queue) in self._taken and queue.qsize())):
             return True
         return bool(queue.not_empty._waiters) or is_waited_for(queue)
 
@@ -133,7 +137,8 @@ class Fed:
             held = instances.own_dict(value).values()
             return any(self._is_fed(e) for e in held if not issubclass(type(e), _WORKERS))
         if issubclass(kind, Queue):
-            return is_taken and self._is_busy(value)
+            is_for_us = is_taken or (value.not_full not in self._drained and value.qsize() > 0)
+            return is_for_us and self._is_busy(value)
         if issubclass(kind, sqlite3.Cursor):  # It lets go of its statement after the last row.
             names = (type(each).__name__ for each in gc.get_referents(value))
             return value.description is not None and "Statement" in names

@@ -12,6 +12,7 @@ import sqlite3
 import subprocess
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
@@ -197,6 +198,22 @@ def test_nor_for_a_task_that_a_thread_had_in_hand():
         return tasks.unfinished_tasks  # `join` waits for these.
 
     assert_exact(training, places=2)
+
+
+@pytest.mark.parametrize(("goes_on", "verdict"), [(False, "exact"), (True, "unchecked")])
+def test_results_that_wait_in_a_queue_come_back_once_their_thread_has_ended(goes_on, verdict):
+    def training(run, tick):
+        results = queue.Queue()
+        with ThreadPoolExecutor(1) as lasting:
+            for step in run.steps(until=4):
+                with ThreadPoolExecutor(1) as brief:
+                    (lasting if goes_on else brief).submit(results.put, step).result()
+                tick()
+        found.append(results.qsize())
+
+    found = []
+    resumed(training, 2)
+    assert (attempts()[-1].verdict, found == [4]) == (verdict, not goes_on)
 
 
 TASKS = {
