@@ -5,6 +5,7 @@ import heapq
 import operator
 import os
 import queue
+import re
 import statistics
 import threading
 import typing
@@ -28,6 +29,10 @@ from tests.support import cli, on_ranks, write
 
 POINTS = np.random.default_rng(0).normal(size=(30, 2))
 WARNING = "A resume will stop, since it cannot make held"
+
+
+def flagged():
+    return SimpleNamespace(is_done=threading.Event())
 
 
 class Finalized:
@@ -73,9 +78,10 @@ COME_BACK = {
     "newer hints": (lambda: dict[str, list[int]], str),
     "a union": (lambda: int | None, lambda hint: hint == int | None),
     "a generator": (lambda: begun(n for n in range(9)), next),
+    "a queue": (queue.Queue, lambda line: line.qsize()),
 }
 STOP = {
-    "a queue": (queue.Queue, lambda line: line.qsize()),
+    "an object with an event": (flagged, bool),
     "an event among values": (lambda: [(1, threading.Event())], len),
     "a distribution of its own": (
         lambda: stats.rv_discrete(values=([1], [1]))(),
@@ -201,14 +207,14 @@ def test_one_that_replaces_the_set_ups_is_named_just_if_it_stops_the_resume(make
 
 
 def test_untracked_silences_the_warning():
-    assert attempt(in_a_step(*STOP["a queue"]), untracked=["held"]).said == ""
+    assert attempt(in_a_step(*STOP["an object with an event"]), untracked=["held"]).said == ""
 
 
 def test_the_advice_names_the_attribute_and_not_all_of_its_owner():
     def training(run, tick):
         owner = SimpleNamespace(line=None, gone=weakref.proxy(Finalized()))
         for _ in run.steps(until=3):
-            owner.line = owner.line or queue.Queue()
+            owner.line = owner.line or flagged()
 
     said = attempt(training).said
     assert said.endswith("untracked: [owner.line]") and said.count("untracked") == 1
@@ -216,12 +222,12 @@ def test_the_advice_names_the_attribute_and_not_all_of_its_owner():
 
 
 SCRIPT = """
-    import queue, torch
+    import threading, torch, types
     model, held = torch.nn.Linear(1, 1), None
     optimizer = torch.optim.SGD(model.parameters())
     for epoch in range(3):
         for x in torch.ones(3, 1):
-            held = held or queue.Queue()
+            held = held or types.SimpleNamespace(is_done=threading.Event())
             model(x).sum().backward()
             optimizer.step()
         print("epoch", epoch, file=__import__("sys").stderr)
@@ -236,14 +242,14 @@ def test_an_unedited_script_hears_of_it_after_its_first_epoch():
 
 def test_a_function_that_an_unedited_script_passes_as_a_value_comes_back():
     stop = "held = held or torch.cat; epoch == len(held([x])) and os.kill(os.getpid(), 15)"
-    write("train.py", SCRIPT.replace("queue,", "os,").replace("held = held or queue.Queue()", stop))
+    write("train.py", re.sub("held = held or .*", stop, SCRIPT.replace("threading,", "os,")))
     assert [cli("launch", "train.py", code=None).code for _ in range(4)] == [75, 75, 75, 0]
     assert attempts("runs/train")[-1].verdict == "exact"
 
 
 def test_all_ranks_look_if_one_of_them_has_a_doubt():
     def train():
-        make = queue.Queue if os.environ["RANK"] == "0" else list
+        make = flagged if os.environ["RANK"] == "0" else list
         with Run("run") as run:
             in_a_step_of_an_epoch(make, bool)(run, lambda: None)
 
